@@ -1,0 +1,125 @@
+"""The ops that a back end provides. `reference` defines the right answer for each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.weights import Weight
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class Loaded(Protocol):
+    """A weight and its bias in a back end's own layout."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+L = TypeVar("L", bound=Loaded)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KVCache:
+    """One layer's pages. The first two axes are [block, KV head]; the back end lays out the rest."""
+
+    keys: Tensor
+    values: Tensor
+    head_dim: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+class Draw(NamedTuple):
+    """How to pick one token. The filters apply in the order top_k, top_p, min_p and keep ties."""
+
+    temperature: float  # 0 picks the first largest logit
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    uniform: float  # in [0, 1): picks from the kept tokens' cumulative weights, in token order
+
+
+class Backend(ABC, Generic[L]):
+    """Activations are [num_tokens, width] in `dtype`, and may be column slices of a wider tensor.
+
+    Ops return new tensors. Only `attention` mutates an argument, its cache.
+    """
+
+    name: Literal["reference", "cpu", "triton"]
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits
+
+    @property
+    def detail(self) -> str:
+        """The hardware path in use, for logs and metrics."""
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+
+    @abstractmethod
+    def load(self, weight: Weight, bias: Tensor | None = None) -> L:
+        """Move a weight to the device and repack it, for `linear` and `embed`. It stays packed."""
+
+    @abstractmethod
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        """Pages whose unwritten slots may hold anything, NaN included."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: L) -> Tensor:
+        """The table's rows `ids`, dequantized."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: L, *, float32: bool = False) -> Tensor:
+        """x @ weight.T + bias. With `float32` the result is not rounded to `dtype`."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
+        """RMSNorm, or LayerNorm with `center`, over each run of len(weight) columns. weight and bias are fp32."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+        """kind(x), multiplied by `times` in a gated MLP."""
+
+    @abstractmethod
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        """[num_tokens, 2F] fp32: gain * (cos | sin) of position * frequency, for F fp32 frequencies."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        """Rotate channels (i, i + F) of each head for i < F. Channels from 2F on pass through."""
+
+    @abstractmethod
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+    ) -> Tensor:
+        """Write k and v to the cache, then attend causally over it, to the last `window` positions if given.
+
+        Query head h reads KV head h // (num_heads // num_kv_heads).
+        """
+
+    @abstractmethod
+    def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        """The rows of x that `batch.logit_rows` names. Every later op of the step works on those alone."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        """One token per row of fp32 `logits`; -1 where a row has NaN, +inf or no finite value."""
+
+    def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
+        """Prepare `forward` for repeated runs on whatever `buffers` then hold.
+
+        `forward` may compute only with this back end's ops and column slices, and must return logit rows.
+        A result is valid until the next run.
+        """
+        return lambda size: forward(buffers.first(size))

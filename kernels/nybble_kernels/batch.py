@@ -1,0 +1,41 @@
+"""The index tensors that describe one forward pass."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+KV_BLOCK = 16  # positions in one page of KV memory
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BatchSize:
+    num_tokens: int
+    num_seqs: int
+    num_logits: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    """New tokens of several sequences, laid end to end. Every tensor is int32, on the back end's device.
+
+    Sequence s owns rows seq_starts[s] to seq_starts[s + 1] (at least one), at consecutive positions.
+    Its position p is cached at offset p % KV_BLOCK of block block_tables[s, p // KV_BLOCK].
+    """
+
+    token_ids: Tensor  # [num_tokens]
+    positions: Tensor  # [num_tokens]
+    slots: Tensor  # [num_tokens]; block * KV_BLOCK + offset
+    seq_starts: Tensor  # [num_seqs + 1]
+    block_tables: Tensor  # [num_seqs, max_blocks]; entries past a sequence's end are stale
+    logit_rows: Tensor  # [num_logits]; the rows whose logits are wanted
+
+    def first(self, size: BatchSize) -> "Batch":
+        """Views of the part of these buffers that a step of `size` uses."""
+        return Batch(
+            token_ids=self.token_ids[: size.num_tokens],
+            positions=self.positions[: size.num_tokens],
+            slots=self.slots[: size.num_tokens],
+            seq_starts=self.seq_starts[: size.num_seqs + 1],
+            block_tables=self.block_tables[: size.num_seqs],
+            logit_rows=self.logit_rows[: size.num_logits],
+        )

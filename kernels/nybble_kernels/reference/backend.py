@@ -1,0 +1,124 @@
+"""The reference back end."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nybble_kernels.backend import Activation, Backend, Draw, KVCache
+from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.packing import BLOCK
+from nybble_kernels.reference.attention import paged_attention
+from nybble_kernels.reference.sampling import sample
+from nybble_kernels.weights import AffineWeight, Weight
+
+_CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
+
+
+@dataclass(frozen=True, slots=True)
+class PlainLayer:
+    weight: Weight
+    bias: Tensor | None  # [N] fp32
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+
+def round_to_int8(x: Tensor) -> Tensor:
+    """What 8-bit activations stand for: each 32 inputs share the scale max|x| / 127."""
+    blocks = F.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    largest = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30)
+    return ((blocks * (torch.full_like(largest, 127) / largest)).round() * (largest / 127)).flatten(1)[:, : x.shape[1]]
+
+
+class TorchOps:
+    """The ops that need no weight layout, in torch. Each computes in fp32 and rounds once."""
+
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        shape = (num_blocks, num_kv_heads, KV_BLOCK, head_dim)
+        keys, values = (torch.empty(shape, dtype=self.kv_dtype, device=self.device) for _ in range(2))
+        return KVCache(keys=keys, values=values, head_dim=head_dim)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
+        runs = x.float().unflatten(1, (-1, len(weight)))
+        if center:
+            runs = runs - runs.mean(-1, keepdim=True)
+        out = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight
+        return (out if bias is None else out + bias).flatten(1).to(self.dtype)
+
+    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+        match kind:
+            case "silu":
+                out = F.silu(x.float())
+            case "gelu":
+                out = F.gelu(x.float())
+            case "gelu_tanh":
+                out = F.gelu(x.float(), approximate="tanh")
+            case "relu":
+                out = F.relu(x.float())
+        return (out if times is None else out.mul_(times)).to(self.dtype)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+        half = cos.shape[-1]
+        a, b, rest = x.float().unflatten(1, (-1, head_dim)).split([half, half, head_dim - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(1).to(self.dtype)
+
+    def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return x.index_select(0, batch.logit_rows)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        return sample(logits, draws).tolist()
+
+
+class ReferenceBackend(TorchOps, Backend[PlainLayer]):
+    name = "reference"
+
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        *,
+        dtype: torch.dtype = torch.float32,
+        kv_dtype: torch.dtype = torch.float32,
+        int8_activations: bool = False,
+    ) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype
+        self.int8_activations = int8_activations
+
+    def load(self, weight: Weight, bias: Tensor | None = None) -> PlainLayer:
+        return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))
+
+    def embed(self, ids: Tensor, table: PlainLayer) -> Tensor:
+        return table.weight.rows(ids.long()).dequantize().to(self.dtype)
+
+    def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
+        x = x.float()
+        if self.int8_activations and isinstance(layer.weight, AffineWeight):
+            x = round_to_int8(x)
+        num_outputs, num_inputs = layer.weight.shape
+        step = max(1, _CHUNK_WEIGHTS // num_inputs)
+        parts = [x @ layer.weight.rows(slice(n, n + step)).dequantize().T for n in range(0, num_outputs, step)]
+        y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if layer.bias is not None:
+            y += layer.bias
+        return y if float32 else y.to(self.dtype)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+    ) -> Tensor:
+        return paged_attention(q, k, v, cache, batch, scale=scale, window=window).to(self.dtype)
