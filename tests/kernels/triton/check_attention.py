@@ -1,0 +1,74 @@
+"""`attention` against the reference. Run by test_kernels.py."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+
+from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.triton.backend import TritonBackend
+from tests.builders import make_batch, randn, relative_error, shuffled_tables
+
+MIXED = [range(70, 71), range(0, 37), range(15, 16), range(60, 83), range(0, 1)]
+DECODING = [range(0, 1), range(15, 16), range(16, 17), range(130, 131)]
+WILD_BLOCK = 2**30  # following it would crash
+
+
+@pytest.fixture
+def check_attention(device, dtype, guarded):
+    def check(spans, num_heads, num_kv_heads, head_dim, *, window=None, gain=1.0):
+        backend, reference = TritonBackend(device, dtype=dtype), ReferenceBackend(kv_dtype=dtype)
+        tables, num_blocks = shuffled_tables([span.stop for span in spans])
+        ours, theirs = (b.new_kv_cache(num_blocks, num_kv_heads, head_dim) for b in (backend, reference))
+
+        # Every slot is NaN but those of the earlier positions.
+        past = make_batch([range(span.start) for span in spans], tables).slots.long()
+        for seed, (our_pages, their_pages) in enumerate([(ours.keys, theirs.keys), (ours.values, theirs.values)]):
+            contents = randn(len(past), num_kv_heads, head_dim, seed=seed).to(dtype)
+            their_pages[past // KV_BLOCK, :, past % KV_BLOCK] = contents
+            our_pages.copy_(their_pages)
+
+        batch = make_batch(spans, tables)
+        widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
+        qkv = (gain * randn(len(batch.slots), sum(widths), seed=2)).to(dtype)
+        settings = {"scale": head_dim**-0.5, "window": window}
+        expected = reference.attention(*qkv.split(widths, dim=1), theirs, batch, **settings)
+
+        for row, span, table in zip(batch.block_tables, spans, tables, strict=True):
+            row[len(table) :] = WILD_BLOCK
+            row[: max(0, span.start - (window or span.stop) + 1) // KV_BLOCK] = WILD_BLOCK
+        moved = {field.name: guarded(getattr(batch, field.name), margin=1) for field in fields(batch)}
+        out = backend.attention(*guarded(qkv, margin=16).split(widths, dim=1), ours, Batch(**moved), **settings)
+
+        assert out.dtype == dtype
+        # Softmax weights and results are each rounded by up to eps / 2. Early tokens, which average few
+        # values, are up to ten times the RMS.
+        assert relative_error(out, expected) < 8 * torch.finfo(dtype).eps
+        for our_pages, their_pages in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
+            torch.testing.assert_close(our_pages.cpu(), their_pages, rtol=0, atol=0, equal_nan=True)
+
+    return check
+
+
+@pytest.mark.parametrize("spans", [MIXED, DECODING], ids=["mixed", "decoding"])
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim"),
+    [(2, 2, 16), (6, 2, 80), (7, 1, 96), (4, 1, 128), (2, 1, 256), (19, 1, 8)],
+)
+def test_heads_of_any_grouping_and_width(check_attention, spans, num_heads, num_kv_heads, head_dim):
+    check_attention(spans, num_heads, num_kv_heads, head_dim)
+
+
+@pytest.mark.parametrize("spans", [MIXED, DECODING, [range(140)]], ids=["mixed", "decoding", "prompt"])
+@pytest.mark.parametrize("window", [1, 16, 41, 1000])
+def test_sliding_windows(check_attention, spans, window):
+    check_attention(spans, 3, 1, 16, window=window)
+
+
+def test_sequences_that_fill_their_programs_exactly(check_attention):
+    check_attention([range(32), range(64), range(3, 4), range(1, 32)], 2, 1, 16)
+
+
+def test_scores_beyond_the_range_of_fp16(check_attention):
+    check_attention([range(40)], 2, 1, 64, gain=300.0)

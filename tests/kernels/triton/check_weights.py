@@ -1,0 +1,141 @@
+"""`load`, `linear` and `embed` against the reference. Run by test_kernels.py."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nybble_kernels.packing import WIDTHS, pack_codes
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.triton import layout
+from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.matmul import MAX_SMALL_BATCH
+from nybble_kernels.weights import DenseWeight
+from tests.builders import randn, random_affine, relative_error
+
+REFERENCE = ReferenceBackend()
+both_forms = pytest.mark.parametrize("num_tokens", [3, MAX_SMALL_BATCH + 3], ids=["small batch", "prefill"])
+
+
+@pytest.fixture
+def backend(device, dtype, guarded):
+    return TritonBackend(device, dtype=dtype)
+
+
+@pytest.fixture
+def check_linear(backend, dtype, guarded):
+    def check(x, weight, bias=None, *, float32=False, margin=16):
+        x = x.to(dtype)
+        layer = backend.load(weight, None if bias is None else guarded(bias))
+        y = backend.linear(guarded(x, margin), layer, float32=float32)
+        assert y.dtype == (torch.float32 if float32 else dtype)
+        # Up to three roundings of eps / 2 (code - zero, the scaled weight, the result), in results that
+        # reach five times the RMS.
+        expected = REFERENCE.linear(x, REFERENCE.load(weight, bias))
+        assert relative_error(y, expected) < 8 * torch.finfo(dtype).eps
+
+    return check
+
+
+@both_forms
+@pytest.mark.parametrize("zeros", [True, False], ids=["zeros", "symmetric"])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_every_width_multiplies(check_linear, bits, zeros, num_tokens):
+    check_linear(randn(num_tokens, 250), random_affine(37, 250, bits, 128, zeros=zeros), randn(37))
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("num_inputs", "group_size"), [(1, 32), (70, 32), (192, 64), (200, 96), (320, 128), (384, 256), (100, 4096)]
+)
+def test_groups_of_any_size_may_end_short(check_linear, num_inputs, group_size, num_tokens):
+    check_linear(randn(num_tokens, num_inputs), random_affine(21, num_inputs, 3, group_size), margin=3)
+
+
+@pytest.mark.parametrize(("num_tokens", "num_outputs"), [(1, 1), (17, 65), (MAX_SMALL_BATCH, 64), (129, 131)])
+def test_edges_of_output_tiles(check_linear, num_tokens, num_outputs):
+    check_linear(randn(num_tokens, 64), random_affine(num_outputs, 64, 4, 64), randn(num_outputs), margin=0)
+
+
+@pytest.mark.parametrize("float32", [False, True])
+def test_split_inputs_add_the_bias_once(check_linear, float32):
+    check_linear(randn(5, 1650), random_affine(19, 1650, 4, 256), 10 * randn(19), float32=float32)
+
+
+def test_a_token_gets_the_same_bits_in_any_small_batch(backend, dtype, guarded):
+    layer = backend.load(random_affine(19, 1024, 4, 128))
+    x = guarded(randn(MAX_SMALL_BATCH, 1024).to(dtype))
+    together = backend.linear(x, layer, float32=True)
+    for rows in (slice(0, 1), slice(37, 38), slice(5, 24)):
+        assert torch.equal(backend.linear(x[rows], layer, float32=True), together[rows])
+
+
+@both_forms
+def test_activations_in_the_thousands_do_not_overflow(check_linear, num_tokens):
+    weight = random_affine(16, 256, 8, 128)
+    check_linear(8000 * randn(num_tokens, 256), replace(weight, scales=weight.scales / 32))
+
+
+@both_forms
+def test_a_large_mean_does_not_cancel_against_the_zero(check_linear, num_tokens):
+    codes = 200 + (randn(16, 256) > 0).to(torch.uint8)
+    weight = random_affine(16, 256, 8, 128)
+    weight = replace(weight, codes=pack_codes(codes, 8), zeros=torch.full_like(weight.zeros, 200.375))
+    check_linear(1000 + 10 * randn(num_tokens, 256), weight)
+
+
+@both_forms
+@pytest.mark.parametrize("bits", [*WIDTHS, "dense"])
+def test_float32_results_of_integers_are_exact(backend, dtype, guarded, bits, num_tokens):
+    # Every sum fits fp32 but few fit 16 bits, so this sees one wrong code or one rounding on the way.
+    weight = random_affine(16, 192, 8 if bits == "dense" else bits, 64, zeros=False)
+    weight = replace(weight, scales=torch.ones_like(weight.scales))
+    weight = DenseWeight(weight.dequantize()) if bits == "dense" else weight
+    x = (100 * randn(num_tokens, 192, seed=1)).round().to(dtype)
+    y = backend.linear(guarded(x), backend.load(weight), float32=True)
+    assert torch.equal(y.cpu(), REFERENCE.linear(x, REFERENCE.load(weight)))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_dense_layers_multiply(check_linear, bias):
+    check_linear(randn(5, 70), DenseWeight(randn(33, 70, seed=1)), randn(33) if bias else None)
+
+
+def test_columns_need_not_be_adjacent(backend, dtype, guarded):
+    layer = backend.load(random_affine(8, 64, 4, 32))
+    x = guarded(randn(64, 3).to(dtype)).T
+    assert torch.equal(backend.linear(x, layer), backend.linear(x.contiguous(), layer))
+
+
+def test_no_tokens_give_no_rows(backend, dtype, device):
+    for weight in (random_affine(8, 64, 4, 32), DenseWeight(randn(8, 64))):
+        layer = backend.load(weight, randn(8))
+        assert backend.linear(torch.zeros(0, 64, dtype=dtype, device=device), layer, float32=True).shape == (0, 8)
+        assert backend.embed(torch.zeros(0, dtype=torch.int32, device=device), layer).shape == (0, 64)
+
+
+@pytest.mark.parametrize(("group_size", "zeros"), [(32, True), (64, False), (128, True)])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_embedding_rows_are_exact(backend, dtype, guarded, monkeypatch, bits, group_size, zeros):
+    monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 7 * 128)  # so that the table is repacked in several chunks
+    weight = random_affine(30, 123, bits, group_size, zeros=zeros)
+    ids = torch.tensor([29, 0, 7, 7, *range(28, 13, -1)], dtype=torch.int32)
+    assert torch.equal(backend.embed(guarded(ids), backend.load(weight)).cpu(), weight.dequantize()[ids].to(dtype))
+
+
+def test_dense_embedding_rows_are_exact(backend, dtype, guarded):
+    values, ids = randn(9, 20), torch.tensor([8, 0, 8], dtype=torch.int32)
+    assert torch.equal(backend.embed(guarded(ids), backend.load(DenseWeight(values))).cpu(), values[ids].to(dtype))
+
+
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+def test_repacking_adds_no_bytes(backend, group_size):
+    for bits in WIDTHS:
+        for zeros in (True, False):
+            weight = random_affine(5, 576, bits, group_size, zeros=zeros)
+            assert backend.load(weight).nbytes == weight.nbytes
+
+
+def test_float32_is_refused(device):
+    with pytest.raises(ValueError, match="Use float16 or bfloat16"):
+        TritonBackend(device, dtype=torch.float32)
