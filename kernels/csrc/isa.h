@@ -1,0 +1,134 @@
+// All that differs between instruction sets. The kernels are written once, on the compiler's
+// vector types of kLanes 32-bit lanes and the few primitives here.
+#pragma once
+#include <cstdint>
+
+#if defined(NYBBLE_SIMDE)
+#include "emulated_intrinsics.h"
+#elif !defined(NYBBLE_PORTABLE)
+#include <immintrin.h>
+#endif
+
+#if defined(NYBBLE_SIMDE)  // unrolled emulation would take minutes to compile
+#define INLINE inline
+#define UNROLL
+#else
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+namespace NYBBLE_MODULE {
+
+// kIntTokens and kFloatRows are the heights of the tallest tiles whose sums, two vectors wide,
+// stay in registers (32 with AVX-512, otherwise 16).
+#if defined(NYBBLE_AVX512)
+constexpr int kLanes = 16, kIntTokens = 6, kFloatRows = 12;
+#elif defined(NYBBLE_AVX2)
+constexpr int kLanes = 8, kIntTokens = 4, kFloatRows = 6;
+#else
+constexpr int kLanes = 4, kIntTokens = 4, kFloatRows = 4;
+#endif
+constexpr int kBytes = 4 * kLanes;
+
+typedef float Floats __attribute__((vector_size(kBytes)));
+typedef int32_t Ints __attribute__((vector_size(kBytes)));
+typedef uint32_t Words __attribute__((vector_size(kBytes)));  // also four bytes to a lane
+typedef int16_t Shorts __attribute__((vector_size(kBytes)));
+typedef uint16_t Halves __attribute__((vector_size(kBytes / 2)));
+
+// Dot<Bits> sums products of unsigned codes and signed 8-bit inputs, four to a lane:
+//   sum = add(sum, prepare(codes), inputs), at most kRun times, then widen(sum) gives int32 lanes.
+// The products are those of (code - kOffset).
+#if defined(NYBBLE_AVX512)
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+INLINE Floats from_half(Halves h) { return (Floats)_mm512_cvtph_ps((__m256i)h); }
+INLINE Halves to_half(Floats f) { return (Halves)_mm512_cvtps_ph((__m512)f, 0); }
+
+template <int Bits>
+struct Dot {
+  static constexpr int kRun = 8, kOffset = 0;
+  static INLINE Words prepare(Words codes) { return codes; }
+  static INLINE Ints add(Ints sum, Words codes, Words x) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+  }
+  static INLINE Ints widen(Ints sum) { return sum; }
+};
+
+#else
+
+// Without VNNI, sums are kept in 16 bits while they fit: a pair of products is at most 2 * 127 * code.
+// 8-bit codes fit only when centred.
+template <int Bits>
+struct ShortSums {
+  static constexpr int kRun = Bits <= 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
+  static constexpr int kOffset = Bits == 8 ? 128 : 0;
+  static INLINE Words prepare(Words codes) { return Bits == 8 ? codes ^ 0x80808080u : codes; }
+};
+
+#if defined(NYBBLE_AVX2)
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
+INLINE Floats from_half(Halves h) { return (Floats)_mm256_cvtph_ps((__m128i)h); }
+INLINE Halves to_half(Floats f) { return (Halves)_mm256_cvtps_ph((__m256)f, 0); }
+INLINE Words widen_halves(Halves h) { return (Words)_mm256_cvtepu16_epi32((__m128i)h); }
+
+template <int Bits>
+struct Dot : ShortSums<Bits> {
+  static INLINE Ints add(Ints sum, Words codes, Words x) {
+    __m256i left = (__m256i)codes, right = (__m256i)x;
+    if (Bits == 8) {  // the left operand must be unsigned, so its sign moves to the right
+      right = _mm256_sign_epi8(right, left);
+      left = _mm256_abs_epi8(left);
+    }
+    return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(left, right));
+  }
+  static INLINE Ints widen(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+};
+
+#else
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Multiplying by 2^112 moves a half's exponent bias to a float's, subnormals included.
+INLINE Floats from_half(Halves h) {
+  Words bits = __builtin_convertvector(h, Words);
+  Words magnitude = (Words)((Floats)((bits & 0x7fff) << 13) * 0x1p112f);
+  Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Floats)(magnitude | not_finite | (bits & 0x8000) << 16);
+}
+
+INLINE Halves to_half(Floats f) {
+  Words sign = (Words)f & 0x80000000u, bits = (Words)f ^ sign;
+  Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;  // to nearest, ties to even
+  Words subnormal = (Words)((Floats)bits + 0.5f) - 0x3f000000;            // floats near 0.5 are 2^-24 apart
+  Words not_finite = 0x7c00 | ((Words)(bits > 0x7f800000) & 0x200);
+  Words half = bits >= 0x47800000 ? not_finite : bits < 0x38800000 ? subnormal : normal;
+  return __builtin_convertvector(half | sign >> 16, Halves);
+}
+
+template <int Bits>
+struct Dot : ShortSums<Bits> {
+  static INLINE Shorts even(Words bytes) { return (Shorts)(bytes << 8) >> 8; }
+  static INLINE Shorts odd(Words bytes) { return (Shorts)bytes >> 8; }
+  static INLINE Ints add(Ints sum, Words codes, Words x) {
+    return (Ints)((Shorts)sum + even(codes) * even(x) + odd(codes) * odd(x));
+  }
+  static INLINE Ints widen(Ints sum) { return ((Ints)((Words)sum << 16) >> 16) + (sum >> 16); }
+};
+
+#endif
+#endif
+
+#if !defined(NYBBLE_AVX2)
+INLINE Words widen_halves(Halves h) { return __builtin_convertvector(h, Words); }
+#endif
+
+// Stops the compiler from regrouping a chain of integer additions into a tree, which spills registers.
+INLINE void keep_in_order([[maybe_unused]] Ints& sum) {
+#if !defined(NYBBLE_PORTABLE) && !defined(NYBBLE_SIMDE)
+  asm("" : "+v"(sum));
+#endif
+}
+
+}  // namespace NYBBLE_MODULE

@@ -1,0 +1,80 @@
+// y = x @ w.T + bias in fp32, for dense weights and for affine ones whose inputs are not to be rounded.
+// Each output is one chain of fused multiply-adds in input order, whatever the tile.
+#pragma once
+#include "panels.h"
+#include "pool.h"
+
+namespace NYBBLE_MODULE {
+
+// A tile of R rows is this many vectors wide: few rows need more sums in flight to hide their latency.
+constexpr int tile_vectors(int rows) { return 2 * rows <= kFloatRows ? 4 : 2; }
+
+// sums[r][c] += sum over k < depth of a[r][k] * (the vector at b[c] + k * b_stride)
+template <int R, int C, class Element>
+INLINE void multiply_tile(Floats (&sums)[R][C], const float* a, Index a_stride, const Element* const (&b)[C],
+                          Index b_stride, Index depth) {
+  for (Index k = 0; k < depth; ++k) {
+    Floats column[C];
+    UNROLL for (int c = 0; c < C; ++c) column[c] = load(b[c] + k * b_stride);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Floats factor = splat(a[r * a_stride + k]);
+      UNROLL for (int c = 0; c < C; ++c) sums[r][c] = fused(factor, column[c], sums[r][c]);
+    }
+  }
+}
+
+// Adds the product of R tokens of x and kTilePanels dense panels, `stride` elements apart, to y.
+template <int R, class Element>
+void float_tile(Rows x, const Element* panels, Index stride, Rows y) {
+  constexpr int C = tile_vectors(R);
+  for (int first = 0; first < kTilePanels; first += C) {
+    const Element* b[C];
+    Floats sums[R][C];
+    UNROLL for (int c = 0; c < C; ++c) {
+      b[c] = panels + (first + c) * stride;
+      UNROLL for (int r = 0; r < R; ++r) sums[r][c] = load(y[r] + (first + c) * kLanes);
+    }
+    multiply_tile(sums, x.data, x.stride, b, kLanes, x.width);
+    UNROLL for (int c = 0; c < C; ++c) {
+      UNROLL for (int r = 0; r < R; ++r) store(y[r] + (first + c) * kLanes, sums[r][c]);
+    }
+  }
+}
+
+inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, Rows y) {
+  constexpr Index kDepth = 256;  // inputs at a time: their weights stay in the nearest caches for all tokens
+  pool.run(w.num_panels() / kTilePanels, [&](Index task) {
+    const Index panel = task * kTilePanels, n = panel * kLanes;
+    for (Index token = 0; token < num_tokens; ++token) {
+      for (Index i = n; i < n + kTilePanels * kLanes; i += kLanes) store(y[token] + i, w.bias ? load(w.bias + i) : Floats{});
+    }
+    for (Index k = 0; k < w.num_inputs; k += kDepth) {
+      const Index depth = std::min(kDepth, w.num_inputs - k);
+      auto accumulate = [&](const auto* panels, Index stride) {
+        for (Index token = 0; token < num_tokens; token += kFloatRows) {
+          with_constant<kFloatRows>(std::min<Index>(kFloatRows, num_tokens - token), [&](auto height) {
+            float_tile<decltype(height)::value>({x[token] + k, x.stride, depth}, panels, stride, {y[token] + n, y.stride, 0});
+          });
+        }
+      };
+      if (w.format != Format::affine) {
+        with_element(w.format, [&](auto element) {
+          const Index stride = w.num_inputs * kLanes;
+          accumulate(reinterpret_cast<const decltype(element)*>(w.data) + panel * stride + k * kLanes, stride);
+        });
+        continue;
+      }
+      alignas(64) float values[kTilePanels][kDepth * kLanes];
+      with_bits(w.bits, [&](auto bits) {
+        for (int p = 0; p < kTilePanels; ++p) {
+          for (Index i = 0; i < depth; i += kBlock) {
+            dequantize_block<decltype(bits)::value>(w, panel + p, (k + i) / kBlock, values[p] + i * kLanes);
+          }
+        }
+      });
+      accumulate(&values[0][0], kDepth * kLanes);
+    }
+  });
+}
+
+}  // namespace NYBBLE_MODULE

@@ -1,0 +1,69 @@
+// The ops that work on one token at a time. backend.py says what each computes.
+#pragma once
+#include <cmath>
+
+#include "vectors.h"
+
+namespace NYBBLE_MODULE {
+
+enum class Activation { silu, gelu, gelu_tanh, relu };
+
+inline void add_row(const float* x, const float* y, float* out, Index width) {
+  for (Index i = 0; i < width; ++i) out[i] = x[i] + y[i];
+}
+
+inline void norm_row(const float* x, const float* weight, const float* bias, float eps, bool center, float* out, Index width) {
+  Floats sum{}, squares{};
+  for (Index i = 0; center && i < width; i += kLanes) sum += load(x + i, width - i);
+  const float mean = lane_sum(sum) / width;
+  for (Index i = 0; i < width; i += kLanes) {
+    const Floats centered = load(x + i, width - i, mean) - mean;
+    squares = fused(centered, centered, squares);
+  }
+  const float gain = 1 / std::sqrt(lane_sum(squares) / width + eps);
+  for (Index i = 0; i < width; ++i) out[i] = (x[i] - mean) * gain * weight[i];
+  if (bias) add_row(out, bias, out, width);
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exponential(-of)); }
+
+// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error under 1e-7).
+INLINE Floats normal_cdf(Floats x) {
+  const Floats z = larger(x, -x) * 0.70710678f, t = 1 / fused(z, splat(0.3275911f), splat(1));
+  Floats series = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fused(series, t, splat(term));
+  const Floats tail = 0.5f * series * t * exponential(-z * z);
+  return x < 0 ? tail : 1 - tail;
+}
+
+inline void activate_row(const float* in, Activation kind, const float* times, float* out, Index width) {
+  for (Index i = 0; i < width; i += kLanes) {
+    Floats x = load(in + i, width - i);
+    switch (kind) {
+      case Activation::silu: x = times_sigmoid(x, x); break;
+      case Activation::gelu: x *= normal_cdf(x); break;
+      // (1 + tanh u) / 2 is sigmoid(2u), and 1.5957691 is 2 sqrt(2 / pi).
+      case Activation::gelu_tanh: x = times_sigmoid(x, 1.5957691f * (x + 0.044715f * x * x * x)); break;
+      case Activation::relu: x = larger(Floats{}, x); break;
+    }
+    store(out + i, times ? x * load(times + i, width - i) : x, width - i);
+  }
+}
+
+inline void angles_row(int32_t position, const float* frequencies, Index count, float gain, float* out) {
+  for (Index i = 0; i < count; ++i) {
+    const float angle = float(position) * frequencies[i];
+    out[i] = std::cos(angle) * gain;
+    out[count + i] = std::sin(angle) * gain;
+  }
+}
+
+inline void rotate_head(const float* x, const float* angles, Index half, float* __restrict out, Index head_dim) {
+  for (Index i = 0; i < half; ++i) {
+    out[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
+    out[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
+  }
+  std::copy(x + 2 * half, x + head_dim, out + 2 * half);
+}
+
+}  // namespace NYBBLE_MODULE

@@ -1,0 +1,122 @@
+// Loads, stores and arithmetic on whole vectors, the same for every instruction set.
+#pragma once
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#include "isa.h"
+
+namespace NYBBLE_MODULE {
+
+using Index = int64_t;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// A view of fp32 activations, one token to a row.
+struct Rows {
+  float* data;
+  Index stride, width;
+  float* operator[](Index row) const { return data + row * stride; }
+};
+
+struct Half { uint16_t bits; };
+struct BFloat { uint16_t bits; };
+
+template <class V>
+INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }  // x - 0 is x for every x, so no instruction remains
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const Half* from) { return from_half(read<Halves>(from)); }
+INLINE Floats load(const BFloat* from) { return (Floats)(widen_halves(read<Halves>(from)) << 16); }
+
+INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+
+INLINE void store(Half* to, Floats x) {
+  Halves halves = to_half(x);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+INLINE void store(BFloat* to, Floats x) {
+  Words bits = (Words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+  Halves halves = __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Halves);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// For the end of a row: only the first `count` lanes touch memory, and the others read as `fill`.
+INLINE Floats load(const float* from, Index count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+INLINE void store(float* to, Floats x, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, x);
+  float lanes[kLanes];
+  store(lanes, x);
+  std::copy_n(lanes, count, to);
+}
+
+template <class V, class Combine>
+INLINE auto reduce(V x, Combine combine) {
+  std::decay_t<decltype(x[0])> lanes[kLanes];
+  std::memcpy(lanes, &x, sizeof x);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+template <class V>
+INLINE auto lane_sum(V x) { return reduce(x, [](auto a, auto b) { return a + b; }); }
+
+template <class V>
+INLINE auto lane_max(V x) { return reduce(x, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// Adding 1.5 * 2^23 rounds a float to an integer, which then stands in the low bits of the sum.
+constexpr float kRounder = 12582912.0f;
+
+// e^x within 2e-7 relative. Exactly 0 below -87, saturating above 88; NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+  Floats clamped = larger(splat(-87), smaller(splat(88), x));
+  Floats shifted = fused(clamped, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), clamped));  // x - n ln 2, in two parts
+  Floats series = splat(1.0f / 720);
+  UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fused(series, r, splat(term));
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87 ? Floats{} : series * power;
+}
+
+// Calls body(std::integral_constant<int, n>) for a run-time n in Min..Max.
+template <int Max, int Min = 1, class Body>
+INLINE void with_constant(int n, Body&& body) {
+  if constexpr (Max > Min) {
+    if (n < Max) return with_constant<Max - 1, Min>(n, body);
+  }
+  body(std::integral_constant<int, Max>{});
+}
+
+// The calling thread's own memory for `count` values of T, one buffer for each Tag. Contents are undefined.
+template <class T, class Tag>
+T* scratch(Index count) {
+  struct alignas(64) Line { char bytes[64]; };
+  thread_local std::vector<Line> lines;
+  size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
+  if (lines.size() < needed) lines = std::vector<Line>(needed + needed / 4);
+  return reinterpret_cast<T*>(lines.data());
+}
+
+}  // namespace NYBBLE_MODULE

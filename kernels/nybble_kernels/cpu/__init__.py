@@ -1,0 +1,1 @@
+"""The native back end: kernels/csrc, built once for each instruction set."""

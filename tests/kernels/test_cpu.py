@@ -1,0 +1,199 @@
+"""Each instruction set of the native back end against the reference."""
+
+import random
+
+import pytest
+import torch
+
+from nybble_kernels.backend import Draw
+from nybble_kernels.batch import BatchSize
+from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.packing import WIDTHS, pack_codes
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.weights import AffineWeight, DenseWeight
+from tests.builders import make_batch, randn, random_affine, relative_error, shuffled_tables
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+ROUNDING = 5e-5  # fp32 sums in another order
+
+
+def backends(native, **settings):
+    settings = {"kv_dtype": torch.float32, "int8_activations": False} | settings
+    return CpuBackend(num_threads=3, native=native, **settings), ReferenceBackend(**settings)
+
+
+def among_nans(x):
+    """x as a column slice, so that any read past its edges spoils the result."""
+    return torch.nn.functional.pad(x, (3, 70), value=torch.nan)[:, 3:-70]
+
+
+def linear_error(pair, x, weight, bias=None):
+    return relative_error(*(ops.linear(among_nans(x), ops.load(weight, bias)) for ops in pair))
+
+
+@pytest.mark.parametrize("int8", [True, False])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_affine_matmul_at_ragged_shapes(native, bits, int8):
+    pair, rng = backends(native, int8_activations=int8), random.Random(bits)
+    for seed, num_tokens in enumerate([1, 1, 1, 2, 3, 4, 5, 6, 7, 13, 26, 27, 28, 29, 30, 31]):
+        n, k = rng.choice([3, 16, 70, 131]), rng.choice([20, 32, 100, 192, 330])
+        weight = random_affine(n, k, bits, rng.choice([32, 64, 96, 128, 512]), zeros=seed % 2 == 0, seed=seed)
+        bias = randn(n) if seed % 3 else None
+        assert linear_error(pair, randn(num_tokens, k, seed=seed), weight, bias) < ROUNDING, (num_tokens, n, k)
+
+
+@pytest.mark.parametrize(("n", "k", "group_size"), [(960, 576, 128), (576, 1536, 64), (64, 14336, 128)])
+@pytest.mark.parametrize("num_tokens", [1, 25])
+def test_affine_matmul_at_real_widths_with_outliers(native, n, k, group_size, num_tokens):
+    x = randn(num_tokens, k)
+    x[:, 7] = 3000
+    assert linear_error(backends(native, int8_activations=True), x, random_affine(n, k, 4, group_size)) < 2e-4
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_extreme_codes_and_inputs_overflow_no_integer_sum(native, bits, sign):
+    codes = torch.tensor([[2**bits - 1], [0]], dtype=torch.uint8).expand(2, 128)
+    weight = AffineWeight(
+        codes=pack_codes(codes, bits),
+        scales=torch.ones(2, 1).half(),
+        zeros=None,
+        bits=bits,
+        group_size=128,
+        num_inputs=128,
+    )
+    assert linear_error(backends(native, int8_activations=True), sign * torch.ones(2, 128), weight) < ROUNDING
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("num_tokens", [1, 5, 27])
+def test_dense_matmul_never_rounds_its_inputs(native, dtype, num_tokens):
+    ours, _ = backends(native, int8_activations=True)
+    x, values, bias = randn(num_tokens, 301), randn(77, 301, seed=1).to(dtype), randn(77)
+    actual = ours.linear(among_nans(x), ours.load(DenseWeight(values), bias))
+    assert relative_error(actual, x @ values.float().T + bias) < ROUNDING
+
+
+@pytest.mark.parametrize("int8", [True, False])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_a_token_has_the_same_bits_in_any_batch(native, bits, int8):
+    ours, _ = backends(native, int8_activations=int8)
+    layer, x = ours.load(random_affine(70, 200, bits, 64), randn(70)), randn(37, 200)
+    together = ours.linear(x, layer)
+    for size in (1, 2, 7):
+        assert torch.equal(torch.cat([ours.linear(part, layer) for part in x.split(size)]), together)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_input_spoils_its_own_token_only(native, poison):
+    ours, _ = backends(native, int8_activations=True)
+    x = randn(3, 64)
+    x[0], x[1, 5] = 0, poison
+    y = ours.linear(x, ours.load(random_affine(8, 64, 4, 32)))
+    assert y[0].eq(0).all() and not y[1].isfinite().any() and y[2].isfinite().all()
+
+
+def test_embedding_rows_are_exact(native):
+    ours, _ = backends(native)
+    ids = torch.tensor([0, 49, 17, 17], dtype=torch.int32)
+    tables = [random_affine(50, 100, bits, 64, zeros=bits < 8) for bits in WIDTHS]
+    for table in tables + [DenseWeight((randn(50, 100) * 1e-4).to(dtype)) for dtype in FLOATS]:
+        assert torch.equal(ours.embed(ids, ours.load(table)), table.dequantize()[ids])
+
+
+@pytest.mark.parametrize("width", [6, 64, 102])
+def test_rowwise_ops(native, width):
+    x, y = among_nans(randn(300, 2 * width) * 4 + 1), among_nans(randn(300, 2 * width, seed=1))
+    weight, bias = randn(width, seed=2), randn(width, seed=3)
+    positions, frequencies = torch.arange(300, dtype=torch.int32) * 100, 0.5 ** torch.arange(width // 3)
+    calls = [
+        lambda ops: ops.add(x, y),
+        lambda ops: ops.norm(x, weight, None, eps=1e-5, center=False),
+        lambda ops: ops.norm(x, weight, bias, eps=1e-2, center=True),
+        lambda ops: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.2), width),
+        lambda ops: ops.activate(x * 50, "silu", y),
+        *(lambda ops, kind=kind: ops.activate(x, kind) for kind in ("silu", "gelu", "gelu_tanh", "relu")),
+    ]
+    for number, call in enumerate(calls):
+        assert relative_error(*map(call, backends(native))) < 1e-5, number
+
+
+def attend_in_steps(ops, lengths, steps, heads, window):
+    """Each sequence's outputs, computed `steps[i][s]` tokens at a time in a cache full of NaN."""
+    num_heads, num_kv_heads, head_dim = heads
+    tables, num_blocks = shuffled_tables(lengths)
+    cache = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)
+    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    widths = [num_heads * head_dim, num_kv_heads * head_dim, num_kv_heads * head_dim]
+    inputs = [randn(length, sum(widths), seed=length) for length in lengths]
+    done, outputs = [0] * len(lengths), [[] for _ in lengths]
+    for counts in steps:
+        spans = {s: range(done[s], done[s] + count) for s, count in enumerate(counts) if count}
+        batch = make_batch(list(spans.values()), [tables[s] for s in spans])
+        qkv = torch.cat([inputs[s][span.start : span.stop] for s, span in spans.items()]).split(widths, dim=1)
+        out = ops.attention(*qkv, cache, batch, scale=head_dim**-0.5, window=window)
+        for (s, span), part in zip(spans.items(), out.split([len(span) for span in spans.values()]), strict=True):
+            outputs[s].append(part)
+            done[s] = span.stop
+    return torch.cat([part for parts in outputs for part in parts])
+
+
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 80), (7, 1, 24), (4, 1, 128)])
+@pytest.mark.parametrize(("window", "kv_dtype"), [(None, torch.float16), (5, torch.bfloat16), (21, torch.float32)])
+def test_paged_attention_matches_and_ignores_chunking(native, heads, window, kv_dtype):
+    ours, reference = backends(native, kv_dtype=kv_dtype)
+    lengths = [70, 3, 33]
+    chunked = attend_in_steps(ours, lengths, [(17, 1, 0), (1, 1, 32), (50, 1, 0), (2, 0, 1)], heads, window)
+    assert relative_error(chunked, attend_in_steps(reference, lengths, [lengths], heads, window)) < ROUNDING
+    assert torch.equal(chunked, attend_in_steps(ours, lengths, [lengths], heads, window))
+
+
+def test_sampling_picks_the_reference_token(native):
+    rng = random.Random(0)
+    logits = randn(400, 1003) * 3
+    logits[:, ::7] = -torch.inf
+    draws = [
+        Draw(
+            rng.choice([0, 1e-9, 0.7, 2]),
+            rng.choice([0, 1, 40, 5000]),
+            rng.choice([0, 0.5, 0.95, 1]),
+            rng.choice([0, 0.05, 1]),
+            rng.choice([0, 1 - 2**-53]) if row % 2 else rng.random(),
+        )
+        for row in range(400)
+    ]
+    ours, expected = (ops.sample(among_nans(logits), draws) for ops in backends(native))
+    assert ours[::2] == expected[::2]
+    # At the very ends of the range, fp32 and fp64 may differ on which weights have underflowed.
+    assert logits[range(400), ours].isfinite().all() and logits[range(400), expected].isfinite().all()
+
+
+def test_sampling_flags_rows_without_a_distribution(native):
+    logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3, [0, 99, 0]])
+    for ops in backends(native):
+        for temperature in (0, 1):
+            assert ops.sample(logits, [Draw(temperature, 0, 1, 0, 0.5)] * 4) == [-1, -1, -1, 1]
+
+
+def test_a_recording_replays_on_new_inputs_of_any_size(native):
+    ours, _ = backends(native, int8_activations=True)
+    table = ours.load(random_affine(64, 64, 4, 32))
+    num_calls = 0
+
+    def forward(batch):
+        nonlocal num_calls
+        num_calls += 1
+        first = ours.embed(batch.token_ids, table)[:, :32]  # a slice must keep its buffer from being reused
+        x = ours.embed(batch.positions, table)
+        for _ in range(3):
+            x = ours.add(x, ours.linear(x, table))
+        return ours.logit_rows(ours.add(x[:, 32:], first), batch)
+
+    buffers = make_batch([range(9)], [[0]])
+    replay = ours.capture(forward, buffers)
+    for num_tokens, rows in [(9, [8, 0]), (2, [1]), (1, [])]:
+        buffers.token_ids.random_(64, generator=torch.Generator().manual_seed(num_tokens))
+        buffers.logit_rows[: len(rows)] = torch.tensor(rows)
+        size = BatchSize(num_tokens=num_tokens, num_seqs=1, num_logits=len(rows))
+        assert torch.equal(replay(size), forward(buffers.first(size)))
+    assert num_calls == 1 + 3
