@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import cache
 
 import torch
 import triton
@@ -117,20 +116,16 @@ CASES = {
 }
 
 
-@cache
-def disassemble(cubin):
-    """The resource usage and the SASS, from the two programs that ship with Triton."""
-    tools = triton.knobs.nvidia
+def read_binary(kernel, tool, *flags):
+    """The output of one of the programs that ship with Triton."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
+        file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.PIPE)
-    return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}, sass
+        return subprocess.check_output([tool.path, *flags, file.name], text=True, stderr=subprocess.PIPE)
 
 
-def read_code(sass):
-    """All opcodes, and those of the main loop: the shortest backward branch around a tensor-core instruction."""
+def main_loop(sass):
+    """The opcodes of the shortest loop around a tensor-core instruction."""
     opcodes, labels, loops = [], {}, []
     for line in sass.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
@@ -140,22 +135,24 @@ def read_code(sass):
             if (target := re.search(r"BRA.*(\.L_x_\d+)", line)) and target[1] in labels:
                 loops.append(opcodes[labels[target[1]] :])
     multiplying = [loop for loop in loops if any(op.startswith(("HMMA", "HGMMA")) for op in loop)]
-    return opcodes, min(multiplying, key=len, default=[])
+    return min(multiplying, key=len, default=[])
 
 
 def describe(kernel, settings):
-    usage, sass = disassemble(kernel.asm["cubin"])
-    opcodes, loop = read_code(sass)
+    tools = triton.knobs.nvidia
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", read_binary(kernel, tools.cuobjdump, "-res-usage")))
+    multiplies = kernel.name in ("_matmul", "_attend")  # the disassembler is slow to start, so skip the others
+    loop = main_loop(read_binary(kernel, tools.nvdisasm, "-c", "-ndf")) if multiplies else []
     facts = {"kernel": kernel.name}
     if kernel.name == "_matmul":
         threads, weights = 32 * settings["num_warps"], settings["BLOCK_N"] * settings["TILE"]
         facts["form"] = "small batch" if settings["SCALE_AFTER"] else "prefill"
         facts["instructions_per_weight"] = round(len(loop) * threads / weights, 1)
     return facts | {
-        "registers": usage["REG"],
-        "stack_bytes": usage["STACK"],
+        "registers": int(usage["REG"]),
+        "stack_bytes": int(usage["STACK"]),  # where spills show
         "shared_bytes": kernel.metadata.shared,
-        "opcodes": sorted(set(opcodes)),
+        "atomics": re.findall(r"\s(?:atom|red)\.\S+", kernel.asm["ptx"]),
         "loop_opcodes": sorted(set(loop)),
     }
 

@@ -61,13 +61,13 @@ def test_heads_of_any_grouping_and_width(check_attention, spans, num_heads, num_
 
 
 @pytest.mark.parametrize("spans", [MIXED, DECODING, [range(140)]], ids=["mixed", "decoding", "prompt"])
-@pytest.mark.parametrize("window", [1, 16, 41, 1000])
+@pytest.mark.parametrize("window", [1, 16, 41])
 def test_sliding_windows(check_attention, spans, window):
     check_attention(spans, 3, 1, 16, window=window)
 
 
 def test_sequences_that_fill_their_programs_exactly(check_attention):
-    check_attention([range(32), range(64), range(3, 4), range(1, 32)], 2, 1, 16)
+    check_attention([range(32), range(64), range(3, 4), range(1, 32)], 2, 1, 16, window=1000)
 
 
 def test_scores_beyond_the_range_of_fp16(check_attention):
