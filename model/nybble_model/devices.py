@@ -1,0 +1,84 @@
+"""Turns compute settings into a back end on this machine. A slower path than expected is never silent."""
+
+import importlib.util
+import logging
+import os
+import shutil
+from typing import Any
+
+import torch
+
+from nybble_kernels.backend import Backend
+from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_model.compute import ComputeConfig, Device
+from nybble_model.errors import NybbleError, first_line
+from nybble_model.host import usable_cpus
+
+log = logging.getLogger(__name__)
+
+
+def pick_device(choice: Device) -> torch.device:
+    if choice != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if choice == "cuda":
+        raise NybbleError(
+            f"--device cuda was asked for, but torch {torch.__version__} sees no GPU.",
+            "Install a CUDA build of torch and check the driver, or pass --device cpu.",
+        )
+    if choice == "auto" and shutil.which("nvidia-smi"):
+        log.warning("This machine has NVIDIA's driver, but torch %s sees no GPU. Using the CPU.", torch.__version__)
+    return torch.device("cpu")
+
+
+def make_backend(config: ComputeConfig, model_dtype: object) -> Backend[Any]:
+    """`model_dtype` is the name in the model's config. Sets torch's thread count to suit the back end."""
+    if config.backend == "cpu" and config.device == "cuda":
+        raise NybbleError("--backend cpu cannot run on --device cuda.", "Leave out one of the two.")
+    device = pick_device("cpu" if config.backend == "cpu" else config.device)
+    on_gpu = device.type == "cuda"
+    name = config.backend if config.backend != "auto" else "triton" if on_gpu else "cpu"
+    num_threads = config.threads or usable_cpus()
+    int8 = config.activations == "int8" or (config.activations == "auto" and not on_gpu and name != "triton")
+    # As storage, fp16 is the more precise. As arithmetic, models trained in bf16 can overflow it.
+    automatic = torch.bfloat16 if on_gpu and model_dtype == "bfloat16" else torch.float16
+    dtype = automatic if config.dtype == "auto" else getattr(torch, config.dtype)
+
+    ops: Backend[Any]
+    if name == "cpu":
+        ops = _cpu_backend(num_threads, dtype, int8)
+    elif name == "triton":
+        ops = _triton_backend(device, dtype, int8)
+    else:
+        ops = ReferenceBackend(device, dtype=dtype if on_gpu else torch.float32, kv_dtype=dtype, int8_activations=int8)
+    torch.set_num_threads(1 if name == "cpu" else num_threads)  # torch's pool would fight the native one
+    activations = "int8" if int8 else str(ops.dtype).removeprefix("torch.")
+    log.info("Back end: %s (%s), %d threads, %s activations.", ops.name, ops.detail, num_threads, activations)
+    return ops
+
+
+def _cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBackend:
+    try:
+        ops = CpuBackend(num_threads=num_threads, kv_dtype=kv_dtype, int8_activations=int8)
+    except ImportError as error:
+        raise NybbleError(
+            f"The native CPU kernels are not built ({first_line(error)}).",
+            "Install nybble with pip, which builds them, or pass --backend reference.",
+        ) from None
+    if ops.detail == "portable":
+        log.warning("This CPU has neither AVX2 nor AVX-512, so the slower portable kernels will run.")
+    return ops
+
+
+def _triton_backend(device: torch.device, dtype: torch.dtype, int8: bool) -> Backend[Any]:
+    if importlib.util.find_spec("triton") is None:
+        raise NybbleError("The GPU kernels need Triton.", "Run `pip install triton`, or pass --backend reference.")
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise NybbleError("--backend triton needs a GPU.", "Use --backend cpu, or set TRITON_INTERPRET=1 for a test.")
+    if int8:
+        raise NybbleError("The triton back end has no 8-bit activations.", "Leave out --activations.")
+    if dtype == torch.float32:
+        raise NybbleError("The triton back end computes in 16 bits.", "Use --dtype float16 or bfloat16.")
+    from nybble_kernels.triton.backend import TritonBackend
+
+    return TritonBackend(device, dtype=dtype)

@@ -1,0 +1,43 @@
+"""A family translates its config.json into a ModelSpec and names its tensors.
+
+Defaults are those of transformers' config classes. We do not load those classes, because they import
+torch and most of transformers, which takes longer than loading a small model.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from nybble_model.errors import NybbleError
+from nybble_model.families import gpt2, gpt_neox, llama, qwen
+from nybble_model.families.config import Config
+from nybble_model.layout import Layout
+from nybble_model.textfiles import read_json_object
+
+FAMILIES: dict[str, Callable[[Config], Layout]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "gpt_neox": gpt_neox.gpt_neox,
+    "gpt2": gpt2.gpt2,
+}
+
+
+def read_layout(folder: Path) -> Layout:
+    if not (folder / "config.json").is_file():
+        raise NybbleError(f"{folder} has no config.json.", "Give the folder of a model in Hugging Face format.")
+    config = Config(read_json_object(folder / "config.json"))
+    model_type = config.get("model_type", str, None)
+    if model_type not in FAMILIES:
+        raise NybbleError(
+            f"The model's type, {model_type!r}, is not supported.", f"Use a model of type {', '.join(FAMILIES)}."
+        )
+    for name in config.get("architectures", list, []):
+        if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
+            raise NybbleError(f"The model is a {name}, which does not generate text.", "Use a causal language model.")
+    if "AutoModelForCausalLM" in config.get("auto_map", dict, {}):
+        raise NybbleError(
+            "config.json has an auto_map to the model's own code, which nybble never runs.",
+            f"Remove auto_map if the model is a plain {model_type}.",
+        )
+    return FAMILIES[model_type](config)

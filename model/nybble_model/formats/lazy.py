@@ -1,0 +1,23 @@
+"""What every format's reader returns."""
+
+from typing import Protocol
+
+from nybble_kernels.weights import Weight
+
+ALL = slice(None)
+
+
+class LazyWeight(Protocol):
+    """A matrix whose metadata has been checked and whose values are still on disk."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def column_step(self) -> int:
+        """Columns can be cut at multiples of this, and at K."""
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight: ...

@@ -1,0 +1,67 @@
+"""The decoder's parts that own weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.backend import Backend
+from nybble_kernels.weights import Weight, stack_rows
+from nybble_model.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One output of a projection."""
+
+    weight: Weight
+    bias: Tensor | None
+
+
+class Projection:
+    """Linear layers that share an input. Neighbours of the same kind run as one matmul."""
+
+    def __init__(self, ops: Backend[Any], pieces: Sequence[Piece]) -> None:
+        self._ops = ops
+        self._fused = []
+        for _, same_kind in groupby(pieces, key=lambda piece: piece.weight.kind):
+            run = list(same_kind)
+            biases = [piece.bias for piece in run if piece.bias is not None]
+            layer = ops.load(stack_rows([piece.weight for piece in run]), torch.cat(biases) if biases else None)
+            self._fused.append((layer, [piece.weight.shape[0] for piece in run]))
+        self.nbytes: int = sum(layer.nbytes for layer, _ in self._fused)
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return [part for layer, widths in self._fused for part in self._ops.linear(x, layer).split(widths, dim=1)]
+
+
+class Norm:
+    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint, module: str) -> None:
+        self._ops, self._spec = ops, checkpoint.spec
+        self.weight = checkpoint.vectors[f"{module}.weight"].read().to(ops.device, torch.float32)
+        bias = checkpoint.vectors.get(f"{module}.bias")
+        self._bias = bias.read().to(ops.device, torch.float32) if bias else None
+        self.nbytes = self.weight.nbytes * (2 if bias else 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.norm(x, self.weight, self._bias, eps=self._spec.norm_eps, center=self._spec.layer_norm)
+
+
+class Positions:
+    """How the model learns where a token is: a table added to its embedding, or angles for its attention."""
+
+    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint) -> None:
+        self._ops, self._rotary = ops, checkpoint.spec.rotary
+        module = checkpoint.layout.names.position_embedding
+        self._table = ops.load(checkpoint.matrices[module].read()) if module else None
+        self._frequencies = torch.tensor(self._rotary.frequencies if self._rotary else (), device=ops.device)
+        self.nbytes: int = self._table.nbytes if self._table else 0
+
+    def add_to(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self._ops.add(x, self._ops.embed(positions, self._table)) if self._table else x
+
+    def angles(self, positions: Tensor) -> Tensor | None:
+        return self._ops.rotary_angles(positions, self._frequencies, self._rotary.gain) if self._rotary else None

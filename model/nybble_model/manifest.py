@@ -1,0 +1,90 @@
+"""nybble.json: what a checkpoint holds, how it was made and what it lost. docs/format.md specifies it."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from nybble_model.errors import NybbleError
+from nybble_model.folder import MANIFEST
+from nybble_model.textfiles import read_json_object, write_json
+
+FORMAT_VERSION = 1
+
+
+class Source(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    revision: str | None
+
+
+class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
+    text: str
+    samples: int
+    seq_len: int
+    num_tokens: int
+
+
+class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
+    method: str
+    bits: float
+    group_size: int
+    calibration: CalibrationRecord | None
+
+
+class Layer(msgspec.Struct, frozen=True, kw_only=True):
+    type: Literal["affine"]
+    bits: int
+    group_size: int
+    has_zeros: bool
+
+
+class Cost(msgspec.Struct, frozen=True, kw_only=True):
+    seconds: float
+    peak_memory_bytes: int
+    errors: dict[str, float]  # by layer, relative RMS: of its outputs if calibrated, otherwise of its weights
+    notes: list[str]  # where the recipe had to be bent
+
+
+class Evidence(msgspec.Struct, frozen=True, kw_only=True):
+    text: str
+    num_tokens: int
+    kl: float
+    top1: float
+    perplexity: float
+    original_perplexity: float
+
+
+class Probe(msgspec.Struct, frozen=True, kw_only=True):
+    token_ids: list[int]
+    logprobs: list[float]  # of each token after the first
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int
+    source: Source
+    recipe: RecipeRecord
+    cost: Cost
+    evidence: Evidence
+    probe: Probe
+    layers: dict[str, Layer]  # matrices not named here are dense
+    checksums: dict[str, str]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise NybbleError(f"{folder} has no {MANIFEST}, so it is incomplete.", "Copy or quantize the model again.")
+    fields = read_json_object(path)
+    if fields.get("format_version") != FORMAT_VERSION:
+        raise NybbleError(
+            f"{path} has format version {fields.get('format_version')!r}, and this nybble reads {FORMAT_VERSION}.",
+            "Upgrade nybble.",
+        )
+    try:
+        return msgspec.convert(fields, Manifest)
+    except msgspec.ValidationError as error:
+        raise NybbleError(f"{path} is damaged: {error}.", "Copy or quantize the model again.") from None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_json(folder / MANIFEST, msgspec.to_builtins(manifest))
