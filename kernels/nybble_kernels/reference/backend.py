@@ -28,7 +28,7 @@ class PlainLayer:
 
 def round_to_int8(x: Tensor) -> Tensor:
     """What 8-bit activations stand for: each 32 inputs share the scale max|x| / 127."""
-    blocks = F.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    blocks = torch.unflatten(F.pad(x, (0, -x.shape[1] % BLOCK)), 1, (-1, BLOCK))
     largest = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30)
     return ((blocks * (torch.full_like(largest, 127) / largest)).round() * (largest / 127)).flatten(1)[:, : x.shape[1]]
 
@@ -49,7 +49,7 @@ class TorchOps:
         return x + y
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
-        runs = x.float().unflatten(1, (-1, len(weight)))
+        runs = torch.unflatten(x.float(), 1, (-1, len(weight)))
         if center:
             runs = runs - runs.mean(-1, keepdim=True)
         out = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight

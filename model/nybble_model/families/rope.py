@@ -33,7 +33,7 @@ def read_rotary(config: Config, head_dim: int, *, theta: float, fraction: float 
             return _slowed(plain, [(high - t) / max(high - low, 1e-9) for t in turns], rope.number("factor"))
         case "yarn":
             return _yarn(config, plain, theta)
-    rope.unsupported("rope_type" if "rope_type" in rope.fields else "type")
+    return rope.unsupported("rope_type" if "rope_type" in rope.fields else "type")
 
 
 def context_length(config: Config, default: int) -> int:
@@ -45,7 +45,8 @@ def context_length(config: Config, default: int) -> int:
 
 
 def _settings(config: Config) -> Config:
-    return Config(config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {}))
+    name = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
+    return Config(config.get(name, dict, {}))
 
 
 def _kind(rope: Config) -> str:

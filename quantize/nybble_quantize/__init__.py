@@ -1,0 +1,1 @@
+"""Turns a dense model into a packed checkpoint, one block at a time."""

@@ -1,0 +1,37 @@
+"""GPTQ: round one input at a time, and let the inputs not yet rounded make up for its error.
+
+Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers" (2022).
+Inputs go in order of energy (act-order), but the grid is fixed beforehand (static groups), so the result
+is stored in the natural order and needs no permutation at run time.
+"""
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.weights import AffineWeight
+from nybble_quantize.grid import fit_grid
+from nybble_quantize.recipe import Scheme
+from nybble_quantize.statistics import InputStatistics
+
+_SPAN = 64  # inputs whose errors reach the later ones in a single matmul
+
+
+def gptq(weight: Tensor, scheme: Scheme, statistics: InputStatistics) -> AffineWeight:
+    order, upper = statistics.factor.order, statistics.factor.upper
+    pivots = upper.diagonal()
+    # After compensation, an error e at input k costs (e / pivot[k]) ** 2.
+    grid = fit_grid(weight, scheme, pivots[order.argsort()] ** -2)
+    scales, zeros = grid.scales.T.contiguous(), grid.zeros.T.contiguous()
+    groups = (order // scheme.group_size).tolist()
+
+    pending = weight.T[order].contiguous()  # [K, N]
+    codes = torch.empty_like(pending, dtype=torch.uint8)
+    for start in range(0, len(order), _SPAN):
+        end = min(start + _SPAN, len(order))
+        for k in range(start, end):
+            scale, zero = scales[groups[k]], zeros[groups[k]]
+            codes[k] = code = torch.addcdiv(zero, pending[k], scale).round_().clamp_(0, 2**scheme.bits - 1)
+            error = pending[k].addcmul_(code.sub_(zero), scale, value=-1).div_(pivots[k])  # stays in pending[k]
+            pending[k + 1 : end].addr_(upper[k, k + 1 : end], error, alpha=-1)
+        pending[end:].addmm_(upper[start:end, end:].T, pending[start:end], alpha=-1)
+    return grid.pack(codes[order.argsort()].T)
