@@ -1,0 +1,7 @@
+"""Quantize language models to a few bits a weight, and run them. Importing this does not import torch."""
+
+from nybble.checkpoints import export, inspect, quantize
+from nybble.llm import LLM, Completion
+from nybble_model.errors import NybbleError
+
+__all__ = ["LLM", "Completion", "NybbleError", "export", "inspect", "quantize"]

@@ -1,0 +1,45 @@
+"""The `nybble` command."""
+
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from nybble.cli import chat, checkpoints, serve
+from nybble_model.errors import NybbleError
+from nybble_server.logs import configure_logging
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings={"auto_envvar_prefix": "NYBBLE"})(serve.serve)
+app.command()(checkpoints.quantize)
+app.command()(chat.chat)
+app.command()(checkpoints.inspect)
+app.command()(checkpoints.export)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nybble {version('nybble')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Quantize language models to a few bits a weight, and serve them over the OpenAI API."""
+
+
+def main() -> None:
+    configure_logging()
+    # Kubernetes sets this for any Service named nybble. It is that Service's address, not a setting.
+    if "://" in os.environ.get("NYBBLE_PORT", ""):
+        del os.environ["NYBBLE_PORT"]
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial output
+    try:
+        app(prog_name="nybble")
+    except NybbleError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,81 @@
+"""`nybble chat`."""
+
+import contextlib
+import re
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from nybble.cli import options
+from nybble.llm import LLM
+from nybble_model.errors import NybbleError
+from nybble_server.engine.params import RequestError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+
+
+def chat(
+    model: options.Model,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, Option(min=0, max=2, help="Default: the model's own, or 1.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.")] = None,
+    seed: Annotated[int | None, Option(help="Makes the answers repeatable.")] = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    bits: options.Bits = "none",
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = "auto",
+    activations: options.Activations = "auto",
+    threads: options.Threads = None,
+    max_model_len: options.MaxModelLen = None,
+    verify: options.Verify = True,
+) -> None:
+    """Chat in the terminal, one line a turn, with no server."""
+    llm = LLM(
+        model,
+        bits=options.parse_bits(bits),
+        revision=revision,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        device=device,
+        backend=backend,
+        dtype=dtype,
+        activations=activations,
+        threads=threads,
+        max_model_len=max_model_len,
+        max_num_seqs=1,
+        verify=verify,
+    )
+    if not llm.tokenizer.has_chat_template:
+        raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives input() line editing)
+        print("/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts an answer short.")
+
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) != "/exit":
+            if line == "/clear":
+                history = opening
+            elif line:
+                asked = [*history, {"role": "user", "content": line}]
+                try:
+                    pieces = llm.stream_chat(asked, temperature=temperature, max_tokens=max_tokens, seed=seed)
+                except RequestError as error:
+                    if not interactive:
+                        raise
+                    print(f"{error} /clear starts over.", file=sys.stderr)
+                    continue
+                answer = ""
+                with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
+                    for piece in pieces:
+                        answer += piece
+                        print(_CONTROL.sub("", piece), end="", flush=True)
+                print(flush=True)
+                history = [*asked, {"role": "assistant", "content": answer}]

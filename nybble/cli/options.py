@@ -1,0 +1,30 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from nybble_model import compute
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hugging Face Hub id.")]
+Output = Annotated[Path, Option("--output", "-o", help="The folder to write. It must be absent or empty.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")]
+Device = Annotated[compute.Device, Option(help="auto: a GPU if there is one.")]
+
+Bits = Annotated[
+    Literal["none", "2", "3", "4", "5", "6", "8"],
+    Option(help="Quantize a dense model at load, without calibration. The result is cached."),
+]
+Tokenizer = Annotated[str | None, Option(help="A folder or Hub id to take the tokenizer from.")]
+ChatTemplate = Annotated[Path | None, Option(help="A Jinja file to use as the chat template.")]
+Backend = Annotated[compute.BackendName, Option(help="auto: triton on a GPU, otherwise cpu.")]
+Dtype = Annotated[compute.Dtype, Option(help="Of the KV cache, and on a GPU of the activations too.")]
+Activations = Annotated[compute.Activations, Option(help="Inputs of packed layers. auto: int8 on a CPU.")]
+Threads = Annotated[int | None, Option(help="Compute threads. Default: the cores that this process may use.")]
+MaxModelLen = Annotated[int | None, Option(help="The context. Default: the model's own, or the longest that fits.")]
+Verify = Annotated[bool, Option(help="Check a nybble checkpoint's checksums and probe before using it.")]
+
+
+def parse_bits(bits: str) -> int | None:
+    return None if bits == "none" else int(bits)

@@ -1,0 +1,60 @@
+"""`nybble serve`."""
+
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from nybble.cli import options
+from nybble.locate import locate_model
+from nybble_model.compute import ComputeConfig
+from nybble_model.textfiles import read_text
+from nybble_server.api.server import serve as run_server
+from nybble_server.config import EngineConfig, HttpConfig
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(help="0.0.0.0 accepts other machines.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[str | None, Option(help="The name that clients use. Default: MODEL.")] = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    bits: options.Bits = "none",
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    dtype: options.Dtype = "auto",
+    activations: options.Activations = "auto",
+    threads: options.Threads = None,
+    max_model_len: options.MaxModelLen = None,
+    max_num_seqs: Annotated[int, Option(help="Sequences that run at once. More wait in a queue.")] = 64,
+    max_num_batched_tokens: Annotated[
+        int | None, Option(help="Tokens in a step. Default: 512, or 2048 on a GPU.")
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(help="The share of a GPU, or of a CPU's free memory, to use.")
+    ] = 0.9,
+    step_timeout: Annotated[float, Option(help="Seconds without a step after which /livez fails.")] = 300,
+    verify: options.Verify = True,
+) -> None:
+    """Serve a model over the OpenAI API. Every flag can also be set as NYBBLE_<FLAG>."""
+    engine = EngineConfig(
+        compute=ComputeConfig(device=device, backend=backend, dtype=dtype, activations=activations, threads=threads),
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        gpu_memory_utilization=gpu_memory_utilization,
+        verify=verify,
+    )
+    http = HttpConfig(
+        served_model_name=served_model_name or model,
+        host=host,
+        port=port,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        step_timeout_s=step_timeout,
+    )
+    if chat_template:
+        read_text(chat_template)  # a wrong path is reported now, and not after a long download
+    run_server(partial(locate_model, model, revision, options.parse_bits(bits), device), engine, http)

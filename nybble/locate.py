@@ -1,0 +1,63 @@
+"""Finds the folder that `serve` and `chat` run: the model as it is, or a cached quantized copy."""
+
+import hashlib
+import logging
+import os
+import re
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+from nybble_model.compute import Device
+from nybble_model.errors import NybbleError
+from nybble_model.folder import MANIFEST, ModelFolder
+from nybble_model.hub import resolve_model
+from nybble_model.textfiles import read_json_object
+from nybble_quantize.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def locate_model(model: str | Path, revision: str | None, bits: int | None, device: Device) -> Path:
+    if bits is None:
+        return resolve_model(model, revision).path
+    recipe = Recipe(method="rtn", bits=bits, device=device, evidence_tokens=256)
+    source = resolve_model(model, revision)
+    if read_json_object(source.path / "config.json").get("quantization_config") is not None:
+        raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
+    folder = _cache_root() / _cache_name(source, bits)
+    log.info("Using %d bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
+    while not (folder / MANIFEST).is_file():
+        from nybble_model.writer import OutputTakenError
+        from nybble_quantize.pipeline import quantize_model
+
+        try:
+            quantize_model(source, folder, recipe)
+        except OutputTakenError:  # replicas that share a cache start together, and one of them does the work
+            if folder.exists() and not (folder / MANIFEST).is_file():
+                raise NybbleError(f"The cached copy {folder} is incomplete.", "Remove it.") from None
+            time.sleep(1)
+    return folder
+
+
+def _cache_name(source: ModelFolder, bits: int) -> str:
+    files = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.path.iterdir() if path.is_file()
+    ]
+    identity = (version("nybble"), source.revision or (str(source.path), sorted(files)))
+    name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
+    return f"{name}-{bits}bit-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+
+
+def _cache_root() -> Path:
+    if chosen := os.environ.get("NYBBLE_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble"
+        root.mkdir(parents=True, exist_ok=True)
+        if os.access(root, os.W_OK):
+            return root
+    except (OSError, RuntimeError):  # a container's user may have no home, or a read-only one
+        pass
+    return Path(tempfile.gettempdir()) / f"nybble-{os.getuid()}"

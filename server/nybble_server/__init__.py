@@ -1,0 +1,1 @@
+"""Schedules requests onto workers, and speaks the OpenAI API."""

@@ -1,0 +1,1 @@
+"""The HTTP process. It tokenizes, detokenizes and streams, and never imports torch."""

@@ -1,0 +1,49 @@
+"""The settings of the engine and of the HTTP server."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nybble_model.compute import ComputeConfig
+from nybble_model.errors import NybbleError, check_positive
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig:
+    compute: ComputeConfig = field(default_factory=ComputeConfig)
+    max_model_len: int | None = None  # None: the model's own, or the longest that fits
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None  # None: by device
+    gpu_memory_utilization: float = 0.9
+    verify: bool = True  # check a nybble checkpoint's checksums and replay its probe
+
+    def __post_init__(self) -> None:
+        check_positive("--max-model-len", self.max_model_len)
+        check_positive("--max-num-seqs", self.max_num_seqs)
+        check_positive("--max-num-batched-tokens", self.max_num_batched_tokens)
+        if self.max_model_len == 1:
+            raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
+        if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:
+            raise NybbleError(
+                f"--max-num-batched-tokens {self.max_num_batched_tokens} is less than a token for each sequence.",
+                f"Raise it to {self.max_num_seqs}, or lower --max-num-seqs.",
+            )
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise NybbleError(
+                f"--gpu-memory-utilization cannot be {self.gpu_memory_utilization}.", "Use a fraction such as 0.9."
+            )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HttpConfig:
+    served_model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+    step_timeout_s: float = 300
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise NybbleError(f"--port cannot be {self.port}.", "Use 1 to 65535, or 0 for any free port.")
+        if not self.step_timeout_s >= 2:
+            raise NybbleError(f"--step-timeout cannot be {self.step_timeout_s}.", "Use 2 seconds or more.")

@@ -1,0 +1,1 @@
+"""Scheduling and KV block accounting, in pure Python."""

@@ -1,0 +1,52 @@
+"""How one sequence is generated."""
+
+import math
+
+import msgspec
+
+from nybble_model.errors import NybbleError
+
+MAX_LOGPROBS = 20
+
+
+class RequestError(NybbleError):
+    """A request that cannot be served. `param` names the field at fault."""
+
+    def __init__(self, cause: str, remedy: str, param: str | None = None) -> None:
+        super().__init__(cause, remedy)
+        self.param = param
+
+
+def check_between(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also refuses NaN
+        raise RequestError(f"{name} cannot be {value}.", f"Use a value from {low} to {high}.", name)
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    max_tokens: int = 16
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 are off
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: list[int] = []  # the model's end tokens among them, unless they are to be ignored
+    logprobs: int | None = None  # how many alternatives to report with each token's log-probability
+    score_prompt: bool = False  # report them for the prompt's tokens too
+
+    def __post_init__(self) -> None:
+        check_between("min_tokens", self.min_tokens, 0, self.max_tokens)
+        check_between("temperature", self.temperature, 0, 2)
+        check_between("top_p", self.top_p, 0, 1)
+        check_between("top_k", self.top_k, -1, 2**31 - 1)
+        check_between("min_p", self.min_p, 0, 1)
+        check_between("presence_penalty", self.presence_penalty, -2, 2)
+        check_between("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_between("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_between("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
+        if any(math.isnan(bias) for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias holds NaN.", "Use values from -100 to 100.", "logit_bias")

@@ -1,0 +1,32 @@
+"""Proves at start-up that this machine computes what the quantizer measured."""
+
+import math
+from statistics import fmean
+
+from nybble_model.errors import NybbleError
+from nybble_model.manifest import Probe
+from nybble_server.engine.core import Engine
+from nybble_server.engine.messages import Request
+from nybble_server.engine.params import SamplingParams
+
+# Mean absolute difference in log-probability. A false alarm takes down a healthy fleet, so these are
+# several times what rounding causes in the touchiest models; a wrong kernel is off by several nats.
+FINE_TOLERANCE = 0.3  # fp32 or fp16
+COARSE_TOLERANCE = 1.0  # 8-bit activations or bf16
+
+
+def replay_probe(engine: Engine, probe: Probe, tolerance: float) -> float:
+    """Returns the difference found. The engine must be idle, and is idle again afterwards."""
+    prompt = probe.token_ids[: engine.workers.limits.max_model_len]
+    engine.receive(Request(id=-1, prompt=prompt, params=SamplingParams(max_tokens=0, logprobs=0, score_prompt=True)))
+    while not (outputs := engine.step()):
+        pass
+    scores = outputs[0].prompt_scores
+    difference = fmean(abs(s.logprob - e) for s, e in zip(scores, probe.logprobs, strict=False)) if scores else math.inf
+    if difference > tolerance:
+        raise NybbleError(
+            f"The checkpoint's probe failed: log-probabilities here differ from the quantizer's by {difference:.2f} "
+            f"on average, and at most {tolerance} is rounding. A kernel is wrong or config.json was changed.",
+            "Try --backend reference to tell which. --no-verify skips this check.",
+        )
+    return difference
