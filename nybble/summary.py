@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.devices import pick_dtype
 from nybble_model.folder import ModelFolder
 from nybble_server.worker.budget import kv_bytes_per_token
 
@@ -13,6 +14,7 @@ from nybble_server.worker.budget import kv_bytes_per_token
 def summarize(folder: ModelFolder) -> dict[str, Any]:
     checkpoint = Checkpoint(folder.path)
     spec = checkpoint.spec
+    kv_dtype = pick_dtype("auto", checkpoint, sixteen_bit=False)
     recorded = msgspec.to_builtins(checkpoint.manifest) or {}
     errors = recorded.get("cost", {}).pop("errors", {})
     layers = {
@@ -32,7 +34,10 @@ def summarize(folder: ModelFolder) -> dict[str, Any]:
         "num_parameters": checkpoint.num_parameters,
         "max_model_len": spec.max_position_embeddings,
         "bits_per_weight": 8 * checkpoint.nbytes / checkpoint.num_parameters,
-        "memory": {"weights_bytes": checkpoint.nbytes, "kv_bytes_per_token": kv_bytes_per_token(spec)},
+        "memory": {
+            "weights_bytes": checkpoint.nbytes,
+            "kv_bytes_per_token": kv_bytes_per_token(spec, kv_dtype.itemsize),
+        },
         **{key: recorded.get(key) for key in ("format_version", "source", "recipe", "cost", "evidence")},
         "layers": layers,
     }

@@ -11,7 +11,8 @@ import torch
 from nybble_kernels.backend import Backend
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_model.compute import ComputeConfig, Device
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.compute import ComputeConfig, Device, Dtype
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.host import usable_cpus
 
@@ -31,8 +32,20 @@ def pick_device(choice: Device) -> torch.device:
     return torch.device("cpu")
 
 
-def make_backend(config: ComputeConfig, model_dtype: object) -> Backend[Any]:
-    """`model_dtype` is the name in the model's config. Sets torch's thread count to suit the back end."""
+def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> torch.dtype:
+    """The KV cache's type. `sixteen_bit`: the activations have it too, as on a GPU."""
+    if choice != "auto":
+        dtype: torch.dtype = getattr(torch, choice)
+        return dtype
+    if not sixteen_bit:
+        return torch.float32 if checkpoint.spec.fragile_keys else torch.float16
+    # fp16 is the more precise, but the arithmetic of a model trained in bf16 can overflow it.
+    trained_in = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return torch.bfloat16 if trained_in == "bfloat16" else torch.float16
+
+
+def make_backend(config: ComputeConfig, checkpoint: Checkpoint) -> Backend[Any]:
+    """Also sets torch's thread count to suit the back end."""
     if config.backend == "cpu" and config.device == "cuda":
         raise NybbleError("--backend cpu cannot run on --device cuda.", "Leave out one of the two.")
     device = pick_device("cpu" if config.backend == "cpu" else config.device)
@@ -40,9 +53,7 @@ def make_backend(config: ComputeConfig, model_dtype: object) -> Backend[Any]:
     name = config.backend if config.backend != "auto" else "triton" if on_gpu else "cpu"
     num_threads = config.threads or usable_cpus()
     int8 = config.activations == "int8" or (config.activations == "auto" and not on_gpu and name != "triton")
-    # As storage, fp16 is the more precise. As arithmetic, models trained in bf16 can overflow it.
-    automatic = torch.bfloat16 if on_gpu and model_dtype == "bfloat16" else torch.float16
-    dtype = automatic if config.dtype == "auto" else getattr(torch, config.dtype)
+    dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=on_gpu or name == "triton")
 
     ops: Backend[Any]
     if name == "cpu":

@@ -32,6 +32,7 @@ class ModelSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     parallel_residual: bool = False
+    fragile_keys: bool = False  # attention scores hang on differences between keys that 16 bits round away
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:

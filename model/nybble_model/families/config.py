@@ -19,7 +19,6 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-_MAX_LAYERS = 10_000  # far above any model; a larger count is damage, and would exhaust memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +36,11 @@ class Config:
             self.reject(name, f"it must be of type {kind.__name__}")
         return value
 
-    def size(self, name: str, default: int | None = None) -> int:
-        return self._positive(name, int, default)
+    def size(self, name: str, default: int | None = None, *, at_most: int = 2**31 - 1) -> int:
+        value = self._positive(name, int, default)
+        if value > at_most:
+            self.reject(name, f"it must be at most {at_most}")
+        return value
 
     def number(self, name: str, default: float | None = None) -> float:
         return self._positive(name, float, default)
@@ -47,9 +49,7 @@ class Config:
         return self.get(name, bool, default)
 
     def num_layers(self, name: str) -> int:
-        if self.size(name) > _MAX_LAYERS:
-            self.reject(name, f"it must be at most {_MAX_LAYERS}")
-        return self.size(name)
+        return self.size(name, at_most=10_000)  # far above any model; a damaged count would exhaust memory
 
     def window(self) -> int | None:
         """`sliding_window` is the one field whose null (off) differs from its absence."""

@@ -46,6 +46,7 @@ def gpt_neox(config: Config) -> Layout:
         qkv_bias=bias,
         out_bias=bias,
         mlp_bias=True,
+        fragile_keys=True,  # Pythia's queries reach 900: fp16 keys move its log-probabilities by 0.04
         parallel_residual=config.flag("use_parallel_residual", True),
     )
     return Layout(spec, NAMES)

@@ -17,7 +17,7 @@ def read_rotary(config: Config, head_dim: int, *, theta: float, fraction: float 
         for level in (config, rope):
             level.require("partial_rotary_factor", 1)
     dim = int(head_dim * rope.number("partial_rotary_factor", fraction or 1.0))
-    if dim % 2 or not 0 < dim <= head_dim:
+    if dim % 2 or not 0 < dim <= head_dim <= 4096:
         config.reject("hidden_size", f"that gives {dim} rotary channels in heads of {head_dim}")
     theta = rope.number("rope_theta", theta)
     plain = [theta ** (-i / dim) for i in range(0, dim, 2)]

@@ -8,7 +8,7 @@ from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits
 
 
-def kv_bytes_per_token(spec: ModelSpec, element_bytes: int = 2) -> int:
+def kv_bytes_per_token(spec: ModelSpec, element_bytes: int) -> int:
     padded_head_dim = ceil_div(spec.head_dim, 16) * 16
     return 2 * spec.num_layers * spec.num_key_value_heads * padded_head_dim * element_bytes
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
     checkpoint = Checkpoint(folder)
-    ops = make_backend(config.compute, checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype"))
+    ops = make_backend(config.compute, checkpoint)
     try:
         worker = Worker(ops, checkpoint, config)
     except (torch.OutOfMemoryError, MemoryError) as error:

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?= --bits 4
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*)
+
+.PHONY: serve test lint install clean
+
+serve: install
+	$(BIN)/nybble serve $(MODEL) $(ARGS)
+
+test: .venv/dev
+	$(BIN)/pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/installed
+
+clean:
+	rm -rf .venv build dist
+
+# On Linux the default torch brings gigabytes of CUDA. Without a GPU, take a CPU build instead: one that
+# pip's own sources offer, or else the one from PyTorch's index.
+.venv/torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nybble needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	@if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then $(PIP) 'torch>=2.11'; \
+	else echo "No GPU found: installing the CPU build of torch."; \
+	  $(PIP) --quiet 'torch==2.13.0+cpu' 2>/dev/null || $(PIP) 'torch>=2.11' --index-url https://download.pytorch.org/whl/cpu; fi
+	@touch $@
+
+.venv/installed: .venv/torch pyproject.toml $(NATIVE)
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev: .venv/torch pyproject.toml $(NATIVE)
+	$(PIP) --editable '.[dev]'
+	@touch .venv/installed $@

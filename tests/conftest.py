@@ -1,0 +1,37 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import nybble
+from tests.models import save_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["NYBBLE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A dense Llama. Tests that change it take `tiny_copy`."""
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def packed(tiny, tmp_path_factory):
+    return nybble.quantize(tiny, tmp_path_factory.mktemp("packed"), samples=8, seq_len=128, progress=False)
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "tiny")
+
+
+@pytest.fixture
+def packed_copy(packed, tmp_path):
+    return shutil.copytree(packed, tmp_path / "packed")

@@ -1,0 +1,98 @@
+"""Damaged folders, and writing whole ones."""
+
+import os
+import pickle
+
+import pytest
+import torch
+
+from nybble import LLM, NybbleError
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.writer import staged_folder
+from tests.models import edit_json
+
+SHARD = "model-00002-of-00004.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: os.truncate(f / SHARD, 9000), f"{SHARD} is truncated or damaged.*again"),
+        (lambda f: os.truncate(f / SHARD, 0), f"{SHARD} is truncated"),
+        (lambda f: (f / SHARD).unlink(), f"{SHARD} is missing"),
+        (lambda f: (f / SHARD).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (lambda f: (f / "model.safetensors.index.json").unlink(), "has no weights"),
+        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}), "in its own folder"),
+        (lambda f: (f / "nybble.json").unlink(), "incomplete"),
+        (lambda f: edit_json(f / "nybble.json", format_version=2), "version 2.*Upgrade"),
+        (lambda f: edit_json(f / "nybble.json", layers=3), "nybble.json is damaged"),
+        (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda f: edit_json(f / "config.json", intermediate_size=64), r"gate_proj.codes.*\[168, 48\].*\[64, 48\]"),
+        (lambda f: edit_json(f / "config.json", num_hidden_layers=3), "lack the tensor model.layers.2"),
+        (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "quip"}), "'quip'"),
+        (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.json.*--tokenizer"),
+        (lambda f: (f / "tokenizer.json").write_text("{}"), "Cannot load the tokenizer"),
+        (lambda f: edit_json(f / "generation_config.json", temperature="warm"), "generation_config.json.*temperature"),
+    ],
+)
+def test_damage_is_named_with_a_remedy(packed_copy, damage, message):
+    damage(packed_copy)
+    with pytest.raises(NybbleError, match=message):
+        LLM(packed_copy)
+
+
+def test_a_flipped_byte_fails_its_checksum(packed_copy):
+    data = bytearray((packed_copy / SHARD).read_bytes())
+    data[-100] ^= 1
+    (packed_copy / SHARD).write_bytes(data)
+    with pytest.raises(NybbleError, match=f"{SHARD} is damaged: the checksum"):
+        LLM(packed_copy)
+    assert LLM(packed_copy, verify=False).generate("a", max_tokens=1).token_ids
+
+
+def test_a_wrong_kernel_fails_the_probe(packed, monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "rotate", lambda self, x, angles, head_dim: x)
+    with pytest.raises(NybbleError, match="probe failed"):
+        LLM(packed, backend="reference", activations="float")
+
+
+def test_a_pickle_cannot_run_code(tiny_copy, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tiny_copy / "model.safetensors").unlink()
+    torch.save({"weight": Payload()}, tiny_copy / "pytorch_model.bin", pickle_module=pickle)
+    with pytest.raises(NybbleError, match="more than tensors"):
+        Checkpoint(tiny_copy)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("model", ["tiny", "packed"])
+def test_lazy_weights_slice_by_rows_and_columns(model, request):
+    matrix = Checkpoint(request.getfixturevalue(model)).matrices["model.layers.1.mlp.down_proj"]
+    whole = matrix.read().dequantize()
+    for rows, columns in [(slice(3, 41), slice(64, 168)), (slice(0, 80), slice(0, 128))]:
+        assert torch.equal(matrix.read(rows, columns).dequantize(), whole[rows, columns])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_failed_write_leaves_nothing(tmp_path, exists):
+    output = tmp_path / "out"
+    if exists:
+        output.mkdir()
+    with pytest.raises(NybbleError, match="No space left.*free space"), staged_folder(output) as folder:
+        (folder / "config.json").touch()
+        raise OSError(28, "No space left on device")
+    assert list(tmp_path.rglob("*")) == [output] * exists
+
+
+def test_an_existing_or_busy_output_is_left_alone(tmp_path):
+    with staged_folder(tmp_path / "out") as folder:
+        (folder / "ours").touch()
+        with pytest.raises(NybbleError, match="Another process"), staged_folder(tmp_path / "out"):
+            pass
+    with pytest.raises(NybbleError, match="already exists"), staged_folder(tmp_path / "out"):
+        pass
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "ours"]

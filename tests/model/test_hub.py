@@ -1,0 +1,113 @@
+"""Hub ids, through the real client against a stand-in Hub on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from nybble import NybbleError
+from nybble_model.hub import resolve_model
+from tests.models import save_model
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
+UNWANTED = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "vocab.json", "own.py"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = urlsplit(self.path).path
+        match = re.fullmatch(r"(?:/api/models)?/org/([^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?", path)
+        if not match or match[1] == "absent":
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        repo, action, revision, name = match.groups()
+        if (commit := COMMITS.get(revision or "main")) is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        files = self.server.files | ({"config.json": b'{"model_type": "bert"}'} if repo == "bert" else {})
+        if action == "tree":
+            tree = [
+                {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+                for n, d in files.items()
+            ]
+            return self.answer(200, {}, json.dumps(tree).encode())
+        if action != "resolve":
+            info = {"id": f"org/{repo}", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.answer(200, {}, json.dumps(info).encode())
+        if repo == "gated":
+            return self.answer(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
+        self.server.fetched.add(name)
+        return self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}, files[name])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    folder = save_model(tmp_path / "source", shard_size="200KB")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.wanted = {path.name: path.read_bytes() for path in folder.iterdir()}
+        server.files, server.fetched = server.wanted | dict.fromkeys(UNWANTED, b"x"), set()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def resolve(name, revision=None, **variables):
+            """In a process of its own, because the client reads its settings on import."""
+            code = (
+                "from nybble_model.hub import NybbleError, resolve_model\n"
+                f"try: print(resolve_model({name!r}, {revision!r}).revision)\n"
+                "except NybbleError as error: print(error)"
+            )
+            env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+            env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+            return subprocess.check_output([sys.executable, "-c", code], env=env | variables, text=True).strip()
+
+        server.resolve = resolve
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
+    assert hub.resolve("org/model") == COMMITS["main"]
+    assert hub.fetched == set(hub.wanted)
+    assert hub.resolve("org/model", "v2") == COMMITS["v2"]
+    assert hub.resolve("org/model", HF_HUB_OFFLINE="1") == COMMITS["main"]
+    hub.shutdown()
+    hub.server_close()
+    assert hub.resolve("org/model", "v2") == COMMITS["v2"]
+    assert "not in the cache" in hub.resolve("org/other")
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_come(hub):
+    assert "'bert', is not supported" in hub.resolve("org/bert")
+    assert hub.fetched == {"config.json"}
+
+
+def test_refusals_are_explained(hub):
+    assert re.search("gated model, and no Hugging Face token is set.*HF_TOKEN", hub.resolve("org/gated"))
+    assert "your token has no access" in hub.resolve("org/gated", HF_TOKEN="hf_test")
+    assert re.search("Check the spelling.*needs a token", hub.resolve("org/absent"))
+    assert "no revision 'v9'" in hub.resolve("org/model", "v9")
+
+
+def test_a_path_is_never_taken_for_a_hub_id(tiny):
+    with pytest.raises(NybbleError, match="no folder"):
+        resolve_model(tiny / "absent")
+    with pytest.raises(NybbleError, match="is a file"):
+        resolve_model(tiny / "config.json")
+    with pytest.raises(NybbleError, match="--revision applies to Hub models"):
+        resolve_model(tiny, "main")

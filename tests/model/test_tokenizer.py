@@ -1,0 +1,67 @@
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders, normalizers, processors
+
+from nybble import NybbleError
+from nybble_model.hub import resolve_model
+from nybble_model.tokenizer import Tokenizer
+from tests.models import SMOL, held_out_prose
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(tiny)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """Llama 2's conventions: a BOS, a space before the first word, and byte tokens for the unknown."""
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+@given(st.text("ab \né漢🙂", min_size=1))
+def test_token_bytes_spell_the_text(byte_level, sentencepiece, text):
+    for tokenizer in (byte_level, sentencepiece):
+        assert b"".join(tokenizer.prompt_bytes(tokenizer.encode(text))) == text.encode()
+
+
+def test_a_word_keeps_its_space_in_the_middle_of_a_text(sentencepiece):
+    assert [sentencepiece.token_bytes(id_) for id_ in sentencepiece.encode("a a")] == [b"<s>", b" a", b" a"]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("model", [SMOL, "EleutherAI/pythia-160m", "openai-community/gpt2"])
+def test_real_tokenizers_match_transformers(model):
+    ours, text = Tokenizer(resolve_model(model).path), held_out_prose()
+    assert ours.encode(text) == transformers.AutoTokenizer.from_pretrained(model)(text).input_ids
+    assert b"".join(map(ours.token_bytes, ours.encode(text))).decode() == text
+
+
+@pytest.mark.parametrize(("template", "message"), [("{% for m in messages %}", "line 1"), ("", "never reads")])
+def test_a_broken_template_is_refused_at_start(tiny, tmp_path, template, message):
+    (tmp_path / "t.jinja").write_text(template)
+    with pytest.raises(NybbleError, match=message):
+        Tokenizer(tiny, tmp_path / "t.jinja")
+
+
+def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(NybbleError, match="unsafe"):
+        Tokenizer(tiny, tmp_path / "t.jinja").render_chat([{"role": "user", "content": "a"}])
+
+
+def test_half_a_surrogate_pair_is_refused(byte_level):
+    with pytest.raises(NybbleError, match="surrogate"):
+        byte_level.encode("a\ud800")

@@ -1,0 +1,92 @@
+"""Tiny random models, saved by transformers, and its log-probabilities for them."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from nybble_quantize import texts
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 400
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Widths that are no multiple of any group size, and weights large enough for attention to matter.
+_SHARED = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.15}
+_NEOX = {
+    "hidden_size": 80,
+    "intermediate_size": 168,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 5,
+    "max_position_embeddings": 256,
+}
+_LLAMA = _NEOX | {"num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 32},
+    "gpt_neox": _NEOX,
+    "gpt2": {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_positions": 256},
+}
+
+
+def held_out_prose():
+    return "\n\n".join(row for row in texts.read_rows(texts.HELD_OUT) if isinstance(row, str))
+
+
+def save_tokenizer(folder, chat_template=TEMPLATE):
+    """Byte-level, so that most non-ASCII characters take several tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB - 5,  # real models pad their vocabulary too
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([held_out_prose()], trainer)
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
+    wrapped.chat_template = chat_template
+    wrapped.save_pretrained(folder)
+
+
+def save_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SHARED | SHAPES[family] | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # or norms and biases would be ones and zeros, and prove nothing
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    save_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """A value of ... removes the field."""
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
+
+
+def random_ids(count, seed=0):
+    return torch.randint(2, VOCAB, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@torch.no_grad()
+def transformers_logprobs(model, ids):
+    """[len(ids), vocab], in float32."""
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return loaded(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def logprob_gap(llm, model, ids):
+    """The mean absolute difference from transformers in the log-probabilities of `ids`."""
+    expected = transformers_logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
+    actual = llm.generate(ids, max_tokens=0, echo=True, logprobs=0).logprobs[1:]
+    return (torch.tensor(actual) - expected).abs().mean().item()
