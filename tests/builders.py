@@ -6,7 +6,8 @@ import torch
 
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import ceil_div, pack_codes
-from nybble_kernels.weights import AffineWeight
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import AffineWeight, CodebookWeight
 
 
 def randn(*shape, seed=0):
@@ -25,6 +26,32 @@ def random_affine(num_outputs, num_inputs, bits, group_size, *, zeros=True, seed
         bits=bits,
         group_size=group_size,
         num_inputs=num_inputs,
+    )
+
+
+def random_codebook(num_outputs, num_inputs, bits, group_size, *, pairs=False, seed=0):
+    """`bits` is the width of a code, which stands for two weights if `pairs`."""
+    generator = torch.Generator().manual_seed(seed)
+    shape = (num_outputs, ceil_div(num_inputs, 1 + pairs))
+    return CodebookWeight(
+        codes=pack_codes(torch.randint(0, 2**bits, shape, generator=generator, dtype=torch.uint8), bits),
+        scales=(torch.randn(num_outputs, ceil_div(num_inputs, group_size), generator=generator) / 4).half(),
+        table=randn(2**bits, 1 + pairs, seed=bits),
+        bits=bits,
+        group_size=group_size,
+        num_inputs=num_inputs,
+    )
+
+
+def random_transform(num_inputs, *, permute=True, scale=True, hadamard=1, seed=0):
+    """Pads with zeros to whole Hadamard blocks."""
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(num_inputs, generator=generator) if permute else torch.arange(num_inputs)
+    gather = torch.nn.functional.pad(order, (0, -num_inputs % hadamard), value=-1).int()
+    return InputTransform(
+        gather=gather if permute or len(gather) > num_inputs else None,
+        scale=torch.rand(len(gather), generator=generator) + 0.5 if scale else None,
+        hadamard=hadamard,
     )
 
 

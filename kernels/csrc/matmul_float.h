@@ -1,4 +1,4 @@
-// y = x @ w.T + bias in fp32, for dense weights and for affine ones whose inputs are not to be rounded.
+// y = x @ w.T + bias in fp32, for every weight but affine ones whose inputs are to be rounded.
 // Each output is one chain of fused multiply-adds in input order, whatever the tile.
 #pragma once
 #include "panels.h"
@@ -57,7 +57,7 @@ inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, 
           });
         }
       };
-      if (w.format != Format::affine) {
+      if (!w.is_packed()) {
         with_element(w.format, [&](auto element) {
           const Index stride = w.num_inputs * kLanes;
           accumulate(reinterpret_cast<const decltype(element)*>(w.data) + panel * stride + k * kLanes, stride);
@@ -67,8 +67,8 @@ inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, 
       alignas(64) float values[kTilePanels][kDepth * kLanes];
       with_bits(w.bits, [&](auto bits) {
         for (int p = 0; p < kTilePanels; ++p) {
-          for (Index i = 0; i < depth; i += kBlock) {
-            dequantize_block<decltype(bits)::value>(w, panel + p, (k + i) / kBlock, values[p] + i * kLanes);
+          for (Index i = 0; i < depth; i += w.block_inputs()) {
+            dequantize_block<decltype(bits)::value>(w, panel + p, (k + i) / w.block_inputs(), values[p] + i * kLanes);
           }
         }
       });

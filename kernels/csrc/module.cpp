@@ -37,13 +37,13 @@ void repack(const Panels& w, Pool& pool, Address values, Address scales, Address
   std::lock_guard lock(pool.submitting);
   pool.run(ceil_div(w.num_outputs, kLanes), [&](Index panel) {
     for (Index row = panel * kLanes; row < std::min(w.num_outputs, (panel + 1) * kLanes); ++row) {
-      if (w.format != Format::affine) {
+      if (!w.is_packed()) {
         with_element(w.format, [&](auto element) { repack_dense_row(w, row, at<decltype(element)>(values) + row * w.num_inputs); });
         continue;
       }
       with_bits(w.bits, [&](auto bits) {
         const Index group = row * w.num_groups();
-        repack_affine_row<decltype(bits)::value>(w, row, at<uint8_t>(values) + row * w.num_blocks() * 4 * w.bits,
+        repack_packed_row<decltype(bits)::value>(w, row, at<uint8_t>(values) + row * w.num_blocks() * 4 * w.bits,
                                                  at<Half>(scales) + group, zeros ? at<Half>(zeros) + group : nullptr);
       });
     }
@@ -67,7 +67,8 @@ void bind(nb::module_& m) {
   m.def("sample", &sample, without_gil);
 
   nb::enum_<Format>(m, "Format")
-      .value("fp32", Format::fp32).value("fp16", Format::fp16).value("bf16", Format::bf16).value("affine", Format::affine);
+      .value("fp32", Format::fp32).value("fp16", Format::fp16).value("bf16", Format::bf16)
+      .value("affine", Format::affine).value("codebook", Format::codebook);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu).value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh).value("relu", Activation::relu);
@@ -79,11 +80,14 @@ void bind(nb::module_& m) {
   });
 
   nb::class_<Panels>(m, "Panels")
-      .def("__init__", [](Panels* self, Format format, Index num_outputs, Index num_inputs, int bits, Index group_size, bool has_zeros) {
-        new (self) Panels{format, num_outputs, num_inputs, bits, group_size, has_zeros};
+      .def("__init__", [](Panels* self, Format format, Index num_outputs, Index num_inputs, int bits, Index group_size, bool has_zeros,
+                          Index weights_per_code) {
+        new (self) Panels{format, num_outputs, num_inputs, bits, group_size, has_zeros, weights_per_code};
       })
       .def_prop_ro("nbytes", &Panels::nbytes)
-      .def("place", [](Panels& w, Address data, Address bias) { w.data = at<uint8_t>(data), w.bias = at<float>(bias); })
+      .def("place", [](Panels& w, Address data, Address bias, Address table) {
+        w.data = at<uint8_t>(data), w.bias = at<float>(bias), w.table = at<float>(table);
+      })
       .def("repack", &repack, without_gil);
 
   nb::class_<Program>(m, "Program")
@@ -93,7 +97,12 @@ void bind(nb::module_& m) {
       .def("add", &Program::add)
       .def("activate", &Program::activate)
       .def("rotate", &Program::rotate)
-      .def("embed", [](Program& p, Address ids, const Panels& table, Rows out) { p.embed(at<int32_t>(ids), table, out); })
+      .def("embed", [](Program& p, Address ids, const Panels& table, Index first_id, Rows out) {
+        p.embed(at<int32_t>(ids), table, first_id, out);
+      })
+      .def("prepare", [](Program& p, Rows x, Address gather, Address scale, Index hadamard, Rows out) {
+        p.prepare(x, at<int32_t>(gather), at<float>(scale), hadamard, out);
+      })
       .def("logit_rows", [](Program& p, Rows x, Address rows, Rows out) { p.logit_rows(x, at<int32_t>(rows), out); })
       .def("norm", [](Program& p, Rows x, Address weight, Address bias, Index span, float eps, bool center, Rows out) {
         p.norm(x, at<float>(weight), at<float>(bias), span, eps, center, out);

@@ -2,9 +2,9 @@
 //
 // Rows are cut into panels of kLanes, one row to a vector lane. A panel is one forward stream:
 //   dense    for each input:  kLanes values
-//   affine   for each group:  kLanes fp16 scales, kLanes fp16 zeros if any, then its blocks
+//   packed   for each group:  kLanes fp16 scales, kLanes fp16 zeros if any, then its blocks
 //
-// A block is 32 inputs: 8 quads, where byte i of lane r of quad j is the code of row r, input 4j + i.
+// A block is 32 codes: 8 quads, where byte i of lane r of quad j is code 4j + i of row r.
 // That is the shape of the integer dot instructions. It is stored in `bits` vectors, as planes of
 // 8, 4, 2 or 1 bits (3 = 2 + 1, 5 = 4 + 1, 6 = 4 + 2, low plane first), each byte of which holds that
 // plane of consecutive quads. A shift and a mask per plane then yield a quad, with no shuffle.
@@ -16,26 +16,30 @@ namespace NYBBLE_MODULE {
 constexpr int kBlock = 32;
 constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, so tiles have no edge in N
 
-enum class Format { fp32, fp16, bf16, affine };
+enum class Format { fp32, fp16, bf16, affine, codebook };
 
 struct Panels {
   Format format;
   Index num_outputs, num_inputs;
-  int bits;  // the next three are for affine weights only
+  int bits;  // the next four are for packed weights only
   Index group_size;
   bool has_zeros;
+  Index weights_per_code;
   uint8_t* data = nullptr;
   const float* bias = nullptr;  // padded like N
+  const float* table = nullptr;  // a codebook's [2 ** bits][weights_per_code]
 
+  bool is_packed() const { return format == Format::affine || format == Format::codebook; }
+  Index block_inputs() const { return kBlock * weights_per_code; }
   Index num_panels() const { return round_up(ceil_div(num_outputs, kLanes), kTilePanels); }
-  Index num_blocks() const { return ceil_div(num_inputs, kBlock); }
+  Index num_blocks() const { return ceil_div(num_inputs, block_inputs()); }
   Index num_groups() const { return ceil_div(num_inputs, group_size); }
   Index header_bytes() const { return has_zeros ? kBytes : kBytes / 2; }
-  Index group_bytes() const { return header_bytes() + group_size / kBlock * bits * kBytes; }
+  Index group_bytes() const { return header_bytes() + group_size / block_inputs() * bits * kBytes; }
   Index nbytes() const { return num_panels() * panel_bytes(); }
 
   Index panel_bytes() const {
-    if (format != Format::affine) return num_inputs * (format == Format::fp32 ? kBytes : kBytes / 2);
+    if (!is_packed()) return num_inputs * (format == Format::fp32 ? kBytes : kBytes / 2);
     return num_groups() * header_bytes() + num_blocks() * bits * kBytes;
   }
 };
@@ -78,35 +82,44 @@ INLINE Floats read_zeros(const Panels& w, const uint8_t* header) {
   return w.has_zeros ? from_half(read<Halves>(header + kBytes / 2)) : splat(1 << (w.bits - 1));
 }
 
-// Writes one block of one panel as 32 vectors of fp32 weights.
+inline __attribute__((noinline)) void look_up(const Panels& w, const Ints& codes, const Floats& scales, float* out) {
+  for (Index part = 0; part < w.weights_per_code; ++part) {
+    for (int lane = 0; lane < kLanes; ++lane) *out++ = w.table[codes[lane] * w.weights_per_code + part] * scales[lane];
+  }
+}
+
+// Writes one block of one panel as block_inputs() vectors of fp32 weights.
 template <int Bits>
 void dequantize_block(const Panels& w, Index panel, Index block, float* out) {
-  const Index per_group = w.group_size / kBlock;
+  const Index per_group = w.group_size / w.block_inputs();
   const uint8_t* header = w.data + panel * w.panel_bytes() + block / per_group * w.group_bytes();
   const uint8_t* codes = header + w.header_bytes() + block % per_group * Bits * kBytes;
   const Floats scales = read_scales(header), zeros = read_zeros(w, header);
   UNROLL for (int quad = 0; quad < 8; ++quad) {
     const Words four = read_quad<Bits>(codes, quad);
     UNROLL for (int i = 0; i < 4; ++i) {
-      store(out + (4 * quad + i) * kLanes, (to_floats((Ints)(four >> 8 * i & 0xff)) - zeros) * scales);
+      const Ints code = (Ints)(four >> 8 * i & 0xff);
+      if (w.table) {
+        look_up(w, code, scales, out + (4 * quad + i) * w.weights_per_code * kLanes);
+      } else {
+        store(out + (4 * quad + i) * kLanes, (to_floats(code) - zeros) * scales);
+      }
     }
   }
 }
 
 inline void dequantize_row(const Panels& w, Index row, float* out) {
   const Index panel = row / kLanes, lane = row % kLanes;
-  if (w.format != Format::affine) {
+  if (!w.is_packed()) {
     return with_element(w.format, [&](auto element) {
       const auto* values = reinterpret_cast<const decltype(element)*>(w.data + panel * w.panel_bytes());
       for (Index k = 0; k < w.num_inputs; ++k) out[k] = load(values + k * kLanes)[lane];
     });
   }
-  float values[kBlock * kLanes];
-  for (Index k = 0; k < w.num_inputs; ++k) {
-    if (k % kBlock == 0) {
-      with_bits(w.bits, [&](auto bits) { dequantize_block<decltype(bits)::value>(w, panel, k / kBlock, values); });
-    }
-    out[k] = values[k % kBlock * kLanes + lane];
+  float values[2 * kBlock * kLanes];
+  for (Index block = 0, k = 0; k < w.num_inputs; ++block) {
+    with_bits(w.bits, [&](auto bits) { dequantize_block<decltype(bits)::value>(w, panel, block, values); });
+    for (Index i = 0; i < w.block_inputs() && k < w.num_inputs; ++i) out[k++] = values[i * kLanes + lane];
   }
 }
 
@@ -119,9 +132,9 @@ void repack_dense_row(const Panels& w, Index row, const Element* values) {
 }
 
 template <int Bits>
-void repack_affine_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros) {
+void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros) {
   constexpr int low = low_plane_bits(Bits), high = Bits - low;
-  const Index lane = row % kLanes, per_group = w.group_size / kBlock;
+  const Index lane = row % kLanes, per_group = w.group_size / w.block_inputs();
   uint8_t* out = w.data + row / kLanes * w.panel_bytes();
   for (Index block = 0, in_group = 0; block < w.num_blocks(); ++block, out += Bits * kBytes) {
     if (in_group == 0) {

@@ -31,11 +31,16 @@ class Program {
     record([=](Pool& pool, Index num_rows) { NYBBLE_MODULE::attention(pool, a, num_rows); });
   }
 
-  void embed(const int32_t* ids, const Panels& table, Rows out) {
+  void embed(const int32_t* ids, const Panels& table, Index first_id, Rows out) {
     each_row(out, [=](Index row) {
-      if (ids[row] >= 0 && ids[row] < table.num_outputs) return dequantize_row(table, ids[row], out[row]);
+      const Index id = ids[row] - first_id;
+      if (id >= 0 && id < table.num_outputs) return dequantize_row(table, id, out[row]);
       std::fill_n(out[row], out.width, 0.0f);
     });
+  }
+
+  void prepare(Rows x, const int32_t* gather, const float* scale, Index hadamard, Rows out) {
+    each_row(out, [=](Index row) { prepare_row(x[row], gather, scale, hadamard, out[row], out.width); });
   }
 
   void add(Rows x, Rows y, Rows out) {

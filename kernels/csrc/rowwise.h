@@ -12,6 +12,22 @@ inline void add_row(const float* x, const float* y, float* out, Index width) {
   for (Index i = 0; i < width; ++i) out[i] = x[i] + y[i];
 }
 
+inline void prepare_row(const float* x, const int32_t* gather, const float* scale, Index hadamard, float* out, Index width) {
+  const float gain = 1 / std::sqrt(float(hadamard));
+  for (Index k = 0; k < width; ++k) {
+    const Index from = gather ? gather[k] : k;
+    out[k] = (from < 0 ? 0 : x[from]) * (scale ? scale[k] * gain : gain);
+  }
+  for (Index half = 1; half < hadamard; half *= 2) {
+    for (float* a = out; a < out + width; a += 2 * half) {
+      for (Index i = 0; i < half; ++i) {
+        const float sum = a[i] + a[half + i], difference = a[i] - a[half + i];
+        a[i] = sum, a[half + i] = difference;
+      }
+    }
+  }
+}
+
 inline void norm_row(const float* x, const float* weight, const float* bias, float eps, bool center, float* out, Index width) {
   Floats sum{}, squares{};
   for (Index i = 0; center && i < width; i += kLanes) sum += load(x + i, width - i);

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -50,14 +51,14 @@ class Draw(NamedTuple):
 class Backend(ABC, Generic[L]):
     """Activations are [num_tokens, width] in `dtype`, and may be column slices of a wider tensor.
 
-    Ops return new tensors. Only `attention` mutates an argument, its cache.
+    Ops return new tensors. Only `attention` (its cache) and `communicate` mutate an argument.
     """
 
     name: Literal["reference", "cpu", "triton"]
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
-    int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits
+    int8_activations: bool  # whether affine layers round each 32 inputs to 8 bits
 
     @property
     def detail(self) -> str:
@@ -73,8 +74,12 @@ class Backend(ABC, Generic[L]):
         """Pages whose unwritten slots may hold anything, NaN included."""
 
     @abstractmethod
-    def embed(self, ids: Tensor, table: L) -> Tensor:
-        """The table's rows `ids`, dequantized."""
+    def embed(self, ids: Tensor, table: L, first_id: int = 0) -> Tensor:
+        """The table's rows `ids - first_id`, dequantized. An id outside the table gives zeros."""
+
+    @abstractmethod
+    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
+        """Apply the transform, whose tensors are on this device."""
 
     @abstractmethod
     def linear(self, x: Tensor, layer: L, *, float32: bool = False) -> Tensor:
@@ -116,10 +121,20 @@ class Backend(ABC, Generic[L]):
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         """One token per row of fp32 `logits`; -1 where a row has NaN, +inf or no finite value."""
 
+    def communicate(self, x: Tensor, collective: Callable[[Tensor], None]) -> Tensor:
+        """Let `collective` overwrite x, an op's whole output, with its sum over the ranks. Returns x.
+
+        On a GPU it only enqueues work on the current stream, so a CUDA graph can hold it.
+        """
+        collective(x)
+        return x
+
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
         """Prepare `forward` for repeated runs on whatever `buffers` then hold.
 
-        `forward` may compute only with this back end's ops and column slices, and must return logit rows.
-        A result is valid until the next run.
+        `forward` may compute only with this back end's ops and column slices, and returns either logit rows
+        or, on a pipeline stage before the last, a row for each token. A result is valid until the next run.
+        Capturing may run `forward` and write to `buffers` and to any KV block. All ranks of a stage capture
+        together, and make the same runs in the same order.
         """
         return lambda size: forward(buffers.first(size))

@@ -16,7 +16,7 @@ class BatchSize:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batch:
-    """New tokens of several sequences, laid end to end. Every tensor is int32, on the back end's device.
+    """New tokens of several sequences, laid end to end. Indices are int32, and all is on the back end's device.
 
     Sequence s owns rows seq_starts[s] to seq_starts[s + 1] (at least one), at consecutive positions.
     Its position p is cached at offset p % KV_BLOCK of block block_tables[s, p // KV_BLOCK].
@@ -28,6 +28,7 @@ class Batch:
     seq_starts: Tensor  # [num_seqs + 1]
     block_tables: Tensor  # [num_seqs, max_blocks]; entries past a sequence's end are stale
     logit_rows: Tensor  # [num_logits]; the rows whose logits are wanted
+    hidden: Tensor | None = None  # [num_tokens, hidden_size] activations from the pipeline stage before, if any
 
     def first(self, size: BatchSize) -> "Batch":
         """Views of the part of these buffers that a step of `size` uses."""
@@ -38,4 +39,5 @@ class Batch:
             seq_starts=self.seq_starts[: size.num_seqs + 1],
             block_tables=self.block_tables[: size.num_seqs],
             logit_rows=self.logit_rows[: size.num_logits],
+            hidden=None if self.hidden is None else self.hidden[: size.num_tokens],
         )

@@ -11,7 +11,15 @@ from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import AffineWeight, DenseWeight
-from tests.builders import make_batch, randn, random_affine, relative_error, shuffled_tables
+from tests.builders import (
+    make_batch,
+    randn,
+    random_affine,
+    random_codebook,
+    random_transform,
+    relative_error,
+    shuffled_tables,
+)
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ROUNDING = 5e-5  # fp32 sums in another order
@@ -97,8 +105,30 @@ def test_embedding_rows_are_exact(native):
     ours, _ = backends(native)
     ids = torch.tensor([0, 49, 17, 17], dtype=torch.int32)
     tables = [random_affine(50, 100, bits, 64, zeros=bits < 8) for bits in WIDTHS]
+    tables += [random_codebook(50, 101, 6, 64, pairs=pairs) for pairs in (False, True)]
     for table in tables + [DenseWeight((randn(50, 100) * 1e-4).to(dtype)) for dtype in FLOATS]:
         assert torch.equal(ours.embed(ids, ours.load(table)), table.dequantize()[ids])
+    for ops in backends(native):
+        rows = ops.embed(torch.tensor([9, 10, 60], dtype=torch.int32), ops.load(tables[0]), first_id=10)
+        assert torch.equal(rows, tables[0].dequantize()[:1] * torch.tensor([[0], [1], [0]]))
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_codebook_matmul(native, bits, pairs):
+    for num_tokens, n, k in [(1, 70, 601), (9, 5, 64)]:
+        weight = random_codebook(n, k, bits, 128, pairs=pairs)
+        assert linear_error(backends(native, int8_activations=True), randn(num_tokens, k), weight, randn(n)) < ROUNDING
+
+
+@pytest.mark.parametrize(("permute", "scale", "size"), [(True, False, 1), (False, True, 4), (True, True, 64)])
+def test_an_input_is_gathered_scaled_and_rotated(native, permute, scale, size):
+    x, transform = randn(5, 100), random_transform(100, permute=permute, scale=scale, hadamard=size)
+    expected = x if transform.gather is None else x[:, transform.gather] * (transform.gather >= 0)
+    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / size**0.5
+    expected = ((expected * (transform.scale if scale else 1)).view(5, -1, size) @ hadamard).flatten(1)
+    for ops in backends(native):
+        assert relative_error(ops.prepare(among_nans(x), transform), expected) < 1e-5
 
 
 @pytest.mark.parametrize("width", [6, 64, 102])
@@ -186,7 +216,7 @@ def test_a_recording_replays_on_new_inputs_of_any_size(native):
         first = ours.embed(batch.token_ids, table)[:, :32]  # a slice must keep its buffer from being reused
         x = ours.embed(batch.positions, table)
         for _ in range(3):
-            x = ours.add(x, ours.linear(x, table))
+            x = ours.add(x, ours.communicate(ours.linear(x, table), lambda part: part.mul_(0.5)))
         return ours.logit_rows(ours.add(x[:, 32:], first), batch)
 
     buffers = make_batch([range(9)], [[0]])

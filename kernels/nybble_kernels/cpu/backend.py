@@ -12,15 +12,17 @@ from nybble_kernels.backend import Activation, Backend, Draw, KVCache
 from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
 from nybble_kernels.cpu.native import load_module, supported_isas
-from nybble_kernels.weights import AffineWeight, Weight
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import AffineWeight, CodebookWeight, DenseWeight, Weight
 
 _FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PanelLayer:
-    panels: Any  # csrc/panels.h; points into `storage`
+    panels: Any  # csrc/panels.h; points into the next two
     storage: Tensor
+    table: Tensor | None
     shape: tuple[int, int]
 
     @property
@@ -28,12 +30,16 @@ class PanelLayer:
         return self.storage.nbytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Recording:
-    program: Any
-    forward: Callable[[Batch], Tensor]  # this and `buffers` own memory that the program points into
+    """Native programs, with a collective between each and the next."""
+
+    program: Any  # the last, to which ops are added
+    forward: Callable[[Batch], Tensor]  # this and `buffers` own memory that the programs point into
     buffers: Batch
+    earlier: list[tuple[Any, Callable[[Tensor], None], Tensor]] = field(default_factory=list)
     workspace: Workspace = field(default_factory=Workspace)
+    on_logit_rows: bool = False
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype) -> int:
@@ -69,21 +75,24 @@ class CpuBackend(Backend[PanelLayer]):
 
     def load(self, weight: Weight, bias: Tensor | None = None) -> PanelLayer:
         num_outputs, num_inputs = weight.shape
-        if isinstance(weight, AffineWeight):
-            layout = (self._native.Format.affine, weight.bits, weight.group_size, weight.zeros is not None)
-            sources = [weight.codes, weight.scales, weight.zeros]
-        else:
-            layout = (self._format(weight.values.dtype), 0, 0, False)
+        table = weight.table.cpu().contiguous() if isinstance(weight, CodebookWeight) else None
+        if isinstance(weight, DenseWeight):
             sources = [weight.values, None, None]
+            layout = (self._format(weight.values.dtype), 0, 0, False, 1)
+        else:
+            zeros = weight.zeros if isinstance(weight, AffineWeight) else None
+            sources = [weight.codes, weight.scales, zeros]
+            kind = self._native.Format["affine" if table is None else "codebook"]
+            layout = (kind, weight.bits, weight.group_size, zeros is not None, weight.weights_per_code)
         panels = self._native.Panels(layout[0], num_outputs, num_inputs, *layout[1:])
 
         storage = self._arena.take(panels.nbytes + (0 if bias is None else 4 * self._padded(num_outputs)))
         if bias is not None:
             bias = storage[panels.nbytes :].view(torch.float32)[:num_outputs].copy_(bias)
-        panels.place(storage.data_ptr(), _address(bias, torch.float32))
+        panels.place(storage.data_ptr(), _address(bias, torch.float32), _address(table, torch.float32))
         sources = [None if source is None else source.cpu().contiguous() for source in sources]
         panels.repack(self._pool, *(0 if source is None else source.data_ptr() for source in sources))
-        return PanelLayer(panels=panels, storage=storage, shape=weight.shape)
+        return PanelLayer(panels=panels, storage=storage, table=table, shape=weight.shape)
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         shape = (num_blocks, num_kv_heads, KV_BLOCK * (head_dim + -head_dim % 16))  # csrc/attention.h
@@ -91,8 +100,13 @@ class CpuBackend(Backend[PanelLayer]):
         keys, values = (map_bytes(nbytes).view(self.kv_dtype).view(shape) for _ in range(2))
         return KVCache(keys=keys, values=values, head_dim=head_dim)
 
-    def embed(self, ids: Tensor, table: PanelLayer) -> Tensor:
-        return self._op("embed", (len(ids), table.shape[1]), _address(ids, torch.int32), table.panels)
+    def embed(self, ids: Tensor, table: PanelLayer, first_id: int = 0) -> Tensor:
+        return self._op("embed", (len(ids), table.shape[1]), _address(ids, torch.int32), table.panels, first_id)
+
+    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
+        assert transform.gather is None or transform.gather.max() < x.shape[1]
+        vectors = _address(transform.gather, torch.int32), _address(transform.scale, torch.float32)
+        return self._op("prepare", (len(x), transform.width(x.shape[1])), self._rows(x), *vectors, transform.hadamard)
 
     def linear(self, x: Tensor, layer: PanelLayer, *, float32: bool = False) -> Tensor:
         assert x.shape[1] == layer.shape[1]
@@ -140,6 +154,8 @@ class CpuBackend(Backend[PanelLayer]):
 
     def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         rows = batch.logit_rows
+        if self._recording:
+            self._recording.on_logit_rows = True
         return self._op("logit_rows", (len(rows), x.shape[1]), self._rows(x), _address(rows, torch.int32))
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
@@ -147,18 +163,29 @@ class CpuBackend(Backend[PanelLayer]):
         tokens: list[int] = self._native.sample(self._pool, self._rows(logits), draws)
         return tokens
 
+    def communicate(self, x: Tensor, collective: Callable[[Tensor], None]) -> Tensor:
+        if (recording := self._recording) is None:
+            return super().communicate(x, collective)
+        assert not recording.on_logit_rows
+        recording.earlier.append((recording.program, collective, recording.workspace.alias(x)))
+        recording.program = self._native.Program()
+        return x
+
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
         recording = self._recording = _Recording(self._native.Program(), forward, buffers)
         try:
-            logits = forward(buffers)
+            result = forward(buffers)
         finally:
             self._recording = None
         max_tokens, max_logits = len(buffers.token_ids), len(buffers.logit_rows)
 
         def replay(size: BatchSize) -> Tensor:
             assert size.num_tokens <= max_tokens and size.num_logits <= max_logits
+            for program, collective, x in recording.earlier:
+                program.run(self._pool, size.num_tokens, 0)
+                collective(x[: size.num_tokens])
             recording.program.run(self._pool, size.num_tokens, size.num_logits)
-            return logits[: size.num_logits]
+            return result[: size.num_logits if recording.on_logit_rows else size.num_tokens]
 
         return replay
 

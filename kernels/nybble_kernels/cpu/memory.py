@@ -50,10 +50,16 @@ class Workspace:
 
     def __init__(self) -> None:
         self._free: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+        self._buffers: dict[int, Tensor] = {}  # by address
 
     def take(self, num_rows: int, stride: int) -> Tensor:
         free = self._free[num_rows, stride]
         buffer = free.pop() if free else map_bytes(4 * num_rows * stride).view(torch.float32).numpy()
         lease = buffer.reshape(num_rows, stride)  # lives exactly as long as the tensor and its slices
         weakref.finalize(lease, free.append, buffer)
+        self._buffers[buffer.ctypes.data] = torch.from_numpy(buffer)
         return torch.from_numpy(lease)
+
+    def alias(self, x: Tensor) -> Tensor:
+        """A view of an op's output that does not keep its buffer from being handed out again."""
+        return self._buffers[x.data_ptr()].as_strided(x.shape, x.stride())

@@ -1,5 +1,6 @@
 """The reference back end."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import BLOCK
 from nybble_kernels.reference.attention import paged_attention
 from nybble_kernels.reference.sampling import sample
+from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, Weight
 
 _CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
@@ -44,6 +46,16 @@ class TorchOps:
         shape = (num_blocks, num_kv_heads, KV_BLOCK, head_dim)
         keys, values = (torch.empty(shape, dtype=self.kv_dtype, device=self.device) for _ in range(2))
         return KVCache(keys=keys, values=values, head_dim=head_dim)
+
+    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
+        shape = (len(x), transform.width(x.shape[1]))
+        x = x.float() if transform.gather is None else F.pad(x.float(), (1, 0)).index_select(1, transform.gather + 1)
+        if transform.scale is not None:
+            x = x * transform.scale
+        for power in range(transform.hadamard.bit_length() - 1):
+            a, b = x.reshape(-1, 2, 2**power).unbind(1)
+            x = torch.stack([a + b, a - b], dim=1)
+        return (x.reshape(shape) / math.sqrt(transform.hadamard)).to(self.dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -103,8 +115,10 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
     def load(self, weight: Weight, bias: Tensor | None = None) -> PlainLayer:
         return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))
 
-    def embed(self, ids: Tensor, table: PlainLayer) -> Tensor:
-        return table.weight.rows(ids.long()).dequantize().to(self.dtype)
+    def embed(self, ids: Tensor, table: PlainLayer, first_id: int = 0) -> Tensor:
+        rows = ids.long() - first_id
+        inside = rows.clamp(0, table.weight.shape[0] - 1)
+        return table.weight.rows(inside).dequantize().where((rows == inside)[:, None], 0).to(self.dtype)
 
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
         x = x.float()
