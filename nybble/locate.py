@@ -2,13 +2,12 @@
 
 import hashlib
 import logging
-import os
 import re
-import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
 
+from nybble_kernels.cache import cache_root
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError
 from nybble_model.folder import MANIFEST, ModelFolder
@@ -26,7 +25,7 @@ def locate_model(model: str | Path, revision: str | None, bits: int | None, devi
     source = resolve_model(model, revision)
     if read_json_object(source.path / "config.json").get("quantization_config") is not None:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
-    folder = _cache_root() / _cache_name(source, bits)
+    folder = cache_root() / _cache_name(source, bits)
     log.info("Using %d bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
     while not (folder / MANIFEST).is_file():
         from nybble_model.writer import OutputTakenError
@@ -48,16 +47,3 @@ def _cache_name(source: ModelFolder, bits: int) -> str:
     identity = (version("nybble"), source.revision or (str(source.path), sorted(files)))
     name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
     return f"{name}-{bits}bit-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
-
-
-def _cache_root() -> Path:
-    if chosen := os.environ.get("NYBBLE_CACHE_DIR"):
-        return Path(chosen)
-    try:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble"
-        root.mkdir(parents=True, exist_ok=True)
-        if os.access(root, os.W_OK):
-            return root
-    except (OSError, RuntimeError):  # a container's user may have no home, or a read-only one
-        pass
-    return Path(tempfile.gettempdir()) / f"nybble-{os.getuid()}"
