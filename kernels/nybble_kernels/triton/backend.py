@@ -51,11 +51,13 @@ class TritonBackend(TorchOps, Backend[Layer]):
             return repack(weight, bias, self.device)
         return DenseLayer(weight.values.to(self.device, self.dtype), bias)
 
-    def embed(self, ids: Tensor, table: Layer) -> Tensor:
+    def embed(self, ids: Tensor, table: Layer, first_id: int = 0) -> Tensor:
         if isinstance(table, DenseLayer):
-            return table.values.index_select(0, ids)
+            rows = ids - first_id
+            inside = rows.clamp(0, len(table.values) - 1)
+            return table.values.index_select(0, inside).masked_fill_((rows != inside)[:, None], 0)
         with torch.cuda.device_of(ids):  # Triton launches on the current device, wherever the tensors are
-            return affine_rows(ids.contiguous(), table, self.dtype)
+            return affine_rows(ids.contiguous(), table, first_id, self.dtype)
 
     def linear(self, x: Tensor, layer: Layer, *, float32: bool = False) -> Tensor:
         out_dtype = torch.float32 if float32 else self.dtype

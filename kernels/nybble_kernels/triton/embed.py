@@ -1,6 +1,6 @@
 """Embedding look-up in a packed table."""
 
-# y[m] = w[ids[m]], dequantized in fp32 and rounded once. Reference: ReferenceBackend.embed.
+# y[m] = w[ids[m] - first_id], dequantized in fp32 and rounded once. Reference: ReferenceBackend.embed.
 #
 # Layout: ids [M] int32 or int64; w as in layout.py, so a tied head is stored once; y [M, K].
 # Work: one program decodes one tile of BLOCK_M rows. An id outside the table reads nothing and gives zeros.
@@ -20,14 +20,14 @@ from nybble_kernels.triton.numerics import narrow
 _BLOCK_M = 16
 
 
-@triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["ids_ptr"])
+@triton.jit(do_not_specialize=["M", "first_id"], do_not_specialize_on_alignment=["ids_ptr"])
 def _embed(
-    ids_ptr, low_ptr, high_ptr, groups_ptr, y_ptr, M, N, K,
+    ids_ptr, low_ptr, high_ptr, groups_ptr, y_ptr, first_id, M, N, K,
     LOW: tl.constexpr, HIGH: tl.constexpr, TILE: tl.constexpr, GROUP_TILES: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     tile = tl.program_id(1)
-    n = tl.load(ids_ptr + m, m < M, other=-1)
+    n = tl.load(ids_ptr + m, m < M, other=-1) - first_id
     live = (n >= 0) & (n < N)
     w, scale = load_tile(low_ptr, high_ptr, groups_ptr, tile, n, live, N, LOW, HIGH, TILE, GROUP_TILES, tl.float32)
     y = narrow(w * scale.to(tl.float32), y_ptr.dtype.element_ty)
@@ -35,13 +35,13 @@ def _embed(
     tl.store(y_ptr + m.to(tl.int64)[:, None] * K + k, y, (m < M)[:, None] & (k < K))
 
 
-def affine_rows(ids: Tensor, table: PlanarLayer, dtype: torch.dtype) -> Tensor:
+def affine_rows(ids: Tensor, table: PlanarLayer, first_id: int, dtype: torch.dtype) -> Tensor:
     """[M] contiguous -> [M, K]."""
     M, N, K = len(ids), table.num_outputs, table.num_inputs
     y = torch.empty((M, K), dtype=dtype, device=ids.device)
     if M > 0:
         _embed[ceil_div(M, _BLOCK_M), table.num_tiles](
-            ids, table.low, table.high, table.groups, y, M, N, K,
+            ids, table.low, table.high, table.groups, y, first_id, M, N, K,
             **table.constants, BLOCK_M=_BLOCK_M, enable_fp_fusion=True,
         )  # fmt: skip
     return y

@@ -128,6 +128,13 @@ def test_dense_embedding_rows_are_exact(backend, dtype, guarded):
     assert torch.equal(backend.embed(guarded(ids), backend.load(DenseWeight(values))).cpu(), values[ids].to(dtype))
 
 
+@pytest.mark.parametrize("weight", [random_affine(9, 40, 4, 32), DenseWeight(randn(9, 40))], ids=["packed", "dense"])
+def test_ids_outside_a_shard_give_zeros(backend, dtype, guarded, weight):
+    ids = torch.tensor([0, 99, 100, 108, 109, 2**30], dtype=torch.int32)
+    rows = backend.embed(guarded(ids), backend.load(weight), first_id=100)
+    assert torch.equal(rows.cpu(), REFERENCE.embed(ids, REFERENCE.load(weight), first_id=100).to(dtype))
+
+
 @pytest.mark.parametrize("group_size", [32, 64, 128])
 def test_repacking_adds_no_bytes(backend, group_size):
     for bits in WIDTHS:
