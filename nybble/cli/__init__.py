@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nybble.cli import chat, checkpoints, serve
+from nybble.cli import chat, checkpoints, doctor, serve
 from nybble_model.errors import NybbleError
 from nybble_server.logs import configure_logging
 
@@ -18,6 +18,7 @@ app.command()(checkpoints.quantize)
 app.command()(chat.chat)
 app.command()(checkpoints.inspect)
 app.command()(checkpoints.export)
+app.command()(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:

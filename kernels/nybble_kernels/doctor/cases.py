@@ -1,0 +1,139 @@
+"""Each op of the back end interface, with inputs that can be placed on any back end."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.backend import Activation, Backend, Draw
+from nybble_kernels.batch import KV_BLOCK
+from nybble_kernels.doctor import inputs
+from nybble_kernels.doctor.shapes import GROUP_SIZE
+from nybble_kernels.packing import WIDTHS
+from nybble_kernels.weights import DenseWeight, Weight
+
+Ops = Backend[Any]
+PREFILL_TOKENS = 96  # enough for every back end to use its prefill kernels
+
+
+class Call(NamedTuple):
+    run: Callable[[], Tensor]
+    read_bytes: int | None = None  # None where memory is not what bounds the op
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
+    num_tokens: int
+    bind: Callable[[Ops, int], Call]  # takes num_tokens; each call places a new copy of the same inputs
+    waits: bool = False  # the op returns to the host, so it cannot be captured
+
+
+def cases(width: int) -> Iterator[Case]:
+    """For a model `width` channels wide: a power of two, 128 or more."""
+    square = (width, width)
+    weights: dict[str, Callable[[], Weight]] = {
+        **{f"affine {bits}-bit": partial(inputs.random_affine, *square, bits, GROUP_SIZE) for bits in WIDTHS},
+        "affine 4-bit, ragged": partial(inputs.random_affine, width - 5, width - 20, 4, 32, zeros=False),
+        "codebook 4-bit": partial(inputs.random_codebook, *square, 4, GROUP_SIZE),
+        "codebook 4-bit, pairs": partial(inputs.random_codebook, *square, 8, GROUP_SIZE, pairs=True),
+        "dense": lambda: DenseWeight(_values(*square)),
+    }
+    for name, make in weights.items():
+        weight = make()
+        for num_tokens in (1, 16, PREFILL_TOKENS) if name == "affine 4-bit" else (1, PREFILL_TOKENS):
+            yield Case(f"linear {name}", num_tokens, partial(_linear, weight))
+    for name in ("affine 4-bit", "codebook 4-bit, pairs", "dense"):
+        yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]()))
+    activations = (f"activate {kind}" for kind in get_args(Activation))
+    for name in ("prepare", "add", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
+        yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
+    contexts = [width // 2 - 37 * s * width // 1024 for s in range(4)]
+    yield Case("attention decode", 4, partial(_attention, width, [range(c, c + 1) for c in contexts], None))
+    chunk = [range(width // 4, width // 4 + PREFILL_TOKENS)]
+    yield Case("attention prefill", PREFILL_TOKENS, partial(_attention, width, chunk, None))
+    yield Case("attention prefill, window", PREFILL_TOKENS, partial(_attention, width, chunk, 50))
+    yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
+
+
+@lru_cache(maxsize=4)
+def _values(*shape: int, seed: int = 0) -> Tensor:
+    """Exact in fp16 and bf16 alike, so that every back end starts from the same numbers."""
+    return inputs.randn(*shape, seed=seed).bfloat16().half()
+
+
+def _activations(ops: Ops, *shape: int, seed: int = 0) -> Tensor:
+    return _values(*shape, seed=seed).to(ops.device, ops.dtype, copy=True)
+
+
+def _linear(weight: Weight, ops: Ops, num_tokens: int) -> Call:
+    num_outputs, num_inputs = weight.shape
+    layer = ops.load(weight, inputs.randn(num_outputs) if num_outputs != num_inputs else None)
+    x = _activations(ops, num_tokens, num_inputs, seed=1)
+    return Call(partial(ops.linear, x, layer), layer.nbytes if num_tokens < PREFILL_TOKENS else None)
+
+
+def _embed(weight: Weight, ops: Ops, num_tokens: int) -> Call:
+    """The first ids and the last fall outside the table."""
+    ids = torch.linspace(0, weight.shape[0] + 10, num_tokens).to(ops.device, torch.int32)
+    return Call(partial(ops.embed, ids, ops.load(weight), 5))
+
+
+def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
+    """In a model these find their input in the cache, where the op before left it."""
+    x, y = (_activations(ops, num_tokens, width, seed=seed) for seed in range(2))
+    weight, bias = (inputs.randn(width, seed=seed).to(ops.device) for seed in (2, 3))
+    transform = inputs.random_transform(width, hadamard=128).to(ops.device)
+    batch = inputs.make_batch([range(num_tokens)], [[0] * num_tokens], device=ops.device)
+    batch.logit_rows.copy_(batch.logit_rows.flip(0))
+    positions, head_dim = batch.positions * 300, _head_dim(width)
+    frequencies = torch.logspace(0, -4, head_dim // 2).to(ops.device)
+    runs: dict[str, Callable[[], Tensor]] = {
+        "prepare": lambda: ops.prepare(x, transform),
+        "add": lambda: ops.add(x, y),
+        "norm rms": lambda: ops.norm(x, weight, None, eps=1e-5, center=False),
+        "norm layer": lambda: ops.norm(x, weight, bias, eps=1e-5, center=True),
+        "rotary": lambda: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.1), head_dim),
+        **{f"activate {kind}": partial(ops.activate, x, kind, y) for kind in get_args(Activation)},
+        "logit rows": lambda: ops.logit_rows(x, batch),
+    }
+    return Call(runs[name])
+
+
+def _head_dim(width: int) -> int:
+    return min(128, width // 4)
+
+
+def _attention(width: int, spans: list[range], window: int | None, ops: Ops, num_tokens: int) -> Call:
+    head_dim, kv_width = _head_dim(width), width // 4
+    tables, num_blocks = inputs.shuffled_tables([span.stop for span in spans])
+    cache = ops.new_kv_cache(num_blocks, kv_width // head_dim, head_dim)
+    # Only `attention` knows the pages' layout. It fills them cheaply if each is a sequence of its own.
+    pages = inputs.make_batch([range(KV_BLOCK)] * num_blocks, [[b] for b in range(num_blocks)], device=ops.device)
+    keys, values = (_activations(ops, num_blocks * KV_BLOCK, kv_width, seed=seed) for seed in range(2))
+    ops.attention(keys, keys, values, cache, pages, scale=1.0, window=None)
+
+    q, k, v = _activations(ops, num_tokens, width + 2 * kv_width, seed=2).split([width, kv_width, kv_width], dim=1)
+    batch = inputs.make_batch(spans, tables, device=ops.device)
+    run = partial(ops.attention, q, k, v, cache, batch, scale=head_dim**-0.5, window=window)
+    return Call(run, cache.nbytes if num_tokens < PREFILL_TOKENS else None)
+
+
+_DRAWS = [
+    Draw(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.5),
+    Draw(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.6),
+    Draw(temperature=2.0, top_k=20, top_p=1.0, min_p=0.0, uniform=0.8),
+    Draw(temperature=1.5, top_k=50, top_p=0.7, min_p=0.0, uniform=0.3),
+    Draw(temperature=1.5, top_k=0, top_p=1.0, min_p=0.1, uniform=0.9),
+    Draw(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.5),  # for a row with a NaN
+]
+
+
+def _sample(vocab_size: int, ops: Ops, num_tokens: int) -> Call:
+    # A few tokens hold most of the weight, as in a model, so rounding does not move a draw to a neighbour.
+    logits = 4 * inputs.randn(num_tokens, vocab_size).to(ops.device)
+    logits[-1, 7] = torch.nan
+    return Call(lambda: torch.tensor(ops.sample(logits, _DRAWS)))

@@ -1,0 +1,80 @@
+"""Runs each case on a back end and on the reference."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.doctor.cases import Call, Case, Ops, cases
+from nybble_kernels.doctor.timing import num_copies, time_on_host, time_ops
+from nybble_kernels.reference.backend import ReferenceBackend
+
+_NUM_REPEATS = 8  # in one capture, so that its launch is a small part of the time
+
+
+@dataclass(slots=True, kw_only=True)
+class Result:
+    op: str
+    num_tokens: int
+    error: float | None = None
+    tolerance: float | None = None
+    failure: str | None = None  # None is a pass
+    seconds: float | None = None
+    bandwidth_share: float | None = None
+
+
+def scaled_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest |error| / (|expected| + RMS of the expected row). For tokens, the share that differ.
+
+    Rounding a result errs in proportion to the first term, and rounding inside a sum to the second.
+    """
+    if actual.shape != expected.shape:
+        raise ValueError(f"the result has shape {list(actual.shape)}, not {list(expected.shape)}")
+    if not expected.is_floating_point():
+        return (actual != expected).float().mean().item()
+    scale = expected.abs() + expected.square().mean(1, keepdim=True).sqrt()
+    return ((actual.float() - expected).abs() / scale.clamp_min(1e-30)).max().item()
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The bound on `scaled_error` for a result of this type.
+
+    A 16-bit kernel may round each term of a sum a few times, by up to eps / 2 each. Those errors are
+    independent, so the sum is off by about eps / 2 of the RMS, and the worst of a million sums by 3 eps.
+    In fp32 only the order of the terms differs, which costs up to sqrt(K) eps: 1e-5 at K = 8192.
+    """
+    return max(8 * torch.finfo(dtype).eps, 1e-4) if dtype.is_floating_point else 0.0
+
+
+def check_backend(ops: Ops, *, width: int, bandwidth: float | None) -> Iterator[Result]:
+    """Kernels that pass are also timed if the device's `bandwidth`, in bytes a second, is given."""
+    reference = ReferenceBackend(ops.device, kv_dtype=ops.kv_dtype, int8_activations=ops.int8_activations)
+    for case in cases(width):
+        result = Result(op=case.name, num_tokens=case.num_tokens)
+        try:
+            call = case.bind(ops, case.num_tokens)
+            actual = call.run()
+            error = scaled_error(actual, case.bind(reference, case.num_tokens).run())
+            result.tolerance = tolerance(ops.dtype if actual.is_floating_point() else actual.dtype)
+            result.error = error if math.isfinite(error) else None
+            if result.error is None or error > result.tolerance:
+                result.failure = "NaN or infinity" if result.error is None else "differs from the reference"
+            elif bandwidth:
+                result.seconds = _time(case, ops, call)
+                result.bandwidth_share = call.read_bytes and call.read_bytes / result.seconds / bandwidth
+        except Exception as exception:  # compilers and drivers raise many kinds
+            # Triton quotes the kernel's source first and gives the cause last; CUDA does the opposite.
+            lines = str(exception).strip().splitlines() or [""]
+            result.failure = f"{type(exception).__name__}: {lines[0]}" + (f" ... {lines[-1]}" if lines[1:] else "")
+        yield result
+
+
+def _time(case: Case, ops: Ops, call: Call) -> float:
+    if case.waits:
+        return time_on_host(call.run)
+    if call.read_bytes is None:
+        return time_ops(ops, [call.run] * _NUM_REPEATS, case.num_tokens)
+    copies = [case.bind(ops, case.num_tokens).run for _ in range(num_copies(ops.device, call.read_bytes))]
+    return time_ops(ops, copies, case.num_tokens)

@@ -1,0 +1,91 @@
+"""Seeded random inputs for the ops. Weights are made on the CPU."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.packing import ceil_div, pack_codes
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import AffineWeight, CodebookWeight
+
+
+def randn(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def random_affine(
+    num_outputs: int, num_inputs: int, bits: int, group_size: int, *, zeros: bool = True, seed: int = 0
+) -> AffineWeight:
+    """Codes over the whole range, scales of both signs and fractional zeros."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(0, 2**bits, (num_outputs, num_inputs), generator=generator, dtype=torch.uint8)
+    shape = (num_outputs, ceil_div(num_inputs, group_size))
+    return AffineWeight(
+        codes=pack_codes(codes, bits),
+        scales=(torch.randn(shape, generator=generator) / 2**bits).half(),
+        zeros=(torch.rand(shape, generator=generator) * (2**bits - 1)).half() if zeros else None,
+        bits=bits,
+        group_size=group_size,
+        num_inputs=num_inputs,
+    )
+
+
+def random_codebook(
+    num_outputs: int, num_inputs: int, bits: int, group_size: int, *, pairs: bool = False, seed: int = 0
+) -> CodebookWeight:
+    """`bits` is the width of a code, which stands for two weights if `pairs`."""
+    generator = torch.Generator().manual_seed(seed)
+    shape = (num_outputs, ceil_div(num_inputs, 1 + pairs))
+    return CodebookWeight(
+        codes=pack_codes(torch.randint(0, 2**bits, shape, generator=generator, dtype=torch.uint8), bits),
+        scales=(torch.randn(num_outputs, ceil_div(num_inputs, group_size), generator=generator) / 4).half(),
+        table=randn(2**bits, 1 + pairs, seed=bits),
+        bits=bits,
+        group_size=group_size,
+        num_inputs=num_inputs,
+    )
+
+
+def random_transform(
+    num_inputs: int, *, permute: bool = True, scale: bool = True, hadamard: int = 1, seed: int = 0
+) -> InputTransform:
+    """Pads with zeros to whole Hadamard blocks."""
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(num_inputs, generator=generator) if permute else torch.arange(num_inputs)
+    gather = torch.nn.functional.pad(order, (0, -num_inputs % hadamard), value=-1).int()
+    return InputTransform(
+        gather=gather if permute or len(gather) > num_inputs else None,
+        scale=torch.rand(len(gather), generator=generator) + 0.5 if scale else None,
+        hadamard=hadamard,
+    )
+
+
+def shuffled_tables(lengths: Sequence[int], seed: int = 0) -> tuple[list[list[int]], int]:
+    """A block table for each sequence length, in scattered blocks, and the number of blocks."""
+    counts = [ceil_div(length, KV_BLOCK) for length in lengths]
+    blocks = random.Random(seed).sample(range(sum(counts)), sum(counts))
+    return [[blocks.pop() for _ in range(count)] for count in counts], sum(counts)
+
+
+def make_batch(
+    spans: Sequence[range],
+    tables: Sequence[list[int]],
+    token_ids: list[int] | None = None,
+    device: torch.device | str = "cpu",
+) -> Batch:
+    """A batch that computes positions `spans[s]` of sequence s, with logits for all of them."""
+    positions = [p for span in spans for p in span]
+    slots = [t[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for span, t in zip(spans, tables, strict=True) for p in span]
+    width = max(map(len, tables))
+    fields = {
+        "token_ids": token_ids or [0] * len(positions),
+        "positions": positions,
+        "slots": slots,
+        "seq_starts": [sum(map(len, spans[:s])) for s in range(len(spans) + 1)],
+        "block_tables": [table + [0] * (width - len(table)) for table in tables],
+        "logit_rows": list(range(len(positions))),
+    }
+    return Batch(**{name: torch.tensor(value, dtype=torch.int32, device=device) for name, value in fields.items()})
