@@ -23,7 +23,7 @@ _BUDGET_S = 0.08  # slow work gets fewer laps
 
 
 def uncached_bytes(device: torch.device) -> int:
-    """Enough that a loop over so much data finds next to none of it in the last-level cache."""
+    """Enough to outrun the last-level cache, which may keep part of a loop that is larger than itself."""
     if device.type == "cuda":
         cache_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
     else:
@@ -31,7 +31,7 @@ def uncached_bytes(device: torch.device) -> int:
         sizes = (Path(f"/sys/devices/system/cpu/cpu{cpu}/cache/index3/size") for cpu in cpus)
         slices = {size.with_name("shared_cpu_list").read_text(): size.read_text() for size in sizes if size.exists()}
         cache_bytes = sum(int(text.strip().removesuffix("K")) << 10 for text in slices.values())
-    return max(4 * cache_bytes, 128 << 20)
+    return max(8 * cache_bytes, 256 << 20)
 
 
 def num_copies(device: torch.device, nbytes: int) -> int:
@@ -43,11 +43,11 @@ def num_copies(device: torch.device, nbytes: int) -> int:
 def memory_bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of a few ways in which torch streams through memory, on its current threads."""
     if device.type == "cuda":
-        data = torch.ones(uncached_bytes(device), device=device)
+        data = torch.ones(uncached_bytes(device) // 2, device=device)
     else:  # in huge pages, as the cpu back end keeps its weights
         data = map_bytes(2 * uncached_bytes(device), huge_pages=True).view(torch.float32).fill_(1)
-    (a, b), matrix, vector = data.chunk(2), data.view(-1, 1 << 14), data[: 1 << 14].clone()
-    ways: list[Callable[[], Tensor]] = [data.sum, lambda: a.dot(b), lambda: matrix.mv(vector), lambda: a.copy_(b)]
+    a, b = data.chunk(2)
+    ways: list[Callable[[], Tensor]] = [data.sum, lambda: a.dot(b), lambda: a.copy_(b)]
     return data.nbytes / min(time_calls(device, [way]) for way in ways)
 
 

@@ -1,0 +1,48 @@
+"""A 4-bit model with random weights, which needs no download. Speed does not depend on the values."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.doctor.inputs import random_affine
+from nybble_kernels.doctor.shapes import GROUP_SIZE
+from nybble_kernels.weights import AffineWeight
+from nybble_model.families import read_layout
+from nybble_model.formats.lazy import ALL
+
+
+@dataclass(frozen=True, slots=True)
+class _Matrix:
+    weight: AffineWeight
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> AffineWeight:
+        return self.weight.rows(rows)
+
+
+@dataclass(frozen=True, slots=True)
+class _Ones:
+    size: int
+
+    def read(self, rows: slice = ALL) -> Tensor:
+        return torch.ones(self.size)[rows]
+
+
+@cache  # the back end makes each layer a copy of its own
+def _matrix(shape: tuple[int, int], bits: int) -> _Matrix:
+    weight = random_affine(*shape, bits, GROUP_SIZE)
+    return _Matrix(replace(weight, scales=weight.scales * shape[1] ** -0.5))  # keeps activations within fp16
+
+
+class RandomCheckpoint:
+    """What a decoder on one rank reads from a `Checkpoint`. The head has 6 bits, as `nybble quantize` gives it."""
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` holds only a config.json."""
+        layout = self.layout = read_layout(folder)
+        self.spec = layout.spec
+        shapes = {name: shape for part in layout.parts() for name, shape in layout.matrices(part).items()}
+        self.matrices = {name: _matrix(shape, 6 if name == layout.head else 4) for name, shape in shapes.items()}
+        self.vectors = {name: _Ones(size) for part in layout.parts() for name, size in layout.vectors(part).items()}

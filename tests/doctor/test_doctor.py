@@ -1,0 +1,92 @@
+"""`nybble doctor`, on the CPU."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from nybble import NybbleError
+from nybble.cli import app
+from nybble_kernels.backend import Backend
+from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.doctor import cases, checks, timing
+from nybble_kernels.reference.backend import ReferenceBackend
+
+
+@pytest.fixture(autouse=True)
+def _small_and_quick(monkeypatch):
+    monkeypatch.setattr(checks, "cases", lambda width: cases.cases(256))
+    monkeypatch.setattr(timing, "uncached_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr(timing, "_MAX_LAPS", 1)
+    num_threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(num_threads)
+    timing.memory_bandwidth.cache_clear()
+
+
+def doctor(*arguments):
+    return CliRunner().invoke(app, ["doctor", "--device", "cpu", *arguments], catch_exceptions=False)
+
+
+def failures(ops):
+    return {r.op: r.failure for r in checks.check_backend(ops, width=256, bandwidth=None) if r.failure}
+
+
+def test_this_cpu_passes_in_both_modes_and_reports_as_json():
+    run = doctor("--json", "--threads", "1")
+    report = json.loads(run.stdout)
+    assert run.exit_code == 0 and report["passed"] and report["tuned"] == []
+    modes = [(b["device"], b["backend"], b["activations"], b["threads"]) for b in report["backends"]]
+    assert modes == [("cpu", "cpu", "int8", 1), ("cpu", "cpu", "float32", 1)]
+    for backend in report["backends"]:
+        rows = backend["results"]
+        assert backend["bandwidth_bytes_per_s"] > 0 and rows[0]["bandwidth_share"] > 0
+        assert all(row["passed"] and row["error"] <= row["tolerance"] and row["seconds"] > 0 for row in rows)
+        assert " ".join(rows[0]) == "op num_tokens error tolerance failure seconds bandwidth_share passed"
+
+
+def test_kernels_that_are_wrong_or_raise_are_failed_rows(monkeypatch):
+    def raises(*_):
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setattr(CpuBackend, "add", lambda self, x, y: x + 1.001 * y)
+    monkeypatch.setattr(CpuBackend, "rotate", lambda self, x, *_: x * torch.nan)
+    monkeypatch.setattr(CpuBackend, "prepare", raises)
+    run = doctor()
+    failed = {line.split()[0]: line.partition("FAILED: ")[2] for line in run.stdout.splitlines() if "FAILED: " in line}
+    assert failed == {
+        "add": "differs from the reference",
+        "rotary": "NaN or infinity",
+        "prepare": "RuntimeError: no kernel image",
+    }
+    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("6 of ")
+
+
+@pytest.mark.parametrize("op", sorted(Backend.__abstractmethods__))
+def test_every_op_of_the_interface_is_run(op):
+    ops = ReferenceBackend()
+    setattr(ops, op, None)
+    assert failures(ops)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_rounding_passes_but_a_dropped_input_does_not(dtype):
+    ops = ReferenceBackend(dtype=dtype, kv_dtype=dtype)
+    assert not failures(ops)
+    linear = ops.linear
+    ops.linear = lambda x, layer: linear(x.index_fill(1, torch.tensor([7]), 0), layer)
+    assert set(failures(ops)) == {case.name for case in cases.cases(256) if case.name.startswith("linear")}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--tune"], "needs a GPU.*leave out --tune"),
+        (["--threads", "0"], "--threads cannot be 0"),
+        (["--backend", "cpu", "--device", "cuda"], "cannot run on --device cuda"),
+    ],
+)
+def test_impossible_settings_are_refused(arguments, message):
+    with pytest.raises(NybbleError, match=message):
+        doctor(*arguments)
