@@ -1,6 +1,7 @@
 """Runs a model in this process, with no server."""
 
 import threading
+import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,8 @@ class LLM:
         max_num_seqs: int = 64,
         max_num_batched_tokens: int | None = None,
         gpu_memory_utilization: float = 0.9,
+        tensor_parallel_size: int | None = None,
+        pipeline_parallel_size: int | None = None,
         verify: bool = True,
     ) -> None:
         config = EngineConfig(
@@ -65,6 +68,8 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
+            tensor_parallel_size=tensor_parallel_size,
+            pipeline_parallel_size=pipeline_parallel_size,
             verify=verify,
         )
         folder = locate_model(model, revision, bits, device)
@@ -73,9 +78,14 @@ class LLM:
         template = None if chat_template is None else Path(chat_template)
         self.tokenizer = Tokenizer(resolve_tokenizer(tokenizer) if tokenizer else folder, template)
         self._engine, ready = start_engine(folder, config)
+        self._close = weakref.finalize(self, self._engine.workers.close)
         self._model = ServedModel(folder, self.tokenizer, ready)
         self._lock = threading.RLock()  # the garbage collector may close an abandoned stream during a step
         self._inboxes: dict[int, list[Output]] = {}
+
+    def close(self) -> None:
+        """End the processes of a model on several ranks. Dropping the last reference does the same."""
+        self._close()
 
     @overload
     def generate(self, prompt: str | list[int], **options: Any) -> Completion: ...

@@ -8,7 +8,8 @@ import msgspec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.devices import pick_dtype
 from nybble_model.folder import ModelFolder
-from nybble_server.worker.budget import kv_bytes_per_token
+from nybble_model.sharding import Shard
+from nybble_server.worker.placement import kv_bytes_per_token
 
 
 def summarize(folder: ModelFolder) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def summarize(folder: ModelFolder) -> dict[str, Any]:
         "bits_per_weight": 8 * checkpoint.nbytes / checkpoint.num_parameters,
         "memory": {
             "weights_bytes": checkpoint.nbytes,
-            "kv_bytes_per_token": kv_bytes_per_token(spec, kv_dtype.itemsize),
+            "kv_bytes_per_token": kv_bytes_per_token(spec, Shard.whole(spec), kv_dtype.itemsize),
         },
         **{key: recorded.get(key) for key in ("format_version", "source", "recipe", "cost", "evidence")},
         "layers": layers,

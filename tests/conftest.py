@@ -35,3 +35,9 @@ def tiny_copy(tiny, tmp_path):
 @pytest.fixture
 def packed_copy(packed, tmp_path):
     return shutil.copytree(packed, tmp_path / "packed")
+
+
+@pytest.fixture(scope="session")
+def long(tmp_path_factory):
+    """A dense Llama whose answers can go on for far longer than a test waits."""
+    return save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=60_000)

@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "nybble"]
@@ -74,3 +75,17 @@ def serving(*arguments, env=None):
                 process.wait(40)
             finally:
                 process.kill()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def open_stream(server, max_tokens):
+    options = {"max_tokens": max_tokens, "stream": True, "extra_body": {"ignore_eos": True}}
+    stream = server.client.completions.create(model=server.name, prompt="a", **options)
+    next(stream)
+    return stream

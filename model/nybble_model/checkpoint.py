@@ -1,5 +1,6 @@
 """An opened model folder in any format, with every tensor's presence and shape checked."""
 
+import hashlib
 import math
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.families import read_layout
 from nybble_model.formats.dense import find_dense
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.formats.nybble import QUANT_METHOD, find_affine
+from nybble_model.formats.nybble import QUANT_METHOD, LazyPacked
 from nybble_model.formats.tensors import StoredTensor, TensorStore
 from nybble_model.manifest import read_manifest
 from nybble_model.textfiles import read_json_object
@@ -28,6 +29,9 @@ class Checkpoint:
         for part in self.layout.parts():
             self.matrices |= {name: self._matrix(name, shape) for name, shape in self.layout.matrices(part).items()}
             self.vectors |= {name: self._store.find(name, (size,)) for name, size in self.layout.vectors(part).items()}
+        for table in (self.layout.names.embedding, self.layout.names.position_embedding):
+            if table and self.matrices[table].transform:
+                raise NybbleError(f"{table} has an input transform, but it has no inputs.", "Quantize the model again.")
 
     @property
     def nbytes(self) -> int:
@@ -37,9 +41,16 @@ class Checkpoint:
     def num_parameters(self) -> int:
         return sum(math.prod(m.shape) for m in self.matrices.values()) + sum(v.shape[0] for v in self.vectors.values())
 
-    def verify_checksums(self) -> None:
+    @property
+    def fingerprint(self) -> str:
+        """Tells models apart by their metadata, without reading their weights."""
+        facts = (self.config, self.nbytes, self.manifest and self.manifest.checksums)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def verify_checksums(self, part: int = 0, num_parts: int = 1) -> None:
+        """Processes that read the same files share out the work by `part`."""
         if self.manifest:
-            self._store.verify(self.manifest.checksums)
+            self._store.verify(dict(list(self.manifest.checksums.items())[part::num_parts]))
 
     def _format(self) -> str:
         settings = self.config.get("quantization_config")
@@ -55,5 +66,5 @@ class Checkpoint:
 
     def _matrix(self, module: str, shape: tuple[int, int]) -> LazyWeight:
         if self.manifest and module in self.manifest.layers:
-            return find_affine(self._store, self.manifest.layers[module], module, shape)
+            return LazyPacked(self._store, self.manifest.layers[module], module, shape)
         return find_dense(self._store, self.layout, module, shape)

@@ -16,11 +16,21 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.lazy import ALL
 from nybble_model.layers import Norm, Piece, Positions, Projection
 from nybble_model.layout import ROLES, Role
-from nybble_model.sharding import Shard, span
+from nybble_model.sharding import Shard, cut_inputs, span
+
+# Overwrites a tensor with its sum over the tensor ranks. None where there is one rank.
+AllReduce = Callable[[Tensor], None] | None
+
+
+def _summed(ops: Backend[Any], x: Tensor, all_reduce: AllReduce) -> Tensor:
+    return ops.communicate(x, all_reduce) if all_reduce else x
 
 
 class Block:
-    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint, layer: int, shard: Shard) -> None:
+    def __init__(
+        self, ops: Backend[Any], checkpoint: Checkpoint, layer: int, shard: Shard, all_reduce: AllReduce = None
+    ) -> None:
+        self._all_reduce = all_reduce
         self._ops, self._checkpoint, self._layer, self._shard = ops, checkpoint, layer, shard
         layout = checkpoint.layout
         norms = (layout.names.attention_norm, layout.names.mlp_norm, *layout.names.qk_norms)
@@ -34,9 +44,12 @@ class Block:
         self.nbytes += sum(projection.nbytes for projection in loaded.values())
 
     def __call__(self, x: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch) -> Tensor:
-        attended = self._ops.add(x, self._attention(self.attention_norm(x), angles, cache, batch))
-        mlp_input = x if self._checkpoint.spec.parallel_residual else attended
-        return self._ops.add(attended, self._mlp(self.mlp_norm(mlp_input)))
+        ops = self._ops
+        attended = self._attention(self.attention_norm(x), angles, cache, batch)
+        if self._checkpoint.spec.parallel_residual:
+            return ops.add(x, _summed(ops, ops.add(attended, self._mlp(self.mlp_norm(x))), self._all_reduce))
+        x = ops.add(x, _summed(ops, attended, self._all_reduce))
+        return ops.add(x, _summed(ops, self._mlp(self.mlp_norm(x)), self._all_reduce))
 
     def _attention(self, x: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch) -> Tensor:
         ops, spec = self._ops, self._checkpoint.spec
@@ -57,18 +70,17 @@ class Block:
         checkpoint, shard = self._checkpoint, self._shard
         spec, modules = checkpoint.spec, checkpoint.layout.linears(self._layer, role)
 
-        def piece(module: str, rows: slice = ALL, columns: slice = ALL) -> Piece:
-            weight = (
-                replacements[module].rows(rows) if replacements else checkpoint.matrices[module].read(rows, columns)
-            )
-            bias = checkpoint.vectors.get(f"{module}.bias")
-            return Piece(weight, bias.read(rows) if bias else None)
+        def piece(module: str, rows: slice = ALL, inputs: slice = ALL) -> Piece:
+            matrix, bias = checkpoint.matrices[module], checkpoint.vectors.get(f"{module}.bias")
+            columns, transform = cut_inputs(matrix, inputs)
+            weight = replacements[module].rows(rows) if replacements else matrix.read(rows, columns)
+            return Piece(weight, bias.read(rows) if bias and (inputs is ALL or shard.adds_biases) else None, transform)
 
         q, kv = span(shard.heads, spec.head_dim), span(shard.kv_heads, spec.head_dim)
         if role == "up":
             pieces = [piece(module, span(shard.mlp)) for module in modules]
         elif role != "qkv":
-            pieces = [piece(modules[0], columns=q if role == "out" else span(shard.mlp))]
+            pieces = [piece(modules[0], inputs=q if role == "out" else span(shard.mlp))]
         elif len(modules) == 3:
             pieces = [piece(module, rows) for module, rows in zip(modules, (q, kv, kv), strict=True)]
         elif checkpoint.layout.names.qkv_per_head:
@@ -82,32 +94,47 @@ class Block:
 def _split_heads(fused: Piece, head_dim: int) -> list[Piece]:
     """Rows in the order (head, part, channel) -> q, k and v."""
     by_part = torch.arange(fused.weight.shape[0]).view(-1, 3, head_dim).transpose(0, 1).flatten(1)
-    return [Piece(fused.weight.rows(rows), None if fused.bias is None else fused.bias[rows]) for rows in by_part]
+    return [
+        Piece(fused.weight.rows(rows), None if fused.bias is None else fused.bias[rows], fused.transform)
+        for rows in by_part
+    ]
 
 
 class Decoder:
-    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint, shard: Shard) -> None:
-        self._ops, self._shard, self.spec = ops, shard, checkpoint.spec
-        names, vocab = checkpoint.layout.names, span(shard.vocab)
+    """One rank's shard of the model."""
+
+    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint, shard: Shard, all_reduce: AllReduce = None) -> None:
+        self._ops, self._shard, self._all_reduce, self.spec = ops, shard, all_reduce, checkpoint.spec
+        layout = checkpoint.layout
         # The largest matrices go first, so that their temporary copies come while little else is resident.
-        self._embedding = self._head = ops.load(checkpoint.matrices[names.embedding].read(vocab))
-        self.nbytes: int = self._embedding.nbytes
-        if not self.spec.tie_word_embeddings:
-            self._head = ops.load(checkpoint.matrices[names.head].read(vocab))
-            self.nbytes += self._head.nbytes
-        self._positions = Positions(ops, checkpoint)
-        self._blocks = [Block(ops, checkpoint, layer, shard) for layer in shard.layers]
-        self._final_norm = Norm(ops, checkpoint, names.final_norm)
-        self.nbytes += self._positions.nbytes + self._final_norm.nbytes + sum(block.nbytes for block in self._blocks)
+        wanted = [layout.names.embedding] * shard.has_embedding + [layout.head] * shard.has_head
+        tables = {name: ops.load(checkpoint.matrices[name].read(span(shard.vocab))) for name in dict.fromkeys(wanted)}
+        self._embedding, self._head = tables.get(layout.names.embedding), tables.get(layout.head)
+        transform = checkpoint.matrices[layout.head].transform
+        self._head_transform = transform and transform.to(ops.device)
+        self._positions = Positions(ops, checkpoint, with_table=shard.has_embedding)
+        self._blocks = [Block(ops, checkpoint, layer, shard, all_reduce) for layer in shard.layers]
+        self._final_norm = Norm(ops, checkpoint, layout.names.final_norm)
+        parts = (*tables.values(), self._positions, *self._blocks, self._final_norm)
+        self.nbytes: int = sum(part.nbytes for part in parts)
 
     def new_kv_caches(self, num_blocks: int) -> list[KVCache]:
         return [self._ops.new_kv_cache(num_blocks, len(self._shard.kv_heads), self.spec.head_dim) for _ in self._blocks]
 
     def __call__(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        """[num_logits, vocab] fp32 logits. The batch's keys and values are written to `caches`."""
-        ops = self._ops
-        x = self._positions.add_to(ops.embed(batch.token_ids, self._embedding), batch.positions)
+        """[num_logits, shard's vocab] fp32 logits, or before the last stage [num_tokens, hidden] activations.
+
+        The batch's keys and values are written to `caches`.
+        """
+        ops, x = self._ops, batch.hidden
+        if self._shard.has_embedding:
+            x = _summed(ops, ops.embed(batch.token_ids, self._embedding, self._shard.vocab.start), self._all_reduce)
+            x = self._positions.add_to(x, batch.positions)
+        assert x is not None
         angles = self._positions.angles(batch.positions)
         for block, cache in zip(self._blocks, caches, strict=True):
             x = block(x, angles, cache, batch)
-        return ops.linear(self._final_norm(ops.logit_rows(x, batch)), self._head, float32=True)
+        if not self._shard.has_head:
+            return x
+        x = self._final_norm(ops.logit_rows(x, batch))
+        return ops.linear(ops.prepare(x, self._head_transform) if self._head_transform else x, self._head, float32=True)

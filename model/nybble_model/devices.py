@@ -20,8 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def pick_device(choice: Device) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if _use_gpu(choice) else torch.device("cpu")
+
+
+def _use_gpu(choice: Device) -> bool:
     if choice != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        return True
     if choice == "cuda":
         raise NybbleError(
             f"--device cuda was asked for, but torch {torch.__version__} sees no GPU.",
@@ -29,7 +33,7 @@ def pick_device(choice: Device) -> torch.device:
         )
     if choice == "auto" and shutil.which("nvidia-smi"):
         log.warning("This machine has NVIDIA's driver, but torch %s sees no GPU. Using the CPU.", torch.__version__)
-    return torch.device("cpu")
+    return False
 
 
 def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> torch.dtype:
@@ -44,14 +48,23 @@ def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> t
     return torch.bfloat16 if trained_in == "bfloat16" else torch.float16
 
 
-def make_backend(config: ComputeConfig, checkpoint: Checkpoint) -> Backend[Any]:
-    """Also sets torch's thread count to suit the back end."""
+def count_gpus(config: ComputeConfig) -> int:
+    """How many GPUs these settings may use. It takes no memory on any of them."""
     if config.backend == "cpu" and config.device == "cuda":
         raise NybbleError("--backend cpu cannot run on --device cuda.", "Leave out one of the two.")
-    device = pick_device("cpu" if config.backend == "cpu" else config.device)
-    on_gpu = device.type == "cuda"
+    return torch.cuda.device_count() if config.backend != "cpu" and _use_gpu(config.device) else 0
+
+
+def make_backend(
+    config: ComputeConfig, checkpoint: Checkpoint, gpu: int | None, *, num_local_ranks: int = 1
+) -> Backend[Any]:
+    """On the GPU with that index, or on the CPU. Also sets torch's current device and its thread count."""
+    on_gpu = gpu is not None
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    if on_gpu:
+        torch.cuda.set_device(device)
     name = config.backend if config.backend != "auto" else "triton" if on_gpu else "cpu"
-    num_threads = config.threads or usable_cpus()
+    num_threads = config.threads or max(1, usable_cpus() // num_local_ranks)
     int8 = config.activations == "int8" or (config.activations == "auto" and not on_gpu and name != "triton")
     dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=on_gpu or name == "triton")
 

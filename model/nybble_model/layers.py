@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Backend
+from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight, stack_rows
 from nybble_model.checkpoint import Checkpoint
 
@@ -19,23 +20,34 @@ class Piece:
 
     weight: Weight
     bias: Tensor | None
+    transform: InputTransform | None
 
 
 class Projection:
-    """Linear layers that share an input. Neighbours of the same kind run as one matmul."""
+    """Linear layers that share an input. Neighbours with the same transform prepare it once, and if they
+    are of the same kind too, they run as one matmul."""
 
     def __init__(self, ops: Backend[Any], pieces: Sequence[Piece]) -> None:
         self._ops = ops
-        self._fused = []
-        for _, same_kind in groupby(pieces, key=lambda piece: piece.weight.kind):
-            run = list(same_kind)
-            biases = [piece.bias for piece in run if piece.bias is not None]
-            layer = ops.load(stack_rows([piece.weight for piece in run]), torch.cat(biases) if biases else None)
-            self._fused.append((layer, [piece.weight.shape[0] for piece in run]))
-        self.nbytes: int = sum(layer.nbytes for layer, _ in self._fused)
+        self._stages = []
+        for _, same_transform in groupby(pieces, key=lambda piece: piece.transform and piece.transform.kind):
+            group = list(same_transform)
+            fused = [self._fuse(list(run)) for _, run in groupby(group, key=lambda piece: piece.weight.kind)]
+            self._stages.append((group[0].transform and group[0].transform.to(ops.device), fused))
+        self.nbytes: int = sum(layer.nbytes for _, fused in self._stages for layer, _ in fused)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return [part for layer, widths in self._fused for part in self._ops.linear(x, layer).split(widths, dim=1)]
+        outputs: list[Tensor] = []
+        for transform, fused in self._stages:
+            prepared = self._ops.prepare(x, transform) if transform else x
+            for layer, widths in fused:
+                outputs += self._ops.linear(prepared, layer).split(widths, dim=1)
+        return outputs
+
+    def _fuse(self, run: list[Piece]) -> tuple[Any, list[int]]:
+        biases = [piece.bias for piece in run if piece.bias is not None]
+        layer = self._ops.load(stack_rows([piece.weight for piece in run]), torch.cat(biases) if biases else None)
+        return layer, [piece.weight.shape[0] for piece in run]
 
 
 class Norm:
@@ -53,10 +65,10 @@ class Norm:
 class Positions:
     """How the model learns where a token is: a table added to its embedding, or angles for its attention."""
 
-    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint) -> None:
+    def __init__(self, ops: Backend[Any], checkpoint: Checkpoint, *, with_table: bool) -> None:
         self._ops, self._rotary = ops, checkpoint.spec.rotary
         module = checkpoint.layout.names.position_embedding
-        self._table = ops.load(checkpoint.matrices[module].read()) if module else None
+        self._table = ops.load(checkpoint.matrices[module].read()) if module and with_table else None
         self._frequencies = torch.tensor(self._rotary.frequencies if self._rotary else (), device=ops.device)
         self.nbytes: int = self._table.nbytes if self._table else 0
 

@@ -1,7 +1,7 @@
 """nybble.json: what a checkpoint holds, how it was made and what it lost. docs/format.md specifies it."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -31,11 +31,19 @@ class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
     calibration: CalibrationRecord | None
 
 
-class Layer(msgspec.Struct, frozen=True, kw_only=True):
-    type: Literal["affine"]
+class TransformRecord(msgspec.Struct, frozen=True, kw_only=True):
+    gathered_width: int | None
+    has_scale: bool
+    hadamard: int
+
+
+class Layer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    type: Literal["affine", "codebook"]
     bits: int
-    group_size: int
-    has_zeros: bool
+    group_size: Annotated[int, msgspec.Meta(gt=0, lt=2**31, multiple_of=32)]
+    has_zeros: bool = False
+    weights_per_code: Annotated[int, msgspec.Meta(ge=1, le=2)] = 1
+    transform: TransformRecord | None = None
 
 
 class Cost(msgspec.Struct, frozen=True, kw_only=True):

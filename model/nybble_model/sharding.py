@@ -1,7 +1,22 @@
-"""Which part of the model one rank holds."""
+"""Which part of the model each rank holds.
 
+Pipeline stages take whole layers. The tensor ranks of a stage share out its heads, MLP channels and
+vocabulary, unevenly if need be. Rank r is tensor rank r % tensor_size of stage r // tensor_size.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
+import torch
+
+from nybble_kernels.packing import ceil_div
+from nybble_kernels.transform import InputTransform
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.errors import NybbleError
+from nybble_model.formats.lazy import ALL, LazyWeight
 from nybble_model.spec import ModelSpec
 
 
@@ -12,6 +27,9 @@ class Shard:
     kv_heads: range
     mlp: range  # intermediate channels
     vocab: range
+    has_embedding: bool = True
+    has_head: bool = True
+    adds_biases: bool = True  # of the layers whose outputs are summed over the tensor ranks, where one rank must
 
     @staticmethod
     def whole(spec: ModelSpec) -> "Shard":
@@ -27,3 +45,147 @@ class Shard:
 def span(items: range, width: int = 1, offset: int = 0) -> slice:
     """The channels of `items`, each of which is `width` channels wide."""
     return slice(offset + items.start * width, offset + items.stop * width)
+
+
+def share(count: int, num_parts: int, part: int, step: int = 1) -> range:
+    """One of `num_parts` nearly equal runs of range(count), cut at multiples of `step`."""
+    num_steps = ceil_div(count, step)
+    return range(*(min(count, ceil_div(num_steps * edge, num_parts) * step) for edge in (part, part + 1)))
+
+
+def check_split(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
+    most = min(spec.num_attention_heads, spec.intermediate_size, spec.vocab_size)
+    if tensor_size > most:
+        raise NybbleError(
+            f"--tensor-parallel-size {tensor_size} would leave a rank without one of the model's "
+            f"{spec.num_attention_heads} attention heads.",
+            f"Use {most} or less, and --pipeline-parallel-size (up to {spec.num_layers}) for further devices.",
+        )
+    if num_stages > spec.num_layers:
+        raise NybbleError(
+            f"--pipeline-parallel-size {num_stages} is more than the model's {spec.num_layers} layers.",
+            f"Use {spec.num_layers} or less, and --tensor-parallel-size (up to {most}) for further devices.",
+        )
+
+
+def make_shard(checkpoint: Checkpoint, tensor_size: int, boundaries: Sequence[int], rank: int) -> Shard:
+    """Stage s holds the layers from boundaries[s] to boundaries[s + 1]."""
+    spec, (stage, part) = checkpoint.spec, divmod(rank, tensor_size)
+    group = spec.num_attention_heads // spec.num_key_value_heads
+    if tensor_size <= spec.num_key_value_heads:
+        kv_heads = share(spec.num_key_value_heads, tensor_size, part)
+        heads = range(kv_heads.start * group, kv_heads.stop * group)
+    else:  # several ranks each keep a copy of one KV head, and share out its query heads
+        teams = [share(tensor_size, spec.num_key_value_heads, head) for head in range(spec.num_key_value_heads)]
+        head, team = next((head, team) for head, team in enumerate(teams) if part in team)
+        own = share(group, len(team), team.index(part))
+        kv_heads, heads = range(head, head + 1), range(head * group + own.start, head * group + own.stop)
+
+    # The MLP can be cut anywhere, so it is cut where no group or Hadamard block has to be kept twice.
+    downs = (checkpoint.layout.linears(layer, "down")[0] for layer in range(spec.num_layers))
+    step = math.lcm(*(checkpoint.matrices[module].column_step for module in downs))
+    return Shard(
+        layers=range(boundaries[stage], boundaries[stage + 1]),
+        heads=heads,
+        kv_heads=kv_heads,
+        mlp=share(
+            spec.intermediate_size, tensor_size, part, step if spec.intermediate_size >= 2 * tensor_size * step else 1
+        ),
+        vocab=share(spec.vocab_size, tensor_size, part),
+        has_embedding=stage == 0,
+        has_head=stage == len(boundaries) - 2,
+        adds_biases=part == 0,
+    )
+
+
+def cut_inputs(matrix: LazyWeight, inputs: slice) -> tuple[slice, InputTransform | None]:
+    """The stored columns that a rank needs for its `inputs`, and the transform from those inputs to them.
+
+    The rank keeps the whole of every group and Hadamard block that it touches, and feeds zeros for the
+    inputs of other ranks. The layer is linear, so the ranks' outputs still add up to the whole.
+    """
+    start, stop, _ = inputs.indices(matrix.shape[1])
+    if stop - start == matrix.shape[1]:
+        return ALL, matrix.transform
+    whole = matrix.transform or InputTransform()
+    sources = torch.arange(matrix.shape[1], dtype=torch.int32) if whole.gather is None else whole.gather
+    owned = (sources >= start) & (sources < stop)
+    places, step = owned.nonzero(), matrix.column_step
+    columns = slice(int(places[0]) // step * step, min(len(sources), (int(places[-1]) // step + 1) * step))
+    gather = (sources - start).where(owned, -1)[columns].clone()
+    in_place = torch.equal(gather, torch.arange(stop - start, dtype=torch.int32))
+    if in_place and whole.scale is None and whole.hadamard == 1:
+        return columns, None
+    scale = None if whole.scale is None else whole.scale[columns].clone()
+    return columns, InputTransform(gather=None if in_place else gather, scale=scale, hadamard=whole.hadamard)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WeightSizes:
+    """The bytes that one tensor rank would hold of each part of the model."""
+
+    layers: list[int]  # running total: layers[n] is the bytes of the first n
+    embedding: int
+    head: int
+    shared: int  # of those two, held once by a stage that has both
+
+    def of(self, first: int, last: int, *, has_embedding: bool, has_head: bool) -> int:
+        ends = has_embedding * self.embedding + has_head * self.head - (has_embedding and has_head) * self.shared
+        return self.layers[last] - self.layers[first] + ends
+
+
+def weight_sizes(checkpoint: Checkpoint, shard: Shard, element_bytes: int) -> WeightSizes:
+    """`element_bytes` is the most that the back end keeps for a dense weight."""
+    spec, layout = checkpoint.spec, checkpoint.layout
+
+    def stored(module: str) -> int:
+        matrix = checkpoint.matrices[module]
+        return min(matrix.nbytes, math.prod(matrix.shape) * element_bytes)
+
+    def by_inputs(module: str, inputs: slice) -> float:
+        matrix = checkpoint.matrices[module]
+        width = (matrix.transform or InputTransform()).width(matrix.shape[1])
+        return stored(module) * len(range(width)[cut_inputs(matrix, inputs)[0]]) / width
+
+    def block(layer: int) -> int:
+        heads = (len(shard.heads) + 2 * len(shard.kv_heads)) / (spec.num_attention_heads + 2 * spec.num_key_value_heads)
+        return round(
+            sum(map(stored, layout.linears(layer, "qkv"))) * heads
+            + sum(map(stored, layout.linears(layer, "up"))) * len(shard.mlp) / spec.intermediate_size
+            + by_inputs(layout.linears(layer, "out")[0], span(shard.heads, spec.head_dim))
+            + by_inputs(layout.linears(layer, "down")[0], span(shard.mlp))
+            + 4 * sum(layout.vectors(layer).values())
+        )
+
+    embedding, head = (
+        stored(name) * len(shard.vocab) // spec.vocab_size for name in (layout.names.embedding, layout.head)
+    )
+    return WeightSizes(
+        layers=[0, *accumulate(map(block, range(spec.num_layers)))],
+        embedding=embedding + (stored(layout.names.position_embedding) if layout.names.position_embedding else 0),
+        head=head,
+        shared=head * spec.tie_word_embeddings,
+    )
+
+
+def balance_stages(sizes: Sequence[WeightSizes], free_bytes: Sequence[int]) -> list[int]:
+    """The layer boundaries that leave the fullest device least full. `sizes` is by tensor rank, `free_bytes` by rank.
+
+    The first and last stage may get no layer, when the embedding or the head is load enough.
+    """
+    num_layers, num_stages = len(sizes[0].layers) - 1, len(free_bytes) // len(sizes)
+
+    @cache
+    def best(stage: int, first: int) -> tuple[list[float], list[int]]:
+        """From this stage on: how full each is, fullest first, and where each ends."""
+        is_last = stage == num_stages - 1
+        free = free_bytes[stage * len(sizes) :]
+        options = []
+        for last in [num_layers] if is_last else range(first + (stage > 0), num_layers - (num_stages - stage - 2) + 1):
+            held = (size.of(first, last, has_embedding=stage == 0, has_head=is_last) for size in sizes)
+            fullness = max(nbytes / max(1, room) for nbytes, room in zip(held, free, strict=False))
+            later, ends = ([], []) if is_last else best(stage + 1, last)
+            options.append((sorted([fullness, *later], reverse=True), [last, *ends]))
+        return min(options)
+
+    return [0, *best(0, 0)[1]]

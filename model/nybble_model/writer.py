@@ -94,7 +94,7 @@ class ShardWriter:
         path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
         self._weight_map |= dict.fromkeys(tensors, path.name)
         self._nbytes += sum(tensor.nbytes for tensor in tensors.values())
-        self.checksums |= {name: checksum(tensor) for name, tensor in tensors.items()}
+        self.checksums |= {name: checksum([tensor]) for name, tensor in tensors.items()}
 
     def finish(self, config: Mapping[str, Any], source: Path) -> None:
         """Add the index, `config`, and the tokenizer and generation settings of the folder `source`."""

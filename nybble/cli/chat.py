@@ -31,6 +31,8 @@ def chat(
     activations: options.Activations = "auto",
     threads: options.Threads = None,
     max_model_len: options.MaxModelLen = None,
+    tensor_parallel_size: options.TensorSize = None,
+    pipeline_parallel_size: options.PipelineSize = None,
     verify: options.Verify = True,
 ) -> None:
     """Chat in the terminal, one line a turn, with no server."""
@@ -47,6 +49,8 @@ def chat(
         threads=threads,
         max_model_len=max_model_len,
         max_num_seqs=1,
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
         verify=verify,
     )
     if not llm.tokenizer.has_chat_template:

@@ -70,7 +70,7 @@ def export(
 def _print_summary(summary: dict[str, Any]) -> None:
     memory, context = summary["memory"], summary["max_model_len"]
     kinds = Counter(
-        f"{layer['bits']}-bit in groups of {layer['group_size']}" if layer["type"] == "affine" else layer["type"]
+        f"{layer['bits']}-bit in groups of {layer['group_size']}" if "bits" in layer else "dense"
         for layer in summary["layers"].values()
     )
     lines = [

@@ -21,8 +21,12 @@ ChatTemplate = Annotated[Path | None, Option(help="A Jinja file to use as the ch
 Backend = Annotated[compute.BackendName, Option(help="auto: triton on a GPU, otherwise cpu.")]
 Dtype = Annotated[compute.Dtype, Option(help="Of the KV cache, and on a GPU of the activations too.")]
 Activations = Annotated[compute.Activations, Option(help="Inputs of packed layers. auto: int8 on a CPU.")]
-Threads = Annotated[int | None, Option(help="Compute threads. Default: the cores that this process may use.")]
+Threads = Annotated[
+    int | None, Option(help="Compute threads of each rank. Default: the cores that this process may use.")
+]
 MaxModelLen = Annotated[int | None, Option(help="The context. Default: the model's own, or the longest that fits.")]
+TensorSize = Annotated[int | None, Option("--tensor-parallel-size", "-tp", help="Ranks that share each layer.")]
+PipelineSize = Annotated[int | None, Option("--pipeline-parallel-size", "-pp", help="Stages that take whole layers.")]
 Verify = Annotated[bool, Option(help="Check a nybble checkpoint's checksums and probe before using it.")]
 
 

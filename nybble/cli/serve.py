@@ -1,5 +1,6 @@
 """`nybble serve`."""
 
+import os
 from functools import partial
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from nybble.locate import locate_model
 from nybble_model.compute import ComputeConfig
 from nybble_model.textfiles import read_text
 from nybble_server.api.server import serve as run_server
-from nybble_server.config import EngineConfig, HttpConfig
+from nybble_server.config import EngineConfig, HttpConfig, Torchrun
 
 
 def serve(
@@ -35,7 +36,9 @@ def serve(
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU, or of a CPU's free memory, to use.")
     ] = 0.9,
-    step_timeout: Annotated[float, Option(help="Seconds without a step after which /livez fails.")] = 300,
+    step_timeout: Annotated[float, Option(help="Seconds without a step after which the server fails.")] = 300,
+    tensor_parallel_size: options.TensorSize = None,
+    pipeline_parallel_size: options.PipelineSize = None,
     verify: options.Verify = True,
 ) -> None:
     """Serve a model over the OpenAI API. Every flag can also be set as NYBBLE_<FLAG>."""
@@ -45,7 +48,10 @@ def serve(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         gpu_memory_utilization=gpu_memory_utilization,
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
         verify=verify,
+        torchrun=Torchrun.from_environment(os.environ),
     )
     http = HttpConfig(
         served_model_name=served_model_name or model,
@@ -57,4 +63,10 @@ def serve(
     )
     if chat_template:
         read_text(chat_template)  # a wrong path is reported now, and not after a long download
-    run_server(partial(locate_model, model, revision, options.parse_bits(bits), device), engine, http)
+    locate = partial(locate_model, model, revision, options.parse_bits(bits), device)
+    if engine.torchrun and engine.torchrun.rank > 0:
+        from nybble_server.worker.startup import join_torchrun
+
+        join_torchrun(locate(), engine)
+    else:
+        run_server(locate, engine, http)

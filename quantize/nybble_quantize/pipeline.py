@@ -16,7 +16,7 @@ from nybble_model.decoder import Block
 from nybble_model.devices import pick_device
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.folder import ModelFolder
-from nybble_model.formats.nybble import QUANT_METHOD, affine_tensors, describe_affine
+from nybble_model.formats.nybble import QUANT_METHOD, store_packed
 from nybble_model.host import free_memory_bytes, peak_resident_bytes, usable_cpus
 from nybble_model.layers import Norm, Positions
 from nybble_model.layout import ROLES
@@ -67,8 +67,9 @@ def quantize_model(source: ModelFolder, output: Path, recipe: Recipe, *, quiet: 
 
         def write(step: str, quantized: dict[str, Quantized], kept: dict[str, Tensor]) -> None:
             for module, result in quantized.items():
-                kept |= affine_tensors(module, result.weight)
-                layers[module], errors[module] = describe_affine(result.weight), round(result.error, 5)
+                layers[module], tensors = store_packed(module, result.weight)
+                errors[module] = round(result.error, 5)
+                kept |= tensors
             writer.write(kept)
             report(step, {module: errors[module] for module in quantized} or {run.layout.head: errors[run.layout.head]})
 
@@ -126,7 +127,7 @@ class _Run:
         quantized = self._quantize([names.embedding], "tied" if self._spec.tie_word_embeddings else "embedding", None)
         table = quantized[names.embedding].weight
         self._head: Weight | None = table if self._spec.tie_word_embeddings else None
-        positions = Positions(self._ops, self._checkpoint)
+        positions = Positions(self._ops, self._checkpoint, with_table=True)
 
         def start(windows: list[list[int]], embedding: Callable[[slice], Weight]) -> Stream:
             return Stream(windows, embedding, positions, self._ops, self._spec)

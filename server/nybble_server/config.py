@@ -1,10 +1,31 @@
 """The settings of the engine and of the HTTP server."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Torchrun:
+    """This process's place in a job that torchrun started."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    master_addr: str
+
+    @staticmethod
+    def from_environment(variables: Mapping[str, str]) -> "Torchrun | None":
+        if "TORCHELASTIC_RUN_ID" not in variables or variables.get("WORLD_SIZE", "1") == "1":
+            return None
+        numbers = {
+            name: int(variables[name.upper()]) for name in ("rank", "world_size", "local_rank", "local_world_size")
+        }
+        return Torchrun(**numbers, master_addr=variables["MASTER_ADDR"])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,8 +36,13 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None  # None: by device
     gpu_memory_utilization: float = 0.9
     verify: bool = True  # check a nybble checkpoint's checksums and replay its probe
+    tensor_parallel_size: int | None = None  # with neither size: the fewest GPUs that fit
+    pipeline_parallel_size: int | None = None
+    torchrun: Torchrun | None = None
 
     def __post_init__(self) -> None:
+        check_positive("--tensor-parallel-size", self.tensor_parallel_size)
+        check_positive("--pipeline-parallel-size", self.pipeline_parallel_size)
         check_positive("--max-model-len", self.max_model_len)
         check_positive("--max-num-seqs", self.max_num_seqs)
         check_positive("--max-num-batched-tokens", self.max_num_batched_tokens)

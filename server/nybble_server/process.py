@@ -37,14 +37,15 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
             from nybble_server.worker.startup import start_engine  # imports torch, which the parent must not
 
             engine, ready = start_engine(folder, config)
+            with contextlib.closing(engine.workers):
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
+                gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
+                link.sendall(frame(Update(outputs=[], load=engine.scheduler.load, memory=engine.workers.memory())))
+                link.sendall(frame(ready))
+                _serve(engine, link)
         except NybbleError as error:
             link.sendall(frame(Failed(error.cause, error.remedy)))
-            return
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
-        gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
-        link.sendall(frame(Update(outputs=[], load=engine.scheduler.load, memory=engine.workers.memory())))
-        link.sendall(frame(ready))
-        _serve(engine, link)
+            sys.exit(1)
 
 
 def _follow_parent() -> None:
@@ -52,6 +53,8 @@ def _follow_parent() -> None:
     assert parent is not None
     parent.join()
     os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(3)
+    os._exit(1)  # it is stuck in a step, and nobody is left to kill it
 
 
 def _serve(engine: Engine, link: socket.socket) -> None:

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nybble_server.api.schemas import ChatBody, CompletionBody
-from tests.models import random_ids, save_model, transformers_logprobs
+from tests.models import random_ids, transformers_logprobs
 from tests.processes import serving, wait_for
 
 CONTEXT = 60_000  # so that an answer can go on for far longer than a test waits
@@ -23,8 +23,8 @@ GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=CONTEXT)
+def model(long):
+    return long
 
 
 @pytest.fixture(scope="module")

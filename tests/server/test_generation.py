@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from nybble import LLM, NybbleError
-from nybble_model.families import read_layout
-from nybble_server.config import EngineConfig
-from nybble_server.worker.budget import plan_limits
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_server.worker.placement import place
 from tests.models import edit_json, random_ids, transformers_logprobs
 
 PROMPT = random_ids(12)
@@ -88,11 +88,11 @@ def test_a_request_has_the_same_bits_alone_batched_chunked_and_preempted(packed,
     roomy = LLM(packed, device="cpu", threads=1)
     alone = [roomy.generate(prompt, **options) for prompt in prompts]
 
-    def few_blocks(*arguments, **settings):
-        limits = plan_limits(*arguments, **settings)
-        return type(limits)(**{name: getattr(limits, name) for name in limits.__struct_fields__} | {"num_blocks": 10})
+    def few_blocks(*arguments):
+        placement = place(*arguments)
+        return replace(placement, limits=replace(placement.limits, num_blocks=10))
 
-    monkeypatch.setattr("nybble_server.worker.worker.plan_limits", few_blocks)
+    monkeypatch.setattr("nybble_server.worker.startup.place", few_blocks)
     tight = LLM(packed, device="cpu", threads=3, max_num_seqs=5, max_num_batched_tokens=29, max_model_len=128)
     assert tight.generate(prompts, **options) == alone
     with ThreadPoolExecutor(3) as pool:
@@ -117,19 +117,12 @@ def test_non_finite_logits_fail_their_own_request_only(tiny_copy):
     assert llm.generate([5, 6], max_tokens=3, temperature=0) == before  # in the block that the other left NaN in
 
 
-def test_the_context_shrinks_to_fit_unless_it_was_asked_for(tiny):
-    def plan(usable_bytes, **settings):
-        config, spec = EngineConfig(max_num_seqs=1, max_num_batched_tokens=1, **settings), read_layout(tiny).spec
-        return plan_limits(
-            config, spec, usable_bytes=usable_bytes, weights_bytes=10**6, kv_element_bytes=2, on_gpu=False
-        )
-
-    assert plan(10**9).max_model_len == 256
-    fitted = plan(1_070_000)
-    assert 16 <= fitted.max_model_len == fitted.num_blocks * 16 < 256
-    with pytest.raises(NybbleError, match=f"256-token context needs.*--max-model-len {fitted.max_model_len} or less"):
-        plan(1_070_000, max_model_len=256)
-    with pytest.raises(NybbleError, match="does not fit.*fewer bits"):
-        plan(900_000)
-    with pytest.raises(NybbleError, match="more than the model's context. Use 256"):
-        plan(10**9, max_model_len=257)
+def test_running_out_of_memory_in_a_step_is_reported_as_that(tiny, monkeypatch):
+    llm = LLM(tiny, backend="reference")
+    expected, bystander = llm.chat("a", seed=0, max_tokens=20).text, llm.stream_chat("a", seed=0, max_tokens=20)
+    first_piece = next(bystander)
+    monkeypatch.setattr(ReferenceBackend, "add", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(NybbleError, match="ran out of memory on cpu in a step of 13 tokens.*--max-num-batched-tokens"):
+        llm.generate(PROMPT)
+    monkeypatch.undo()
+    assert first_piece + "".join(bystander) == expected

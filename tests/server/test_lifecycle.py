@@ -12,33 +12,14 @@ import psutil
 import pytest
 
 from nybble import LLM
-from tests.models import SMOL, TEMPLATE, save_model
-from tests.processes import COMMAND, serving, wait_for
+from tests.models import SMOL, TEMPLATE
+from tests.processes import COMMAND, has_ended, open_stream, serving, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def engine_of(process):
     return max(psutil.Process(process.pid).children(), key=lambda child: child.memory_info().rss)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def open_stream(server, max_tokens):
-    options = {"max_tokens": max_tokens, "stream": True, "extra_body": {"ignore_eos": True}}
-    stream = server.client.completions.create(model=server.name, prompt="a", **options)
-    next(stream)
-    return stream
-
-
-@pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=60_000)
 
 
 def test_sigterm_lets_an_open_stream_finish_and_ends_every_process(long):
@@ -59,6 +40,13 @@ def test_a_stuck_engine_fails_the_probes_and_a_dead_one_fails_the_server(long):
         with pytest.raises(openai.APIError, match="engine stopped"):
             list(stream)
         assert server.process.wait(60) == 1 and "Error: The engine was killed" in server.log
+
+
+def test_an_engine_that_stays_stuck_is_given_up(tiny):
+    with serving(tiny, "--step-timeout", 2) as server:
+        engine = engine_of(server.process)
+        engine.send_signal(signal.SIGSTOP)
+        assert server.process.wait(60) == 1 and "Error: The engine hangs" in server.log and has_ended(engine)
 
 
 def test_the_engine_does_not_outlive_a_killed_server(tiny):

@@ -24,9 +24,9 @@ def run(plan, memory):
     results = []
     for work in plan:
         slots = [(work.blocks[p // 4], p % 4) for p in range(work.end)]
-        memory |= zip(slots[work.start :], work.tokens[work.start : work.end], strict=True)
+        memory |= zip(slots[work.start :], work.token_ids, strict=True)
         context = [memory[slot] for slot in slots]
-        scores = [Score(next_token(context[: p + 1]), []) for p in range(work.logits_from, work.end)]
+        scores = [Score(next_token(context[: p + 1]), []) for p in range(work.end - work.num_logits, work.end)]
         token_id = next_token(context) if work.draws else None
         results.append(Result(token_id=token_id, scores=scores if work.params.logprobs is not None else []))
     return results
@@ -44,10 +44,18 @@ def test_a_long_prompt_is_chunked_without_stalling_a_stream():
     assert sizes == [[2, 14], [1, 15], [1, 11], [1, 1]]
 
 
+def test_sequences_are_spread_so_that_every_stage_has_a_plan():
+    scheduler = Scheduler(limits(max_plans_in_flight=2))
+    for id_ in range(4):
+        scheduler.add(Request(id=id_, prompt=[1], params=SamplingParams()), 0)
+    assert [[work.request_id for work in scheduler.plan(0)] for _ in range(3)] == [[0, 1], [2, 3], []]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("seed", range(20))
-def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_block(seed):
-    rng, scheduler, memory = random.Random(seed), Scheduler(limits()), {}
-    requests, outputs, aborted = [], {}, set()
+def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_block(seed, depth):
+    rng, scheduler, memory = random.Random(seed), Scheduler(limits(max_plans_in_flight=depth)), {}
+    requests, outputs, aborted, in_flight = [], {}, set(), []
     for step in range(5000):
         if len(requests) < 40 and rng.random() < 0.3:
             scored = rng.random() < 0.3
@@ -63,12 +71,12 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
             scheduler.add(requests[-1], step)
         plan = scheduler.plan(step)
         assert sum(work.end - work.start for work in plan) <= 16 and len(plan) <= 4
-        assert sum(work.end - work.logits_from for work in plan) <= 6
-        results = run(plan, memory)
+        assert sum(work.num_logits for work in plan) <= 6
+        in_flight.append((plan, run(plan, memory)))
         if requests and rng.random() < 0.03:
             aborted.add(victim := rng.choice(requests).id)
             scheduler.remove(victim)
-        for output in scheduler.update(plan, results):
+        for output in scheduler.update(*in_flight.pop(0)) if len(in_flight) == depth else ():
             outputs.setdefault(output.id, []).append(output)
         if len(requests) == 40 and scheduler.is_idle:
             break

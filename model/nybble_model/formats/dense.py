@@ -16,6 +16,7 @@ class LazyDense:
     shape: tuple[int, int]
     transposed: bool
     column_step: int = 1
+    transform: None = None
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ caller keeps and not the size of the model.
 
 import math
 import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from nybble_model.errors import NybbleError, first_line
 from nybble_model.folder import list_files, weight_entry, weight_files
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8, "I32": torch.int32}
 _COPY_AGAIN = "Download or copy the model again."
 
 
@@ -32,6 +33,10 @@ class StoredTensor:
     def nbytes(self) -> int:
         assert isinstance(self.dtype, torch.dtype)
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def chunks(self) -> Iterator[Tensor]:
+        step = max(1, (1 << 23) // math.prod(self.shape[1:]))
+        return (self.read(slice(row, row + step)) for row in range(0, self.shape[0], step))
 
     def read(self, *index: slice) -> Tensor:
         if self.path.suffix == ".bin":
@@ -65,13 +70,17 @@ class TensorStore:
         for name, expected in checksums.items():
             if name not in self._tensors:
                 raise NybbleError(f"The weights in {self.folder} lack the tensor {name}.", _COPY_AGAIN)
-            if checksum(self._tensors[name].read()) != expected:
+            if checksum(self._tensors[name].chunks()) != expected:
                 cause = f"{self._tensors[name].path} is damaged: the checksum of {name} does not match."
                 raise NybbleError(cause, _COPY_AGAIN)
 
 
-def checksum(tensor: Tensor) -> str:
-    return f"crc32:{zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data):08x}"
+def checksum(chunks: Iterable[Tensor]) -> str:
+    """Of a tensor given as runs of rows."""
+    crc = 0
+    for chunk in chunks:
+        crc = zlib.crc32(chunk.contiguous().view(torch.uint8).numpy().data, crc)
+    return f"crc32:{crc:08x}"
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:

@@ -20,6 +20,8 @@ from nybble_server.engine.messages import Failed, FromEngine, Located, Ready, Un
 
 log = logging.getLogger(__name__)
 
+_STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gives it up
+
 
 class Service:
     client: EngineClient
@@ -48,14 +50,14 @@ class Service:
         return self._model
 
     async def follow(self, link: socket.socket) -> None:
-        """Handle the engine's messages until its end of the link closes. Raises if it could not start."""
+        """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs."""
         reader, writer = await asyncio.open_unix_connection(sock=link)
         self.client = EngineClient(writer, self.metrics)
         unframer: Unframer[FromEngine] = Unframer(FromEngine)
+        reason = "The engine stopped before this request was finished."
         try:
             with contextlib.suppress(ConnectionError):
-                while data := await reader.read(1 << 18):
-                    self._heard_s = time.monotonic()
+                while data := await self._read(reader):
                     for message in unframer.feed(data):
                         match message:
                             case Update():
@@ -67,10 +69,23 @@ class Service:
                                 self._turn_ready(ServedModel(folder, tokenizer, message), message)
                             case Failed():
                                 raise NybbleError(message.cause, message.remedy)
+        except NybbleError as error:
+            reason = error.cause
+            raise
         finally:
             self._stopped = True
             writer.close()
-            self.client.cancel_all(ApiError(500, "The engine stopped before this request was finished."))
+            self.client.cancel_all(ApiError(500, reason))
+
+    async def _read(self, reader: asyncio.StreamReader) -> bytes:
+        try:
+            async with asyncio.timeout(self.config.step_timeout_s + _STUCK_GRACE_S if self._model else None):
+                data = await reader.read(1 << 18)
+        except TimeoutError:
+            cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
+            raise NybbleError(cause, "If a step can really take that long, raise --step-timeout.") from None
+        self._heard_s = time.monotonic()
+        return data
 
     def _load_tokenizer(self, folder: Path) -> Tokenizer:
         if self.config.tokenizer:

@@ -74,7 +74,7 @@ FromEngine = Located | Ready | Update | Failed
 _LENGTH = struct.Struct("<I")
 
 
-def frame(message: ToEngine | FromEngine) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
 

@@ -38,6 +38,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logprobs: int | None = None  # how many alternatives to report with each token's log-probability
     score_prompt: bool = False  # report them for the prompt's tokens too
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
     def __post_init__(self) -> None:
         check_between("min_tokens", self.min_tokens, 0, self.max_tokens)
         check_between("temperature", self.temperature, 0, 2)

@@ -17,28 +17,33 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_logits_per_step: int
     num_blocks: int
     block_size: int
+    max_plans_in_flight: int = 1  # one for each pipeline stage
 
 
-class Work(msgspec.Struct, kw_only=True):
-    """One sequence's share of a step: compute tokens[start:end].
+class Work(msgspec.Struct, kw_only=True, array_like=True):
+    """One sequence's share of a step: compute `token_ids` at the positions from `start` on.
 
-    Logits are wanted at the positions from `logits_from` to `end`. Each scores the token after it. The
-    last token has none after it, so its logits draw a new one. The lists belong to the scheduler, which
-    leaves them alone until it has the result.
+    Logits are wanted at the last `num_logits` of them. Each scores the token after it. If there is none
+    after the last, its logits draw a new one.
     """
 
     request_id: int
-    tokens: list[int]
-    num_prompt_tokens: int
+    token_ids: list[int]
     start: int
-    end: int
-    logits_from: int
+    num_logits: int
+    next_token_id: int | None
     blocks: list[int]
     params: SamplingParams
+    num_prompt_tokens: int
+    history: list[int]  # the whole sequence, but only when a penalty needs it
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
     @property
     def draws(self) -> bool:
-        return self.end == len(self.tokens)
+        return self.next_token_id is None
 
 
 Plan = list[Work]
@@ -59,6 +64,18 @@ class Result(msgspec.Struct, kw_only=True):
     failed: bool = False  # its logits were not finite
 
 
+class Numerics(msgspec.Struct, frozen=True, kw_only=True):
+    """How a worker computes."""
+
+    backend: str
+    hardware: str
+    on_gpu: bool
+    activations: str  # "int8" if packed layers round their inputs, otherwise the type of the activations
+    activation_bytes: int
+    kv_dtype: str
+    kv_bytes: int
+
+
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
     rank: int
     device: str
@@ -74,6 +91,10 @@ class Workers(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def submit(self, plan: Plan) -> Future[list[Result]]: ...
+    def submit(self, plan: Plan) -> Future[list[Result]]:
+        """Plans run in the order in which they were submitted, and are read before this returns."""
 
-    def memory(self) -> list[Memory]: ...
+    def memory(self) -> list[Memory]:
+        """Like a plan's future, raises NybbleError once a worker has failed."""
+
+    def close(self) -> None: ...

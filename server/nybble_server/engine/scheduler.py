@@ -5,6 +5,7 @@ as the step's budget allows. Only the youngest can be cut short, so a long promp
 while every stream before it still gets its token.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class _Sequence:
     arrived_s: float
     started_s: float | None = None
     num_computed: int = 0
+    num_in_flight: int = 0  # plans
     blocks: list[int] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
 
@@ -27,10 +29,25 @@ class _Sequence:
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    @property
-    def logits_from(self) -> int:
-        scoring = self.request.params.score_prompt and self.num_generated == 0
-        return max(self.num_computed, len(self.prompt_scores) if scoring else len(self.tokens) - 1)
+    def take(self, max_tokens: int, max_logits: int) -> Work:
+        """The next uncomputed tokens, which from now on count as computed."""
+        params, start = self.request.params, self.num_computed
+        scoring = params.score_prompt and self.num_generated == 0
+        logits_from = max(start, len(self.prompt_scores) if scoring else len(self.tokens) - 1)
+        end = self.num_computed = min(len(self.tokens), start + max_tokens, logits_from + max_logits)
+        self.num_in_flight += 1
+        draws = end == len(self.tokens)
+        return Work(
+            request_id=self.request.id,
+            token_ids=self.tokens[start:end],
+            start=start,
+            num_logits=max(0, end - logits_from),
+            next_token_id=None if draws else self.tokens[end],
+            blocks=self.blocks,
+            params=params,
+            num_prompt_tokens=len(self.request.prompt),
+            history=self.tokens if draws and params.has_penalties else [],
+        )
 
 
 class Scheduler:
@@ -57,42 +74,51 @@ class Scheduler:
         self._waiting.append(sequence)
 
     def remove(self, request_id: int) -> None:
-        """Does nothing if the request has already ended."""
+        """Does nothing if the request has already ended.
+
+        Its blocks are free at once, even if a plan in flight writes them: their next owner's plan runs later.
+        """
         if sequence := self._sequences.pop(request_id, None):
             (self._running if sequence.blocks else self._waiting).remove(sequence)
             self._pool.release(sequence.blocks)
 
     def plan(self, now_s: float) -> Plan:
+        """May be called again before earlier plans have come back through `update`, in their order."""
+        limits = self._limits
         plan: Plan = []
-        tokens_left, logits_left = self._limits.max_tokens_per_step, self._limits.max_logits_per_step
-        while tokens_left and logits_left and (len(plan) < len(self._running) or self._admit(now_s)):
-            sequence = self._running[len(plan)]
+        tokens_left, logits_left = limits.max_tokens_per_step, limits.max_logits_per_step
+        # Sequences are spread over as many plans as can be in flight, so that every pipeline stage has work.
+        max_seqs = math.ceil(min(len(self._sequences), limits.max_num_seqs) / limits.max_plans_in_flight)
+        index = 0
+        while (
+            tokens_left and logits_left and len(plan) < max_seqs and (index < len(self._running) or self._admit(now_s))
+        ):
+            sequence = self._running[index]
             if not self._pool.grow(sequence.blocks, len(sequence.tokens)):
+                if self._running[-1].num_in_flight:
+                    break
                 self._preempt_youngest()
                 continue
-            start, logits_from = sequence.num_computed, sequence.logits_from
-            end = min(len(sequence.tokens), start + tokens_left, logits_from + logits_left)
-            work = Work(
-                request_id=sequence.request.id,
-                tokens=sequence.tokens,
-                num_prompt_tokens=len(sequence.request.prompt),
-                start=start,
-                end=end,
-                logits_from=min(logits_from, end),
-                blocks=sequence.blocks,
-                params=sequence.request.params,
-            )
-            plan.append(work)
-            tokens_left -= end - start
-            logits_left -= end - work.logits_from
+            index += 1
+            if sequence.num_computed < len(sequence.tokens):  # otherwise its next token is being drawn
+                plan.append(work := sequence.take(tokens_left, logits_left))
+                tokens_left -= len(work.token_ids)
+                logits_left -= work.num_logits
         return plan
+
+    def take_back(self, plan: Plan) -> None:
+        """Undo the latest `plan`, which did not run."""
+        for work in plan:
+            if sequence := self._sequences.get(work.request_id):
+                sequence.num_computed = work.start
+                sequence.num_in_flight -= 1
 
     def update(self, plan: Plan, results: list[Result]) -> list[Output]:
         outputs = []
         for work, result in zip(plan, results, strict=True):
             if (sequence := self._sequences.get(work.request_id)) is None:
                 continue  # aborted while the step ran
-            sequence.num_computed = work.end
+            sequence.num_in_flight -= 1
             if result.failed:
                 output = Output(id=work.request_id, finish_reason="error")
             elif work.draws:

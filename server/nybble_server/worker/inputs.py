@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
 from nybble_kernels.packing import ceil_div
@@ -13,7 +14,7 @@ from nybble_server.engine.plan import Limits, Plan
 class Inputs:
     """All fields share one buffer, block tables last, so that a step needs a single short upload."""
 
-    def __init__(self, limits: Limits, device: torch.device) -> None:
+    def __init__(self, limits: Limits, device: torch.device, hidden: Tensor | None) -> None:
         self._table_width = ceil_div(limits.max_model_len, KV_BLOCK)
         sizes = [limits.max_tokens_per_step] * 3 + [limits.max_num_seqs + 1, limits.max_logits_per_step]
         self._tables_start = sum(sizes)
@@ -30,21 +31,22 @@ class Inputs:
             slots=slots,
             seq_starts=seq_starts,
             logit_rows=logit_rows,
+            hidden=hidden,
             block_tables=block_tables.view(-1, self._table_width),
         )
 
     def write(self, plan: Plan) -> BatchSize:
-        starts = [0, *accumulate(work.end - work.start for work in plan)]
+        starts = [0, *accumulate(len(work.token_ids) for work in plan)]
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
         logit_rows: list[int] = []
         for work, table, end_row in zip(plan, self._tables, starts[1:], strict=False):
             span = range(work.start, work.end)
-            token_ids += work.tokens[work.start : work.end]
+            token_ids += work.token_ids
             positions += span
             slots += [work.blocks[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for p in span]
-            logit_rows += range(end_row - (work.end - work.logits_from), end_row)
+            logit_rows += range(end_row - work.num_logits, end_row)
             table[: len(work.blocks)] = work.blocks
         for field, values in zip(self._fields, (token_ids, positions, slots, starts, logit_rows), strict=True):
             field[: len(values)] = np.array(values, dtype=np.int32)

@@ -22,7 +22,7 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
     logprobs: dict[int, Tensor] = {}
     for work in plan:
         first = len(draws)
-        draws += [_GREEDY] * (work.end - work.logits_from)  # for a scored row, only a check that it is finite
+        draws += [_GREEDY] * work.num_logits  # for a scored row, only a check that it is finite
         if work.params.logprobs is not None:
             logprobs[work.request_id] = logits[first : len(draws)].log_softmax(-1)
         if work.draws:
@@ -32,10 +32,12 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
     tokens = iter(ops.sample(logits, draws) if draws else ())
     results = []
     for work in plan:
-        picked = [next(tokens) for _ in range(work.logits_from, work.end)]
+        picked = [next(tokens) for _ in range(work.num_logits)]
         result = Result(token_id=picked[-1] if work.draws else None, failed=-1 in picked)
         if picked and work.params.logprobs is not None and not result.failed:
-            targets = work.tokens[work.logits_from + 1 : work.end + 1] + (picked[-1:] if work.draws else [])
+            targets = [*work.token_ids, picked[-1] if work.next_token_id is None else work.next_token_id][
+                -len(picked) :
+            ]
             result.scores = _scores(logprobs[work.request_id], targets, work.params.logprobs)
         results.append(result)
     return results
@@ -54,14 +56,14 @@ def _draw(work: Work) -> Draw:
 def _adjust(logits: Tensor, row: int, work: Work) -> None:
     params = work.params
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(work.tokens)), device=logits.device)
+        seen = torch.tensor(list(set(work.history)), device=logits.device)
         values = logits[row, seen]
         penalty = params.repetition_penalty
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
 
     shifts = dict(params.logit_bias)
     if params.presence_penalty or params.frequency_penalty:
-        for token, count in Counter(work.tokens[work.num_prompt_tokens :]).items():
+        for token, count in Counter(work.history[work.num_prompt_tokens :]).items():
             shifts[token] = shifts.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
     if work.end - work.num_prompt_tokens < params.min_tokens:
         shifts |= dict.fromkeys(params.stop_token_ids, -math.inf)

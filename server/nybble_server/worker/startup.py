@@ -1,53 +1,177 @@
-"""Loads a model and checks it, giving an engine that is ready to serve."""
+"""Loads a model onto its devices and checks it, giving an engine that is ready to serve."""
 
+import contextlib
 import logging
+import tempfile
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
-import torch
+import msgspec
 
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.devices import make_backend
-from nybble_model.errors import NybbleError, first_line, format_bytes
-from nybble_model.host import release_freed_memory
+from nybble_model.devices import count_gpus, make_backend
+from nybble_model.errors import NybbleError, format_bytes
+from nybble_model.sharding import check_split
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Ready
+from nybble_server.engine.plan import Numerics, Workers
 from nybble_server.engine.probe import COARSE_TOLERANCE, FINE_TOLERANCE, replay_probe
-from nybble_server.worker.worker import Worker
+from nybble_server.worker.link import Address, Hello
+from nybble_server.worker.meter import MemoryMeter
+from nybble_server.worker.placement import choose_gpus, place
+from nybble_server.worker.rank import RankSetup, run_rank
+from nybble_server.worker.ranks import Ranks
+from nybble_server.worker.survey import FAST_LINK_BYTES_PER_S, survey_gpus
+from nybble_server.worker.worker import LocalWorker, Worker, describe
 
 log = logging.getLogger(__name__)
 
+# Enough to choose GPUs by: both 16-bit types take the same room.
+_ANY_GPU = Numerics(backend="", hardware="", on_gpu=True, activations="", activation_bytes=2, kv_dtype="", kv_bytes=2)
+
 
 def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
+    """The caller closes `engine.workers`."""
     checkpoint = Checkpoint(folder)
-    ops = make_backend(config.compute, checkpoint)
-    try:
-        worker = Worker(ops, checkpoint, config)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        cause = f"The model does not fit: {ops.device} ran out of memory while loading ({first_line(error)})."
-        raise NybbleError(cause, "Use fewer bits, or lower --gpu-memory-utilization or --max-model-len.") from None
-    engine, limits = Engine(worker), worker.limits
-    rounds_inputs = ops.int8_activations and checkpoint.format != "dense"
+    gpus, tensor_size = _choose_devices(checkpoint, config)
+    with contextlib.ExitStack() as on_failure:
+        workers: Workers
+        if config.torchrun or len(gpus) > 1:
+            world_size = config.torchrun.world_size if config.torchrun else len(gpus)
+            check_split(checkpoint.spec, tensor_size, world_size // tensor_size)
+            workers = Ranks(world_size, config.torchrun.master_addr if config.torchrun else "localhost")
+            on_failure.callback(workers.close)
+            numerics = _start_ranks(workers, checkpoint, config, gpus, tensor_size)
+        else:
+            workers, numerics = _start_local(checkpoint, config, gpus[0])
+        engine = Engine(workers)
+        if checkpoint.manifest and config.verify:
+            is_coarse = numerics.activations == "int8" or numerics.kv_dtype == "bfloat16"
+            tolerance = COARSE_TOLERANCE if is_coarse else FINE_TOLERANCE
+            difference = replay_probe(engine, checkpoint.manifest.probe, tolerance)
+            log.info("Checksums match, and the probe is within %.3f (limit %s).", difference, tolerance)
+        on_failure.pop_all()
 
-    if checkpoint.manifest and config.verify:
-        checkpoint.verify_checksums()
-        tolerance = COARSE_TOLERANCE if rounds_inputs or ops.kv_dtype == torch.bfloat16 else FINE_TOLERANCE
-        difference = replay_probe(engine, checkpoint.manifest.probe, tolerance)
-        log.info("Checksums match, and the probe is within %.3f (limit %s).", difference, tolerance)
-    release_freed_memory()
-
+    limits = workers.limits
     own_length = limits.max_model_len == checkpoint.spec.max_position_embeddings
     log.info(
         "Weights take %s. The context is %d tokens (%s), and the KV cache has room for %d.",
-        format_bytes(worker.memory()[0].weights_bytes),
+        " + ".join(format_bytes(memory.weights_bytes) for memory in workers.memory()),
         limits.max_model_len,
         "as asked" if config.max_model_len else "the model's own" if own_length else "the longest that fits",
         limits.num_blocks * limits.block_size,
     )
-    labels = {
-        "backend": ops.name,
-        "hardware": ops.detail,
-        "format": checkpoint.format,
-        "activations": "int8" if rounds_inputs else str(ops.dtype).removeprefix("torch."),
-    }
-    return engine, Ready(limits=limits, vocab_size=checkpoint.spec.vocab_size, labels=labels)
+    labels = {name: getattr(numerics, name) for name in ("backend", "hardware", "activations")}
+    return engine, Ready(
+        limits=limits, vocab_size=checkpoint.spec.vocab_size, labels=labels | {"format": checkpoint.format}
+    )
+
+
+def join_torchrun(folder: Path, config: EngineConfig) -> None:
+    """What every process of a torchrun job but the first does. It does not return."""
+    run_rank(_torchrun_setup(folder, config, None))
+
+
+def _choose_devices(checkpoint: Checkpoint, config: EngineConfig) -> tuple[Sequence[int | None], int]:
+    """The GPU of each rank that we start (None for the CPU), and the tensor size. torchrun starts its own."""
+    tensor_size, num_stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    if job := config.torchrun:
+        tensor_size = tensor_size or (max(1, job.world_size // num_stages) if num_stages else job.local_world_size)
+        if tensor_size * (num_stages or job.world_size // tensor_size) != job.world_size:
+            cause = f"torchrun started {job.world_size} ranks, which the parallel sizes do not multiply to."
+            raise NybbleError(cause, "Make --tensor-parallel-size times --pipeline-parallel-size equal that.")
+        return [], tensor_size
+
+    num_gpus, num_ranks = count_gpus(config.compute), (tensor_size or 1) * (num_stages or 1)
+    if not num_gpus:
+        return [None] * num_ranks, tensor_size or 1
+    if tensor_size or num_stages or num_gpus == 1:
+        _check_gpus(num_ranks, num_gpus)
+        return range(num_ranks), tensor_size or 1
+    survey = survey_gpus(config.gpu_memory_utilization)
+    fast_link = survey.link_bytes_per_s >= FAST_LINK_BYTES_PER_S
+    gpus, tensor_size = choose_gpus(checkpoint, config, _ANY_GPU, survey.usable_bytes, fast_link=fast_link)
+    log.info(
+        "Chose GPUs %s of %d, the fewest that fit, as tensor size %d by pipeline size %d. Their link is %s (%.0f GB/s).",
+        gpus,
+        num_gpus,
+        tensor_size,
+        len(gpus) // tensor_size,
+        "fast" if fast_link else "slow",
+        survey.link_bytes_per_s / 1e9,
+    )
+    return gpus, tensor_size
+
+
+def _check_gpus(num_ranks: int, num_gpus: int) -> None:
+    if num_ranks > num_gpus:
+        raise NybbleError(
+            f"{num_ranks} ranks on this machine need a GPU each, but it has {num_gpus}.",
+            f"Run at most {num_gpus} here, and use torchrun to add machines.",
+        )
+
+
+def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) -> tuple[Workers, Numerics]:
+    ops = make_backend(config.compute, checkpoint, gpu)
+    numerics = describe(ops, checkpoint)
+    placement = place(
+        checkpoint, config, numerics, 1, [MemoryMeter(ops.device).usable_bytes(config.gpu_memory_utilization)]
+    )
+    if config.verify:
+        checkpoint.verify_checksums()
+    return LocalWorker(Worker(ops, checkpoint, placement)), numerics
+
+
+def _start_ranks(
+    ranks: Ranks, checkpoint: Checkpoint, config: EngineConfig, gpus: Sequence[int | None], tensor_size: int
+) -> Numerics:
+    with tempfile.TemporaryDirectory(prefix="nybble-") as meeting_place:
+        if config.torchrun:
+            ranks.spawn(_torchrun_setup(checkpoint.folder, config, ranks.address))
+        for rank, gpu in enumerate(gpus):
+            seat = {"rank": rank, "world_size": len(gpus), "local_rank": rank, "local_world_size": len(gpus)}
+            ranks.spawn(_setup(checkpoint.folder, config, seat, gpu, f"file://{meeting_place}/store", ranks.address))
+        hellos = ranks.greet()
+        _check_alike(hellos)
+        placement = place(checkpoint, config, hellos[0].numerics, tensor_size, [hello.usable_bytes for hello in hellos])
+        counts = [last - first for first, last in pairwise(placement.boundaries)]
+        log.info("Tensor size %d, pipeline size %d. Layers by stage: %s.", tensor_size, len(counts), counts)
+        ranks.load(placement)
+    return hellos[0].numerics
+
+
+def _check_alike(hellos: list[Hello]) -> None:
+    first = hellos[0]
+    for hello in hellos:
+        numerics = msgspec.structs.replace(hello.numerics, hardware=first.numerics.hardware)
+        if hello.fingerprint != first.fingerprint or numerics != first.numerics:
+            what = "back end or precision" if hello.fingerprint == first.fingerprint else "model"
+            raise NybbleError(
+                f"Rank {hello.rank} has another {what} than rank 0.", "Run the same command on every node."
+            )
+
+
+def _torchrun_setup(folder: Path, config: EngineConfig, engine: Address | None) -> RankSetup:
+    job = config.torchrun
+    assert job is not None
+    if num_gpus := count_gpus(config.compute):
+        _check_gpus(job.local_world_size, num_gpus)
+    seat = {name: getattr(job, name) for name in ("rank", "world_size", "local_rank", "local_world_size")}
+    return _setup(folder, config, seat, job.local_rank if num_gpus else None, "env://", engine)
+
+
+def _setup(
+    folder: Path, config: EngineConfig, seat: dict[str, int], gpu: int | None, rendezvous: str, engine: Address | None
+) -> RankSetup:
+    return RankSetup(
+        folder=str(folder),
+        compute=config.compute,
+        memory_share=config.gpu_memory_utilization,
+        verify=config.verify,
+        **seat,
+        gpu=gpu,
+        rendezvous=rendezvous,
+        engine=engine,
+    )

@@ -1,0 +1,127 @@
+"""Splitting and fitting, from metadata alone."""
+
+import logging
+import random
+from itertools import combinations_with_replacement, pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from nybble import NybbleError
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.families import read_layout
+from nybble_model.sharding import WeightSizes, balance_stages, make_shard
+from nybble_server.config import EngineConfig, Torchrun
+from nybble_server.worker import startup
+from nybble_server.worker.placement import choose_gpus, place
+from nybble_server.worker.survey import Survey
+from tests.models import edit_json
+
+GB = 10**9
+GPU = startup._ANY_GPU
+
+
+def on_paper(folder, bits=4.25, **sizes):
+    """A checkpoint of any size, with no weights behind it."""
+    edit_json(folder / "config.json", head_dim=..., **sizes)
+    layout = read_layout(folder)
+    matrices = {
+        name: SimpleNamespace(shape=(n, k), nbytes=int(n * k * bits / 8), column_step=128, transform=None)
+        for part in layout.parts()
+        for name, (n, k) in layout.matrices(part).items()
+    }
+    return SimpleNamespace(layout=layout, spec=layout.spec, matrices=matrices, format="nybble")
+
+
+@pytest.fixture
+def llama_70b(tiny_copy):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    return on_paper(tiny_copy, num_hidden_layers=80, vocab_size=128256, max_position_embeddings=131072, **shape)
+
+
+@pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (8, 8), (14, 2), (5, 1)])
+def test_tensor_ranks_cover_everything_once_and_keep_heads_with_their_kv_head(tiny_copy, num_heads, num_kv_heads):
+    sizes = {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads, "intermediate_size": 1500}
+    checkpoint = on_paper(tiny_copy, hidden_size=16 * num_heads, **sizes)
+    for size in range(1, num_heads + 1):
+        shards = [make_shard(checkpoint, size, [0, 2], rank) for rank in range(size)]
+        for field, count in [("heads", num_heads), ("mlp", 1500), ("vocab", 400)]:
+            assert [item for shard in shards for item in getattr(shard, field)] == list(range(count))
+            assert all(getattr(shard, field) for shard in shards)
+        for shard in shards:
+            local = [shard.kv_heads[i * len(shard.kv_heads) // len(shard.heads)] for i in range(len(shard.heads))]
+            assert local == [head * num_kv_heads // num_heads for head in shard.heads]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stages_are_as_even_as_an_exhaustive_search_finds(seed):
+    rng = random.Random(seed)
+    totals = [0, *sorted(rng.sample(range(1, 200), 7))]
+    sizes = WeightSizes(layers=totals, embedding=rng.randrange(80), head=rng.randrange(80), shared=0)
+    free = [rng.randrange(50, 300) for _ in range(rng.randint(1, 4))]
+
+    def fullest(boundaries):
+        stages = enumerate(pairwise(boundaries))
+        return max(sizes.of(*ends, has_embedding=s == 0, has_head=s == len(free) - 1) / free[s] for s, ends in stages)
+
+    cuts = (c for c in combinations_with_replacement(range(8), len(free) - 1) if len(set(c)) == len(c))
+    assert fullest(balance_stages([sizes], free)) == min(fullest([0, *cut, 7]) for cut in cuts)
+
+
+def test_a_card_with_less_free_memory_gets_fewer_layers(llama_70b):
+    assert place(llama_70b, EngineConfig(), GPU, 1, [22 * GB] * 2).boundaries == [0, 40, 80]
+    assert place(llama_70b, EngineConfig(), GPU, 1, [16 * GB, 48 * GB]).boundaries == [0, 19, 80]
+
+
+@pytest.mark.parametrize(
+    ("free", "fast_link", "settings", "expected"),
+    [
+        ([10, 72, 70], True, {}, ([1], 1)),
+        ([22] * 8, True, {}, ([0, 1], 2)),
+        ([22] * 8, False, {}, ([0, 1], 1)),
+        ([22] * 8, False, {"max_model_len": 131072}, ([0, 1, 2, 3], 1)),
+        ([14, 1, 15, 16], False, {}, ([3, 2, 0], 1)),
+    ],
+)
+def test_the_fewest_cards_that_fit_are_chosen(llama_70b, free, fast_link, settings, expected):
+    assert (
+        choose_gpus(llama_70b, EngineConfig(**settings), GPU, [n * GB for n in free], fast_link=fast_link) == expected
+    )
+
+
+def test_with_no_flags_the_gpus_are_surveyed_and_the_choice_is_logged(llama_70b, monkeypatch, caplog):
+    monkeypatch.setattr(startup, "count_gpus", lambda _: 4)
+    monkeypatch.setattr(startup, "survey_gpus", lambda _: Survey([22 * GB] * 4, 12e9))
+    with caplog.at_level(logging.INFO):
+        assert startup._choose_devices(llama_70b, EngineConfig()) == ([0, 1], 1)
+    assert "tensor size 1 by pipeline size 2. Their link is slow (12 GB/s)" in caplog.text
+    with pytest.raises(NybbleError, match="8 ranks.*it has 4"):
+        startup._choose_devices(llama_70b, EngineConfig(tensor_parallel_size=8))
+
+
+def test_a_torchrun_job_defaults_to_a_stage_for_each_node(llama_70b):
+    def choose(**sizes):
+        job = Torchrun(rank=0, world_size=8, local_rank=0, local_world_size=4, master_addr="localhost")
+        return startup._choose_devices(llama_70b, EngineConfig(torchrun=job, **sizes))[1]
+
+    assert (choose(), choose(pipeline_parallel_size=8), choose(tensor_parallel_size=2)) == (4, 1, 2)
+    with pytest.raises(NybbleError, match="torchrun started 8 ranks"):
+        choose(tensor_parallel_size=3)
+
+
+def test_a_refusal_gives_settings_that_fit(llama_70b):
+    with pytest.raises(NybbleError, match="does not fit.*2 such GPUs with .*--pipeline-parallel-size 2"):
+        place(llama_70b, EngineConfig(), GPU, 1, [22 * GB])
+    longest = place(llama_70b, EngineConfig(), GPU, 2, [22 * GB] * 2).limits.max_model_len
+    assert 8192 < longest < 131072
+    with pytest.raises(NybbleError, match=f"--max-model-len {longest} or less.*4 such GPUs"):
+        place(llama_70b, EngineConfig(max_model_len=131072), GPU, 2, [22 * GB] * 2)
+
+
+@pytest.mark.parametrize(
+    ("tensor_size", "num_ranks", "message"),
+    [(5, 5, "4 attention heads. Use 4 or less"), (1, 3, "2 layers. Use 2 or less")],
+)
+def test_an_impossible_split_is_refused(tiny, tensor_size, num_ranks, message):
+    with pytest.raises(NybbleError, match=message):
+        place(Checkpoint(tiny), EngineConfig(), GPU, tensor_size, [GB] * num_ranks)

@@ -1,0 +1,195 @@
+"""One model on several CPU ranks over gloo: the same code that runs on GPUs."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from threading import Barrier
+
+import msgspec
+import openai
+import psutil
+import pytest
+import torch
+
+import nybble
+from nybble import LLM
+from nybble_kernels.cpu.backend import CpuBackend
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.decoder import Decoder
+from nybble_model.formats.nybble import store_packed
+from nybble_model.manifest import write_manifest
+from nybble_model.sharding import make_shard, weight_sizes
+from nybble_model.writer import ShardWriter
+from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error
+from tests.models import SHAPES, SMOL, held_out_prose, random_ids, save_model, transformers_logprobs
+from tests.processes import Server, has_ended, open_stream, run_cli, serving, wait_for
+
+EXACT = {"device": "cpu", "activations": "float", "dtype": "float32"}
+
+
+def with_every_weight_type(source, output, manifest):
+    """The model with random packed matrices, whose kinds and transforms change from one to the next."""
+    original, tensors, layers = Checkpoint(source), {}, {}
+    kinds = cycle([(random_affine, 3, {}), (random_codebook, 8, {"pairs": True}), (random_codebook, 4, {})])
+    transforms = cycle(
+        [None, {"permute": False, "hadamard": 64}, {"scale": False}, {"hadamard": 16}, {"permute": False}]
+    )
+    for seed, (name, matrix) in enumerate(original.matrices.items()):
+        (n, k), (build, bits, options), settings = matrix.shape, next(kinds), next(transforms)
+        is_table = name in (original.layout.names.embedding, original.layout.names.position_embedding)
+        transform = random_transform(k, **settings, seed=seed) if settings and not is_table else None
+        weight = build(n, transform.width(k) if transform else k, bits, 64, seed=seed, **options)
+        weight.scales.mul_(0.4)
+        layers[name], stored = store_packed(name, weight, transform)
+        tensors |= stored
+    output.mkdir()
+    writer = ShardWriter(output, 1)
+    writer.write(tensors | {name: vector.read() for name, vector in original.vectors.items()})
+    writer.finish(original.config | {"quantization_config": {"quant_method": "nybble"}}, source)
+    write_manifest(output, msgspec.structs.replace(manifest, layers=layers, checksums=writer.checksums))
+    return output
+
+
+def logits_on_threads(checkpoint, tensor_size, boundaries, ids):
+    """Threads stand in for processes, so that many splits can be tried quickly."""
+    barrier, parts, hidden = Barrier(tensor_size, timeout=60), {}, None
+
+    def run(rank):
+        def all_reduce(x):
+            parts[rank % tensor_size] = x.clone()
+            barrier.wait()
+            x.copy_(sum(parts[part] for part in range(tensor_size)))
+            barrier.wait()
+
+        ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=False)
+        decoder = Decoder(ops, checkpoint, make_shard(checkpoint, tensor_size, boundaries, rank), all_reduce)
+        batch = dataclasses.replace(make_batch([range(len(ids))], [[0, 1]], ids), hidden=hidden)
+        return decoder(batch, decoder.new_kv_caches(2))
+
+    for stage in range(len(boundaries) - 1):
+        with ThreadPoolExecutor(tensor_size) as pool:
+            outputs = list(pool.map(run, range(stage * tensor_size, (stage + 1) * tensor_size)))
+        hidden = outputs[0]
+    return torch.cat(outputs, dim=1)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_every_split_of_every_weight_type_matches_transformers(family, packed, tmp_path):
+    depth = {"n_layer": 5} if family == "gpt2" else {"num_hidden_layers": 5}
+    source, ids = save_model(tmp_path / "dense", family, **depth), random_ids(30)
+    mixed = with_every_weight_type(source, tmp_path / "mixed", Checkpoint(packed).manifest)
+    for folder, dense in [(source, source), (mixed, nybble.export(mixed, tmp_path / "exported"))]:
+        expected = transformers_logprobs(dense, ids)
+        for tensor_size, boundaries in [(1, [0, 5]), (2, [0, 5]), (3, [0, 2, 5]), (4, [0, 0, 1, 5, 5])]:
+            logits = logits_on_threads(Checkpoint(folder), tensor_size, boundaries, ids)
+            assert relative_error(logits.log_softmax(-1), expected) < 1e-3, (folder.name, tensor_size)
+
+
+def test_the_planned_bytes_are_what_a_rank_loads_and_near_its_share(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_attention_heads": 8, "num_key_value_heads": 4}
+    source = save_model(tmp_path / "dense", vocab_size=512, **sizes)
+    checkpoint = Checkpoint(nybble.quantize(source, tmp_path / "packed", method="rtn", group_size=128, progress=False))
+    for rank in range(4):
+        shard = make_shard(checkpoint, 4, [0, 2], rank)
+        loaded = Decoder(CpuBackend(num_threads=1), checkpoint, shard).nbytes
+        planned = weight_sizes(checkpoint, shard, 4).of(0, 2, has_embedding=True, has_head=True)
+        assert loaded == pytest.approx(planned, rel=0.02) and loaded < 1.25 * checkpoint.nbytes / 4
+
+
+def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_batch(tiny, packed, tmp_path):
+    mixed = with_every_weight_type(tiny, tmp_path / "mixed", Checkpoint(packed).manifest)
+    prompts = [random_ids(length, seed=length) for length in (1, 90, 7, 33, 18)]
+    options = {"max_tokens": 8, "seed": 1, "logprobs": 1, "echo": True, "repetition_penalty": 1.2}
+    expected = LLM(mixed, verify=False, **EXACT).generate(prompts, **options)
+    sizes = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_num_seqs": 4, "max_num_batched_tokens": 25}
+    with contextlib.closing(LLM(mixed, verify=False, **sizes, **EXACT)) as llm:
+        together = llm.generate(prompts, **options)
+        assert together == [llm.generate(prompt, **options) for prompt in prompts]
+    for ours, theirs in zip(together, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids and ours.logprobs[1:] == pytest.approx(theirs.logprobs[1:], abs=1e-3)
+    assert not [child for child in psutil.Process().children() if "nybble_server.worker.rank" in child.cmdline()]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("tensor_size", "num_stages"), [(2, 1), (3, 1), (1, 4), (3, 2)])
+def test_smollm2_agrees_with_one_rank(tensor_size, num_stages):
+    def scores(**sizes):
+        with contextlib.closing(LLM(SMOL, bits=4, device="cpu", activations="float", **sizes)) as llm:
+            prompt = llm.tokenizer.encode(held_out_prose())[:150]
+            return torch.tensor(llm.generate(prompt, max_tokens=0, echo=True, logprobs=0).logprobs[1:])
+
+    assert (scores(tensor_parallel_size=tensor_size, pipeline_parallel_size=num_stages) - scores()).abs().mean() < 0.01
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+def test_the_triton_back_end_runs_on_ranks_in_the_interpreter(packed, monkeypatch):
+    expected = LLM(packed, **EXACT).generate([5, 9, 200], max_tokens=3, temperature=0, logprobs=0)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # for the ranks' processes
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with contextlib.closing(LLM(packed, backend="triton", device="cpu", verify=False, **sizes)) as llm:
+        actual = llm.generate([5, 9, 200], max_tokens=3, temperature=0, logprobs=0)
+    assert actual.token_ids == expected.token_ids and actual.logprobs == pytest.approx(expected.logprobs, abs=0.03)
+
+
+def ranks_of(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return sorted((p for p in family if "nybble_server.worker.rank" in p.cmdline()), key=lambda p: p.pid), family
+
+
+@pytest.mark.parametrize(
+    ("flag", "fault", "message"),
+    [("-tp", signal.SIGKILL, "Rank 1 died"), ("-pp", signal.SIGSTOP, "Rank 1 hangs")],
+)
+def test_a_dead_or_hung_rank_fails_open_requests_and_ends_every_process(long, flag, fault, message):
+    with serving(long, flag, 2, "--device", "cpu") as server:
+        assert all(server.metric("nybble_memory_bytes", rank=rank, use="weights") > 0 for rank in "01")
+        (ranks, family), stream = ranks_of(server), open_stream(server, 50_000)
+        ranks[1].send_signal(fault)
+        with pytest.raises(openai.APIError, match=message):
+            list(stream)
+        assert server.process.wait(60) == 1
+        wait_for(lambda: all(map(has_ended, family)))
+        assert f"Error: {message}" in server.log and "Traceback" not in server.log
+
+
+def test_a_fault_found_by_one_rank_while_loading_is_one_message(packed, tmp_path):
+    shard = shutil.copytree(packed, tmp_path / "damaged") / "model-00003-of-00004.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    result = run_cli("serve", shard.parent, "-tp", 2, "--device", "cpu", "--port", 0)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "checksum" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("ending", ["sigterm", "rank dies"])
+def test_two_torchrun_nodes_serve_one_model_and_end_together(packed, tmp_path, ending):
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    nodes = []
+    try:
+        for node in range(2):
+            launch = ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+            serve = ["-m", "nybble", "serve", packed, "--port", "0", "--device", "cpu"]
+            with (tmp_path / f"{node}.log").open("w") as log:
+                command = [sys.executable, "-m", "torch.distributed.run", *launch, "--local-addr=127.0.0.1", *serve]
+                nodes.append(
+                    subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+                )
+        server = Server(nodes[0], tmp_path / "0.log")
+        options = {"prompt": "Hello", "max_tokens": 12, "temperature": 0}
+        answer = server.client.completions.create(model=server.name, **options).choices[0].text
+        assert answer == LLM(packed, device="cpu").generate(**options).text and "pipeline size 2" in server.log
+
+        front, remote = (psutil.Process(node.pid).children()[0] for node in nodes)
+        front.terminate() if ending == "sigterm" else remote.kill()
+        assert [node.wait(90) == 0 for node in nodes] == [ending == "sigterm"] * 2
+    finally:
+        for node in nodes:
+            node.terminate()
