@@ -16,6 +16,15 @@
 # seq_starts[s] * GROUP // BLOCK_Q + s on, which is enough for it with at most one to spare, and a program
 # finds its sequence by bisection (as in arXiv 2511.11581).
 #
+# A step that only decodes has too few queries to fill a device. There the context is cut every `part_size`
+# positions, several programs share a sequence's parts, and a third kernel merges them in order. The cuts depend
+# on the block tables' width alone, so a token's sums are the same in any such batch.
+#
+#   parts   [num_tokens, heads, max_parts, D] fp32   each part's attention
+#   masses  [num_tokens, heads, max_parts]    fp32   log2 of its softmax denominator
+#
+# A padding token has slot -1 and a negative position. It stores nothing, sees nothing and gives zeros.
+#
 # Positions that none of a program's queries can see are masked at the loads, block table included:
 # a weight of zero would not cancel the NaN of an unwritten slot.
 
@@ -30,9 +39,13 @@ from torch import Tensor
 
 from nybble_kernels.backend import KVCache
 from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.packing import ceil_div
 from nybble_kernels.triton.numerics import dot, narrow
 
 _NO_WINDOW = 2**30  # longer than any sequence, and still int32
+_PART_STEP = 256  # positions; a part is a multiple of this, and so of every tile
+_MAX_PARTS = 64  # of a sequence, which bounds the scratch memory
+_TARGET_PROGRAMS = 1024
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
@@ -43,6 +56,8 @@ def _store(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     d = tl.arange(0, BLOCK_D)
     slot = tl.load(slots_ptr + token).to(tl.int64)
+    if slot < 0:
+        return
     cached = ((slot // PAGE * tl.num_programs(1) + head) * PAGE + slot % PAGE) * D + d
     tl.store(keys_ptr + cached, tl.load(k_ptr + token * stride_k + head * D + d, d < D), d < D)
     tl.store(values_ptr + cached, tl.load(v_ptr + token * stride_v + head * D + d, d < D), d < D)
@@ -59,46 +74,22 @@ def _find_sequence(starts_ptr, num_seqs, program, GROUP: tl.constexpr, BLOCK_Q: 
     return low
 
 
-@triton.jit(
-    do_not_specialize=["num_seqs", "stride_table", "window"],
-    do_not_specialize_on_alignment=["positions_ptr", "starts_ptr", "tables_ptr"],
-)
-def _attend(
-    q_ptr, keys_ptr, values_ptr, out_ptr, positions_ptr, starts_ptr, tables_ptr,
-    num_seqs, stride_q, stride_table, scale_log2, window,
-    GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
+@triton.jit
+def _softmax_over(
+    q, position, low, high, keys_ptr, values_ptr, tables_ptr, scale_log2, window,
+    D: tl.constexpr, PAGE: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
-    DTYPE: tl.constexpr = q_ptr.dtype.element_ty
-    program, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    seq = _find_sequence(starts_ptr, num_seqs, program, GROUP, BLOCK_Q)
-    start = tl.load(starts_ptr + seq)
-    num_queries = (tl.load(starts_ptr + seq + 1) - start) * GROUP
-    first_query = (program - (start * GROUP // BLOCK_Q + seq)) * BLOCK_Q
-    if first_query >= num_queries:
-        return
-
-    # Rows past the end repeat the last query, so every row sees some position. They are not stored.
-    row = first_query + tl.arange(0, BLOCK_Q)[:, None]
-    query = tl.minimum(row, num_queries - 1)
-    token = (start + query // GROUP).to(tl.int64)
-    d = tl.arange(0, BLOCK_D)[None, :]
-    column = (kv_head * GROUP + query % GROUP) * D + d
-    q = tl.load(q_ptr + token * stride_q + column, d < D, other=0.0)
-
-    origin = tl.load(positions_ptr + start)
-    position = origin + query // GROUP
-    oldest = tl.maximum(origin + first_query // GROUP - window + 1, 0)
-    end = origin + (tl.minimum(first_query + BLOCK_Q, num_queries) - 1) // GROUP + 1
-    tables_ptr += seq.to(tl.int64) * stride_table
-
+    """The attention of q over cached positions from low up to high, in fp32, and log2 of its denominator."""
+    BLOCK_Q: tl.constexpr = q.shape[0]
+    BLOCK_D: tl.constexpr = q.shape[1]
+    kv_head, kv_heads, d = tl.program_id(1), tl.num_programs(1), tl.arange(0, BLOCK_D)[None, :]
     # Finite, so that a row whose window starts in a later tile never computes inf - inf.
     peak = tl.full((BLOCK_Q, 1), -1e30, tl.float32)
     total = tl.zeros((BLOCK_Q, 1), tl.float32)
     acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-    for tile in range(oldest // BLOCK_KV, tl.cdiv(end, BLOCK_KV)):
+    for tile in range(low // BLOCK_KV, tl.cdiv(high, BLOCK_KV)):
         p = tile * BLOCK_KV + tl.arange(0, BLOCK_KV)
-        live = (p >= oldest) & (p < end)
+        live = (p >= low) & (p < high)
         block = tl.load(tables_ptr + p // PAGE, live, other=0).to(tl.int64)
         cached = ((block * kv_heads + kv_head) * PAGE + p % PAGE)[:, None] * D + d
         keys = tl.load(keys_ptr + cached, live[:, None] & (d < D), other=0.0)
@@ -109,11 +100,82 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
-        acc = dot(narrow(weights, DTYPE), values, acc * decay)
+        acc = dot(narrow(weights, q.dtype), values, acc * decay)
         peak = new_peak
 
-    out_ptr += token * (kv_heads * GROUP * D) + column
-    tl.store(out_ptr, narrow(acc / total, DTYPE), (row < num_queries) & (d < D))
+    total = tl.maximum(total, 0.5)  # only a row that saw nothing is below 1
+    return acc / total, peak + tl.log2(total)
+
+
+@triton.jit(
+    do_not_specialize=["num_seqs", "stride_table", "window", "part_size", "max_parts"],
+    do_not_specialize_on_alignment=["positions_ptr", "starts_ptr", "tables_ptr"],
+)
+def _attend(
+    q_ptr, keys_ptr, values_ptr, out_ptr, masses_ptr, positions_ptr, starts_ptr, tables_ptr,
+    num_seqs, stride_q, stride_table, scale_log2, window, part_size, max_parts,
+    GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
+):  # fmt: skip
+    DTYPE: tl.constexpr = q_ptr.dtype.element_ty
+    program, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    if masses_ptr is None:
+        seq = _find_sequence(starts_ptr, num_seqs, program, GROUP, BLOCK_Q)
+        start = tl.load(starts_ptr + seq)
+        num_queries = (tl.load(starts_ptr + seq + 1) - start) * GROUP
+        first_query = (program - (start * GROUP // BLOCK_Q + seq)) * BLOCK_Q
+        if first_query >= num_queries:
+            return
+    else:  # one token each, so nothing need be searched
+        seq = program % num_seqs
+        start, num_queries, first_query = seq, GROUP, program // num_seqs * BLOCK_Q
+
+    # Rows past the end repeat the last query, so every row sees some position. They are not stored.
+    row = first_query + tl.arange(0, BLOCK_Q)[:, None]
+    query = tl.minimum(row, num_queries - 1)
+    token = (start + query // GROUP).to(tl.int64)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    head = kv_head * GROUP + query % GROUP
+    q = tl.load(q_ptr + token * stride_q + head * D + d, d < D, other=0.0)
+
+    origin = tl.load(positions_ptr + start)
+    position = origin + query // GROUP
+    oldest = tl.maximum(origin + first_query // GROUP - window + 1, 0)
+    end = origin + (tl.minimum(first_query + BLOCK_Q, num_queries) - 1) // GROUP + 1
+    tables_ptr += seq.to(tl.int64) * stride_table
+    result, stored = token * kv_heads * GROUP + head, row < num_queries
+
+    if masses_ptr is None:
+        out, _ = _softmax_over(
+            q, position, oldest, end, keys_ptr, values_ptr, tables_ptr, scale_log2, window, D, PAGE, BLOCK_KV
+        )
+        tl.store(out_ptr + result * D + d, narrow(out, DTYPE), stored & (d < D))
+    else:
+        for part in range(oldest // part_size + tl.program_id(2), tl.cdiv(end, part_size), tl.num_programs(2)):
+            low, high = tl.maximum(oldest, part * part_size), tl.minimum(end, (part + 1) * part_size)
+            out, mass = _softmax_over(
+                q, position, low, high, keys_ptr, values_ptr, tables_ptr, scale_log2, window, D, PAGE, BLOCK_KV
+            )
+            tl.store(out_ptr + (result * max_parts + part) * D + d, out, stored & (d < D))
+            tl.store(masses_ptr + result * max_parts + part, mass, stored)
+
+
+@triton.jit(do_not_specialize=["window", "part_size", "max_parts"], do_not_specialize_on_alignment=["positions_ptr"])
+def _merge(
+    parts_ptr, masses_ptr, out_ptr, positions_ptr, window, part_size, max_parts, D: tl.constexpr, BLOCK_D: tl.constexpr
+):  # fmt: skip
+    result = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    end = tl.load(positions_ptr + tl.program_id(0)) + 1
+    d = tl.arange(0, BLOCK_D)
+    peak, total, acc = -1e30, 0.0, tl.zeros((BLOCK_D,), tl.float32)
+    for part in tl.range(tl.maximum(end - window, 0) // part_size, tl.cdiv(end, part_size), loop_unroll_factor=4):
+        mass = tl.load(masses_ptr + result * max_parts + part)
+        new_peak = tl.maximum(peak, mass)
+        weight, decay = tl.exp2(mass - new_peak), tl.exp2(peak - new_peak)
+        total = total * decay + weight
+        acc = acc * decay + weight * tl.load(parts_ptr + (result * max_parts + part) * D + d, d < D, other=0.0)
+        peak = new_peak
+    tl.store(out_ptr + result * D + d, narrow(acc / tl.maximum(total, 0.5), out_ptr.dtype.element_ty), d < D)
 
 
 def paged_attention(
@@ -121,34 +183,40 @@ def paged_attention(
 ) -> Tensor:
     """As `Backend.attention`, for q, k and v in the cache's dtype and with adjacent columns."""
     num_tokens, num_seqs, kv_heads, head_dim = len(q), len(batch.block_tables), cache.keys.shape[1], cache.head_dim
-    group = q.shape[1] // (kv_heads * head_dim)
+    heads = q.shape[1] // head_dim
+    group, window = heads // kv_heads, window or _NO_WINDOW
     assert k.shape == v.shape == (num_tokens, kv_heads * head_dim) and q.shape[1] == group * k.shape[1]
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     if num_tokens == 0:
         return out
     block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
-    page = {"D": head_dim, "BLOCK_D": block_d, "PAGE": KV_BLOCK}
+    shared = {"D": head_dim, "BLOCK_D": block_d, "enable_fp_fusion": True}
     _store[num_tokens, kv_heads](
-        k,
-        v,
-        cache.keys,
-        cache.values,
-        batch.slots,
-        k.stride(0),
-        v.stride(0),
-        **page,
-        num_warps=1,
-        enable_fp_fusion=True,
+        k, v, cache.keys, cache.values, batch.slots, k.stride(0), v.stride(0), **shared, PAGE=KV_BLOCK, num_warps=1
     )
 
-    block_q = 16 if num_tokens == num_seqs else 64  # a step that only decodes would leave a tall tile empty
+    max_length = batch.block_tables.shape[1] * KV_BLOCK
+    part_size = ceil_div(max_length, _MAX_PARTS * _PART_STEP) * _PART_STEP
+    max_parts = ceil_div(max_length, part_size)
+    if num_tokens == num_seqs:
+        block_q = 16  # a tall tile would stay empty
+        programs = num_seqs * ceil_div(group, block_q)
+        grid = programs, kv_heads, min(max_parts, ceil_div(_TARGET_PROGRAMS, programs * kv_heads))
+        parts = torch.empty((num_tokens, heads, max_parts, head_dim), dtype=torch.float32, device=q.device)
+        masses = torch.empty((num_tokens, heads, max_parts), dtype=torch.float32, device=q.device)
+    else:
+        block_q, parts, masses = 64, out, None
+        grid = num_tokens * group // block_q + num_seqs, kv_heads, 1
     # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
     block_kv = 64 if block_q * block_d <= 4096 else 32
-    num_warps = 4 if block_d <= 128 else 8
-    _attend[num_tokens * group // block_q + num_seqs, kv_heads](
-        q, cache.keys, cache.values, out, batch.positions, batch.seq_starts, batch.block_tables,
-        num_seqs, q.stride(0), batch.block_tables.stride(0), scale * math.log2(math.e), window or _NO_WINDOW,
-        GROUP=group, **page, BLOCK_Q=block_q, BLOCK_KV=block_kv,
-        num_warps=num_warps, num_stages=2, enable_fp_fusion=True,
+    _attend[grid](
+        q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, batch.block_tables,
+        num_seqs, q.stride(0), batch.block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,
+        GROUP=group, **shared, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
+        num_warps=4 if block_d <= 128 else 8, num_stages=2,
     )  # fmt: skip
+    if masses is not None:
+        _merge[num_tokens, heads](
+            parts, masses, out, batch.positions, window, part_size, max_parts, **shared, num_warps=1
+        )
     return out

@@ -1,7 +1,7 @@
 """16-bit arithmetic that means the same on a GPU and in Triton's interpreter.
 
 The interpreter holds bf16 as raw bits: it multiplies them as integers and truncates when it narrows.
-Kernels therefore touch bf16 only by loading it, storing it, widening it and calling these two.
+Kernels therefore touch bf16 only by loading it, storing it, widening it and calling these.
 """
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
@@ -25,6 +25,26 @@ def narrow(x, DTYPE: tl.constexpr):
 @triton.jit
 def dot(a, b, acc):
     """acc + a @ b for 16-bit a and b, summed in fp32. acc may be None."""
-    if INTERPRETED:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc)
+    if INTERPRETED:  # in fp64, because numpy orders an fp32 sum by the element's place in the tile
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        product = tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
+        out = product if acc is None else acc + product
+    else:
+        out = tl.dot(a, b, acc)
+    return out
+
+
+@triton.jit
+def to_bits(x, DTYPE: tl.constexpr):
+    """fp32 -> the uint16 pattern of the nearest DTYPE."""
+    return narrow(x, DTYPE).to(tl.uint16, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits, DTYPE: tl.constexpr):
+    """The uint16 pattern of a DTYPE -> fp32."""
+    if DTYPE.is_bf16():
+        x = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        x = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    return x

@@ -1,25 +1,27 @@
 """Compiles the back end's launches for a GPU that is not there, and reads the binaries.
 
-`python -m tests.kernels.triton.binaries 80 89 90` prints one JSON line for each kernel of each case.
-It replaces Triton's driver, so it needs a process of its own.
+    python -m tests.kernels.triton.binaries sm_80 sm_89 sm_90 [--cases sample|every|loops] [--match REGEX]
+
+It prints one JSON line for each binary, and fails if one spills or does not fit its card. It replaces Triton's
+driver, so it needs a process of its own.
 """
 
+import argparse
 import json
 import re
 import subprocess
 import sys
 import tempfile
 
-import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from nybble_kernels.packing import ceil_div, packed_bytes
-from nybble_kernels.triton.backend import TritonBackend
-from nybble_kernels.weights import AffineWeight, DenseWeight
-from tests.builders import make_batch
+from nybble_kernels.triton import ptx
+from tests.kernels.triton import variants
 
-FP16, BF16 = torch.float16, torch.bfloat16
+# The most shared memory that one program may use.
+SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 
 
 class AbsentGPU:
@@ -35,7 +37,9 @@ class AbsentGPU:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.arch, 32)
+        if self.arch.startswith("gfx"):
+            return GPUTarget("hip", self.arch, 64)
+        return GPUTarget("cuda", int(self.arch.removeprefix("sm_")), 32)
 
 
 def compile_instead_of_launching():
@@ -48,72 +52,6 @@ def compile_instead_of_launching():
 
     triton.JITFunction.run = compile_only
     return launches
-
-
-# Tensors are on the meta device, where reading a value on the host raises.
-def meta(*shape, dtype):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def affine(num_outputs, num_inputs, bits, group_size, zeros):
-    scales = meta(num_outputs, ceil_div(num_inputs, group_size), dtype=FP16)
-    return AffineWeight(
-        codes=meta(num_outputs, packed_bytes(num_inputs, bits), dtype=torch.uint8),
-        scales=scales,
-        zeros=scales if zeros else None,
-        bits=bits,
-        group_size=group_size,
-        num_inputs=num_inputs,
-    )
-
-
-def linear(dtype, bits, group_size, *, zeros=True, shape=(4096, 4096), bias=False, float32=False):
-    backend = TritonBackend("meta", dtype=dtype)
-    layer = backend.load(affine(*shape, bits, group_size, zeros), meta(shape[0], dtype=dtype) if bias else None)
-    for num_tokens in (1, 5, 16, 64, 65, 2048):
-        backend.linear(meta(num_tokens, shape[1], dtype=dtype), layer, float32=float32)
-
-
-def dense(dtype):
-    backend = TritonBackend("meta", dtype=dtype)
-    layer = backend.load(DenseWeight(meta(512, 256, dtype=dtype)), meta(512, dtype=dtype))
-    assert backend.linear(backend.embed(meta(3, dtype=torch.int32), layer), layer, float32=True).dtype == torch.float32
-
-
-def embed(dtype, bits, group_size):
-    backend = TritonBackend("meta", dtype=dtype)
-    table = backend.load(affine(1024, 4096, bits, group_size, zeros=True))
-    for num_tokens in (1, 5, 16):
-        backend.embed(meta(num_tokens, dtype=torch.int32), table)
-
-
-def attention(dtype, num_heads, num_kv_heads, head_dim):
-    backend = TritonBackend("meta", dtype=dtype)
-    pages = backend.new_kv_cache(16, num_kv_heads, head_dim)
-    widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
-    for lengths, window in (([1], None), ([1] * 16, 4096), ([40], None), ([1, 31, 16], 1)):
-        batch = make_batch([range(n) for n in lengths], [[0] * 3 * len(lengths)] * len(lengths), device="meta")
-        q, k, v = meta(sum(lengths), sum(widths), dtype=dtype).split(widths, dim=1)
-        backend.attention(q, k, v, pages, batch, scale=0.1, window=window)
-
-
-# Every width, tile size and dtype appears, but not every combination: each binary takes a second or two.
-CASES = {
-    "4-bit fp16": lambda: linear(FP16, 4, 128),
-    "4-bit bf16": lambda: linear(BF16, 4, 128),
-    "2-bit, no zeros": lambda: linear(FP16, 2, 64, zeros=False),
-    "3-bit, groups of 32, ragged": lambda: linear(FP16, 3, 32, shape=(1001, 576), bias=True),
-    "5-bit": lambda: linear(BF16, 5, 128),
-    "6-bit head": lambda: linear(BF16, 6, 128, shape=(152064, 5120), float32=True),
-    "8-bit, one group": lambda: linear(FP16, 8, 4096, zeros=False),
-    "dense": lambda: dense(BF16),
-    "embed 8-bit": lambda: embed(FP16, 8, 128),
-    "embed 5-bit": lambda: embed(BF16, 5, 32),
-    "attention 16": lambda: attention(FP16, 4, 4, 16),
-    "attention 80": lambda: attention(FP16, 9, 3, 80),
-    "attention 128": lambda: attention(BF16, 28, 4, 128),
-    "attention 256": lambda: attention(BF16, 8, 4, 256),
-}
 
 
 def read_binary(kernel, tool, *flags):
@@ -138,35 +76,58 @@ def main_loop(sass):
     return min(multiplying, key=len, default=[])
 
 
-def describe(kernel, settings):
-    tools = triton.knobs.nvidia
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", read_binary(kernel, tools.cuobjdump, "-res-usage")))
-    multiplies = kernel.name in ("_matmul", "_attend")  # the disassembler is slow to start, so skip the others
-    loop = main_loop(read_binary(kernel, tools.nvdisasm, "-c", "-ndf")) if multiplies else []
-    facts = {"kernel": kernel.name}
-    if kernel.name == "_matmul":
+def describe(kernel, settings, *, count):
+    facts = {"kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
+    if "amdgcn" in kernel.asm:
+        text = kernel.asm["amdgcn"]
+        registers, stack = (
+            re.search(rf"\.{name}:\s+(\d+)", text)[1] for name in ("vgpr_count", "private_segment_fixed_size")
+        )
+    else:
+        text, usage = kernel.asm["ptx"], read_binary(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
+        registers, stack = (re.search(rf"{name}:(\d+)", usage)[1] for name in ("REG", "STACK"))
+    if count and kernel.name == "_matmul":
+        loop = main_loop(read_binary(kernel, triton.knobs.nvidia.nvdisasm, "-c", "-ndf"))
         threads, weights = 32 * settings["num_warps"], settings["BLOCK_N"] * settings["TILE"]
-        facts["form"] = "small batch" if settings["SCALE_AFTER"] else "prefill"
-        facts["instructions_per_weight"] = round(len(loop) * threads / weights, 1)
+        facts |= {"instructions_per_weight": round(len(loop) * threads / weights, 2), "loop_opcodes": sorted(set(loop))}
     return facts | {
-        "registers": int(usage["REG"]),
-        "stack_bytes": int(usage["STACK"]),  # where spills show
-        "shared_bytes": kernel.metadata.shared,
-        "atomics": re.findall(r"\s(?:atom|red)\.\S+", kernel.asm["ptx"]),
-        "loop_opcodes": sorted(set(loop)),
+        "registers": int(registers),
+        "stack_bytes": int(stack),  # where spills show
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma", text)),
+        "atomics": re.findall(r"\s(?:atom|red)\.\S+|\w+_atomic_\w+", text),
     }
 
 
-def main(archs):
-    launches = compile_instead_of_launching()
-    for arch in archs:
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("archs", nargs="+", choices=SHARED_KIB)
+    parser.add_argument("--cases", choices=["sample", "every", "loops"], default="sample")
+    parser.add_argument("--match", default="", help="only the cases whose names match")
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth case from I")
+    parser.add_argument("--seed", type=int, default=0, help="of the sample")
+    args = parser.parse_args()
+    if len({arch.startswith("gfx") for arch in args.archs}) > 1:
+        parser.error("AMD needs a run of its own")
+    ptx.ENABLED = tl.constexpr(args.archs[0].startswith("sm_"))
+
+    cases = {"sample": lambda: variants.sample(args.seed), "every": variants.every, "loops": variants.decode_loops}
+    chosen = [(name, call) for name, call in cases[args.cases]().items() if re.search(args.match, name)]
+    launches, seen, misfits = compile_instead_of_launching(), set(), []
+    for arch in args.archs:
         triton.runtime.driver.set_active(AbsentGPU(arch))
-        for name, case in CASES.items():
+        for name, call in chosen[args.share[0] :: args.share[1]]:
             launches.clear()
-            case()
-            for kernel, settings in {kernel.hash: (kernel, settings) for kernel, settings in launches}.values():
-                print(json.dumps({"arch": arch, "case": name} | describe(kernel, settings)), flush=True)
+            call()
+            for kernel, settings in launches:
+                if kernel.hash not in seen:
+                    seen.add(kernel.hash)
+                    facts = {"arch": arch, "case": name} | describe(kernel, settings, count=args.cases == "loops")
+                    print(json.dumps(facts), flush=True)
+                    if facts["stack_bytes"] or facts["shared_bytes"] > SHARED_KIB[arch] * 1024:
+                        misfits.append(json.dumps(facts))
+    if misfits:
+        sys.exit("These spill or do not fit:\n" + "\n".join(misfits))
 
 
 if __name__ == "__main__":
-    main([int(arch) for arch in sys.argv[1:]])
+    main()

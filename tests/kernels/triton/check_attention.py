@@ -1,12 +1,13 @@
 """`attention` against the reference. Run by test_kernels.py."""
 
-from dataclasses import fields
+from dataclasses import asdict
 
 import pytest
 import torch
 
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.triton import attention
 from nybble_kernels.triton.backend import TritonBackend
 from tests.builders import make_batch, randn, relative_error, shuffled_tables
 
@@ -38,7 +39,7 @@ def check_attention(device, dtype, guarded):
         for row, span, table in zip(batch.block_tables, spans, tables, strict=True):
             row[len(table) :] = WILD_BLOCK
             row[: max(0, span.start - (window or span.stop) + 1) // KV_BLOCK] = WILD_BLOCK
-        moved = {field.name: guarded(getattr(batch, field.name), margin=1) for field in fields(batch)}
+        moved = {name: guarded(part, margin=1) for name, part in asdict(batch).items() if part is not None}
         out = backend.attention(*guarded(qkv, margin=16).split(widths, dim=1), ours, Batch(**moved), **settings)
 
         assert out.dtype == dtype
@@ -64,6 +65,32 @@ def test_heads_of_any_grouping_and_width(check_attention, spans, num_heads, num_
 @pytest.mark.parametrize("window", [1, 16, 41])
 def test_sliding_windows(check_attention, spans, window):
     check_attention(spans, 3, 1, 16, window=window)
+
+
+@pytest.mark.parametrize("window", [None, 1, 256, 300])
+@pytest.mark.parametrize("programs", [1, 8, 1024])
+def test_long_contexts_are_split_and_merged(check_attention, monkeypatch, programs, window):
+    monkeypatch.setattr(attention, "_TARGET_PROGRAMS", programs)
+    check_attention([range(p, p + 1) for p in (255, 800, 256, 3)], 2, 1, 16, window=window)
+
+
+def test_the_heads_of_llama_8b(check_attention):
+    check_attention([range(300, 301)], 32, 8, 128)
+
+
+def test_a_decoding_token_gets_the_same_bits_in_any_batch(device, dtype, monkeypatch):
+    monkeypatch.setattr(attention, "_TARGET_PROGRAMS", 3)  # alone it has three programs, and in the batch one
+    backend, spans = TritonBackend(device, dtype=dtype), [range(p, p + 1) for p in (700, 5, 300)]
+    tables, num_blocks = shuffled_tables([span.stop for span in spans])
+    cache = backend.new_kv_cache(num_blocks, 1, 16)
+    for seed, pages in enumerate((cache.keys, cache.values)):
+        pages.copy_(randn(*pages.shape, seed=seed))
+    qkv = randn(3, 3, 16).to(device, dtype)
+    alone, together = (
+        backend.attention(*qkv[:, :n], cache, make_batch(spans[:n], tables[:n], device=device), scale=0.3, window=None)
+        for n in (1, 3)
+    )
+    assert torch.equal(alone, together[:1])
 
 
 def test_sequences_that_fill_their_programs_exactly(check_attention):

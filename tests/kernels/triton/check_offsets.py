@@ -21,10 +21,11 @@ def test_rows_of_activations_far_apart(device):
 def test_the_last_row_of_a_huge_table(device):
     backend = TritonBackend(device, dtype=torch.float16)
     weight = random_affine(1, 640, 8, 640, zeros=False)
-    row, num_rows = backend.load(weight), 2**23
+    layer, num_rows = backend.load(weight), 2**23
+    row = layer.weight
     low = row.low.new_empty((row.num_tiles, num_rows, row.low.shape[2]))
     low[:, -1:] = row.low
-    table = replace(row, low=low, groups=row.groups.repeat(1, num_rows))
+    table = replace(layer, weight=replace(row, low=low, groups=row.groups.repeat(1, num_rows)))
     ids = torch.tensor([num_rows - 1], dtype=torch.int32, device=device)
     assert torch.equal(backend.embed(ids, table).cpu(), weight.dequantize().half())
 

@@ -9,17 +9,12 @@ from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.triton import layout
 from nybble_kernels.triton.backend import TritonBackend
-from nybble_kernels.triton.matmul import MAX_SMALL_BATCH
+from nybble_kernels.triton.tiles import MAX_SHORT, MAX_SMALL_BATCH, TILES
 from nybble_kernels.weights import DenseWeight
-from tests.builders import randn, random_affine, relative_error
+from tests.builders import randn, random_affine, random_codebook, relative_error
 
 REFERENCE = ReferenceBackend()
 both_forms = pytest.mark.parametrize("num_tokens", [3, MAX_SMALL_BATCH + 3], ids=["small batch", "prefill"])
-
-
-@pytest.fixture
-def backend(device, dtype, guarded):
-    return TritonBackend(device, dtype=dtype)
 
 
 @pytest.fixture
@@ -42,6 +37,42 @@ def check_linear(backend, dtype, guarded):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_every_width_multiplies(check_linear, bits, zeros, num_tokens):
     check_linear(randn(num_tokens, 250), random_affine(37, 250, bits, 128, zeros=zeros), randn(37))
+
+
+@both_forms
+@pytest.mark.parametrize("pairs", [False, True], ids=["singles", "pairs"])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_every_codebook_multiplies(check_linear, bits, pairs, num_tokens):
+    check_linear(randn(num_tokens, 251), random_codebook(37, 251, bits, 128, pairs=pairs), randn(37))
+
+
+@pytest.mark.parametrize(("num_inputs", "group_size"), [(1, 64), (130, 64), (400, 192), (1100, 1024)])
+@pytest.mark.parametrize(("bits", "pairs"), [(3, False), (5, False), (3, True)])
+def test_codebook_groups_may_end_short(check_linear, bits, pairs, num_inputs, group_size):
+    check_linear(randn(3, num_inputs), random_codebook(21, num_inputs, bits, group_size, pairs=pairs), margin=3)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "weight"),
+    [
+        (1, lambda: random_affine(256, 4096, 4, 128)),
+        (20, lambda: random_codebook(128, 14336, 8, 1024, pairs=True)),
+        (130, lambda: random_affine(576, 1536, 4, 128, zeros=False)),
+    ],
+    ids=["keys of Llama 8B on four ranks", "rows of Llama 8B down", "SmolLM2 down"],
+)
+def test_real_shapes(check_linear, num_tokens, weight):
+    weight = weight()
+    check_linear(randn(num_tokens, weight.shape[1]), weight)
+
+
+@pytest.mark.parametrize("name", TILES)
+def test_every_tile_multiplies(backend, dtype, guarded, name):
+    weight, x = random_affine(131, 640, 4, 128), randn(TILES[name].tokens - 1, 640).to(dtype)
+    layer = backend.load(weight)
+    tiling = replace(layer.tiling, splits=4, **{"short" if len(x) <= MAX_SHORT else "tall": name})
+    y = backend.linear(guarded(x), replace(layer, tiling=tiling))
+    assert relative_error(y, REFERENCE.linear(x, REFERENCE.load(weight))) < 8 * torch.finfo(dtype).eps
 
 
 @both_forms
@@ -120,6 +151,14 @@ def test_embedding_rows_are_exact(backend, dtype, guarded, monkeypatch, bits, gr
     monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 7 * 128)  # so that the table is repacked in several chunks
     weight = random_affine(30, 123, bits, group_size, zeros=zeros)
     ids = torch.tensor([29, 0, 7, 7, *range(28, 13, -1)], dtype=torch.int32)
+    assert torch.equal(backend.embed(guarded(ids), backend.load(weight)).cpu(), weight.dequantize()[ids].to(dtype))
+
+
+@pytest.mark.parametrize(("pairs", "group_size"), [(False, 32), (False, 128), (True, 64)])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_codebook_embedding_rows_are_exact(backend, dtype, guarded, bits, pairs, group_size):
+    weight = random_codebook(30, 123, bits, group_size, pairs=pairs)
+    ids = torch.tensor([29, 0, 7, 7], dtype=torch.int32)
     assert torch.equal(backend.embed(guarded(ids), backend.load(weight)).cpu(), weight.dequantize()[ids].to(dtype))
 
 

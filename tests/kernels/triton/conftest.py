@@ -1,4 +1,4 @@
-"""Fixtures of the check_*.py files. Nothing here imports Triton, which the main test process must not configure."""
+"""Fixtures of the check_*.py files. Loading them must not import Triton into the main test process."""
 
 import math
 import os
@@ -17,6 +17,13 @@ def device():
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def backend(device, dtype, guarded):
+    from nybble_kernels.triton.backend import TritonBackend
+
+    return TritonBackend(device, dtype=dtype)
 
 
 @pytest.fixture

@@ -1,64 +1,88 @@
-"""What the compiler makes of the kernels, for cards that need not be present. binaries.py lists the cases."""
+"""What the compiler makes of the kernels, for cards that need not be present. variants.py lists the cases."""
 
 import json
 import os
 import subprocess
 import sys
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one program may use
+ARCHS = ["sm_80", "sm_89", "sm_90"]
+KERNELS = {
+    "_matmul",
+    "_sum_splits",
+    "_embed",
+    "_prepare",
+    "_norm",
+    "_activate",
+    "_rotate",
+    "_store",
+    "_attend",
+    "_merge",
+}
 
 
-@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
-def binaries(request, pytestconfig):
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.triton.binaries", str(request.param)],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    found = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {binary["kernel"] for binary in found} == {"_matmul", "_sum_splits", "_embed", "_store", "_attend"}
+@pytest.fixture(scope="module")
+def binaries(pytestconfig):
+    """The sample, shared out between the targets, and the decode loops for each."""
+
+    def build(arguments):
+        result = subprocess.run(
+            [sys.executable, "-m", "tests.kernels.triton.binaries", *map(str, arguments)],
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            cwd=pytestconfig.rootpath,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr  # which includes spills and too much shared memory
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)] + [[*ARCHS, "--cases", "loops"]]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return [binary for found in pool.map(build, jobs) for binary in found]
+
+
+@pytest.fixture
+def loops(binaries):
+    found = [binary for binary in binaries if "loop_opcodes" in binary]
+    assert {binary["arch"] for binary in found} == set(ARCHS)
     return found
 
 
-def uses(opcodes, *names):
-    return any(opcode.split(".")[0] in names for opcode in opcodes)
+def uses(binary, *names):
+    return [opcode for opcode in binary["loop_opcodes"] if opcode.split(".")[0] in names]
 
 
-def test_shared_memory_fits_the_card(binaries):
-    assert not [b for b in binaries if b["shared_bytes"] > SHARED_BYTES[b["arch"]]]
-
-
-def test_no_registers_spill(binaries):
-    assert not [b for b in binaries if b["stack_bytes"]]
+def test_every_kernel_fits_its_card_without_spills(binaries):
+    assert {binary["kernel"] for binary in binaries} == KERNELS
 
 
 def test_products_run_on_tensor_cores(binaries):
-    products = [b for b in binaries if b["kernel"] in ("_matmul", "_attend")]
-    assert not [b for b in products if not uses(b["loop_opcodes"], "HMMA", "HGMMA")]
+    assert not [b for b in binaries if b["kernel"] in ("_matmul", "_attend") and not b["tensor_cores"]]
 
 
 def test_nothing_is_atomic(binaries):
     assert not [b for b in binaries if b["atomics"]]
 
 
-def test_4_bit_weights_are_copied_wide_and_decoded_in_registers(binaries):
-    matmuls = [b for b in binaries if b["kernel"] == "_matmul" and b["case"].startswith("4-bit")]
-    assert matmuls
-    for binary in matmuls:
-        copies = {opcode for opcode in binary["loop_opcodes"] if opcode.startswith("LDGSTS")}
-        assert any(opcode.endswith(".128") for opcode in copies), binary
-        assert not uses(binary["loop_opcodes"], "I2F", "I2FP", "STS"), binary
+def test_4_bit_weights_are_copied_wide_and_decoded_in_registers(loops):
+    for binary in loops:
+        assert any(opcode.endswith(".128") for opcode in uses(binary, "LDGSTS")), binary
+        assert uses(binary, "HMMA", "HGMMA") and not uses(binary, "I2F", "I2FP"), binary
+        assert binary["shared_bytes"] < 32 * 1024, binary  # a decoded tile alone would take that
 
 
-def test_the_size_of_a_batch_chooses_only_between_two_forms(binaries):
-    for (case, kernel), count in Counter((b["case"], b["kernel"]) for b in binaries).items():
-        assert count == (2 if kernel in ("_matmul", "_attend") else 1), (case, kernel)
+def test_decoding_keeps_subnormal_numbers(loops):
+    assert not [opcode for b in loops for opcode in uses(b, "HFMA2", "HADD2", "HMUL2") if "FTZ" in opcode]
+
+
+def test_instructions_per_4_bit_weight_on_sm_90(loops):
+    # Above 4.7 a loop cannot saturate an H100's memory.
+    ceilings = {"symmetric": 2.6, "affine": 2.6, "fine": 3.3, "pairs": 5.0}
+    for binary in loops:
+        if binary["arch"] == "sm_90":
+            assert 1 < binary["instructions_per_weight"] <= ceilings[binary["case"].split()[2]], binary

@@ -1,0 +1,73 @@
+"""The few PTX instructions that decode weights, each with a portable twin for the interpreter and AMD."""
+
+# The compiler treats the two 16-bit halves of a register apart, which doubles the work. Inline assembly with
+# pack=2 takes both at once. It also pins a table look-up to the registers that feed the tensor cores, where a
+# plain load would be staged through shared memory.
+#
+# Every operand and result is uint16 unless stated: floats travel as their bits.
+
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
+
+import torch
+import triton
+import triton.language as tl
+
+from nybble_kernels.triton.numerics import INTERPRETED, from_bits, to_bits
+
+ENABLED = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+
+
+@triton.jit
+def shift(a, BY: tl.constexpr):
+    """a >> BY, or a << -BY. The bits that come in are arbitrary, since they may be a neighbour's."""
+    if not ENABLED:
+        out = a >> BY if BY >= 0 else a << -BY
+    elif BY >= 0:
+        out = tl.inline_asm_elementwise(f"shr.b32 $0, $1, {BY};", "=r,r", [a], tl.uint16, True, 2)
+    else:
+        out = tl.inline_asm_elementwise(f"shl.b32 $0, $1, {-BY};", "=r,r", [a], tl.uint16, True, 2)
+    return out
+
+
+@triton.jit
+def select(mask, a, b):
+    """The bits of a where mask has ones, and of b elsewhere."""
+    if ENABLED:  # 0xCA is this function's truth table
+        out = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, a, b], tl.uint16, True, 2)
+    else:
+        out = (mask & a) | ((mask ^ 0xFFFF) & b)
+    return out
+
+
+@triton.jit
+def fma(a, b, c, DTYPE: tl.constexpr):
+    """a * b + c in fp16 or bf16, rounded once. Subnormal numbers count at their value."""
+    if not ENABLED:
+        out = to_bits(from_bits(a, DTYPE) * from_bits(b, DTYPE) + from_bits(c, DTYPE), DTYPE)
+    elif DTYPE.is_bf16():
+        out = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint16, True, 2)
+    else:
+        out = tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint16, True, 2)
+    return out
+
+
+@triton.jit
+def bind_table(table_ptr):
+    """Call once, before `look_up`. It keeps the address in a named register, as an operand would be a broadcast."""
+    if ENABLED:
+        DECLARE: tl.constexpr = ".reg .b64 table; mov.b64 table, $1; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(DECLARE, "=r,l", [table_ptr.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def look_up(table_ptr, index):
+    """table_ptr[index], for int32 indices and an int16 or int32 table."""
+    if not ENABLED:
+        out = tl.load(table_ptr + index)
+    elif table_ptr.dtype.element_ty.is_int32():
+        WIDE: tl.constexpr = "{ .reg .b64 a; mad.wide.u32 a, $1, 4, table; ld.global.nc.b32 $0, [a]; }"
+        out = tl.inline_asm_elementwise(WIDE, "=r,r", [index], tl.int32, True, 1)
+    else:
+        NARROW: tl.constexpr = "{ .reg .b64 a; mad.wide.u32 a, $1, 2, table; ld.global.nc.b16 $0, [a]; }"
+        out = tl.inline_asm_elementwise(NARROW, "=h,r", [index], tl.int16, True, 1)
+    return out

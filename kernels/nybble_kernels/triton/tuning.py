@@ -1,0 +1,82 @@
+"""Times the candidate tiles on the local card, for `nybble doctor --tune`."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nybble_kernels.packing import ceil_div
+from nybble_kernels.triton import tiles
+from nybble_kernels.triton.backend import PackedLayer, TritonBackend
+from nybble_kernels.triton.graphs import recorder
+from nybble_kernels.weights import Weight
+
+Timer = Callable[[TritonBackend, PackedLayer, int], float]  # seconds to multiply that many tokens
+
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SHORT_TOKENS = (1, tiles.MAX_SHORT)
+_TALL_TOKENS = (tiles.MAX_SMALL_BATCH, 512)
+_CYCLED_BYTES = 256 << 20  # well over any L2 cache, which would otherwise hold the whole weight
+_MAX_COPIES = 256
+_REPEATS = 7
+
+
+def measure(backend: TritonBackend, layer: PackedLayer, num_tokens: int) -> float:
+    """The best time of a graph that multiplies by many copies of the layer, over their number."""
+    weight, on_gpu = layer.weight, backend.device.type == "cuda"
+    x = torch.randn(num_tokens, weight.num_inputs, dtype=backend.dtype, device=backend.device)
+    copies = [
+        replace(layer, weight=weight.clone())
+        for _ in range(min(_MAX_COPIES, ceil_div(_CYCLED_BYTES, weight.nbytes)) if on_gpu else 1)
+    ]
+
+    def multiply() -> None:
+        for copy in copies:
+            backend.linear(x, copy)
+
+    def now() -> float:
+        if on_gpu:
+            torch.cuda.synchronize(backend.device)
+        return time.perf_counter()
+
+    replay, times = recorder(backend.device)(multiply), []
+    for _ in range(_REPEATS if on_gpu else 1):
+        start = now()
+        replay()
+        times.append(now() - start)
+    return min(times) / len(copies)
+
+
+def tune(
+    backend: TritonBackend, weights: Iterable[Weight], report: Callable[[str], None], timer: Timer = measure
+) -> Path:
+    """Merge the fastest tiling of each packed shape into the local table, which later loads prefer."""
+    found: dict[str, tiles.Tiling] = {}
+    for weight in weights:
+        layer = backend.load(weight)
+        if not isinstance(layer, PackedLayer) or (key := tiles.key(layer.weight, backend.dtype)) in found:
+            continue
+        fastest = partial(_fastest, timer, backend, layer)
+        rule = tiles.by_rule(layer.weight)
+        splits = sorted({rule.splits, *(count for count in _SPLITS if count <= layer.weight.num_tiles)})
+        best, short_s = fastest(
+            [replace(rule, short=tile, splits=count) for tile in tiles.SHORT_TILES for count in splits], _SHORT_TOKENS
+        )
+        found[key], _ = fastest([replace(best, tall=tile) for tile in tiles.TALL_TILES], _TALL_TOKENS)
+        report(f"{key}: {best.short} in {best.splits} splits, {short_s * 1e6:.1f} us; {found[key].tall} for prefill")
+    backend.tuned |= found
+    return tiles.save(backend.detail, found)
+
+
+def _fastest(
+    timer: Timer, backend: TritonBackend, layer: PackedLayer, candidates: list[tiles.Tiling], sizes: Sequence[int]
+) -> tuple[tiles.Tiling, float]:
+    """The best candidate, and its mean time over batches of `sizes`."""
+    times = {
+        tiling: sum(timer(backend, replace(layer, tiling=tiling), size) for size in sizes) / len(sizes)
+        for tiling in candidates
+    }
+    return min(times.items(), key=lambda item: item[1])

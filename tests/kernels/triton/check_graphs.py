@@ -1,0 +1,89 @@
+"""Buckets and padding. Without a GPU, calling the step again stands in for its graph. Run by test_kernels.py."""
+
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.graphs import CapturedSteps, buckets
+from tests.builders import make_batch, randn, random_affine, shuffled_tables
+
+WIDTH, MAX_SEQS, MAX_TOKENS = 16, 6, 24
+
+
+def new_buffers(device, *, hidden=False, max_logits=MAX_SEQS):
+    def wild(*shape):
+        return torch.full(shape, 2**30, dtype=torch.int32, device=device)  # following it would crash
+
+    return Batch(
+        token_ids=wild(MAX_TOKENS),
+        positions=wild(MAX_TOKENS),
+        slots=wild(MAX_TOKENS),
+        seq_starts=wild(MAX_SEQS + 1),
+        block_tables=wild(MAX_SEQS, 2),
+        logit_rows=wild(max_logits),
+        hidden=torch.full((MAX_TOKENS, WIDTH), torch.nan, dtype=torch.float16, device=device) if hidden else None,
+    )
+
+
+def write(buffers, spans, *, logits=True):
+    tables, _ = shuffled_tables([32] * MAX_SEQS)
+    batch = make_batch(spans, tables[: len(spans)], [p for span in spans for p in span])
+    parts = asdict(batch) | {"logit_rows": batch.seq_starts[1:] - 1}
+    if buffers.hidden is not None:
+        parts["hidden"] = randn(len(batch.slots), WIDTH)
+    for name, part in parts.items():
+        if part is not None:
+            getattr(buffers, name)[: len(part)] = part
+    return BatchSize(num_tokens=len(batch.slots), num_seqs=len(spans), num_logits=len(spans) * logits)
+
+
+@pytest.mark.parametrize("stage", ["whole", "middle"])
+def test_padded_steps_match_eager_ones_and_touch_no_other_slot(device, stage):
+    ops = TritonBackend(device, dtype=torch.float16)
+    table = ops.load(random_affine(32, WIDTH, 4, 32))
+    captured, eager = (ops.new_kv_cache(2 * MAX_SEQS, 1, WIDTH) for _ in range(2))
+
+    def forward(batch, cache=captured):
+        x = ops.embed(batch.token_ids, table) if batch.hidden is None else batch.hidden
+        x = ops.attention(x, x, x, cache, batch, scale=0.25, window=None)
+        return x if stage == "middle" else ops.linear(ops.logit_rows(x, batch), table, float32=True)
+
+    buffers = new_buffers(device, hidden=stage == "middle")
+    run = ops.capture(forward, buffers)
+    for pages in (captured.keys, captured.values, eager.keys, eager.values):
+        pages.copy_(randn(*pages.shape))
+    decoding = [[range(3 * s + n, 3 * s + n + 1) for s in range(n)] for n in (3, 6, 1, 5)]
+    for spans in (*decoding[:2], [range(2, 9), range(4, 5)], *decoding[2:]):
+        size = write(buffers, spans)
+        assert torch.equal(forward(buffers.first(size), eager), run(size))
+        assert torch.equal(captured.keys, eager.keys) and torch.equal(captured.values, eager.values)
+
+
+def test_only_pure_decode_steps_are_replayed(device):
+    recorded, replayed = [], []
+
+    def record(work):
+        work()
+        recorded.append(size := sizes[-1])
+        return lambda: replayed.append(size)
+
+    def forward(batch):
+        sizes.append(len(batch.slots))
+        return batch.logit_rows[:, None]
+
+    sizes, buffers = [], new_buffers(device, max_logits=5)
+    run = CapturedSteps(forward, buffers, record)
+    assert recorded == [5, 4, 2, 1]
+    sizes.clear()
+    for num_tokens, num_seqs, num_logits in [(3, 3, 3), (3, 3, 2), (1, 1, 0), (4, 2, 4), (5, 5, 5), (1, 1, 1)]:
+        assert len(run(BatchSize(num_tokens=num_tokens, num_seqs=num_seqs, num_logits=num_logits))) == num_logits
+    assert replayed == [4, 5, 1] and sizes == [3, 1, 4]
+
+
+@pytest.mark.parametrize("max_size", [1, 2, 3, 16, 100, 256, 1000])
+def test_buckets_rise_to_the_largest_batch(max_size):
+    sizes = buckets(max_size)
+    assert sizes == sorted(set(sizes)) and sizes[0] == 1 and sizes[-1] == max_size and len(sizes) < 32

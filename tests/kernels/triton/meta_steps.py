@@ -1,0 +1,101 @@
+"""Whole decoder steps on the meta device, where reading a value on the host raises. Run by test_kernels.py."""
+
+from itertools import product
+
+import pytest
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import nybble
+from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.triton.backend import TritonBackend
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.decoder import Decoder
+from nybble_model.sharding import Shard
+from tests.builders import random_codebook, random_transform
+from tests.kernels.triton.binaries import AbsentGPU
+from tests.models import VOCAB, save_model
+
+MAX_TOKENS, MAX_SEQS, MAX_LOGITS = 200, 70, 70
+
+
+def devices(*values):
+    return {value.device.type for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
+
+
+class GraphSafe(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        assert devices(args, kwargs, out) <= {"meta"}, f"{op} uses the host"
+        return out
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """The set of binaries that launches have asked for, by the JIT's own keys. None is compiled."""
+    asked, run = set(), triton.JITFunction.run
+
+    def checked_run(self, *args, **kwargs):
+        assert devices(args) == {"meta"}
+        return run(self, *args, **kwargs)
+
+    def skip_compiling(*, key, fn, **_):
+        asked.add((fn.name, key))
+        return True
+
+    triton.runtime.driver.set_active(AbsentGPU("sm_90"))
+    monkeypatch.setattr(triton.JITFunction, "run", checked_run)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip_compiling)
+    return asked
+
+
+def new_buffers():
+    """Views of one tensor at odd offsets, as the server's are."""
+    sizes = {"token_ids": MAX_TOKENS + 1, "positions": MAX_TOKENS, "slots": MAX_TOKENS}
+    sizes |= {"seq_starts": MAX_SEQS + 1, "logit_rows": MAX_LOGITS, "block_tables": MAX_SEQS * 16}
+    whole = torch.empty(sum(sizes.values()), dtype=torch.int32, device="meta")
+    parts = dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
+    return Batch(**parts | {"token_ids": parts["token_ids"][1:], "block_tables": parts["block_tables"].view(-1, 16)})
+
+
+def check_steps(ops, forward, variants):
+    with GraphSafe():
+        run = ops.capture(forward, new_buffers())
+        compiled = set(variants)
+        for tokens, seqs, logits in product([1, 2, 16, 17, 64, 65, 192], [1, 16, 65], [0, 1, 16, 65]):
+            if max(seqs, logits) <= tokens:
+                assert run(BatchSize(num_tokens=tokens, num_seqs=seqs, num_logits=logits)).shape == (logits, VOCAB)
+    assert variants == compiled
+    return {name for name, _ in compiled}
+
+
+@pytest.mark.parametrize(("family", "packed"), [("qwen3", True), ("gpt2", True), ("gpt_neox", False)])
+def test_a_decoder_never_waits_for_the_device_or_compiles_after_capture(variants, tmp_path, family, packed):
+    folder = save_model(tmp_path / "dense", family)
+    if packed:
+        folder = nybble.quantize(folder, tmp_path / "packed", method="rtn", progress=False)
+    ops, checkpoint = TritonBackend("meta", dtype=torch.bfloat16), Checkpoint(folder)
+    decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
+    caches = decoder.new_kv_caches(4)
+    kernels = check_steps(ops, lambda batch: decoder(batch, caches), variants)
+    assert kernels >= {"_norm", "_activate", "_store", "_attend", "_merge"} and ("_matmul" in kernels) == packed
+
+
+def test_nor_do_transforms_codebooks_and_split_products(variants):
+    ops = TritonBackend("meta", dtype=torch.float16)
+    table = ops.load(random_codebook(VOCAB, 2048, 8, 1024, pairs=True))
+    transform = random_transform(2048, hadamard=1024).to(ops.device)
+
+    def forward(batch):
+        return ops.linear(ops.prepare(ops.logit_rows(ops.embed(batch.token_ids, table), batch), transform), table)
+
+    assert check_steps(ops, forward, variants) == {"_embed", "_prepare", "_matmul", "_sum_splits"}
+
+
+def test_a_host_sync_or_an_upload_would_be_seen():
+    x, host = torch.empty(2, device="meta"), torch.ones(2)
+    for mistake in (x.tolist, lambda: host.to("meta")):
+        with pytest.raises((AssertionError, NotImplementedError, RuntimeError)), GraphSafe():
+            mistake()

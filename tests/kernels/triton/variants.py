@@ -1,0 +1,130 @@
+"""Every binary that the back end can launch, as calls on meta tensors.
+
+Left open are a model's own head width and grouping, of which each padded width has examples, and whether
+sizes divide by 16, for which each kernel has a ragged case.
+"""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import get_args
+
+import torch
+
+from nybble_kernels.backend import Activation
+from nybble_kernels.packing import WIDTHS
+from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.tiles import SHORT_TILES, TILES
+from tests.builders import make_batch, random_affine, random_codebook, random_transform
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def load(ops, kind, bits, group_size, shape):
+    if kind in ("singles", "pairs"):
+        return ops.load(random_codebook(*shape, bits, group_size, pairs=kind == "pairs"))
+    weight = random_affine(*shape, bits, group_size, zeros=kind != "symmetric")
+    return ops.load(replace(weight, zeros=weight.zeros.round()) if kind == "affine" else weight)
+
+
+def linear(ops, kind, bits, group_size, tile, shape=(16, 1024)):
+    layer = load(ops, kind, bits, group_size, shape)
+    layer = replace(layer, tiling=replace(layer.tiling, **{"short" if tile in SHORT_TILES else "tall": tile}))
+    ops.linear(meta(TILES[tile].tokens, shape[1], dtype=ops.dtype), layer)
+
+
+def embed(ops, kind, bits, group_size, shape=(16, 1024)):
+    ops.embed(meta(5, dtype=torch.int32), load(ops, kind, bits, group_size, shape))
+
+
+def attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
+    widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
+    q, k, v = meta(num_tokens, sum(widths), dtype=ops.dtype).split(widths, dim=1)
+    batch = make_batch([range(num_tokens)], [[0]], device="meta")
+    ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, scale=0.1, window=None)
+
+
+def prepare(ops, hadamard, permute, scale, width=4096):
+    transform = random_transform(width, permute=permute, scale=scale, hadamard=hadamard)
+    ops.prepare(meta(2, width, dtype=ops.dtype), transform.to(ops.device))
+
+
+def norm(ops, width, center, bias):
+    ops.norm(meta(2, width, dtype=ops.dtype), meta(width), meta(width) if bias else None, eps=1e-5, center=center)
+
+
+def activate(ops, kind, gated, width=4096):
+    x = meta(2, width, dtype=ops.dtype)
+    ops.activate(x, kind, x if gated else None)
+
+
+def rotate(ops, head_dim):
+    ops.rotate(meta(2, 5 * head_dim, dtype=ops.dtype), meta(2, head_dim), head_dim)
+
+
+def formats(dtype):
+    """Fractional zeros have their own binaries only in bf16. Singles of up to 4 bits are read as pairs."""
+    affine = ["symmetric", "affine"] + ["fine"] * (dtype == "bf16")
+    yield from product(affine, WIDTHS, [32, 64, 128])
+    yield from product(["pairs"], WIDTHS, [64, 128])
+    yield from product(["singles"], [2, 3, 4], [32])
+    yield from product(["singles"], [5, 6, 8], [32, 64, 128])
+
+
+def calls(dtype):
+    """(cell, function, arguments). The sample takes one call of each cell."""
+    both = (False, True)
+    for kind, bits, group_size in formats(dtype):
+        family = kind if kind in ("singles", "pairs") else "affine"
+        yield (family, bits), embed, (kind, bits, group_size)
+        for tile in TILES:
+            yield (family, bits, tile in SHORT_TILES), linear, (kind, bits, group_size, tile)
+    for heads, num_tokens in product(HEADS, (1, 5)):
+        yield (heads[2], num_tokens), attention, (*heads, num_tokens)
+    for power, permute, scale in product(range(13), both, both):
+        yield power, prepare, (2**power, permute, scale)
+    for power, center, bias in product(range(4, 15), both, both):
+        yield power, norm, (2**power, center, bias)
+    for kind, gated in product(get_args(Activation), both):
+        yield kind, activate, (kind, gated)
+    yield "whole", rotate, (128,)
+
+    for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8)], TILES):
+        yield ("ragged", tile in SHORT_TILES), linear, (kind, bits, 128, tile, (1001, 1020))
+    yield "ragged", embed, ("affine", 8, 128, (1001, 1020))
+    yield "ragged", prepare, (4, True, True, 1020)
+    yield "ragged", norm, (9001, True, True)
+    yield "ragged", activate, ("gelu", True, 1001)
+    yield "ragged", rotate, (20,)
+
+
+def case(dtype, function, arguments):
+    """A name, and the call."""
+    name = " ".join(map(str, (function.__name__, dtype, *arguments)))
+    return name, partial(function, TritonBackend("meta", dtype=DTYPES[dtype]), *arguments)
+
+
+def every():
+    return dict(case(dtype, function, arguments) for dtype in DTYPES for _, function, arguments in calls(dtype))
+
+
+def sample(seed):
+    cells, rng = defaultdict(list), random.Random(seed)
+    for dtype in DTYPES:
+        for cell, function, arguments in calls(dtype):
+            cells[dtype, function, cell].append((dtype, function, arguments))
+    return dict(case(*rng.choice(members)) for members in cells.values())
+
+
+def decode_loops():
+    """The cases whose instructions are counted, at the tile that the rule picks."""
+    kinds = [("fp16", "symmetric"), ("fp16", "affine"), ("bf16", "symmetric"), ("bf16", "affine"), ("bf16", "fine")]
+    cases = [(dtype, linear, (kind, 4, 128, SHORT_TILES[0])) for dtype, kind in kinds]
+    return dict(case(*c) for c in [*cases, ("bf16", linear, ("pairs", 8, 128, SHORT_TILES[0]))])
