@@ -17,6 +17,11 @@ from nybble_model.formats.lazy import ALL
 @dataclass(frozen=True, slots=True)
 class _Matrix:
     weight: AffineWeight
+    transform: None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.weight.shape
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> AffineWeight:
         return self.weight.rows(rows)

@@ -64,12 +64,13 @@ def _local_backends(device: compute.Device, backend: BackendName, num_threads: i
 
 
 def _tune(backends: list["Backend[Any]"]) -> list[str]:
-    cards = {(ops.detail, ops.dtype): ops for ops in backends if ops.name == "triton" and ops.detail != "interpreter"}
-    if not cards:
+    if all(ops.name != "triton" or ops.detail == "interpreter" for ops in backends):
         raise NybbleError("--tune times the Triton kernels, which needs a GPU.", "Use a GPU, or leave out --tune.")
     from nybble_kernels.doctor.shapes import four_bit_weights
+    from nybble_kernels.triton.backend import TritonBackend
     from nybble_kernels.triton.tuning import tune
 
+    cards = {(ops.detail, ops.dtype): ops for ops in backends if isinstance(ops, TritonBackend)}  # one of each model
     return sorted({str(tune(ops, four_bit_weights(), partial(print, file=sys.stderr))) for ops in cards.values()})
 
 
