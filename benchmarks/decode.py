@@ -1,11 +1,13 @@
 """Times greedy decoding of a whole model: nybble at 4 bits beside transformers at 16."""
 
+from __future__ import annotations
+
 import gc
 import time
 from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import harness
 import torch
@@ -17,9 +19,11 @@ from nybble_kernels.backend import Backend, Draw
 from nybble_kernels.batch import BatchSize
 from nybble_kernels.doctor.inputs import make_batch, shuffled_tables
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
-from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Decoder
 from nybble_model.sharding import Shard
+
+if TYPE_CHECKING:
+    from nybble_model.checkpoint import Checkpoint
 
 SHAPES = {**MODELS, "toy": ModelShape(256, 512, 4, 2, 2, 1024)}
 NUM_RUNS = 4  # the fastest counts; the first compiles and the second may record graphs
@@ -37,7 +41,7 @@ def time_nybble(ops: Backend[Any], config: Any, args: Namespace) -> tuple[float,
     with TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         checkpoint = RandomCheckpoint(Path(folder))
-    decoder = Decoder(ops, cast(Checkpoint, checkpoint), Shard.whole(checkpoint.spec))
+    decoder = Decoder(ops, cast("Checkpoint", checkpoint), Shard.whole(checkpoint.spec))
     positions = range(args.prompt, args.prompt + args.steps)
     tables, num_blocks = shuffled_tables([positions.stop] * args.batch)
     caches = decoder.new_kv_caches(num_blocks)

@@ -2,10 +2,8 @@
 
 import sys
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import Mock
 
 import torch
 
@@ -14,9 +12,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "model"))
 
 from nybble_kernels.backend import Backend
 from nybble_kernels.doctor.timing import memory_bandwidth
-
-if find_spec("msgspec") is None:  # the decoder's imports reach the reader of nybble.json, which no benchmark calls
-    sys.modules["nybble_model.manifest"] = Mock()
 
 
 def new_parser(description: str | None) -> ArgumentParser:

@@ -1,81 +1,23 @@
-"""Small seeded inputs for the kernel tests."""
+"""Small seeded inputs for the kernel tests, which are those of `nybble doctor`, and a measure of error."""
 
-import random
+from nybble_kernels.doctor.inputs import (
+    make_batch,
+    randn,
+    random_affine,
+    random_codebook,
+    random_transform,
+    shuffled_tables,
+)
 
-import torch
-
-from nybble_kernels.batch import KV_BLOCK, Batch
-from nybble_kernels.packing import ceil_div, pack_codes
-from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight
-
-
-def randn(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-
-
-def random_affine(num_outputs, num_inputs, bits, group_size, *, zeros=True, seed=0):
-    """Codes over the whole range, scales of both signs and fractional zeros."""
-    generator = torch.Generator().manual_seed(seed)
-    codes = torch.randint(0, 2**bits, (num_outputs, num_inputs), generator=generator, dtype=torch.uint8)
-    shape = (num_outputs, ceil_div(num_inputs, group_size))
-    return AffineWeight(
-        codes=pack_codes(codes, bits),
-        scales=(torch.randn(shape, generator=generator) / 2**bits).half(),
-        zeros=(torch.rand(shape, generator=generator) * (2**bits - 1)).half() if zeros else None,
-        bits=bits,
-        group_size=group_size,
-        num_inputs=num_inputs,
-    )
-
-
-def random_codebook(num_outputs, num_inputs, bits, group_size, *, pairs=False, seed=0):
-    """`bits` is the width of a code, which stands for two weights if `pairs`."""
-    generator = torch.Generator().manual_seed(seed)
-    shape = (num_outputs, ceil_div(num_inputs, 1 + pairs))
-    return CodebookWeight(
-        codes=pack_codes(torch.randint(0, 2**bits, shape, generator=generator, dtype=torch.uint8), bits),
-        scales=(torch.randn(num_outputs, ceil_div(num_inputs, group_size), generator=generator) / 4).half(),
-        table=randn(2**bits, 1 + pairs, seed=bits),
-        bits=bits,
-        group_size=group_size,
-        num_inputs=num_inputs,
-    )
-
-
-def random_transform(num_inputs, *, permute=True, scale=True, hadamard=1, seed=0):
-    """Pads with zeros to whole Hadamard blocks."""
-    generator = torch.Generator().manual_seed(seed)
-    order = torch.randperm(num_inputs, generator=generator) if permute else torch.arange(num_inputs)
-    gather = torch.nn.functional.pad(order, (0, -num_inputs % hadamard), value=-1).int()
-    return InputTransform(
-        gather=gather if permute or len(gather) > num_inputs else None,
-        scale=torch.rand(len(gather), generator=generator) + 0.5 if scale else None,
-        hadamard=hadamard,
-    )
-
-
-def shuffled_tables(lengths, seed=0):
-    """A block table for each sequence length, in scattered blocks, and the number of blocks."""
-    counts = [ceil_div(length, KV_BLOCK) for length in lengths]
-    blocks = random.Random(seed).sample(range(sum(counts)), sum(counts))
-    return [[blocks.pop() for _ in range(count)] for count in counts], sum(counts)
-
-
-def make_batch(spans, tables, token_ids=None, device="cpu"):
-    """A batch that computes positions `spans[s]` (a range) of sequence s, with logits for all of them."""
-    positions = [p for span in spans for p in span]
-    slots = [t[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for span, t in zip(spans, tables, strict=True) for p in span]
-    width = max(map(len, tables))
-    fields = {
-        "token_ids": token_ids or [0] * len(positions),
-        "positions": positions,
-        "slots": slots,
-        "seq_starts": [sum(map(len, spans[:s])) for s in range(len(spans) + 1)],
-        "block_tables": [table + [0] * (width - len(table)) for table in tables],
-        "logit_rows": list(range(len(positions))),
-    }
-    return Batch(**{name: torch.tensor(value, dtype=torch.int32, device=device) for name, value in fields.items()})
+__all__ = [
+    "make_batch",
+    "randn",
+    "random_affine",
+    "random_codebook",
+    "random_transform",
+    "relative_error",
+    "shuffled_tables",
+]
 
 
 def relative_error(actual, expected):

@@ -3,8 +3,10 @@
 The forward methods compute only with the back end's ops, so that it can record them once and replay them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,11 +14,13 @@ from torch import Tensor
 from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import Batch
 from nybble_kernels.weights import Weight
-from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.lazy import ALL
 from nybble_model.layers import Norm, Piece, Positions, Projection
 from nybble_model.layout import ROLES, Role
 from nybble_model.sharding import Shard, cut_inputs, span
+
+if TYPE_CHECKING:  # the benchmarks run the decoder without the libraries that the readers need
+    from nybble_model.checkpoint import Checkpoint
 
 # Overwrites a tensor with its sum over the tensor ranks. None where there is one rank.
 AllReduce = Callable[[Tensor], None] | None

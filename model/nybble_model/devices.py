@@ -70,9 +70,9 @@ def make_backend(
 
     ops: Backend[Any]
     if name == "cpu":
-        ops = _cpu_backend(num_threads, dtype, int8)
+        ops = cpu_backend(num_threads, dtype, int8)
     elif name == "triton":
-        ops = _triton_backend(device, dtype, int8)
+        ops = triton_backend(device, dtype, int8)
     else:
         ops = ReferenceBackend(device, dtype=dtype if on_gpu else torch.float32, kv_dtype=dtype, int8_activations=int8)
     torch.set_num_threads(1 if name == "cpu" else num_threads)  # torch's pool would fight the native one
@@ -81,7 +81,7 @@ def make_backend(
     return ops
 
 
-def _cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBackend:
+def cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBackend:
     try:
         ops = CpuBackend(num_threads=num_threads, kv_dtype=kv_dtype, int8_activations=int8)
     except ImportError as error:
@@ -94,7 +94,7 @@ def _cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBack
     return ops
 
 
-def _triton_backend(device: torch.device, dtype: torch.dtype, int8: bool) -> Backend[Any]:
+def triton_backend(device: torch.device, dtype: torch.dtype, int8: bool) -> Backend[Any]:
     if importlib.util.find_spec("triton") is None:
         raise NybbleError("The GPU kernels need Triton.", "Run `pip install triton`, or pass --backend reference.")
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":

@@ -1,9 +1,11 @@
 """The decoder's parts that own weights."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,9 @@ from torch import Tensor
 from nybble_kernels.backend import Backend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight, stack_rows
-from nybble_model.checkpoint import Checkpoint
+
+if TYPE_CHECKING:  # the benchmarks run the decoder without the libraries that the readers need
+    from nybble_model.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True)

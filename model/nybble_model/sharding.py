@@ -4,20 +4,25 @@ Pipeline stages take whole layers. The tensor ranks of a stage share out its hea
 vocabulary, unevenly if need be. Rank r is tensor rank r % tensor_size of stage r // tensor_size.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import torch
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
-from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import ALL, LazyWeight
 from nybble_model.spec import ModelSpec
+
+if TYPE_CHECKING:  # the benchmarks run the decoder without the libraries that the readers need
+    from nybble_model.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +37,7 @@ class Shard:
     adds_biases: bool = True  # of the layers whose outputs are summed over the tensor ranks, where one rank must
 
     @staticmethod
-    def whole(spec: ModelSpec) -> "Shard":
+    def whole(spec: ModelSpec) -> Shard:
         return Shard(
             layers=range(spec.num_layers),
             heads=range(spec.num_attention_heads),

@@ -49,17 +49,15 @@ def doctor(
 def _local_backends(device: compute.Device, backend: BackendName, num_threads: int) -> list["Backend[Any]"]:
     import torch
 
-    from nybble_model.devices import _cpu_backend, _triton_backend, pick_device
+    from nybble_model.devices import count_gpus, cpu_backend, triton_backend
 
-    if backend == "cpu" and device == "cuda":
-        raise NybbleError("--backend cpu cannot run on --device cuda.", "Leave out one of the two.")
-    has_gpus = backend != "cpu" and pick_device(device).type == "cuda"
-    places = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] if has_gpus else []
+    num_gpus = count_gpus(compute.ComputeConfig(device=device, backend=backend))
+    places = [torch.device("cuda", index) for index in range(num_gpus)]
     if backend == "triton" and not places:
         places = [torch.device("cpu")]  # for the interpreter
-    backends = [_triton_backend(place, dtype, False) for place in places for dtype in (torch.float16, torch.bfloat16)]
+    backends = [triton_backend(place, dtype, False) for place in places for dtype in (torch.float16, torch.bfloat16)]
     if backend != "triton" and device != "cuda":
-        backends += [_cpu_backend(num_threads, torch.float16, int8) for int8 in (True, False)]
+        backends += [cpu_backend(num_threads, torch.float16, int8) for int8 in (True, False)]
     return backends
 
 

@@ -51,8 +51,8 @@ class Recipe:
     def resolved(self, spec: ModelSpec) -> "Recipe":
         """With a method and a group size chosen, and the window settings if it calibrates."""
         method = "gptq" if self.method == "auto" else self.method
-        # Narrow models lose more to each bit saved, and most of all without calibration.
-        group_size = self.group_size or (128 if spec.hidden_size >= 2048 else 32 if method == "rtn" else 64)
+        # Narrow models lose far more to a large group than wide ones do.
+        group_size = self.group_size or (128 if spec.hidden_size >= 2048 else 32)
         if method == "rtn":
             return replace(self, group_size=group_size)
         context = spec.max_position_embeddings

@@ -67,7 +67,7 @@ def test_the_evidence_is_what_transformers_measures(tiny, tmp_path, monkeypatch)
 
 
 def test_the_same_command_writes_the_same_weights(tiny, packed, tmp_path):
-    again = nybble.quantize(tiny, tmp_path / "again", samples=8, seq_len=128, progress=False)
+    again = nybble.quantize(tiny, tmp_path / "again", group_size=64, samples=8, seq_len=128, progress=False)
     for shard in packed.glob("*.safetensors"):
         assert shard.read_bytes() == (again / shard.name).read_bytes()
 

@@ -94,7 +94,7 @@ def _choose_devices(checkpoint: Checkpoint, config: EngineConfig) -> tuple[Seque
     fast_link = survey.link_bytes_per_s >= FAST_LINK_BYTES_PER_S
     gpus, tensor_size = choose_gpus(checkpoint, config, _ANY_GPU, survey.usable_bytes, fast_link=fast_link)
     log.info(
-        "Chose GPUs %s of %d, the fewest that fit, as tensor size %d by pipeline size %d. Their link is %s (%.0f GB/s).",
+        "Chose GPUs %s of %d, the fewest that fit: tensor size %d by pipeline size %d. Their link is %s (%.0f GB/s).",
         gpus,
         num_gpus,
         tensor_size,
