@@ -40,6 +40,7 @@ from torch import Tensor
 from nybble_kernels.backend import KVCache
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import ceil_div
+from nybble_kernels.triton import ptx
 from nybble_kernels.triton.numerics import dot, narrow
 
 _NO_WINDOW = 2**30  # longer than any sequence, and still int32
@@ -209,11 +210,13 @@ def paged_attention(
         grid = num_tokens * group // block_q + num_seqs, kv_heads, 1
     # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
     block_kv = 64 if block_q * block_d <= 4096 else 32
+    # Left to choose, NVIDIA's assembler spills a few bytes to stay at 128 registers.
+    registers = {"maxnreg": 255} if ptx.ENABLED else {}
     _attend[grid](
         q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, batch.block_tables,
         num_seqs, q.stride(0), batch.block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,
         GROUP=group, **shared, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
-        num_warps=4 if block_d <= 128 else 8, num_stages=2,
+        num_warps=4 if block_d <= 128 else 8, num_stages=2, **registers,
     )  # fmt: skip
     if masses is not None:
         _merge[num_tokens, heads](

@@ -32,6 +32,7 @@ from nybble_kernels.packing import BLOCK, ceil_div, unpack_codes
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 
 _MAX_TILE = 128
+_MAX_LOOK_UPS = 64  # in a row of a tile; more spill registers
 _LOW_BITS = {2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 8: 8}  # fields must divide a word
 _CHUNK_WEIGHTS = 1 << 23  # repacked at a time, which bounds the scratch memory of a large head
 
@@ -93,7 +94,6 @@ def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: t
     num_outputs, num_inputs = weight.shape
     width = ceil_div(weight.num_codes, BLOCK) * BLOCK * weight.weights_per_code
     group_size = min(weight.group_size, width)
-    tile = math.gcd(_MAX_TILE, group_size, width)
     bits, table, zeros = weight.bits, None, None
     if isinstance(weight, AffineWeight):
         zeros = weight.zeros
@@ -101,6 +101,7 @@ def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: t
         table = weight.table.to(device)
         if weight.weights_per_code == 1 and bits <= 4:
             bits, table = 2 * bits, torch.cat([table.repeat(2**bits, 1), table.repeat_interleave(2**bits, 0)], dim=1)
+    tile = math.gcd(_MAX_TILE if table is None else _MAX_LOOK_UPS * table.shape[1], group_size, width)
     tile_codes = tile if table is None else tile // table.shape[1]
     num_tiles, low_bits = width // tile, _LOW_BITS[bits]
 

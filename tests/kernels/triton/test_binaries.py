@@ -42,7 +42,7 @@ def binaries(pytestconfig):
         return [json.loads(line) for line in result.stdout.splitlines()]
 
     jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)] + [[*ARCHS, "--cases", "loops"]]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [binary for found in pool.map(build, jobs) for binary in found]
 
 

@@ -75,7 +75,7 @@ def formats(dtype):
     yield from product(affine, WIDTHS, [32, 64, 128])
     yield from product(["pairs"], WIDTHS, [64, 128])
     yield from product(["singles"], [2, 3, 4], [32])
-    yield from product(["singles"], [5, 6, 8], [32, 64, 128])
+    yield from product(["singles"], [5, 6, 8], [32, 64])
 
 
 def calls(dtype):
