@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from nybble.cli import chat, checkpoints, doctor, serve
+from nybble.cli import chat, checkpoints, doctor, quantize, serve
 from nybble_model.errors import NybbleError
 from nybble_server.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"auto_envvar_prefix": "NYBBLE"})(serve.serve)
-app.command()(checkpoints.quantize)
+app.command()(quantize.quantize)
 app.command()(chat.chat)
 app.command()(checkpoints.inspect)
 app.command()(checkpoints.export)
