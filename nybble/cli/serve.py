@@ -11,7 +11,7 @@ from nybble.locate import locate_model
 from nybble_model.compute import ComputeConfig
 from nybble_model.textfiles import read_text
 from nybble_server.api.server import serve as run_server
-from nybble_server.config import EngineConfig, HttpConfig, Torchrun
+from nybble_server.config import EngineConfig, HttpConfig, LogFormat, Torchrun
 
 
 def serve(
@@ -19,9 +19,12 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 accepts other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[str | None, Option(help="The name that clients use. Default: MODEL.")] = None,
+    api_key: Annotated[str | None, Option(help="Clients must send it. NYBBLE_API_KEY keeps it out of ps.")] = None,
     revision: options.Revision = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,
+    tool_call_parser: Annotated[str, Option(help="How the model writes tool calls. auto: by its template.")] = "auto",
+    reasoning_parser: Annotated[str, Option(help="How the model marks reasoning. auto: by its template.")] = "auto",
     bits: options.Bits = "none",
     device: options.Device = "auto",
     backend: options.Backend = "auto",
@@ -37,11 +40,16 @@ def serve(
         float, Option(help="The share of a GPU, or of a CPU's free memory, to use.")
     ] = 0.9,
     step_timeout: Annotated[float, Option(help="Seconds without a step after which the server fails.")] = 300,
+    max_queued_requests: Annotated[int, Option(help="Requests that may wait. More are refused.")] = 256,
+    queue_timeout: Annotated[float, Option(help="Seconds that a request may wait before it is refused.")] = 60,
+    shutdown_timeout: Annotated[float, Option(help="Seconds for open requests to finish after SIGTERM.")] = 25,
+    log_format: Annotated[LogFormat, Option(help="json: one object a line.")] = "text",
     tensor_parallel_size: options.TensorSize = None,
     pipeline_parallel_size: options.PipelineSize = None,
     verify: options.Verify = True,
 ) -> None:
     """Serve a model over the OpenAI API. Every flag can also be set as NYBBLE_<FLAG>."""
+    os.environ.pop("NYBBLE_API_KEY", None)  # the engine and its ranks inherit the environment
     engine = EngineConfig(
         compute=ComputeConfig(device=device, backend=backend, dtype=dtype, activations=activations, threads=threads),
         max_model_len=max_model_len,
@@ -52,6 +60,7 @@ def serve(
         pipeline_parallel_size=pipeline_parallel_size,
         verify=verify,
         torchrun=Torchrun.from_environment(os.environ),
+        log_format=log_format,
     )
     http = HttpConfig(
         served_model_name=served_model_name or model,
@@ -60,6 +69,13 @@ def serve(
         tokenizer=tokenizer,
         chat_template=chat_template,
         step_timeout_s=step_timeout,
+        api_key=api_key,
+        max_queued_requests=max_queued_requests,
+        queue_timeout_s=queue_timeout,
+        shutdown_timeout_s=shutdown_timeout,
+        log_format=log_format,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
     )
     if chat_template:
         read_text(chat_template)  # a wrong path is reported now, and not after a long download

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
+
+LogFormat = Literal["text", "json"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +42,7 @@ class EngineConfig:
     tensor_parallel_size: int | None = None  # with neither size: the fewest GPUs that fit
     pipeline_parallel_size: int | None = None
     torchrun: Torchrun | None = None
+    log_format: LogFormat = "text"
 
     def __post_init__(self) -> None:
         check_positive("--tensor-parallel-size", self.tensor_parallel_size)
@@ -67,9 +71,24 @@ class HttpConfig:
     tokenizer: str | None = None
     chat_template: Path | None = None
     step_timeout_s: float = 300
+    api_key: str | None = field(default=None, repr=False)
+    max_queued_requests: int = 256  # beyond those that run
+    queue_timeout_s: float = 60
+    shutdown_timeout_s: float = 25
+    log_format: LogFormat = "text"
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise NybbleError(f"--port cannot be {self.port}.", "Use 1 to 65535, or 0 for any free port.")
         if not self.step_timeout_s >= 2:
             raise NybbleError(f"--step-timeout cannot be {self.step_timeout_s}.", "Use 2 seconds or more.")
+        if self.api_key is not None and not self.api_key.strip():
+            raise NybbleError("--api-key is empty.", "Give a key, or leave the flag out to accept every client.")
+        if self.max_queued_requests < 0:
+            raise NybbleError(f"--max-queued-requests cannot be {self.max_queued_requests}.", "Use 0 or more.")
+        if not self.queue_timeout_s > 0:
+            raise NybbleError(f"--queue-timeout cannot be {self.queue_timeout_s}.", "Use more than 0 seconds.")
+        if not self.shutdown_timeout_s >= 0:
+            raise NybbleError(f"--shutdown-timeout cannot be {self.shutdown_timeout_s}.", "Use 0 seconds or more.")

@@ -35,4 +35,4 @@ class Engine:
         plan, future = self._in_flight[0]
         results = future.result()  # if this is interrupted, the plan is still there for the next step
         self._in_flight.popleft()
-        return self.scheduler.update(plan, results)
+        return self.scheduler.expire(time.monotonic()) + self.scheduler.update(plan, results)

@@ -19,28 +19,50 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     id: int
     prompt: list[int]
     params: SamplingParams
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    priority: int = 0  # lower goes first
+    queue_timeout_s: float | None = None  # it fails, with no other output, if it has not started by then
 
 
 class Abort(msgspec.Struct, tag=True):
     id: int
 
 
+class Failure(msgspec.Struct, frozen=True):
+    """Why one request ended. The others go on."""
+
+    kind: Literal["queue_timeout", "grammar", "numerics"]
+    cause: str
+    remedy: str
+
+
 class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A request's next token. Only a request for no tokens, or one that failed, gets an Output without one."""
+    """A request's next token. One step may give a request several Outputs, in order.
+
+    The last has no token if the request asked for none, failed, or completed its grammar.
+    """
 
     id: int
     token_id: int | None = None
     score: Score | None = None
     prompt_scores: list[Score] | None = None  # in the first Output; from the second token on
     queued_s: float | None = None  # in the first Output
+    num_cached_tokens: int = 0  # in the first Output: prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
+    failure: Failure | None = None  # exactly when finish_reason is "error"
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):
     num_running: int
     num_waiting: int
-    num_used_blocks: int
+    num_used_blocks: int  # not those that only the prefix cache holds
+    # Totals since the start:
     num_preemptions: int
+    num_queried_tokens: int = 0  # looked up in the prefix cache, not counting recomputation
+    num_hit_tokens: int = 0
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class Located(msgspec.Struct, tag=True):
@@ -61,6 +83,8 @@ class Update(msgspec.Struct, tag=True, kw_only=True):
     outputs: list[Output]
     load: Load
     memory: list[Memory] | None
+    started: list[int] = []  # requests that have left the queue; they come before `outputs`
+    num_step_tokens: int = 0  # computed in this step; 0 if there was none
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -10,8 +10,12 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from nybble_server.engine.blocks import BlockPool
-from nybble_server.engine.messages import FinishReason, Load, Output, Request
+from nybble_server.engine.messages import Failure, FinishReason, Load, Output, Request
 from nybble_server.engine.plan import Limits, Plan, Result, Score, Work
+
+_NOT_FINITE = Failure(
+    "numerics", "The model's output was not finite for this request.", "On a GPU, try --dtype bfloat16."
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +62,7 @@ class Scheduler:
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         self._num_preemptions = 0
+        self.started: list[int] = []
 
     @property
     def is_idle(self) -> bool:
@@ -106,6 +111,19 @@ class Scheduler:
                 logits_left -= work.num_logits
         return plan
 
+    def expire(self, now_s: float) -> list[Output]:
+        late = [
+            s.request.id
+            for s in self._waiting
+            if s.started_s is None
+            and s.request.queue_timeout_s is not None
+            and now_s - s.arrived_s > s.request.queue_timeout_s
+        ]
+        for request_id in late:
+            self.remove(request_id)
+        failure = Failure("queue_timeout", "The request waited too long in the queue.", "Try again later.")
+        return [Output(id=request_id, finish_reason="error", failure=failure) for request_id in late]
+
     def take_back(self, plan: Plan) -> None:
         """Undo the latest `plan`, which did not run."""
         for work in plan:
@@ -120,7 +138,7 @@ class Scheduler:
                 continue  # aborted while the step ran
             sequence.num_in_flight -= 1
             if result.failed:
-                output = Output(id=work.request_id, finish_reason="error")
+                output = Output(id=work.request_id, finish_reason="error", failure=_NOT_FINITE)
             elif work.draws:
                 output = self._extend(sequence, result)
             else:
@@ -141,6 +159,7 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         if sequence.started_s is None:
             sequence.started_s = now_s
+            self.started.append(sequence.request.id)
         return True
 
     def _preempt_youngest(self) -> None:
