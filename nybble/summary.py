@@ -8,8 +8,8 @@ import msgspec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.devices import pick_dtype
 from nybble_model.folder import ModelFolder
+from nybble_model.memory import kv_bytes_per_token
 from nybble_model.sharding import Shard
-from nybble_server.worker.placement import kv_bytes_per_token
 
 
 def summarize(folder: ModelFolder) -> dict[str, Any]:
@@ -39,6 +39,7 @@ def summarize(folder: ModelFolder) -> dict[str, Any]:
             "weights_bytes": checkpoint.nbytes,
             "kv_bytes_per_token": kv_bytes_per_token(spec, Shard.whole(spec), kv_dtype.itemsize),
         },
-        **{key: recorded.get(key) for key in ("format_version", "source", "recipe", "cost", "evidence")},
+        **dict.fromkeys(("format_version", "source", "recipe", "cost", "evidence")),
+        **recorded,
         "layers": layers,
     }

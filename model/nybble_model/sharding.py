@@ -11,18 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import torch
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError
-from nybble_model.formats.lazy import ALL, LazyWeight
+from nybble_model.formats.lazy import ALL
+from nybble_model.sizes import SizedMatrix, SizedModel
 from nybble_model.spec import ModelSpec
-
-if TYPE_CHECKING:  # the benchmarks run the decoder without the libraries that the readers need
-    from nybble_model.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,9 +70,9 @@ def check_split(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
         )
 
 
-def make_shard(checkpoint: Checkpoint, tensor_size: int, boundaries: Sequence[int], rank: int) -> Shard:
+def make_shard(model: SizedModel, tensor_size: int, boundaries: Sequence[int], rank: int) -> Shard:
     """Stage s holds the layers from boundaries[s] to boundaries[s + 1]."""
-    spec, (stage, part) = checkpoint.spec, divmod(rank, tensor_size)
+    spec, (stage, part) = model.layout.spec, divmod(rank, tensor_size)
     group = spec.num_attention_heads // spec.num_key_value_heads
     if tensor_size <= spec.num_key_value_heads:
         kv_heads = share(spec.num_key_value_heads, tensor_size, part)
@@ -87,8 +84,8 @@ def make_shard(checkpoint: Checkpoint, tensor_size: int, boundaries: Sequence[in
         kv_heads, heads = range(head, head + 1), range(head * group + own.start, head * group + own.stop)
 
     # The MLP can be cut anywhere, so it is cut where no group or Hadamard block has to be kept twice.
-    downs = (checkpoint.layout.linears(layer, "down")[0] for layer in range(spec.num_layers))
-    step = math.lcm(*(checkpoint.matrices[module].column_step for module in downs))
+    downs = (model.layout.linears(layer, "down")[0] for layer in range(spec.num_layers))
+    step = math.lcm(*(model.matrices[module].column_step for module in downs))
     return Shard(
         layers=range(boundaries[stage], boundaries[stage + 1]),
         heads=heads,
@@ -103,7 +100,7 @@ def make_shard(checkpoint: Checkpoint, tensor_size: int, boundaries: Sequence[in
     )
 
 
-def cut_inputs(matrix: LazyWeight, inputs: slice) -> tuple[slice, InputTransform | None]:
+def cut_inputs(matrix: SizedMatrix, inputs: slice) -> tuple[slice, InputTransform | None]:
     """The stored columns that a rank needs for its `inputs`, and the transform from those inputs to them.
 
     The rank keeps the whole of every group and Hadamard block that it touches, and feeds zeros for the
@@ -139,16 +136,16 @@ class WeightSizes:
         return self.layers[last] - self.layers[first] + ends
 
 
-def weight_sizes(checkpoint: Checkpoint, shard: Shard, element_bytes: int) -> WeightSizes:
+def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightSizes:
     """`element_bytes` is the most that the back end keeps for a dense weight."""
-    spec, layout = checkpoint.spec, checkpoint.layout
+    spec, layout = model.layout.spec, model.layout
 
     def stored(module: str) -> int:
-        matrix = checkpoint.matrices[module]
+        matrix = model.matrices[module]
         return min(matrix.nbytes, math.prod(matrix.shape) * element_bytes)
 
     def by_inputs(module: str, inputs: slice) -> float:
-        matrix = checkpoint.matrices[module]
+        matrix = model.matrices[module]
         width = (matrix.transform or InputTransform()).width(matrix.shape[1])
         return stored(module) * len(range(width)[cut_inputs(matrix, inputs)[0]]) / width
 

@@ -9,8 +9,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.sharding import Shard, balance_stages, check_split, make_shard, weight_sizes
-from nybble_model.spec import ModelSpec
+from nybble_model.memory import Workload, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics
 
@@ -26,11 +25,6 @@ class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
 
 class NoRoomError(NybbleError):
     pass
-
-
-def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> int:
-    padded_head_dim = ceil_div(spec.head_dim, 16) * 16
-    return 2 * len(shard.layers) * len(shard.kv_heads) * padded_head_dim * element_bytes
 
 
 def place(
@@ -85,54 +79,41 @@ def _fitting(
 def _place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
-    spec, num_stages = checkpoint.spec, len(usable_bytes) // tensor_size
-    check_split(spec, tensor_size, num_stages)
-    if (config.max_model_len or 0) > spec.max_position_embeddings:
-        cause = f"--max-model-len {config.max_model_len} is more than the model's context."
-        raise NybbleError(cause, f"Use {spec.max_position_embeddings} or less.")
-    parts = (make_shard(checkpoint, tensor_size, [0, spec.num_layers], part) for part in range(tensor_size))
-    sizes = [weight_sizes(checkpoint, shard, numerics.activation_bytes) for shard in parts]
-    boundaries = balance_stages(sizes, usable_bytes)
-
-    # Past a few hundred tokens a CPU gains no speed, and running streams only wait longer for their step.
-    max_tokens = config.max_num_batched_tokens or max(config.max_num_seqs, 2048 if numerics.on_gpu else 512)
-    max_logits = min(max_tokens, max(config.max_num_seqs, 64))
-    rooms = []  # for each rank with layers: how many blocks fit, and the bytes of one
-    for rank, usable in enumerate(usable_bytes):
-        shard = make_shard(checkpoint, tensor_size, boundaries, rank)
-        ends = {"has_embedding": shard.has_embedding, "has_head": shard.has_head}
-        weights = sizes[rank % tensor_size].of(shard.layers.start, shard.layers.stop, **ends)
-        # One block's activations with their temporaries; logits, log-probabilities and on a GPU a sort of them.
-        working = numerics.activation_bytes * max_tokens * (6 * len(shard.mlp) + 12 * spec.hidden_size)
-        working += shard.has_head * (48 if numerics.on_gpu else 12) * max_logits * spec.vocab_size
-        block = KV_BLOCK * kv_bytes_per_token(spec, shard, numerics.kv_bytes)
-        if weights + working + block > usable:
-            where = f" on rank {rank}" if len(usable_bytes) > 1 else ""
+    workload = Workload(
+        on_gpu=numerics.on_gpu,
+        activation_bytes=numerics.activation_bytes,
+        kv_bytes=numerics.kv_bytes,
+        max_model_len=config.max_model_len,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+    )
+    plan = plan_memory(checkpoint, workload, tensor_size, usable_bytes)
+    for index, rank in enumerate(plan.ranks):
+        if rank.spare_bytes < rank.kv_block_bytes:
+            where = f" on rank {index}" if len(usable_bytes) > 1 else ""
             raise NoRoomError(
-                f"The model does not fit{where}: its weights take {format_bytes(weights)} and a step needs "
-                f"{format_bytes(working + block)} more, but only {format_bytes(usable)} may be used.",
+                f"The model does not fit{where}: its weights take {format_bytes(rank.weights_bytes)} and a step needs "
+                f"{format_bytes(rank.working_bytes + rank.kv_block_bytes)} more, but only "
+                f"{format_bytes(rank.usable_bytes)} may be used.",
                 f"Use fewer bits ({'--bits 4' if checkpoint.format == 'dense' else 'nybble quantize --bits'}), "
                 "lower --max-num-seqs, raise --gpu-memory-utilization, or free some memory.",
             )
-        if block:
-            rooms.append(((usable - weights - working) // block, block))
 
-    num_fit, block = min(rooms)
-    max_model_len = config.max_model_len or min(spec.max_position_embeddings, num_fit * KV_BLOCK)
-    blocks_per_seq = ceil_div(max_model_len, KV_BLOCK)
-    if blocks_per_seq > num_fit:
+    blocks_per_seq = ceil_div(plan.max_model_len, KV_BLOCK)
+    if not plan.fits:
+        _, block = min((r.spare_bytes // r.kv_block_bytes, r.kv_block_bytes) for r in plan.ranks if r.kv_block_bytes)
         raise NoRoomError(
-            f"A {max_model_len}-token context needs {format_bytes(blocks_per_seq * block)} of KV cache, "
-            f"but {format_bytes(num_fit * block)} is left beside the weights.",
-            f"Pass --max-model-len {num_fit * KV_BLOCK} or less.",
+            f"A {plan.max_model_len}-token context needs {format_bytes(blocks_per_seq * block)} of KV cache, "
+            f"but {format_bytes(plan.num_blocks * block)} is left beside the weights.",
+            f"Pass --max-model-len {plan.kv_tokens} or less.",
         )
     limits = Limits(
-        max_model_len=max_model_len,
+        max_model_len=plan.max_model_len,
         max_num_seqs=config.max_num_seqs,
-        max_tokens_per_step=max_tokens,
-        max_logits_per_step=max_logits,
-        num_blocks=min(num_fit, config.max_num_seqs * blocks_per_seq),
+        max_tokens_per_step=workload.max_tokens_per_step,
+        max_logits_per_step=workload.max_logits_per_step,
+        num_blocks=min(plan.num_blocks, config.max_num_seqs * blocks_per_seq),
         block_size=KV_BLOCK,
-        max_plans_in_flight=num_stages,
+        max_plans_in_flight=len(usable_bytes) // tensor_size,
     )
-    return Placement(tensor_size=tensor_size, boundaries=boundaries, limits=limits)
+    return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits)
