@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 TILES = {
     "16x64": Tile(16, 64, 4, 3),
     "16x128": Tile(16, 128, 4, 3),
-    "64x64": Tile(64, 64, 4, 3),
+    "64x64": Tile(64, 64, 8, 3),  # four warps spill on sm_80 when sizes are ragged
     "64x128": Tile(64, 128, 8, 3),  # 128 tokens spill registers on sm_80
 }
 SHORT_TILES, TALL_TILES = ("16x128", "16x64"), ("64x128", "64x64")
