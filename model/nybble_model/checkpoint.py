@@ -30,8 +30,10 @@ class Checkpoint:
             self.matrices |= {name: self._matrix(name, shape) for name, shape in self.layout.matrices(part).items()}
             self.vectors |= {name: self._store.find(name, (size,)) for name, size in self.layout.vectors(part).items()}
         for table in (self.layout.names.embedding, self.layout.names.position_embedding):
-            if table and self.matrices[table].transform:
-                raise NybbleError(f"{table} has an input transform, but it has no inputs.", "Quantize the model again.")
+            transform = self.matrices[table].transform if table else None
+            if transform and (transform.gather is not None or table != self.layout.names.embedding):
+                cause = f"{table} has an input transform that a table of embeddings cannot have."
+                raise NybbleError(cause, "Quantize the model again.")
 
     @property
     def nbytes(self) -> int:

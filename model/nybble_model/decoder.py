@@ -14,10 +14,10 @@ from torch import Tensor
 from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import Batch
 from nybble_kernels.weights import Weight
-from nybble_model.formats.lazy import ALL
+from nybble_model.formats.lazy import ALL, folding_steps
 from nybble_model.layers import Norm, Piece, Positions, Projection
 from nybble_model.layout import ROLES, Role
-from nybble_model.sharding import Shard, cut_inputs, span
+from nybble_model.sharding import Shard, cut_inputs, sort_inputs, span
 
 if TYPE_CHECKING:  # the benchmarks run the decoder without the libraries that the readers need
     from nybble_model.checkpoint import Checkpoint
@@ -49,39 +49,48 @@ class Block:
 
     def __call__(self, x: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch) -> Tensor:
         ops = self._ops
-        attended = self._attention(self.attention_norm(x), angles, cache, batch)
+        attended = self.projections["out"](self.attend(x, angles, cache, batch))[0]
         if self._checkpoint.spec.parallel_residual:
-            return ops.add(x, _summed(ops, ops.add(attended, self._mlp(self.mlp_norm(x))), self._all_reduce))
+            return ops.add(x, _summed(ops, ops.add(attended, self._mlp(x)), self._all_reduce))
         x = ops.add(x, _summed(ops, attended, self._all_reduce))
-        return ops.add(x, _summed(ops, self._mlp(self.mlp_norm(x)), self._all_reduce))
+        return ops.add(x, _summed(ops, self._mlp(x), self._all_reduce))
 
-    def _attention(self, x: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch) -> Tensor:
+    def attend(self, x: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch) -> Tensor:
+        """From the residual stream to the input of the "out" projection."""
         ops, spec = self._ops, self._checkpoint.spec
-        q, k, v = self.projections["qkv"](x)
+        q, k, v = self.projections["qkv"](self.attention_norm(x))
         if self._qk_norms:
             q, k = self._qk_norms[0](q), self._qk_norms[1](k)
         if angles is not None:
             q, k = ops.rotate(q, angles, spec.head_dim), ops.rotate(k, angles, spec.head_dim)
         scale, window = spec.attention_scales[self._layer], spec.sliding_windows[self._layer]
-        return self.projections["out"](ops.attention(q, k, v, cache, batch, scale=scale, window=window))[0]
+        return ops.attention(q, k, v, cache, batch, scale=scale, window=window)
+
+    def expand(self, x: Tensor) -> Tensor:
+        """From the residual stream to the input of the "down" projection, in the order of `sort_inputs`."""
+        gate, *up = self.projections["up"](self.mlp_norm(x))
+        return self._ops.activate(gate, self._checkpoint.spec.activation, *up)
 
     def _mlp(self, x: Tensor) -> Tensor:
-        gate, *up = self.projections["up"](x)
-        return self.projections["down"](self._ops.activate(gate, self._checkpoint.spec.activation, *up))[0]
+        return self.projections["down"](self.expand(x))[0]
 
     def load_projection(self, role: Role, replacements: Mapping[str, Weight] | None = None) -> Projection:
         """This shard's part of the role's weights: the checkpoint's, or whole matrices from `replacements`."""
         checkpoint, shard = self._checkpoint, self._shard
         spec, modules = checkpoint.spec, checkpoint.layout.linears(self._layer, role)
 
+        order, down = sort_inputs(checkpoint.matrices[checkpoint.layout.linears(self._layer, "down")[0]])
+
         def piece(module: str, rows: slice = ALL, inputs: slice = ALL) -> Piece:
             matrix, bias = checkpoint.matrices[module], checkpoint.vectors.get(f"{module}.bias")
-            columns, transform = cut_inputs(matrix, inputs)
+            columns, transform = cut_inputs(down if role == "down" else matrix, inputs)
             weight = replacements[module].rows(rows) if replacements else matrix.read(rows, columns)
             return Piece(weight, bias.read(rows) if bias and (inputs is ALL or shard.adds_biases) else None, transform)
 
         q, kv = span(shard.heads, spec.head_dim), span(shard.kv_heads, spec.head_dim)
-        if role == "up":
+        if role == "up" and order is not None:
+            pieces = [piece(module).rows(order[span(shard.mlp)]) for module in modules]
+        elif role == "up":
             pieces = [piece(module, span(shard.mlp)) for module in modules]
         elif role != "qkv":
             pieces = [piece(modules[0], inputs=q if role == "out" else span(shard.mlp))]
@@ -98,10 +107,7 @@ class Block:
 def _split_heads(fused: Piece, head_dim: int) -> list[Piece]:
     """Rows in the order (head, part, channel) -> q, k and v."""
     by_part = torch.arange(fused.weight.shape[0]).view(-1, 3, head_dim).transpose(0, 1).flatten(1)
-    return [
-        Piece(fused.weight.rows(rows), None if fused.bias is None else fused.bias[rows], fused.transform)
-        for rows in by_part
-    ]
+    return [fused.rows(rows) for rows in by_part]
 
 
 class Decoder:
@@ -116,6 +122,8 @@ class Decoder:
         self._embedding, self._head = tables.get(layout.names.embedding), tables.get(layout.head)
         transform = checkpoint.matrices[layout.head].transform
         self._head_transform = transform and transform.to(ops.device)
+        steps = folding_steps(checkpoint.matrices[layout.names.embedding].transform)
+        self._embedding_steps = [step.to(ops.device) for step in steps]
         self._positions = Positions(ops, checkpoint, with_table=shard.has_embedding)
         self._blocks = [Block(ops, checkpoint, layer, shard, all_reduce) for layer in shard.layers]
         self._final_norm = Norm(ops, checkpoint, layout.names.final_norm)
@@ -133,6 +141,8 @@ class Decoder:
         ops, x = self._ops, batch.hidden
         if self._shard.has_embedding:
             x = _summed(ops, ops.embed(batch.token_ids, self._embedding, self._shard.vocab.start), self._all_reduce)
+            for step in self._embedding_steps:
+                x = ops.prepare(x, step)
             x = self._positions.add_to(x, batch.positions)
         assert x is not None
         angles = self._positions.angles(batch.positions)

@@ -5,12 +5,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_kernels.transform import InputTransform
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import check_choice
 from nybble_model.formats.dense import dense_tensors
-from nybble_model.formats.lazy import LazyWeight
+from nybble_model.formats.lazy import LazyWeight, fold
 from nybble_model.writer import ShardWriter, staged_folder
 
 
@@ -31,11 +29,4 @@ def export_dense(checkpoint: Checkpoint, output: Path, dtype: str) -> None:
 
 
 def _plain(matrix: LazyWeight) -> Tensor:
-    """[outputs, inputs] fp32, with the input transform folded in: its steps, transposed, in reverse order."""
-    values, transform = matrix.read().dequantize(), matrix.transform
-    if transform is None:
-        return values
-    values = ReferenceBackend().prepare(values, InputTransform(hadamard=transform.hadamard))
-    if transform.scale is not None:
-        values *= transform.scale
-    return values if transform.gather is None else values[:, transform.gather.argsort()[-matrix.shape[1] :]]
+    return fold(matrix.read().dequantize(), matrix.transform, matrix.shape[1])

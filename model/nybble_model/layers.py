@@ -26,6 +26,9 @@ class Piece:
     bias: Tensor | None
     transform: InputTransform | None
 
+    def rows(self, index: Tensor) -> Piece:
+        return Piece(self.weight.rows(index), None if self.bias is None else self.bias[index], self.transform)
+
 
 class Projection:
     """Linear layers that share an input. Neighbours with the same transform prepare it once, and if they

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import ALL
-from nybble_model.sizes import SizedMatrix, SizedModel
+from nybble_model.layout import Role
+from nybble_model.sizes import PaperMatrix, SizedMatrix, SizedModel
 from nybble_model.spec import ModelSpec
 
 
@@ -100,6 +102,25 @@ def make_shard(model: SizedModel, tensor_size: int, boundaries: Sequence[int], r
     )
 
 
+def sort_inputs(down: SizedMatrix) -> tuple[Tensor | None, SizedMatrix]:
+    """The order in which a down projection gathers its inputs, and the matrix for inputs that come in that order.
+
+    An act-order layer's groups are scattered over its inputs, so a rank with any run of them would need every
+    group. The MLP's channels may stand in any order, so the layers before are loaded with their rows in this one.
+    """
+    whole = down.transform
+    if whole is None or whole.gather is None:
+        return None, down
+    is_input = whole.gather >= 0
+    order = whole.gather[is_input].long()
+    if bool((order.diff() > 0).all()):
+        return None, down
+    gather = None if is_input.all() else (is_input.cumsum(0) - 1).where(is_input, -1).int()
+    is_needed = gather is not None or whole.scale is not None or whole.hadamard > 1
+    transform = replace(whole, gather=gather) if is_needed else None
+    return order, PaperMatrix(down.shape, down.nbytes, down.column_step, transform)
+
+
 def cut_inputs(matrix: SizedMatrix, inputs: slice) -> tuple[slice, InputTransform | None]:
     """The stored columns that a rank needs for its `inputs`, and the transform from those inputs to them.
 
@@ -142,10 +163,12 @@ def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightS
 
     def stored(module: str) -> int:
         matrix = model.matrices[module]
-        return min(matrix.nbytes, math.prod(matrix.shape) * element_bytes)
+        # Only a dense matrix can be cut at every column, and only a dense one is narrowed at load.
+        return min(matrix.nbytes, math.prod(matrix.shape) * element_bytes) if matrix.column_step == 1 else matrix.nbytes
 
-    def by_inputs(module: str, inputs: slice) -> float:
-        matrix = model.matrices[module]
+    def by_inputs(layer: int, role: Role, inputs: slice) -> float:
+        (module,) = layout.linears(layer, role)
+        matrix = sort_inputs(model.matrices[module])[1] if role == "down" else model.matrices[module]
         width = (matrix.transform or InputTransform()).width(matrix.shape[1])
         return stored(module) * len(range(width)[cut_inputs(matrix, inputs)[0]]) / width
 
@@ -154,8 +177,8 @@ def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightS
         return round(
             sum(map(stored, layout.linears(layer, "qkv"))) * heads
             + sum(map(stored, layout.linears(layer, "up"))) * len(shard.mlp) / spec.intermediate_size
-            + by_inputs(layout.linears(layer, "out")[0], span(shard.heads, spec.head_dim))
-            + by_inputs(layout.linears(layer, "down")[0], span(shard.mlp))
+            + by_inputs(layer, "out", span(shard.heads, spec.head_dim))
+            + by_inputs(layer, "down", span(shard.mlp))
             + 4 * sum(layout.vectors(layer).values())
         )
 

@@ -20,7 +20,7 @@ class SizedMatrix(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """As a weight type of the kernels."""
+        """As a weight type of the kernels, with its table and its transform."""
 
     @property
     def column_step(self) -> int:
@@ -51,6 +51,10 @@ class PaperModel:
     matrices: Mapping[str, SizedMatrix]  # every module that the layout names
 
 
+def transform_bytes(transform: InputTransform | None) -> int:
+    return sum(part.nbytes for part in (transform.gather, transform.scale) if part is not None) if transform else 0
+
+
 def dense_size(shape: tuple[int, int], element_bytes: int = 2) -> PaperMatrix:
     return PaperMatrix(shape, math.prod(shape) * element_bytes)
 
@@ -61,10 +65,12 @@ def packed_size(
     group_size: int,
     *,
     has_zeros: bool = False,
+    is_codebook: bool = False,
     weights_per_code: int = 1,
     transform: InputTransform | None = None,
 ) -> PaperMatrix:
     """`bits` are those of one code."""
     width = transform.width(shape[1]) if transform else shape[1]
     row = packed_bytes(ceil_div(width, weights_per_code), bits) + 2 * (1 + has_zeros) * ceil_div(width, group_size)
-    return PaperMatrix(shape, shape[0] * row, math.lcm(group_size, transform.hadamard if transform else 1), transform)
+    nbytes = shape[0] * row + is_codebook * 4 * 2**bits * weights_per_code + transform_bytes(transform)
+    return PaperMatrix(shape, nbytes, math.lcm(group_size, transform.hadamard if transform else 1), transform)

@@ -12,6 +12,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import ALL
 from nybble_model.formats.tensors import StoredTensor, TensorStore
 from nybble_model.manifest import Layer, TransformRecord
+from nybble_model.sizes import transform_bytes
 
 QUANT_METHOD = "nybble"
 
@@ -48,7 +49,8 @@ class LazyPacked:
         self._scales = find("scales", torch.float16, *per_group)
         self._zeros = find("zeros", torch.float16, *per_group) if layer.has_zeros else None
         self._table = None if is_affine else find("table", torch.float32, 2**layer.bits, layer.weights_per_code)
-        self.nbytes = sum(tensor.nbytes for tensor in (self._codes, self._scales, self._zeros) if tensor)
+        self.nbytes = sum(tensor.nbytes for tensor in (self._codes, self._scales, self._zeros, self._table) if tensor)
+        self.nbytes += transform_bytes(self.transform)
         self.column_step = math.lcm(layer.group_size, record.hadamard if record else 1)
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> AffineWeight | CodebookWeight:
