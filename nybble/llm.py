@@ -56,6 +56,9 @@ class LLM:
         max_num_seqs: int = 64,
         max_num_batched_tokens: int | None = None,
         gpu_memory_utilization: float = 0.9,
+        enable_prefix_caching: bool = True,
+        prefix_cache_tokens: int | None = None,
+        num_speculative_tokens: int = 7,
         tensor_parallel_size: int | None = None,
         pipeline_parallel_size: int | None = None,
         verify: bool = True,
@@ -68,6 +71,10 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
+            enable_prefix_caching=enable_prefix_caching,
+            prefix_cache_tokens=prefix_cache_tokens,
+            num_speculative_tokens=num_speculative_tokens,
+            tokenizer=str(tokenizer) if tokenizer else None,
             tensor_parallel_size=tensor_parallel_size,
             pipeline_parallel_size=pipeline_parallel_size,
             verify=verify,
@@ -147,12 +154,12 @@ class LLM:
         try:
             while open_choices:
                 with self._lock:
-                    for output in [] if inbox else self._engine.step():
+                    for output in [] if inbox else self._engine.step().outputs:
                         self._inboxes.get(output.id, []).append(output)
                     outputs, inbox[:] = inbox[:], []
                 for output in outputs:
-                    if output.finish_reason == "error":
-                        raise NybbleError("The model's output was not finite.", 'On a GPU, try dtype="bfloat16".')
+                    if output.failure and output.id in open_choices:
+                        raise NybbleError(output.failure.cause, output.failure.remedy)
                     if output.id in open_choices:
                         delta = open_choices[output.id].advance(output)
                         if delta.finish_reason:

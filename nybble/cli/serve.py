@@ -39,6 +39,13 @@ def serve(
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU, or of a CPU's free memory, to use.")
     ] = 0.9,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse what earlier requests began with.")] = True,
+    prefix_cache_tokens: Annotated[
+        int | None, Option(help="Tokens kept for that. Default: 16384, or all that fit on a GPU.")
+    ] = None,
+    num_speculative_tokens: Annotated[
+        int, Option(help="The most tokens guessed from the context in a step. 0: none.")
+    ] = 7,
     step_timeout: Annotated[float, Option(help="Seconds without a step after which the server fails.")] = 300,
     max_queued_requests: Annotated[int, Option(help="Requests that may wait. More are refused.")] = 256,
     queue_timeout: Annotated[float, Option(help="Seconds that a request may wait before it is refused.")] = 60,
@@ -56,6 +63,10 @@ def serve(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         gpu_memory_utilization=gpu_memory_utilization,
+        enable_prefix_caching=enable_prefix_caching,
+        prefix_cache_tokens=prefix_cache_tokens,
+        num_speculative_tokens=num_speculative_tokens,
+        tokenizer=tokenizer,
         tensor_parallel_size=tensor_parallel_size,
         pipeline_parallel_size=pipeline_parallel_size,
         verify=verify,

@@ -38,6 +38,10 @@ class EngineConfig:
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None  # None: by device
     gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+    prefix_cache_tokens: int | None = None  # None: by device
+    num_speculative_tokens: int = 7
+    tokenizer: str | None = None  # for grammars; None: the model's
     verify: bool = True  # check a nybble checkpoint's checksums and replay its probe
     tensor_parallel_size: int | None = None  # with neither size: the fewest GPUs that fit
     pipeline_parallel_size: int | None = None
@@ -50,6 +54,12 @@ class EngineConfig:
         check_positive("--max-model-len", self.max_model_len)
         check_positive("--max-num-seqs", self.max_num_seqs)
         check_positive("--max-num-batched-tokens", self.max_num_batched_tokens)
+        check_positive("--prefix-cache-tokens", self.prefix_cache_tokens)
+        if self.prefix_cache_tokens and not self.enable_prefix_caching:
+            raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")
+        if self.num_speculative_tokens < 0:
+            cause = f"--num-speculative-tokens cannot be {self.num_speculative_tokens}."
+            raise NybbleError(cause, "Use 1 or more, or 0 for no speculation.")
         if self.max_model_len == 1:
             raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
         if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:

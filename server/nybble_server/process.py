@@ -68,8 +68,7 @@ def _serve(engine: Engine, link: socket.socket) -> None:
             for message in unframer.feed(data):
                 engine.receive(message)
             timeout_s = 0
-        update = Update(outputs=engine.step(), load=engine.scheduler.load, memory=None)
-        update.started, engine.scheduler.started = engine.scheduler.started, []
+        update = engine.step()
         if engine.scheduler.is_idle or time.monotonic() - measured_s > _MEMORY_INTERVAL_S:
             update.memory, measured_s = engine.workers.memory(), time.monotonic()
         link.sendall(frame(update))

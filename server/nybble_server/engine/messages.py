@@ -52,12 +52,12 @@ class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
     failure: Failure | None = None  # exactly when finish_reason is "error"
 
 
-class Load(msgspec.Struct, frozen=True, array_like=True):
-    num_running: int
-    num_waiting: int
-    num_used_blocks: int  # not those that only the prefix cache holds
+class Load(msgspec.Struct, array_like=True):
+    num_running: int = 0
+    num_waiting: int = 0
+    num_used_blocks: int = 0  # not those that only the prefix cache holds
     # Totals since the start:
-    num_preemptions: int
+    num_preemptions: int = 0
     num_queried_tokens: int = 0  # looked up in the prefix cache, not counting recomputation
     num_hit_tokens: int = 0
     num_drafts: int = 0
@@ -74,6 +74,7 @@ class Located(msgspec.Struct, tag=True):
 class Ready(msgspec.Struct, tag=True, kw_only=True):
     limits: Limits
     vocab_size: int
+    prefix_caching: bool = True
     labels: dict[str, str]  # the back end and its numeric mode
 
 

@@ -24,7 +24,8 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     """One sequence's share of a step: compute `token_ids` at the positions from `start` on.
 
     Logits are wanted at the last `num_logits` of them. Each scores the token after it. If there is none
-    after the last, its logits draw a new one.
+    after the last, its logits draw a new one. The last `num_draft` are only guesses: the logits before each
+    draw too, and the drawing ends at the first token that was not guessed.
     """
 
     request_id: int
@@ -35,15 +36,21 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     blocks: list[int]
     params: SamplingParams
     num_prompt_tokens: int
-    history: list[int]  # the whole sequence, but only when a penalty needs it
+    history: list[int]  # the whole sequence without the draft, but only when a penalty needs it
+    masks: list[bytes] = []  # a grammar's, one for each draw
+    num_draft: int = 0
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
     @property
-    def draws(self) -> bool:
-        return self.next_token_id is None
+    def num_draws(self) -> int:
+        return 1 + self.num_draft if self.next_token_id is None else 0
+
+    @property
+    def draft(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_draft :]
 
 
 Plan = list[Work]
@@ -59,9 +66,9 @@ class Score(msgspec.Struct, frozen=True, array_like=True):
 class Result(msgspec.Struct, kw_only=True):
     """The outcome of one Work."""
 
-    token_id: int | None = None
-    scores: list[Score] = []  # one for each position with logits, if the request asked for them
-    failed: bool = False  # its logits were not finite
+    token_ids: list[int] = []  # those drawn
+    scores: list[Score] = []  # of the scored tokens and then the drawn ones, if the request asked for them
+    failed: bool = False  # the logits after those were not finite
 
 
 class Numerics(msgspec.Struct, frozen=True, kw_only=True):

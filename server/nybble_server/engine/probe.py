@@ -19,7 +19,7 @@ def replay_probe(engine: Engine, probe: Probe, tolerance: float) -> float:
     """Returns the difference found. The engine must be idle, and is idle again afterwards."""
     prompt = probe.token_ids[: engine.workers.limits.max_model_len]
     engine.receive(Request(id=-1, prompt=prompt, params=SamplingParams(max_tokens=0, logprobs=0, score_prompt=True)))
-    while not (outputs := engine.step()):
+    while not (outputs := engine.step().outputs):
         pass
     scores = outputs[0].prompt_scores
     difference = fmean(abs(s.logprob - e) for s, e in zip(scores, probe.logprobs, strict=False)) if scores else math.inf

@@ -12,9 +12,16 @@ from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.memory import Workload, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics
+from nybble_server.engine.scheduler import Policy
 
 _USEFUL_CONTEXT = 8192  # another GPU is taken rather than cut the context below this
 _MOST_GPUS_SUGGESTED = 16
+# A GPU's KV cache is taken whole at the start, but a CPU's would grow until it filled the machine.
+_CPU_PREFIX_CACHE_TOKENS = 16384
+# A CPU's matmuls are near their full speed with this many tokens, and more only keep the streams waiting.
+_CPU_PROMPT_TOKENS_BESIDE_STREAMS = 128
+# See Policy.token_cost. The CPU's is from benchmarks/engine.py, rounded up; the GPU's is an estimate.
+_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.4, 0.04
 
 
 class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
@@ -42,6 +49,18 @@ def place(
                     error.cause, f"{error.remedy} It would fit on {count} such GPUs with {flags}."
                 ) from None
         raise
+
+
+def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> Policy:
+    kept_tokens = config.prefix_cache_tokens or (None if numerics.on_gpu else _CPU_PREFIX_CACHE_TOKENS)
+    is_whole = numerics.on_gpu or config.max_num_batched_tokens
+    return Policy(
+        prefix_caching=config.enable_prefix_caching,
+        num_kept_blocks=ceil_div(kept_tokens, KV_BLOCK) if kept_tokens else limits.num_blocks,
+        max_prompt_tokens_beside_streams=limits.max_tokens_per_step if is_whole else _CPU_PROMPT_TOKENS_BESIDE_STREAMS,
+        max_draft_tokens=config.num_speculative_tokens,
+        token_cost=_GPU_TOKEN_COST if numerics.on_gpu else _CPU_TOKEN_COST,
+    )
 
 
 def choose_gpus(

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.devices import count_gpus, make_backend
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.sharding import check_split
+from nybble_model.hub import resolve_tokenizer
+from nybble_model.tokenizer import Tokenizer
+from nybble_server.engine.drafts import PromptLookup
+from nybble_server.engine.grammar import Grammars
+from nybble_server.engine.scheduler import Scheduler
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Ready
@@ -20,7 +26,7 @@ from nybble_server.engine.plan import Numerics, Workers
 from nybble_server.engine.probe import COARSE_TOLERANCE, FINE_TOLERANCE, replay_probe
 from nybble_server.worker.link import Address, Hello
 from nybble_server.worker.meter import MemoryMeter
-from nybble_server.worker.placement import choose_gpus, place
+from nybble_server.worker.placement import choose_gpus, choose_policy, place
 from nybble_server.worker.rank import RankSetup, run_rank
 from nybble_server.worker.ranks import Ranks
 from nybble_server.worker.survey import FAST_LINK_BYTES_PER_S, survey_gpus
@@ -46,7 +52,9 @@ def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
             numerics = _start_ranks(workers, checkpoint, config, gpus, tensor_size)
         else:
             workers, numerics = _start_local(checkpoint, config, gpus[0])
-        engine = Engine(workers)
+        scheduler = Scheduler(workers.limits, choose_policy(config, workers.limits, numerics), PromptLookup())
+        grammars = Grammars(partial(_load_tokenizer, folder, config.tokenizer), checkpoint.spec.vocab_size)
+        engine = Engine(workers, scheduler, grammars)
         if checkpoint.manifest and config.verify:
             is_coarse = numerics.activations == "int8" or numerics.kv_dtype == "bfloat16"
             tolerance = COARSE_TOLERANCE if is_coarse else FINE_TOLERANCE
@@ -65,13 +73,20 @@ def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
     )
     labels = {name: getattr(numerics, name) for name in ("backend", "hardware", "activations")}
     return engine, Ready(
-        limits=limits, vocab_size=checkpoint.spec.vocab_size, labels=labels | {"format": checkpoint.format}
+        limits=limits,
+        vocab_size=checkpoint.spec.vocab_size,
+        prefix_caching=config.enable_prefix_caching,
+        labels=labels | {"format": checkpoint.format, "kv_cache_dtype": numerics.kv_dtype},
     )
 
 
 def join_torchrun(folder: Path, config: EngineConfig) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
     run_rank(_torchrun_setup(folder, config, None))
+
+
+def _load_tokenizer(folder: Path, other: str | None) -> Tokenizer:
+    return Tokenizer(resolve_tokenizer(other) if other else folder)
 
 
 def _choose_devices(checkpoint: Checkpoint, config: EngineConfig) -> tuple[Sequence[int | None], int]:

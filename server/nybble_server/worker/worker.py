@@ -47,7 +47,7 @@ class Worker:
             caches = decoder.new_kv_caches(limits.num_blocks)
             shape = (limits.max_tokens_per_step, self._spec.hidden_size)
             hidden = None if shard.has_embedding else torch.zeros(shape, dtype=ops.dtype, device=ops.device)
-            self._inputs = Inputs(limits, ops.device, hidden)
+            self._inputs = Inputs(limits, ops.device, hidden, split_drafts=ops.name == "triton")
             self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
         release_freed_memory()
 
