@@ -13,17 +13,17 @@ import msgspec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.devices import count_gpus, make_backend
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.sharding import check_split
 from nybble_model.hub import resolve_tokenizer
+from nybble_model.sharding import check_split
 from nybble_model.tokenizer import Tokenizer
-from nybble_server.engine.drafts import PromptLookup
-from nybble_server.engine.grammar import Grammars
-from nybble_server.engine.scheduler import Scheduler
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
+from nybble_server.engine.drafts import PromptLookup
+from nybble_server.engine.grammar import Grammars
 from nybble_server.engine.messages import Ready
 from nybble_server.engine.plan import Numerics, Workers
 from nybble_server.engine.probe import COARSE_TOLERANCE, FINE_TOLERANCE, replay_probe
+from nybble_server.engine.scheduler import Scheduler
 from nybble_server.worker.link import Address, Hello
 from nybble_server.worker.meter import MemoryMeter
 from nybble_server.worker.placement import choose_gpus, choose_policy, place
