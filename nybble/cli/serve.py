@@ -12,6 +12,7 @@ from nybble_model.compute import ComputeConfig
 from nybble_model.textfiles import read_text
 from nybble_server.api.server import serve as run_server
 from nybble_server.config import EngineConfig, HttpConfig, LogFormat, Torchrun
+from nybble_server.logs import configure_logging
 
 
 def serve(
@@ -39,6 +40,7 @@ def serve(
     gpu_memory_utilization: Annotated[
         float, Option(help="The share of a GPU, or of a CPU's free memory, to use.")
     ] = 0.9,
+    kv_cache_memory_bytes: Annotated[int | None, Option(help="The most that each rank's KV cache takes.")] = None,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse what earlier requests began with.")] = True,
     prefix_cache_tokens: Annotated[
         int | None, Option(help="Tokens kept for that. Default: 16384, or all that fit on a GPU.")
@@ -56,6 +58,7 @@ def serve(
     verify: options.Verify = True,
 ) -> None:
     """Serve a model over the OpenAI API. Every flag can also be set as NYBBLE_<FLAG>."""
+    configure_logging(log_format)
     os.environ.pop("NYBBLE_API_KEY", None)  # the engine and its ranks inherit the environment
     engine = EngineConfig(
         compute=ComputeConfig(device=device, backend=backend, dtype=dtype, activations=activations, threads=threads),
@@ -63,6 +66,7 @@ def serve(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         gpu_memory_utilization=gpu_memory_utilization,
+        kv_cache_memory_bytes=kv_cache_memory_bytes,
         enable_prefix_caching=enable_prefix_caching,
         prefix_cache_tokens=prefix_cache_tokens,
         num_speculative_tokens=num_speculative_tokens,

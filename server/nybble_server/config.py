@@ -38,6 +38,7 @@ class EngineConfig:
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None  # None: by device
     gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None  # at most, on each rank; None: what the weights leave
     enable_prefix_caching: bool = True
     prefix_cache_tokens: int | None = None  # None: by device
     num_speculative_tokens: int = 7
@@ -54,6 +55,7 @@ class EngineConfig:
         check_positive("--max-model-len", self.max_model_len)
         check_positive("--max-num-seqs", self.max_num_seqs)
         check_positive("--max-num-batched-tokens", self.max_num_batched_tokens)
+        check_positive("--kv-cache-memory-bytes", self.kv_cache_memory_bytes)
         check_positive("--prefix-cache-tokens", self.prefix_cache_tokens)
         if self.prefix_cache_tokens and not self.enable_prefix_caching:
             raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")

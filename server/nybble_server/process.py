@@ -25,7 +25,7 @@ _MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model
 
 def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineConfig) -> None:
     """`locate` gives the model's folder, and may take long to download or quantize it."""
-    configure_logging()
+    configure_logging(config.log_format)
     # Ctrl-C reaches the whole process group, but it is the HTTP process that decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinding removes a half-written checkpoint

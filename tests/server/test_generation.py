@@ -6,12 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_server.worker.placement import place
 from tests.models import edit_json, random_ids, transformers_logprobs
 
 PROMPT = random_ids(12)
@@ -82,18 +80,13 @@ def test_generation_config_gives_defaults_that_a_request_overrides(tiny_copy):
     assert llm.generate(PROMPT, seed=1, top_k=0).token_ids != greedy
 
 
-def test_a_request_has_the_same_bits_alone_batched_chunked_and_preempted(packed, monkeypatch):
+def test_a_request_has_the_same_bits_alone_batched_chunked_and_preempted(packed):
     prompts = [random_ids(length, seed=length) for length in (1, 9, 40, 77, 16, 33)]
     options = {"max_tokens": 50, "seed": 3, "logprobs": 2, "echo": True, "ignore_eos": True}
     roomy = LLM(packed, device="cpu", threads=1)
     alone = [roomy.generate(prompt, **options) for prompt in prompts]
-
-    def few_blocks(*arguments):
-        placement = place(*arguments)
-        return replace(placement, limits=replace(placement.limits, num_blocks=10))
-
-    monkeypatch.setattr("nybble_server.worker.startup.place", few_blocks)
-    tight = LLM(packed, device="cpu", threads=3, max_num_seqs=5, max_num_batched_tokens=29, max_model_len=128)
+    sizes = {"max_num_seqs": 5, "max_num_batched_tokens": 29, "kv_cache_memory_bytes": 10 * 8192}  # 10 blocks
+    tight = LLM(packed, device="cpu", threads=3, **sizes)
     assert tight.generate(prompts, **options) == alone
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda prompt: tight.generate(prompt, **options), prompts)) == alone

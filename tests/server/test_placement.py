@@ -109,6 +109,19 @@ def test_a_torchrun_job_defaults_to_a_stage_for_each_node(llama_70b):
         choose(tensor_parallel_size=3)
 
 
+def test_a_cap_on_the_kv_cache_shortens_the_context_or_refuses_the_one_asked_for(llama_70b):
+    def limits(**settings):
+        return place(llama_70b, EngineConfig(**settings), GPU, 1, [80 * GB]).limits
+
+    token_bytes = 2 * 80 * 8 * 128 * 2
+    capped = limits(kv_cache_memory_bytes=260 * token_bytes)
+    assert (capped.num_blocks, capped.max_model_len) == (16, 256)
+    with pytest.raises(NybbleError, match=f"holds 256 tokens.*Raise it to {1024 * token_bytes}.*--max-model-len 256"):
+        limits(kv_cache_memory_bytes=260 * token_bytes, max_model_len=1024)
+    with pytest.raises(NybbleError, match="holds 0 tokens"):
+        limits(kv_cache_memory_bytes=1)
+
+
 def test_a_refusal_gives_settings_that_fit(llama_70b):
     with pytest.raises(NybbleError, match="does not fit.*2 such GPUs with .*--pipeline-parallel-size 2"):
         place(llama_70b, EngineConfig(), GPU, 1, [22 * GB])

@@ -1,6 +1,7 @@
 """Fits a model onto devices, from its metadata alone: who holds which layers, and how much KV cache is left."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -9,7 +10,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.memory import Workload, plan_memory
+from nybble_model.memory import MemoryPlan, Workload, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics
 from nybble_server.engine.scheduler import Policy
@@ -95,6 +96,19 @@ def _fitting(
             yield size, placement
 
 
+def _within(plan: MemoryPlan, most_bytes: int, max_model_len: int | None) -> MemoryPlan:
+    block_bytes = max(rank.kv_block_bytes for rank in plan.ranks)
+    num_blocks, num_needed = most_bytes // block_bytes, ceil_div(max_model_len or 1, KV_BLOCK)
+    if num_blocks < num_needed:
+        shorter = f", or pass --max-model-len {num_blocks * KV_BLOCK} or less" if num_blocks else ""
+        raise NybbleError(
+            f"--kv-cache-memory-bytes {most_bytes} holds {num_blocks * KV_BLOCK} tokens, less than one context.",
+            f"Raise it to {num_needed * block_bytes}{shorter}.",
+        )
+    length = min(plan.max_model_len, num_blocks * KV_BLOCK)
+    return dataclasses.replace(plan, num_blocks=min(plan.num_blocks, num_blocks), max_model_len=length)
+
+
 def _place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
@@ -118,6 +132,8 @@ def _place(
                 "lower --max-num-seqs, raise --gpu-memory-utilization, or free some memory.",
             )
 
+    if (most_bytes := config.kv_cache_memory_bytes) is not None:
+        plan = _within(plan, most_bytes, config.max_model_len)
     blocks_per_seq = ceil_div(plan.max_model_len, KV_BLOCK)
     if not plan.fits:
         _, block = min((r.spare_bytes // r.kv_block_bytes, r.kv_block_bytes) for r in plan.ranks if r.kv_block_bytes)

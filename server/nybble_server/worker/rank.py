@@ -19,6 +19,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
 from nybble_model.devices import make_backend
 from nybble_model.errors import NybbleError
+from nybble_server.config import LogFormat
 from nybble_server.engine.messages import Failed
 from nybble_server.logs import configure_logging
 from nybble_server.worker.link import Address, Done, Heartbeat, Hello, Link, Step, Stop, ToRank
@@ -37,6 +38,7 @@ class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
     compute: ComputeConfig
     memory_share: float
     verify: bool
+    log_format: LogFormat
     rank: int
     world_size: int
     local_rank: int
@@ -132,8 +134,9 @@ def _beat(link: Link[ToRank], worker: Worker) -> None:
 
 
 if __name__ == "__main__":
-    configure_logging()
+    own_setup = msgspec.json.decode(sys.stdin.buffer.read(), type=RankSetup)
+    configure_logging(own_setup.log_format)
     try:
-        run_rank(msgspec.json.decode(sys.stdin.buffer.read(), type=RankSetup))
+        run_rank(own_setup)
     except NybbleError:
         sys.exit(1)  # the engine that started us is gone, and has said why

@@ -185,6 +185,7 @@ def _setup(
         compute=config.compute,
         memory_share=config.gpu_memory_utilization,
         verify=config.verify,
+        log_format=config.log_format,
         **seat,
         gpu=gpu,
         rendezvous=rendezvous,
