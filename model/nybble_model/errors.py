@@ -23,6 +23,10 @@ def check_positive(flag: str, value: int | None) -> None:
         raise NybbleError(f"{flag} cannot be {value!r}.", "Use a whole number, 1 or more.")
 
 
+def damaged(module: str, reason: str) -> NybbleError:
+    return NybbleError(f"The layer {module} is damaged: {reason}.", "Download, copy or quantize the model again.")
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
+from nybble_model.formats.settings import HQQ_PICKLE, Settings
 from nybble_model.textfiles import read_json_object
 
 MANIFEST = "nybble.json"
@@ -15,12 +16,8 @@ TOKENIZER_SETTINGS = (
     "chat_template.jinja",
 )
 _OLD_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
-_WEIGHT_ENTRIES = (  # best first
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt")  # best first
+_INDEX = ".index.json"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,19 +32,38 @@ def tokenizer_files(available: Collection[str]) -> list[str]:
     return [name for name in (*vocabulary, *TOKENIZER_SETTINGS) if name in available]
 
 
-def weight_entry(available: Collection[str], model: object) -> str:
+def weight_entry(available: Collection[str], model: object, settings: Settings) -> str:
     """The file that holds or lists the weights."""
-    for name in _WEIGHT_ENTRIES:
-        if name in available:
+    stems = [*settings.weight_stems(), "model", "pytorch_model"]
+    usual = [stem + ending + index for ending in _WEIGHT_ENDINGS for stem in stems for index in (_INDEX, "")]
+    candidates = weight_candidates(available)
+    for name in [HQQ_PICKLE] * (settings.method == "hqq") + usual:
+        if name in candidates:
             return name
+    # Old GPTQ and AWQ uploads have names of their own. Of any other model, such a file is likelier an adapter.
+    is_old = settings.method in ("gptq", "awq") or all(name.startswith("gptq_model") for name in candidates)
+    choices = [name for name in candidates if name.endswith(_INDEX)] or candidates
+    if is_old and len(choices) == 1:
+        return choices[0]
+    if candidates:
+        listed = ", ".join(choices[:8]) + (", ..." if choices[8:] else "")
+        raise NybbleError(
+            f"{model} has no weights under a usual name, and no index that chooses among these: {listed}.",
+            "Restore model.safetensors.index.json, or name the one whole set of weights model.safetensors.",
+        )
     raise NybbleError(
-        f"{model} has no weights: none of {', '.join(_WEIGHT_ENTRIES)} is there.",
+        f"{model} has no weights: no model.safetensors, pytorch_model.bin or index of either is there.",
         "Use a complete model in Hugging Face format.",
     )
 
 
+def weight_candidates(available: Collection[str]) -> list[str]:
+    files = (name for name in available if "/" not in name and name != "training_args.bin")
+    return sorted(name for name in files if name.removesuffix(_INDEX).endswith(_WEIGHT_ENDINGS))
+
+
 def weight_files(folder: Path, entry: str) -> list[str]:
-    if not entry.endswith(".index.json"):
+    if not entry.endswith(_INDEX):
         return [entry]
     files = read_json_object(folder / entry).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) and f == Path(f).name for f in files.values()):

@@ -11,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.families import read_layout
 from nybble_model.folder import MANIFEST, ModelFolder, tokenizer_files, weight_entry, weight_files
+from nybble_model.formats.settings import HQQ_PICKLE, SIDE_FILES, read_settings
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +19,18 @@ _TIMEOUT_S = 10
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-def resolve_model(model: str | Path, revision: str | None = None) -> ModelFolder:
-    """An unsupported model is refused before its weights are downloaded."""
+def resolve_model(model: str | Path, revision: str | None = None, *, config_only: bool = False) -> ModelFolder:
+    """An unsupported model is refused before its weights are downloaded. With `config_only`, they never are."""
 
     def download(fetch: Callable[[list[str]], Path], available: set[str]) -> Path:
         if "config.json" not in available:
             raise NybbleError(f"{model} has no config.json.", "Use a model in Hugging Face format.")
-        read_layout(fetch(["config.json"]))
-        entry = weight_entry(available, model)
+        folder = fetch(["config.json", *SIDE_FILES])
+        read_layout(folder)
+        settings = read_settings(folder, has_hqq_pickle=HQQ_PICKLE in available)
+        if config_only:
+            return fetch(["config.json", MANIFEST])
+        entry = weight_entry(available, model, settings)
         folder = fetch([entry, "generation_config.json", MANIFEST, *tokenizer_files(available)])
         return fetch(weight_files(folder, entry))
 

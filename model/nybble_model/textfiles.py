@@ -1,6 +1,7 @@
 """Reads the text files that people write by hand, however their editor saved them."""
 
 import codecs
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    with contextlib.suppress(OSError), path.open("rb") as file:  # whoever reads the file reports that better
+        if file.read(23) == b"version https://git-lfs":
+            raise NybbleError(f"{path} is a Git LFS pointer and not the file.", "Run `git lfs pull` in its folder.")
 
 
 def read_text(path: Path) -> str:
@@ -33,6 +41,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointer(path)
     remedy = "Correct the file, or download it again."
     try:
         value = json.loads(read_text(path))

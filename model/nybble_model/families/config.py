@@ -1,7 +1,8 @@
-"""Typed access to the fields of config.json."""
+"""Typed access to the fields of config.json, and of other settings."""
 
 import math
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -19,11 +20,14 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu"]] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 100, 2
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
     fields: Mapping[str, Any]
+    source: str = "config.json"  # how an error names these settings
 
     def get(self, name: str, kind: type[T], default: D) -> T | D:
         """A null field counts as missing."""
@@ -48,6 +52,34 @@ class Config:
     def flag(self, name: str, default: bool) -> bool:
         return self.get(name, bool, default)
 
+    def child(self, name: str) -> "Config":
+        return Config(self.get(name, dict, {}), f"{self.source}, under {name[:200]},".replace(",,", ","))
+
+    def strings(self, name: str) -> list[str]:
+        values: list[Any] = self.get(name, list, [])
+        if not all(isinstance(value, str) for value in values):
+            self.reject(name, "it must be a list of names")
+        return values
+
+    def pair(self, name: str) -> tuple[int, int]:
+        values: list[Any] = self.get(name, list, [])
+        if len(values) != 2 or not all(type(value) is int and 0 < value < 2**31 for value in values):
+            self.reject(name, "it must be two positive numbers")
+        return values[0], values[1]
+
+    def group_size(self, name: str, num_inputs: int) -> int:
+        """-1 stands for a whole row."""
+        return num_inputs if self.fields.get(name) == -1 else self.size(name)
+
+    def choice(self, name: str, choices: Sequence[Any], default: Any = ...) -> Any:
+        """Without a default, the field is required."""
+        value = self.fields.get(name)
+        if value is None:
+            return self.reject(name, "it is required") if default is ... else default
+        if value not in choices:
+            self.unsupported(name, [choice for choice in choices if choice])
+        return choices[choices.index(value)]
+
     def num_layers(self, name: str) -> int:
         return self.size(name, at_most=10_000)  # far above any model; a damaged count would exhaust memory
 
@@ -66,15 +98,17 @@ class Config:
         if self.fields.get(name) not in (None, value):
             self.unsupported(name)
 
-    def unsupported(self, name: str) -> NoReturn:
-        raise NybbleError(
-            f"config.json sets {name} to {self.fields[name]!r}, which nybble does not implement.",
-            "Use a model without that setting.",
-        )
+    def unsupported(self, name: str, choices: Sequence[object] = ()) -> NoReturn:
+        remedy = f"with one of: {', '.join(map(str, choices))}" if choices else "without that setting"
+        cause = f"{self.source} sets {name} to {self._quote(name)}, which nybble does not implement."
+        raise NybbleError(cause, f"Use a model {remedy}.")
 
     def reject(self, name: str, rule: str) -> NoReturn:
-        found = f"sets {name} to {self.fields[name]!r}, but {rule}" if name in self.fields else f"lacks {name}"
-        raise NybbleError(f"config.json {found}.", "Correct it, or restore the model's original config.json.")
+        found = f"sets {name} to {self._quote(name)}, but {rule}" if name in self.fields else f"lacks {name}"
+        raise NybbleError(f"{self.source} {found}.", "Correct it, or restore the model's original files.")
+
+    def _quote(self, name: str) -> str:
+        return _BRIEF.repr(self.fields[name])
 
     def _positive(self, name: str, kind: type[T], default: T | None) -> T:
         value: Any = self.get(name, kind, default)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import DenseWeight
 from nybble_model.formats.lazy import ALL
 from nybble_model.formats.tensors import StoredTensor, TensorStore
@@ -16,7 +17,7 @@ class LazyDense:
     shape: tuple[int, int]
     transposed: bool
     column_step: int = 1
-    transform: None = None
+    transform: InputTransform | None = None
 
     @property
     def nbytes(self) -> int:

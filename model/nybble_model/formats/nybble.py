@@ -8,7 +8,7 @@ from torch import Tensor
 from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, packed_bytes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight
-from nybble_model.errors import NybbleError
+from nybble_model.errors import damaged
 from nybble_model.formats.lazy import ALL
 from nybble_model.formats.tensors import StoredTensor, TensorStore
 from nybble_model.manifest import Layer, TransformRecord
@@ -42,7 +42,7 @@ class LazyPacked:
                 if width % record.hadamard:
                     raise ValueError("its width is no whole number of Hadamard blocks")
         except ValueError as error:
-            raise NybbleError(f"The layer {module} is damaged: {error}.", "Copy or quantize the model again.") from None
+            raise damaged(module, str(error)) from None
 
         per_group = (shape[0], ceil_div(width, layer.group_size))
         self._codes = find("codes", torch.uint8, shape[0], self._code_bytes(width))

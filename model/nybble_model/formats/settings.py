@@ -1,0 +1,113 @@
+"""Finds how a folder says it was quantized, and refuses what no reader takes.
+
+It needs neither torch nor the weights, so a Hub model is refused before they are downloaded.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nybble_model.errors import NybbleError
+from nybble_model.families.config import Config
+from nybble_model.textfiles import read_json_object
+
+SIDE_FILES = ("quantize_config.json", "quant_config.json")  # of AutoGPTQ and AutoAWQ, before transformers read them
+HQQ_PICKLE = "qmodel.pt"
+CT_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+
+# By method, the values that we read of each setting that changes the layout. A missing or null one is fine.
+_UNSET: tuple[object, ...] = ({}, [], False)
+_GPTQMODEL = {"pack_dtype": ("int32", "torch.int32"), "rotation": _UNSET, "adapter": _UNSET, "activation": _UNSET}
+_SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
+    "nybble": {},
+    "gptq": {"bits": (2, 3, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": _UNSET, **_GPTQMODEL},
+    "awq": {"bits": (4,), "checkpoint_format": ("gemm", "gemv"), "zero_point": (True,), **_GPTQMODEL},
+    "compressed-tensors": {
+        "format": (*CT_FORMATS, "mixed-precision"),
+        "quantization_status": ("compressed", "frozen"),  # early releases left it at frozen
+        "transform_config": _UNSET,
+        "sparsity_config": _UNSET,
+        "moe_sparsity_config": _UNSET,
+    },
+    "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static")},
+    "hqq": {},
+    "bitsandbytes": {"bnb_4bit_quant_type": ("nf4", "fp4")},
+    "higgs": {"bits": (2, 3, 4), "p": (1, 2), "group_size": (64, 128, 256)},
+}
+_ALIASES = {
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+    "version": "checkpoint_format",
+    "format": "checkpoint_format",
+    "method": "quant_method",
+}
+_MUST_AGREE = ("quant_method", "bits", "group_size", "checkpoint_format", "pack_dtype", "dynamic")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    method: str  # a `quant_method`, or "dense"
+    config: Config
+
+    def weight_stems(self) -> list[str]:
+        """The names, less their endings, that AutoGPTQ tries before the usual ones."""
+        if self.method != "gptq":
+            return []
+        fields = self.config.fields
+        stem = self.config.get("model_file_base_name", str, None)
+        return [*filter(None, [stem]), f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"]
+
+
+def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Settings:
+    config = Config(read_json_object(folder / "config.json")).child("quantization_config")
+    method = config.get("quant_method", str, None)
+    if method is None and (config.fields.get("load_in_4bit") or config.fields.get("load_in_8bit")):
+        method = "bitsandbytes"
+    elif method is None and (has_hqq_pickle or (folder / HQQ_PICKLE).exists()):
+        method = "hqq"
+    elif method is None or method.lower() in ("gptq", "awq"):
+        config = _merged(folder, config)
+        if not config.fields:
+            return Settings("dense", config)
+        method = config.get("quant_method", str, None) or _unnamed_method(config)
+    if method not in _SUPPORTED:
+        raise NybbleError(
+            f"{folder} was quantized with {method!r}, a format that nybble does not read.",
+            f"Use the unquantized model, or a copy in one of these: {', '.join(_SUPPORTED)}.",
+        )
+    for name, values in _SUPPORTED[method].items():
+        config.choice(name, values, None)
+    if method == "awq" and str(config.fields.get("backend")).lower().replace("_", "-") == "llm-awq":
+        config.unsupported("backend")
+    return Settings(method, config)
+
+
+def _merged(folder: Path, main: Config) -> Config:
+    """GPTQ's and AWQ's settings from all three files, under one spelling."""
+    sides = [Config(read_json_object(folder / name), name) for name in SIDE_FILES if (folder / name).is_file()]
+    sources = [source for source in (main, *sides) if source.fields]
+    fields: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for source in sources:
+        for spelling, value in source.fields.items():
+            name = _ALIASES.get(spelling, spelling)
+            if value is None or value == {}:
+                continue
+            if name in _MUST_AGREE and isinstance(value, str):
+                value = value.lower()
+            origin = f"{source.source} sets {spelling} to {value!r}"
+            if name in _MUST_AGREE and fields.get(name, value) != value:
+                raise NybbleError(f"{origins[name]}, but {origin}.", "Correct the one that is wrong.")
+            fields.setdefault(name, value)
+            origins.setdefault(name, origin)
+    return Config(fields, " with ".join(source.source for source in sources))
+
+
+def _unnamed_method(config: Config) -> str:
+    """Old files name none. Only AWQ's have `zero_point`, and other tools' have neither key."""
+    if "zero_point" in config.fields:
+        return "awq"
+    if not {"bits", "desc_act"} <= config.fields.keys() and "quantize_config.json" not in config.source:
+        config.reject("quant_method", "it must name a format")
+    return "gptq"
