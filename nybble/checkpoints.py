@@ -4,21 +4,52 @@ Each imports what it needs when called, so that `nybble serve` and `--help` do n
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from nybble_model.errors import check_choice
 from nybble_model.hub import resolve_model
+from nybble_server.config import EngineConfig
 
-ExportFormat = Literal["dense"]
+ExportFormat = Literal["dense", "gptq", "compressed-tensors"]
 ExportDtype = Literal["float32", "float16", "bfloat16"]
+PlannedDevice = Literal["cuda", "cpu"]
 
 
-def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
-    """A checkpoint's format, size, recorded quality and memory needs, as plain data."""
-    folder = resolve_model(model, revision)
-    from nybble.summary import summarize
+def inspect(
+    model: str | Path,
+    *,
+    revision: str | None = None,
+    config_only: bool = False,
+    device_memory: str | None = None,
+    device: PlannedDevice = "cuda",
+    tensor_parallel_size: int | None = None,
+    pipeline_parallel_size: int | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int = 64,
+    gpu_memory_utilization: float = 0.9,
+) -> dict[str, Any]:
+    """A checkpoint's format, size, recorded quality and memory needs, as plain data.
 
-    return summarize(folder)
+    Only settings are read with `config_only`, or if `model` is a config.json or a folder without weights.
+    The keywords after it are those of `serve`, and with any of them the result has a `plan` of each device.
+    """
+    check_choice("--device", device, get_args(PlannedDevice))
+    serving = EngineConfig(
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        gpu_memory_utilization=gpu_memory_utilization,
+    )
+    if (path := Path(model).expanduser()).name == "config.json" and path.is_file():
+        model, config_only = path.parent, True
+    folder = resolve_model(model, revision, config_only=config_only)
+    from nybble.summary import describe_plan, open_model, summarize
+
+    opened = open_model(folder.path, config_only=config_only)
+    wants_plan = device_memory is not None or device != "cuda" or serving != EngineConfig()
+    plan = describe_plan(opened, serving, device_memory, on_gpu=device == "cuda") if wants_plan else None
+    return summarize(opened, folder.name) | {"plan": plan}
 
 
 def export(
@@ -26,14 +57,24 @@ def export(
     output: str | Path,
     *,
     format: ExportFormat = "dense",
-    dtype: ExportDtype = "float32",
+    dtype: ExportDtype | None = None,
     revision: str | None = None,
 ) -> Path:
-    """Write an ordinary transformers checkpoint of the dequantized weights, and return its path."""
-    check_choice("--format", format, ("dense",))
+    """Write a checkpoint that other tools open, and return its path.
+
+    `dtype` is that of the weights that are not packed. For "dense" it is float32 by default, which is exact.
+    """
+    check_choice("--format", format, get_args(ExportFormat))
+    check_choice("--dtype", dtype or "float32", get_args(ExportDtype))
     folder, output = resolve_model(model, revision), Path(output).expanduser()
     from nybble_model.checkpoint import Checkpoint
-    from nybble_model.export import export_dense
+    from nybble_model.export.compressed_tensors import CompressedTensorsExport
+    from nybble_model.export.dense import export_dense
+    from nybble_model.export.gptq import GptqExport
 
-    export_dense(Checkpoint(folder.path), output, dtype)
+    checkpoint = Checkpoint(folder.path)
+    if format == "dense":
+        export_dense(checkpoint, output, dtype or "float32")
+    else:
+        (GptqExport(checkpoint) if format == "gptq" else CompressedTensorsExport(checkpoint)).write(output, dtype)
     return output

@@ -1,4 +1,4 @@
-"""Writes a checkpoint in a form that other tools open."""
+"""An ordinary transformers checkpoint of the dequantized weights."""
 
 from pathlib import Path
 
@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.errors import check_choice
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.lazy import LazyWeight, fold
 from nybble_model.writer import ShardWriter, staged_folder
 
 
 def export_dense(checkpoint: Checkpoint, output: Path, dtype: str) -> None:
-    """An ordinary transformers checkpoint of the dequantized weights. Only float32 holds them exactly."""
-    check_choice("--dtype", dtype, ("float32", "float16", "bfloat16"))
+    """Only float32 holds the weights exactly."""
     layout, element = checkpoint.layout, getattr(torch, dtype)
     with staged_folder(output) as folder:
         checkpoint.verify_checksums()
@@ -22,11 +20,16 @@ def export_dense(checkpoint: Checkpoint, output: Path, dtype: str) -> None:
         for part in layout.parts():
             tensors = {name: checkpoint.vectors[name].read().to(element) for name in layout.vectors(part)}
             for module in layout.matrices(part):
-                tensors |= dense_tensors(layout, module, _plain(checkpoint.matrices[module]).to(element))
+                tensors |= dense_tensors(layout, module, plain(checkpoint.matrices[module], element))
             writer.write(tensors)
         config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
         writer.finish(config | {"dtype": dtype, "torch_dtype": dtype}, checkpoint.folder)
 
 
-def _plain(matrix: LazyWeight) -> Tensor:
-    return fold(matrix.read().dequantize(), matrix.transform, matrix.shape[1])
+def plain(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs], with the input transform folded in."""
+    weight, (num_outputs, num_inputs) = matrix.read(), matrix.shape
+    values, step = torch.empty(matrix.shape, dtype=dtype), max(1, (1 << 24) // num_inputs)
+    for rows in (slice(start, start + step) for start in range(0, num_outputs, step)):
+        values[rows] = fold(weight.rows(rows).dequantize(), matrix.transform, num_inputs)
+    return values
