@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.folder import list_files
+from nybble_model.templates import ChatTemplate, TemplateFault
 from nybble_model.textfiles import read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -48,13 +47,17 @@ class Tokenizer:
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in str(json.loads(decoder)) else None
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
         self.eos_token_id: int | None = self._wrapped.eos_token_id
+        self.added_ids: dict[str, int] = {token.content: id_ for id_, token in self._added.items()}
+        self.named_tokens: dict[str, Any] = dict(self._wrapped.special_tokens_map)  # eos_token and its like
+        source = self._wrapped.chat_template if chat_template is None else read_text(chat_template)
+        sources = source if isinstance(source, dict) else {"default": source}
+        self.template = ChatTemplate(sources, self.named_tokens) if source else None
         if chat_template is not None:
-            self._wrapped.chat_template = read_text(chat_template)
-            self._check_template(chat_template)
+            self._check_template(chat_template, source)
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._wrapped.chat_template)
+        return self.template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -64,9 +67,20 @@ class Tokenizer:
             raise NybbleError("The text holds half of a surrogate pair.", "Send valid Unicode.") from None
         return list(encoding.ids)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def to_json(self) -> str:
+        """In the form of tokenizer.json, with every added token."""
+        return str(self._backend.to_str())
+
+    def spelling(self, token_id: int) -> str:
+        """As the vocabulary writes it."""
+        return self._backend.id_to_token(token_id) or ""  # models pad their vocabulary with unused ids
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to the middle of a text, which may be part of a character."""
-        piece: str = self._backend.id_to_token(token_id) or ""  # models pad their vocabulary with unused ids
+        piece = self.spelling(token_id)
         if self._alphabet is None and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         if token_id in self._added or not piece:
@@ -82,30 +96,27 @@ class Tokenizer:
         pieces = [self.token_bytes(id_) for id_ in ids]
         first = int(list(ids[:1]) == self.encode("")[:1])
         pieces[:first] = [b""] * first
-        if first < len(ids) and not self._backend.decode([ids[first]], skip_special_tokens=False).startswith(" "):
+        if first < len(ids) and not self.decode([ids[first]]).startswith(" "):
             pieces[first] = pieces[first].removeprefix(b" ")
         return pieces
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        """`options` go to the template, which transformers runs in Jinja's sandbox."""
-        if not self.has_chat_template:
+        """`options` are the template's variables."""
+        if self.template is None:
             raise NybbleError(
                 "This model has no chat template.", "Pass --chat-template FILE, or use plain completions."
             )
-        if "developer" not in str(self._wrapped.chat_template):
-            messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
-        try:
-            return str(self._wrapped.apply_chat_template(list(messages), tokenize=False, **options))
-        except Exception as error:  # a template is a program, and may raise anything
-            cause = f"The chat template refused the messages: {first_line(error)}."
-            raise NybbleError(cause, "Check their roles, order and content.") from error
+        return self.template.render(messages, **options)
 
-    def _check_template(self, path: Path) -> None:
+    def _check_template(self, path: Path, source: str) -> None:
         remedy = "Give a Jinja template over `messages`."
-        if "messages" not in self._wrapped.chat_template:
+        if "messages" not in source:
             raise NybbleError(f"The chat template {path} never reads the messages.", remedy)
+        if re.match(r'\s*\{\s*"chat_template"', source):
+            raise NybbleError(f"The chat template {path} is JSON.", "Save the template's own text, without quotes.")
         try:
             self.render_chat([{"role": "user", "content": "Hello"}])
-        except NybbleError as error:
-            if isinstance(fault := error.__cause__, jinja2.TemplateSyntaxError):
-                raise NybbleError(f"{path}, line {fault.lineno}: {first_line(fault)}.", remedy) from None
+        except TemplateFault as fault:
+            raise NybbleError(f"{path}: {fault.cause}", remedy) from None
+        except NybbleError:
+            pass  # it may insist on a system message, or on variables of its own

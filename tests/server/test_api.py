@@ -75,7 +75,7 @@ def test_n_samples_are_seeded_apart_and_count_their_prompt_once(server):
     reply = sample([[5, 6], [7]], n=3, seed=10)
     texts = [choice["text"] for choice in reply["choices"]]
     assert [choice["index"] for choice in reply["choices"]] == list(range(6)) and len(set(texts)) == 6
-    assert reply["usage"] == {"prompt_tokens": 3, "completion_tokens": 96, "total_tokens": 99}
+    assert reply["usage"].items() >= {"prompt_tokens": 3, "completion_tokens": 96, "total_tokens": 99}.items()
     assert sample([7], seed=12)["choices"][0]["text"] == texts[5]
     assert sample([7], seed=-1)["choices"] != sample([7], seed=-1)["choices"]
 
@@ -192,13 +192,26 @@ BAD = [
     ({"stop_token_ids": [10**30]}, "stop_token_ids"),
     ({"stream_options": {"include_usage": True}}, "stream_options"),
     ({"suffix": "b"}, "suffix"),
+    ({"priority": 10**30}, "priority"),
+    ({"cache_salt": ""}, "cache_salt"),
+    ({"unknown": json.loads("[" * 64 + "]" * 64)}, None),
+    ({"unknown": [[]] * 500_000}, None),
 ]
 BAD_CHATS = [
     *(({"messages": value}, "messages") for value in ([], "hi", [{"role": "user"}], [{"role": "x", "content": "a"}])),
     ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
     ({"top_logprobs": 2}, "top_logprobs"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    *(({"response_format": value}, "response_format") for value in ({"type": "xml"}, {"type": "json_schema"}, "json")),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"title": "a" * 300_000}}}},
+        "response_format",
+    ),
+    ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "structured_outputs"),
+    *(({"tools": [{"function": {"name": name}} for name in names]}, "tools") for names in ("aa", ['"'], ["f"] * 513)),
+    *(({"tool_choice": value}, "tool_choice") for value in ("required", "any", {"function": {"name": "absent"}})),
+    ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "messages"),
+    ({"messages": HELLO * 10_001}, "messages"),
+    ({"functions": [{"name": "f"}]}, "functions"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
 ]
 

@@ -1,6 +1,7 @@
 """Turns one sequence's tokens into text, as they arrive."""
 
 import codecs
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nybble_model.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ class TextOptions:
     include_stop: bool
     skip_special_tokens: bool
     echo: bool
+    kept_ids: Collection[int] = ()  # special tokens that a parser must see
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
@@ -61,11 +63,12 @@ class Choice:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # holds back half a character
         self._stops = StopScanner(options.stop, include_stop=options.include_stop)
         self._num_chars = 0
-        self.num_generated = 0
+        self.num_generated = self.num_cached = 0
 
     def advance(self, output: Output) -> Delta:
         """If the delta is finished and the output was not, a stop string ended it: the caller aborts the request."""
         delta = Delta(self.index, finish_reason=output.finish_reason)
+        self.num_cached += output.num_cached_tokens
         if self._options.echo and self.num_generated == 0:
             self._echo(delta, output.prompt_scores)
 
@@ -77,7 +80,8 @@ class Choice:
             if output.finish_reason == "stop" and not is_special:
                 delta.stop_reason = token_id
             is_cut = output.finish_reason == "stop" and not self._options.include_stop
-            shown = not is_cut and not (is_special and self._options.skip_special_tokens)
+            is_skipped = is_special and self._options.skip_special_tokens and token_id not in self._options.kept_ids
+            shown = not (is_cut or is_skipped)
             delta.tokens.append(Token(token_id, self._num_chars, output.score, shown))
             if shown:
                 text = self._decode(self._tokenizer.token_bytes(token_id))

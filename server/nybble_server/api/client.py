@@ -7,33 +7,69 @@ from dataclasses import dataclass
 
 from nybble_server.api.choice import Choice, Delta
 from nybble_server.api.errors import ApiError
-from nybble_server.api.metrics import Metrics
+from nybble_server.api.metrics import Metrics, Timing
 from nybble_server.engine.messages import Abort, Output, Update, frame
+
+MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
+
+_STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
 
 
 class Generation:
-    """The choices of one HTTP request. Iterating gives their deltas, until all have finished."""
+    """The choices of one HTTP request. Iterating gives their deltas, all that have come so far at a time."""
 
     def __init__(self, choices: list[Choice], arrived_s: float) -> None:
         self.choices, self.arrived_s = choices, arrived_s
-        # Bounded by the tokens asked for, so a client that stops reading holds up nobody.
-        self.events: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        self.has_started = False
+        self.error: ApiError | None = None
+        self.finish_reasons: list[str] = []
+        self._unread: list[Delta] = []
+        self._news = asyncio.Event()
+        self._is_writing = False  # others can see this only while a write waits for the client
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        num_open = len(self.choices)
-        while num_open:
-            event = await self.events.get()
-            if isinstance(event, ApiError):
-                raise event
-            num_open -= event.finish_reason is not None
-            yield event
+    @property
+    def is_left_unread(self) -> bool:
+        return self._is_writing and len(self._unread) > MAX_UNREAD_TOKENS
+
+    def start(self) -> None:
+        self.has_started = True
+        self._news.set()
+
+    def add(self, delta: Delta) -> None:
+        self._unread.append(delta)
+        if delta.finish_reason:
+            self.finish_reasons.append(delta.finish_reason)
+        self._news.set()
+
+    def fail(self, error: ApiError) -> None:
+        if self.is_left_unread:
+            self._unread = []
+        self.error = error
+        self._news.set()
+
+    async def wait_for_start(self) -> None:
+        await self._news.wait()
+        if self.error:
+            raise self.error
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while self._unread or len(self.finish_reasons) < len(self.choices):
+            if self._unread:
+                deltas, self._unread, self._is_writing = self._unread, [], True
+                yield deltas
+                self._is_writing = False
+            elif self.error:
+                raise self.error
+            else:
+                self._news.clear()
+                await self._news.wait()
 
 
 @dataclass(slots=True)
 class _Open:
     generation: Generation
     choice: Choice
-    last_token_s: float | None = None
+    timing: Timing
 
 
 class EngineClient:
@@ -42,54 +78,56 @@ class EngineClient:
     def __init__(self, writer: asyncio.StreamWriter, metrics: Metrics) -> None:
         self._writer, self._metrics = writer, metrics
         self._open: dict[int, _Open] = {}
+        self.generations: set[Generation] = set()  # those that the engine has work for
 
     def submit(self, generation: Generation) -> None:
-        self._open |= {choice.request.id: _Open(generation, choice) for choice in generation.choices}
+        self.generations.add(generation)
+        for choice in generation.choices:
+            self._open[choice.request.id] = _Open(generation, choice, Timing(generation.arrived_s))
         self._writer.write(b"".join(frame(choice.request) for choice in generation.choices))
 
-    def cancel(self, generation: Generation, error: ApiError, reason: str) -> None:
-        """End whatever is left of it."""
-        for choice in generation.choices:
-            if choice.request.id in self._open:
-                self._close(choice.request.id, reason, abort=True)
-        generation.events.put_nowait(error)
+    def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:
+        """End whatever is left of it. With no `reason`, it counts as refused and not as finished."""
+        if generation in self.generations:
+            self.generations.remove(generation)
+            for choice in generation.choices:
+                if choice.request.id in self._open:
+                    self._close(choice.request.id, reason, abort=True)
+            generation.fail(error)
 
     def cancel_all(self, error: ApiError) -> None:
-        for generation in {entry.generation for entry in self._open.values()}:
+        for generation in list(self.generations):
             self.cancel(generation, error, "error")
 
     def receive(self, update: Update) -> None:
-        self._metrics.set_load(update.load)
-        for memory in update.memory or ():
-            self._metrics.set_memory(memory)
+        self._metrics.record_step(update)
+        for request_id in update.started:
+            if entry := self._open.get(request_id):
+                entry.generation.start()
         now_s = time.monotonic()
         for output in update.outputs:
             if entry := self._open.get(output.id):  # otherwise it crossed our abort
                 self._deliver(entry, output, now_s)
 
     def _deliver(self, entry: _Open, output: Output, now_s: float) -> None:
-        if output.finish_reason == "error":
-            message = "The model's output was not finite for this request. On a GPU, try --dtype bfloat16."
-            return self.cancel(entry.generation, ApiError(500, message), "error")
-        metrics = self._metrics
-        if entry.last_token_s is None:
-            metrics.first_token.observe(now_s - entry.generation.arrived_s)
-            metrics.queue_time.observe(output.queued_s or 0)
-            metrics.prompt_tokens.inc(len(entry.choice.request.prompt))
-        else:
-            metrics.between_tokens.observe(now_s - entry.last_token_s)
-        entry.last_token_s = now_s
-
-        delta = entry.choice.advance(output)
-        metrics.generation_tokens.inc(delta.num_generated)
-        entry.generation.events.put_nowait(delta)
+        generation = entry.generation
+        if failure := output.failure:
+            error = ApiError(_STATUSES[failure.kind], f"{failure.cause} {failure.remedy}", code=failure.kind)
+            self.cancel(generation, error, "error" if generation.has_started else None)
+            return
+        self._metrics.record_output(entry.timing, entry.choice.request, output, now_s)
+        generation.add(delta := entry.choice.advance(output))
         if delta.finish_reason:
             self._close(output.id, delta.finish_reason, abort=output.finish_reason is None)
-        return None
+            if len(generation.finish_reasons) == len(generation.choices):
+                self.generations.remove(generation)
+        elif generation.is_left_unread:
+            message = f"The client left more than {MAX_UNREAD_TOKENS} tokens unread. Read the stream as it comes."
+            self.cancel(generation, ApiError(408, message, code="slow_reader"), "abort")
 
-    def _close(self, request_id: int, reason: str, *, abort: bool) -> None:
+    def _close(self, request_id: int, reason: str | None, *, abort: bool) -> None:
         entry = self._open.pop(request_id)
-        self._metrics.requests.labels(reason).inc()
-        self._metrics.request_time.observe(time.monotonic() - entry.generation.arrived_s)
+        if reason:
+            self._metrics.record_end(entry.timing, entry.choice, reason, time.monotonic())
         if abort and not self._writer.is_closing():
             self._writer.write(frame(Abort(request_id)))

@@ -1,130 +1,173 @@
 """The HTTP routes."""
 
-import asyncio
-import time
-from collections.abc import Callable
-from typing import TypeVar
+from importlib import resources
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from nybble_model.errors import NybbleError
-from nybble_server.api.choice import Choice
-from nybble_server.api.client import Generation
-from nybble_server.api.errors import ApiError, as_api_error
-from nybble_server.api.replies import ChatReply, CompletionReply, Reply
-from nybble_server.api.schemas import ChatBody, CompletionBody, GenerationBody
-from nybble_server.api.served import ServedModel
+from nybble_server.api.anthropic import CountBody, MessagesBody, MessagesReply
+from nybble_server.api.chat import Chat
+from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
+from nybble_server.api.exchange import Exchanges
+from nybble_server.api.gate import Gate, Record, error_response
+from nybble_server.api.replies import ChatReply, CompletionReply, Context, Reply
+from nybble_server.api.responses import ResponsesBody, ResponsesReply
+from nybble_server.api.schemas import ChatBody, CompletionBody, DetokenizeBody, Json, TokenizeBody, TokenizeChatBody
 from nybble_server.api.service import Service
+from nybble_server.engine.params import RequestError
 
-B = TypeVar("B", bound=GenerationBody)
+MAX_TOKENIZE_CHARS = 2 << 20
 
-MAX_BODY_BYTES = 16 << 20
-_INLINE_BYTES = 4096  # a body this small is prepared in less time than a hand-over to a thread takes
-_HUNG_UP = 499  # nginx's code; nobody is there to read it
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/chat.css": ("chat.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_OPEN_PATHS = {"/livez", "/readyz", "/health", "/ping", "/metrics", *_PAGE}  # they need no key
 
 
-def make_app(service: Service) -> FastAPI:
-    app = FastAPI(title="nybble", openapi_url=None)
-    model_name = service.config.served_model_name
-    watchers: set[asyncio.Task[None]] = set()
+def make_app(service: Service) -> ASGIApp:
+    app = FastAPI(title="nybble", openapi_url=None, redirect_slashes=False)
+    exchanges = Exchanges(service)
 
-    async def generate(
-        http: Request, schema: type[B], prepare: Callable[[B, ServedModel], list[Choice]], reply_type: type[Reply]
-    ) -> Response:
-        arrived_s = time.monotonic()
-        data = await _read_body(http)
-        model = service.ready_model()
-
-        def parse() -> tuple[B, list[Choice]]:
-            body = schema.model_validate_json(data)
-            if body.model and body.model != model_name:
-                message = f"The model {body.model[:200]!r} is not served here. Use {model_name!r}, or leave it out."
-                raise ApiError(404, message, param="model", code="model_not_found")
-            return body, prepare(body, model)
-
-        # All that can be refused is refused here, before a stream's 200 goes out.
-        body, choices = parse() if len(data) <= _INLINE_BYTES else await asyncio.to_thread(parse)
-        service.check_live()
-        generation = Generation(choices, arrived_s)
-        service.client.submit(generation)
-        watcher = asyncio.create_task(cancel_on_disconnect(http, generation))
-        watchers.add(watcher)  # the event loop holds tasks only weakly
-        watcher.add_done_callback(watchers.discard)
-
-        reply = reply_type(generation, body, model_name, model.tokenizer)
-        if not body.stream:
-            return Response(await reply.whole(), media_type="application/json")
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(reply.events(), media_type="text/event-stream", headers=headers)
-
-    async def cancel_on_disconnect(http: Request, generation: Generation) -> None:
-        """ASGI also reports a disconnect once the response is complete, so this always ends."""
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-        service.client.cancel(generation, ApiError(_HUNG_UP, "The client hung up."), "abort")
-
-    @app.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return await generate(http, CompletionBody, _completion_choices, CompletionReply)
+        return await exchanges.generate(http, _complete, is_chat=False)
 
-    @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return await generate(http, ChatBody, _chat_choices, ChatReply)
+        return await exchanges.generate(http, _chat)
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        card = {"id": model_name, "object": "model", "created": service.started, "owned_by": "nybble"}
-        return JSONResponse({"object": "list", "data": [card | {"max_model_len": service.ready_model().max_model_len}]})
+    async def responses(http: Request) -> Response:
+        return await exchanges.generate(http, _respond)
 
-    @app.get("/livez")
-    async def live() -> Response:
+    async def messages(http: Request) -> Response:
+        return await exchanges.generate(http, _message)
+
+    async def count_tokens(http: Request) -> Response:
+        return await exchanges.compute(http, _count_tokens)
+
+    async def tokenize(http: Request) -> Response:
+        return await exchanges.compute(http, _tokenize)
+
+    async def detokenize(http: Request) -> Response:
+        return await exchanges.compute(http, _detokenize)
+
+    async def tokenizer_info(_: Request) -> Response:
+        tokenizer = service.ready_chat().model.tokenizer
+        template = tokenizer.template.source() if tokenizer.template else None
+        unset = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+        return JSONResponse(unset | tokenizer.named_tokens | {"chat_template": template})
+
+    async def models(http: Request) -> Response:
+        card = {"id": service.config.served_model_name, "object": "model", "created": service.started}
+        card |= {"owned_by": "nybble", "max_model_len": service.ready_chat().model.max_model_len}
+        service.check_model_name(name := http.path_params.get("name"))
+        return JSONResponse(card if name else {"object": "list", "data": [card]})
+
+    async def version(_: Request) -> Response:
+        return JSONResponse({"version": service.version})
+
+    async def live(_: Request) -> Response:
         service.check_live()
         return JSONResponse({"status": "ok"})
 
-    @app.get("/readyz")
-    @app.get("/health")
-    async def ready() -> Response:
-        service.ready_model()
+    async def ready(_: Request) -> Response:
+        service.ready_chat()
         return JSONResponse({"status": "ok"})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def page(http: Request) -> Response:
+        name, media_type = _PAGE[http.scope["path"]]
+        data = resources.files(__package__).joinpath("page", name).read_bytes()
+        return Response(data, headers=_PAGE_HEADERS, media_type=media_type)
 
     async def refuse(http: Request, failure: Exception) -> Response:
         error = as_api_error(failure)
-        if http.method == "POST" and error.status not in (_HUNG_UP, 500):
-            service.metrics.refusals.labels(error.status).inc()
-        return JSONResponse(error.body, error.status, {"Retry-After": "1"} if error.status == 503 else None)
+        has_run = "completion_tokens" in Record.of(http.scope).fields
+        if http.method == "POST" and error.status not in (HUNG_UP, 500) and not has_run:
+            service.metrics.record_refusal(error.status, error.code)
+        return error_response(http.scope, error)
 
+    posts = {
+        "/v1/completions": completions,
+        "/v1/chat/completions": chat_completions,
+        "/v1/responses": responses,
+        "/v1/messages": messages,
+        "/v1/messages/count_tokens": count_tokens,
+        "/tokenize": tokenize,
+        "/detokenize": detokenize,
+    }
+    gets = {
+        "/metrics": metrics,
+        "/livez": live,
+        **dict.fromkeys(("/readyz", "/health", "/ping"), ready),
+        **dict.fromkeys(("/v1/models", "/v1/models/{name:path}"), models),
+        "/tokenizer_info": tokenizer_info,
+        "/version": version,
+        **dict.fromkeys(_PAGE, page),
+    }
+    app.router.routes += [Route(path, handler, methods=["POST"]) for path, handler in posts.items()]
+    app.router.routes += [Route(path, handler) for path, handler in gets.items()]
     for kind in (ApiError, NybbleError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    return app
+    return Gate(app, service.config.api_key, {*posts, *gets}, _OPEN_PATHS)
 
 
-async def _read_body(http: Request) -> bytearray:
-    data = bytearray()
-    try:
-        async for chunk in http.stream():
-            data += chunk
-            if max(len(data), int(http.headers.get("content-length", 0))) > MAX_BODY_BYTES:
-                raise ApiError(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
-    except ClientDisconnect:
-        raise ApiError(_HUNG_UP, "The client hung up.") from None
-    return data
-
-
-def _completion_choices(body: CompletionBody, model: ServedModel) -> list[Choice]:
-    return model.make_choices(
-        body.prompts, body.options(), add_special_tokens=body.add_special_tokens, default_max_tokens=16
+def _complete(fields: Json, chat: Chat, context: Context) -> Reply:
+    body = CompletionBody.model_validate(fields)
+    answer, own_grammar = body.shape()
+    options = body.options(own_grammar if answer is None else f"start: {answer}")
+    choices = chat.model.make_choices(
+        body.prompts, options, add_special_tokens=body.add_special_tokens, default_max_tokens=16
     )
+    return CompletionReply(context, body, choices)
 
 
-def _chat_choices(body: ChatBody, model: ServedModel) -> list[Choice]:
-    prompt = model.render_chat([message.for_template() for message in body.messages], **body.template_options())
-    return model.make_choices([prompt], body.options(), add_special_tokens=body.add_special_tokens)
+def _chat(fields: Json, chat: Chat, context: Context) -> Reply:
+    return ChatReply(context, chat.prepare(ChatBody.model_validate(fields)))
+
+
+def _respond(fields: Json, chat: Chat, context: Context) -> Reply:
+    body = ResponsesBody.model_validate(fields)
+    return ResponsesReply(context, chat.prepare(body.as_chat()), body)
+
+
+def _message(fields: Json, chat: Chat, context: Context) -> Reply:
+    return MessagesReply(context, chat.prepare(MessagesBody.model_validate(fields).as_chat()))
+
+
+def _count_tokens(fields: Json, chat: Chat) -> Json:
+    prompt = chat.render(CountBody.model_validate(fields).as_chat())
+    return {"input_tokens": len(_encode(prompt, chat, add_special_tokens=False))}
+
+
+def _tokenize(fields: Json, chat: Chat) -> Json:
+    body = (TokenizeBody if fields.get("messages") is None else TokenizeChatBody).model_validate(fields)
+    text = body.prompt if isinstance(body, TokenizeBody) else chat.render(body)
+    ids = _encode(text, chat, add_special_tokens=body.add_special_tokens)
+    spellings = list(map(chat.model.tokenizer.spelling, ids)) if body.return_token_strs else None
+    return {"count": len(ids), "max_model_len": chat.model.max_model_len, "tokens": ids, "token_strs": spellings}
+
+
+def _detokenize(fields: Json, chat: Chat) -> Json:
+    ids = DetokenizeBody.model_validate(fields).tokens
+    chat.model.check_ids(ids, "tokens")
+    return {"prompt": chat.model.tokenizer.decode(ids)}
+
+
+def _encode(text: str, chat: Chat, *, add_special_tokens: bool) -> list[int]:
+    if len(text) > MAX_TOKENIZE_CHARS:
+        raise RequestError(f"The text has {len(text)} characters.", f"Send {MAX_TOKENIZE_CHARS} at most.", "prompt")
+    return chat.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ import msgspec
 from nybble_model.errors import NybbleError
 from nybble_model.textfiles import read_json_object
 from nybble_model.tokenizer import Tokenizer
+from nybble_server.api import grammars
 from nybble_server.api.choice import Choice, TextOptions
 from nybble_server.engine.messages import Ready, Request
 from nybble_server.engine.params import RequestError, SamplingParams, check_between
 
 MAX_CHOICES = 1024  # prompts times n
+MAX_SALT_LENGTH = 1024
 # Real text has far fewer characters to a token than this, so a longer prompt is refused untokenized.
 _MAX_CHARS_PER_TOKEN = 64
 
@@ -55,6 +57,10 @@ class Options:
     truncate_prompt_tokens: int | None = None
     logprobs: int | None = None
     echo: bool = False
+    response_format: Mapping[str, Any] | None = None  # in OpenAI's form
+    grammar: str | None = None  # in llguidance's Lark; it takes the place of response_format
+    cache_salt: str | None = None
+    priority: int = 0
 
 
 class ServedModel:
@@ -91,12 +97,18 @@ class ServedModel:
         *,
         add_special_tokens: bool,
         default_max_tokens: int | None = None,  # None: the rest of the context
+        kept_ids: Collection[int] = (),  # special tokens that stay in the text
     ) -> list[Choice]:
         """Choice i is sample i % n of prompt i // n. Raises RequestError unless every one of them can run."""
         check_between("n", options.n, 1, MAX_CHOICES)
         if not 0 < len(prompts) * options.n <= MAX_CHOICES:
             cause = f"The request asks for {len(prompts) * options.n} completions."
             raise RequestError(cause, f"Ask for 1 to {MAX_CHOICES}, counting prompts times n.", "prompt")
+        check_between("priority", options.priority, -(2**63), 2**63 - 1)
+        if options.cache_salt is not None and not 0 < len(options.cache_salt) <= MAX_SALT_LENGTH:
+            raise RequestError(
+                "cache_salt is empty or too long.", f"Use 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
+            )
         encoded = [self._encode(prompt, options, add_special_tokens) for prompt in prompts]
         params = self._params(options, default_max_tokens or self.max_model_len)
         text_options = TextOptions(
@@ -104,6 +116,7 @@ class ServedModel:
             include_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
             echo=options.echo,
+            kept_ids=kept_ids,
         )
         choices: list[Choice] = []
         for prompt, sample in itertools.product(encoded, range(options.n)):
@@ -112,7 +125,9 @@ class ServedModel:
             own = msgspec.structs.replace(
                 params, seed=seed, max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens)
             )
-            request = Request(id=next(self._ids), prompt=prompt, params=own)
+            request = Request(
+                id=next(self._ids), prompt=prompt, params=own, cache_salt=options.cache_salt, priority=options.priority
+            )
             choices.append(Choice(len(choices), request, text_options, self.tokenizer))
         return choices
 
@@ -126,9 +141,14 @@ class ServedModel:
         else:
             check_between("max_tokens", max_tokens, 0 if options.echo else 1, self.max_model_len)
         check_between("seed", options.seed or 0, -(2**63), 2**64 - 1)
-        self._check_ids(list(options.logit_bias), "logit_bias")
-        self._check_ids(options.stop_token_ids, "stop_token_ids")
+        self.check_ids(list(options.logit_bias), "logit_bias")
+        self.check_ids(options.stop_token_ids, "stop_token_ids")
         given = {name: value for name in _FILE_DEFAULTS if (value := getattr(options, name)) is not None}
+        grammar = options.grammar
+        if grammar is None and (answer := grammars.from_response_format(options.response_format)):
+            grammar = f"start: {answer}"
+        if grammar is not None:
+            grammars.check_size(grammar)
         return SamplingParams(
             **self._defaults | given,
             max_tokens=max_tokens,
@@ -138,6 +158,7 @@ class ServedModel:
             stop_token_ids=sorted({*options.stop_token_ids, *(() if options.ignore_eos else self._eos_ids)}),
             logprobs=options.logprobs,
             score_prompt=options.echo and options.logprobs is not None,
+            grammar=grammar,
         )
 
     def _encode(self, prompt: str | Sequence[int], options: Options, add_special_tokens: bool) -> list[int]:
@@ -155,10 +176,10 @@ class ServedModel:
             raise RequestError("The prompt is empty.", "Send at least one token.", "prompt")
         if len(ids) + (options.max_tokens != 0) > self.max_model_len:
             raise self._too_long(f"{len(ids)} tokens")
-        self._check_ids(ids, "prompt")
+        self.check_ids(ids, "prompt")
         return ids
 
-    def _check_ids(self, ids: Sequence[int], param: str) -> None:
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
         for id_ in (min(ids), max(ids)) if ids else ():
             if not 0 <= id_ < self._vocab_size:
                 raise RequestError(f"{param} has the token id {id_}.", f"Use ids 0 to {self._vocab_size - 1}.", param)

@@ -8,14 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
+from nybble_server.api.conventions import check_parser_names
 from nybble_server.config import EngineConfig, HttpConfig
 from nybble_server.process import run_engine
 
 _EXIT_TIMEOUT_S = 3
+_SEND_TIMEOUT_S = 60
 
 
 def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: HttpConfig) -> None:
     """Serve until a signal comes. `locate` runs in the engine's process, so it must be picklable."""
+    check_parser_names(http_config.tool_call_parser, http_config.reasoning_parser)
     ours, theirs = socket.socketpair()
     with _listen(http_config.host, http_config.port) as listener, ours:
         engine = multiprocessing.get_context("spawn").Process(target=run_engine, args=(theirs, locate, engine_config))
@@ -44,7 +47,7 @@ def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: 
 def _listen(host: str, port: int) -> socket.socket:
     """Before anything slow, so that a busy port is reported at once."""
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except (OSError, TypeError) as error:
@@ -53,3 +56,6 @@ def _listen(host: str, port: int) -> socket.socket:
                 f"Port {port} on {host} is in use.", "Stop what uses it, or pass another --port."
             ) from None
         raise NybbleError(f"Cannot listen on {host}:{port}: {error}.", "Check --host and --port.") from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and end if their client takes nothing for so long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SEND_TIMEOUT_S * 1000)
+    return listener

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import socket
 import time
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
 from nybble_model.hub import resolve_tokenizer
 from nybble_model.tokenizer import Tokenizer
-from nybble_server.api.client import EngineClient
+from nybble_server.api.chat import Chat
+from nybble_server.api.client import EngineClient, Generation
+from nybble_server.api.conventions import choose_conventions
 from nybble_server.api.errors import ApiError
 from nybble_server.api.metrics import Metrics
 from nybble_server.api.served import ServedModel
@@ -28,26 +32,69 @@ class Service:
 
     def __init__(self, config: HttpConfig, url: str) -> None:
         self.config, self._url = config, url
-        self.metrics = Metrics()
+        self.metrics = Metrics(config.served_model_name)
+        self.version = version("nybble")
         self.started = int(time.time())
         self.draining = False
-        self._model: ServedModel | None = None
-        self._stopped = False
+        self._chat: Chat | None = None
+        self._max_open = self._num_preparing = 0
+        self._stopped = self._closed = False
         self._heard_s = time.monotonic()
+
+    @property
+    def num_open(self) -> int:
+        """Requests that are being prepared, wait or run."""
+        return self._num_preparing + len(self.client.generations) if self._chat else 0
 
     def check_live(self) -> None:
         if self._stopped:
             raise ApiError(503, "The engine has stopped.")
-        if self._model and time.monotonic() - self._heard_s > self.config.step_timeout_s:
+        if self._chat and time.monotonic() - self._heard_s > self.config.step_timeout_s:
             raise ApiError(503, f"The engine has finished no step for {self.config.step_timeout_s:g} seconds.")
 
-    def ready_model(self) -> ServedModel:
+    def ready_chat(self) -> Chat:
         self.check_live()
         if self.draining:
-            raise ApiError(503, "The server is shutting down. Try another replica.")
-        if self._model is None:
-            raise ApiError(503, "The model is still loading. Try again when /readyz answers 200.")
-        return self._model
+            raise _shutting_down()
+        if self._chat is None:
+            raise ApiError(503, "The model is still loading. Try again when /readyz answers 200.", code="loading")
+        return self._chat
+
+    def check_room(self) -> None:
+        self.ready_chat()
+        if self.num_open >= self._max_open:
+            raise ApiError(429, f"The queue is full, with {self.num_open} open requests. Try again.", code="queue_full")
+
+    def check_model_name(self, name: object) -> None:
+        if name and isinstance(name, str) and name != (served := self.config.served_model_name):
+            message = f"The model {name[:200]!r} is not served here. Use {served!r}, or leave it out."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Chat]:
+        """Holds a place for a request while it is prepared. `submit` must follow without an await."""
+        self.check_room()
+        self._num_preparing += 1
+        try:
+            yield self.ready_chat()
+        finally:
+            self._num_preparing -= 1
+
+    def submit(self, generation: Generation, num_samples: int) -> None:
+        self.check_live()
+        if self._closed:
+            raise _shutting_down()
+        # Choices start in order. A deadline for the later ones would refuse a large batch when half of it is done.
+        generation.choices[0].request.queue_timeout_s = self.config.queue_timeout_s
+        self.metrics.record_request(num_samples)
+        self.client.submit(generation)
+
+    def close(self) -> None:
+        """End the requests that the drain has no time left for."""
+        self._closed = True
+        if self.num_open:
+            log.warning("Ending the requests that did not finish within --shutdown-timeout (%d).", self.num_open)
+            self.client.cancel_all(_shutting_down())
 
     async def follow(self, link: socket.socket) -> None:
         """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs."""
@@ -75,11 +122,11 @@ class Service:
         finally:
             self._stopped = True
             writer.close()
-            self.client.cancel_all(ApiError(500, reason))
+            self.client.cancel_all(ApiError(500, reason, code="engine_stopped"))
 
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
         try:
-            async with asyncio.timeout(self.config.step_timeout_s + _STUCK_GRACE_S if self._model else None):
+            async with asyncio.timeout(self.config.step_timeout_s + _STUCK_GRACE_S if self._chat else None):
                 data = await reader.read(1 << 18)
         except TimeoutError:
             cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
@@ -93,8 +140,17 @@ class Service:
         return Tokenizer(folder, self.config.chat_template)
 
     def _turn_ready(self, model: ServedModel, ready: Ready) -> None:
-        self.metrics.set_model(self.config.served_model_name, ready, version("nybble"))
-        self._model = model
+        self.metrics.set_model(ready, self.version)
+        conventions = choose_conventions(model.tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
+        self._chat = Chat(model, conventions)
+        self._max_open = ready.limits.max_num_seqs + self.config.max_queued_requests
+        gc.freeze()  # or a full collection would walk all that we have imported, in the middle of a stream
         if not model.tokenizer.has_chat_template:
             log.warning("The model has no chat template, so chat requests need --chat-template FILE.")
+        else:
+            log.info("%s", conventions)
         log.info("Ready: serving %s at %s/v1", self.config.served_model_name, self._url)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Try another replica.", code="shutting_down")

@@ -20,7 +20,7 @@ class StopScanner:
             end, start, stop = min(found)
             self._held = ""
             return text[: end if self._include_stop else start], stop
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe], None
 
@@ -29,7 +29,8 @@ class StopScanner:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
+    """Where the longest tail of `text` begins that is a beginning of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

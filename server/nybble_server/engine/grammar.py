@@ -101,7 +101,7 @@ class Grammars:
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
-        extended = tokenizers.Tokenizer.from_str(self._load_tokenizer()._backend.to_str())
+        extended = tokenizers.Tokenizer.from_str(self._load_tokenizer().to_json())
         extended.add_special_tokens([_UNUSED_END])
         end = extended.token_to_id(_UNUSED_END)
         return LLTokenizer(extended.to_str(), n_vocab=max(self._vocab_size, end + 1), eos_token=end)
