@@ -21,7 +21,9 @@ function(add_kernels isa)
 endfunction()
 
 if(NYBBLE_EMULATE)  # set by the tests, to run an instruction set that the CPU lacks through SIMDe
-  add_kernels(${NYBBLE_EMULATE} -O1 -Wno-psabi -DNYBBLE_SIMDE -I${CMAKE_SOURCE_DIR}/tests/kernels)
+  # Each emulated instruction stays a function, on top of what the CPU does have. Inlined, they take minutes to compile.
+  add_kernels(${NYBBLE_EMULATE} -O1 -fno-inline -march=native -Wno-psabi -Wno-ignored-attributes -DSIMDE_NO_INLINE -DNYBBLE_SIMDE
+              -I${CMAKE_SOURCE_DIR}/tests/kernels)
   return()
 endif()
 
@@ -31,4 +33,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 warns of uninitialized values inside its own AVX-512 headers.
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c
               -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

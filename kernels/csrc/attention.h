@@ -3,16 +3,20 @@
 // A page holds kPage positions of one KV head:
 //   keys    [padded head_dim][kPage]   transposed, so a vector of scores needs no sum across lanes
 //   values  [kPage][padded head_dim]
+// A page of int8 ends in kPage fp32 scales, one for each position.
 //
-// A task is a tile of (token, query head) rows that share a KV head. New tokens are read back from
-// the cache, every sum runs in position order and masked positions add exactly zero, so prefill in
-// any chunks and decoding give the same bits.
+// A tile is some (token, query head) rows that share a KV head. It attends to each part of kPart positions
+// by itself, and then merges the parts; when decoding, they go to different threads. New tokens are read back
+// from the cache, parts begin at fixed positions, every sum runs in position order and masked positions add
+// exactly zero, so prefill in any chunks and decoding give the same bits.
 #pragma once
 #include "matmul_float.h"
 
 namespace NYBBLE_MODULE {
 
 constexpr int kPage = 16;  // KV_BLOCK in batch.py
+constexpr int kPart = 256;
+constexpr int kScoreStride = kPart + 16;  // + 16 spreads rows over cache sets
 
 struct Attention {
   Rows q, k, v, out;
@@ -27,31 +31,131 @@ struct Attention {
   Index padded_dim() const { return round_up(head_dim, 16); }
   Index num_kv_heads() const { return k.width / head_dim; }
   Index group() const { return q.width / k.width; }
-  Index page(Index block, Index kv_head) const { return (block * num_kv_heads() + kv_head) * padded_dim() * kPage; }
+  Index page_size() const { return (padded_dim() + (format == Format::int8 ? sizeof(float) : 0)) * kPage; }
+
+  // What a row keeps of a part: its weighted sum of values, then its largest score and its sum of weights.
+  Index result_size() const { return padded_dim() + 16; }
 };
 
 // Row r of a sequence's KV head is its new token r / group, query head r % group of that group.
-struct AttentionTask { Index seq, kv_head, first_row, num_rows; };
+struct AttentionTile {
+  Index seq, kv_head, first_row, num_rows;
+  Index first_part = 0, num_parts = 0;
+};
+
+struct QueryRow { Index token, column, begin, end; };  // it sees the positions from begin up to end
+
+inline QueryRow query_row(const Attention& a, const AttentionTile& tile, int r) {
+  const int group = a.group(), row = tile.first_row + r;
+  const Index token = a.seq_starts[tile.seq] + row / group, end = a.positions[token] + 1;
+  return {token, (tile.kv_head * group + row % group) * a.head_dim, std::max<Index>(0, end - a.window), end};
+}
+
+// Writes one head's vector as Elements, `stride` apart. Returns the scale of int8 ones.
+template <class Element>
+INLINE float write_vector(const float* x, Index width, Index padded_width, Element* to, Index stride) {
+  float largest = 0;
+  if constexpr (std::is_same_v<Element, int8_t>) {
+    Ints magnitude{};
+    for (Index d = 0; d < width; d += kLanes) magnitude = larger_magnitude(magnitude, load(x + d, width - d));
+    largest = largest_magnitude(magnitude);
+  }
+  for (Index d = 0; d < padded_width; d += kLanes) {
+    Element lanes[kLanes];
+    if constexpr (std::is_same_v<Element, int8_t>) {
+      store_chars<1>(lanes, {nearest(load(x + d, width - d) * (127 / largest))});
+    } else {
+      store(lanes, load(x + d, width - d));
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) to[(d + i) * stride] = lanes[i];
+  }
+  return largest / 127;
+}
 
 template <class Element>
 void write_cache(const Attention& a, Index token) {
-  const Index block = a.slots[token] / kPage, offset = a.slots[token] % kPage;
-  for (Index head = 0; head < a.num_kv_heads(); ++head) {
-    Element* keys = static_cast<Element*>(a.keys) + a.page(block, head) + offset;
-    Element* values = static_cast<Element*>(a.values) + a.page(block, head) + offset * a.padded_dim();
-    for (Index d = 0; d < a.padded_dim(); d += kLanes) {
-      Element lanes[kLanes];
-      store(lanes, load(a.k[token] + head * a.head_dim + d, a.head_dim - d));
-      UNROLL for (int i = 0; i < kLanes; ++i) keys[(d + i) * kPage] = lanes[i];
-      store(values + d, load(a.v[token] + head * a.head_dim + d, a.head_dim - d));
+  const Index block = a.slots[token] / kPage, offset = a.slots[token] % kPage, dim = a.padded_dim(), num_heads = a.num_kv_heads();
+  for (Index head = 0; head < num_heads; ++head) {
+    Element* keys = static_cast<Element*>(a.keys) + (block * num_heads + head) * a.page_size();
+    Element* values = static_cast<Element*>(a.values) + (block * num_heads + head) * a.page_size();
+    const float key_scale = write_vector(a.k[token] + head * a.head_dim, a.head_dim, dim, keys + offset, kPage);
+    const float value_scale = write_vector(a.v[token] + head * a.head_dim, a.head_dim, dim, values + offset * dim, 1);
+    if constexpr (std::is_same_v<Element, int8_t>) {
+      reinterpret_cast<float*>(keys + dim * kPage)[offset] = key_scale;
+      reinterpret_cast<float*>(values + dim * kPage)[offset] = value_scale;
     }
   }
 }
 
-// Turns `length` scores into weights, zero outside [begin, end), and returns their sum.
-inline float softmax_weights(float* scores, Index length, Index begin, Index end) {
-  std::fill(scores, scores + begin, -kInfinity);
-  std::fill(scores + end, scores + length, -kInfinity);
+// The pages of one KV head that hold `count` positions, the first at the start of a page. Entries past them repeat the last.
+struct Pages {
+  const void* at[kPart / kPage + 8];
+  Index count, dim;
+
+  Pages(const Attention& a, const AttentionTile& tile, const void* all, Index element_bytes, Index begin, Index end)
+      : count(end - begin), dim(a.padded_dim()) {
+    const int32_t* table = a.block_tables + tile.seq * a.table_stride;
+    const Index num_heads = a.num_kv_heads(), page_bytes = a.page_size() * element_bytes;
+    for (Index i = 0; i < Index(std::size(at)); ++i) {
+      at[i] = static_cast<const char*>(all) + (table[std::min(begin + i * kPage, end - 1) / kPage] * num_heads + tile.kv_head) * page_bytes;
+    }
+  }
+
+  Floats scales(Index position) const {
+    return load(reinterpret_cast<const float*>(static_cast<const int8_t*>(at[position / kPage]) + dim * kPage) + position % kPage);
+  }
+};
+
+template <int R, class Element>
+void score_keys(const float* queries, const Pages& keys, float* scores) {
+  constexpr int C = tile_vectors(R);
+  for (Index i = 0; i < keys.count; i += C * kLanes) {
+    const Element *b[C], *next[C];
+    UNROLL for (int c = 0; c < C; ++c) {
+      const Index position = i + c * kLanes;
+      b[c] = static_cast<const Element*>(keys.at[position / kPage]) + position % kPage;
+      next[c] = static_cast<const Element*>(keys.at[position / kPage + ceil_div(C * kLanes, kPage)]);
+    }
+    Floats sums[R][C] = {};
+    multiply_tile(sums, queries, keys.dim, b, kPage, keys.dim, next);
+    UNROLL for (int c = 0; c < C; ++c) {
+      if constexpr (std::is_same_v<Element, int8_t>) {
+        UNROLL for (int r = 0; r < R; ++r) sums[r][c] *= keys.scales(i + c * kLanes);
+      }
+      UNROLL for (int r = 0; r < R; ++r) store(scores + r * kScoreStride + i + c * kLanes, sums[r][c]);
+    }
+  }
+}
+
+// Adds the weighted values to `results`, whose rows are `stride` apart.
+template <int R, class Element>
+void mix_values(const float* weights, const Pages& values, float* results, Index stride) {
+  constexpr int C = tile_vectors(R);
+  const Index dim = values.dim;
+  for (Index i = 0; i < values.count; i += kPage) {
+    for (Index d = 0; d < dim; d += C * kLanes) {
+      const Element *b[C], *next[C];
+      Index columns[C];
+      Floats sums[R][C];
+      UNROLL for (int c = 0; c < C; ++c) {
+        columns[c] = std::min(d + c * kLanes, dim - kLanes);  // vectors past the end repeat the last one's work
+        b[c] = static_cast<const Element*>(values.at[i / kPage]) + columns[c];
+        next[c] = static_cast<const Element*>(values.at[i / kPage + 1]) + columns[c];
+        UNROLL for (int r = 0; r < R; ++r) sums[r][c] = load(results + r * stride + columns[c]);
+      }
+      // Stops at `count`: later slots hold stale values, and zero times NaN is not zero.
+      multiply_tile(sums, weights + i, kScoreStride, b, dim, std::min<Index>(kPage, values.count - i), next);
+      UNROLL for (int c = 0; c < C; ++c) {
+        UNROLL for (int r = 0; r < R; ++r) store(results + r * stride + columns[c], sums[r][c]);
+      }
+    }
+  }
+}
+
+// Turns `length` scores into weights, zero outside [begin, end), and writes the largest score and the weights' sum.
+inline void softmax_weights(float* scores, Index length, Index begin, Index end, float* largest_and_sum) {
+  std::fill(scores, scores + std::clamp<Index>(begin, 0, length), -kInfinity);
+  std::fill(scores + std::clamp<Index>(end, 0, length), scores + length, -kInfinity);
   Floats best = splat(-kInfinity), sum{};
   for (Index i = 0; i < length; i += kLanes) best = larger(best, load(scores + i));
   const float largest = lane_max(best);
@@ -60,92 +164,105 @@ inline float softmax_weights(float* scores, Index length, Index begin, Index end
     store(scores + i, weights);
     sum += weights;
   }
-  return lane_sum(sum);
+  largest_and_sum[0] = largest, largest_and_sum[1] = lane_sum(sum);
+}
+
+// Writes the tile's parts from `first` up to `last` into `results`, which is [part][row][result_size()].
+template <class Element>
+void attend(const Attention& a, const AttentionTile& tile, Index first, Index last, float* results) {
+  const Index dim = a.padded_dim(), size = a.result_size(), num_rows = tile.num_rows;
+  float* queries = scratch<float, Attention>(num_rows * (dim + kScoreStride));
+  float* scores = queries + num_rows * dim;
+  QueryRow rows[kFloatRows];
+  for (int r = 0; r < num_rows; ++r) {
+    rows[r] = query_row(a, tile, r);
+    for (Index d = 0; d < dim; d += kLanes) store(queries + r * dim + d, load(a.q[rows[r].token] + rows[r].column + d, a.head_dim - d) * a.scale);
+  }
+  for (Index part = first; part < last; ++part) {
+    const Index start = (tile.first_part + part) * kPart;
+    const Index begin = std::max(start, rows[0].begin / kPage * kPage), end = std::min(start + kPart, rows[num_rows - 1].end);
+    const Index length = round_up(end - begin, kLanes);
+    const Pages keys(a, tile, a.keys, sizeof(Element), begin, end), values(a, tile, a.values, sizeof(Element), begin, end);
+    float* result = results + part * num_rows * size;
+    with_constant<kFloatRows>(num_rows, [&](auto height) { score_keys<decltype(height)::value, Element>(queries, keys, scores); });
+    for (int r = 0; r < num_rows; ++r) {
+      float* weights = scores + r * kScoreStride;
+      softmax_weights(weights, length, rows[r].begin - begin, rows[r].end - begin, result + r * size + dim);
+      if constexpr (std::is_same_v<Element, int8_t>) {
+        for (Index i = 0; i < length; i += kLanes) store(weights + i, load(weights + i) * values.scales(i));
+      }
+      std::fill_n(result + r * size, dim, 0.0f);
+    }
+    with_constant<kFloatRows>(num_rows, [&](auto height) { mix_values<decltype(height)::value, Element>(scores, values, result, size); });
+  }
+}
+
+inline void merge_parts(const Attention& a, const AttentionTile& tile, float* results) {
+  const Index dim = a.padded_dim(), stride = tile.num_rows * a.result_size();
+  for (int r = 0; r < tile.num_rows; ++r) {
+    // Only the parts that this row sees: what it has for the others is NaN.
+    const QueryRow row = query_row(a, tile, r);
+    float* first = results + r * a.result_size() + (row.begin / kPart - tile.first_part) * stride;
+    const float* last = first + (ceil_div(row.end, kPart) - row.begin / kPart) * stride;
+    float largest = -kInfinity, total = 0;
+    for (float* part = first; part < last; part += stride) largest = std::max(largest, part[dim]);
+    for (float* part = first; part < last; part += stride) {
+      part[dim] = exponential(splat(part[dim] - largest))[0];
+      total += part[dim] * part[dim + 1];
+    }
+    for (Index d = 0; d < a.head_dim; d += kLanes) {
+      Floats sum{};
+      for (float* part = first; part < last; part += stride) sum = fused(splat(part[dim]), load(part + d), sum);
+      store(a.out[row.token] + row.column + d, sum / total, a.head_dim - d);
+    }
+  }
 }
 
 template <class Element>
-INLINE void prefetch_page(const Element* page, Index count) {
-  for (Index i = 0; i < count; i += 64 / sizeof(Element)) __builtin_prefetch(page + i);
-}
+void attention_on(Pool& pool, const Attention& a, Index num_tokens) {
+  constexpr Index kSplitUpToTokens = 32;  // more tokens make enough tiles for all threads
+  pool.for_rows(num_tokens, 4 * a.k.width, [&](Index token) { write_cache<Element>(a, token); });
 
-template <int R, class Element>
-void attend(const Attention& a, const AttentionTask& task) {
-  constexpr int C = tile_vectors(R);
-  const Index dim = a.padded_dim(), group = a.group(), page_stride = a.page(1, 0);
-  const int32_t* table = a.block_tables + task.seq * a.table_stride;
-  const Element* keys = static_cast<const Element*>(a.keys) + a.page(0, task.kv_head);
-  const Element* values = static_cast<const Element*>(a.values) + a.page(0, task.kv_head);
-
-  Index tokens[R], columns[R], begins[R], ends[R];
-  for (int r = 0; r < R; ++r) {
-    tokens[r] = a.seq_starts[task.seq] + (task.first_row + r) / group;
-    columns[r] = (task.kv_head * group + (task.first_row + r) % group) * a.head_dim;
-    ends[r] = a.positions[tokens[r]] + 1;
-    begins[r] = std::max<Index>(0, ends[r] - a.window);
-  }
-  const Index begin = begins[0] / kPage * kPage, end = ends[R - 1];
-  const Index length = round_up(end - begin, C * kLanes), stride = length + 16;  // + 16 spreads rows over cache sets
-  float* queries = scratch<float, Attention>(R * (dim + stride));
-  float* scores = queries + R * dim;
-
-  for (int r = 0; r < R; ++r) {
-    for (Index d = 0; d < dim; d += kLanes) {
-      store(queries + r * dim + d, load(a.q[tokens[r]] + columns[r] + d, a.head_dim - d) * a.scale);
-    }
-  }
-  for (Index i = 0; i < length; i += C * kLanes) {
-    const Element* b[C];
-    UNROLL for (int c = 0; c < C; ++c) {
-      // Vectors past the end repeat the last page, and are masked.
-      const Index position = begin + i + c * kLanes;
-      b[c] = keys + table[std::min(position, end - 1) / kPage] * page_stride + position % kPage;
-    }
-    Floats sums[R][C] = {};
-    multiply_tile(sums, queries, dim, b, kPage, a.head_dim);
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int c = 0; c < C; ++c) store(scores + r * stride + i + c * kLanes, sums[r][c]);
-    }
-  }
-
-  float totals[R];
-  for (int r = 0; r < R; ++r) totals[r] = softmax_weights(scores + r * stride, length, begins[r] - begin, ends[r] - begin);
-
-  for (Index d = 0; d < dim; d += C * kLanes) {
-    Floats sums[R][C] = {};
-    for (Index position = begin; position < end; position += kPage) {
-      const Element* page = values + table[position / kPage] * page_stride;
-      if (d == 0 && position + kPage < end) prefetch_page(values + table[position / kPage + 1] * page_stride, dim * kPage);
-      const Element* b[C];
-      UNROLL for (int c = 0; c < C; ++c) b[c] = page + std::min(d + c * kLanes, dim - kLanes);
-      // Stops at `end`: later slots hold stale values, and zero times NaN is not zero.
-      multiply_tile(sums, scores + position - begin, stride, b, dim, std::min<Index>(kPage, end - position));
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int c = 0; c < C; ++c) {
-        const Index first = d + c * kLanes;
-        if (first < a.head_dim) store(a.out[tokens[r]] + columns[r] + first, sums[r][c] / totals[r], a.head_dim - first);
-      }
-    }
-  }
-}
-
-inline void attention(Pool& pool, const Attention& a, Index num_tokens) {
-  std::vector<AttentionTask> tasks;
+  std::vector<AttentionTile> tiles;
+  Index most_parts = 0;
   for (Index seq = 0; a.seq_starts[seq] < num_tokens; ++seq) {
     const Index num_rows = (a.seq_starts[seq + 1] - a.seq_starts[seq]) * a.group();
     for (Index head = 0; head < a.num_kv_heads(); ++head) {
       for (Index row = 0; row < num_rows; row += kFloatRows) {
-        tasks.push_back({seq, head, row, std::min<Index>(kFloatRows, num_rows - row)});
+        AttentionTile tile{seq, head, row, std::min<Index>(kFloatRows, num_rows - row)};
+        tile.first_part = query_row(a, tile, 0).begin / kPart;
+        tile.num_parts = ceil_div(query_row(a, tile, tile.num_rows - 1).end, kPart) - tile.first_part;
+        most_parts = std::max(most_parts, tile.num_parts);
+        tiles.push_back(tile);
       }
     }
   }
-  with_element(a.format, [&](auto element) {
-    using Element = decltype(element);
-    pool.for_rows(num_tokens, 4 * a.k.width, [&](Index token) { write_cache<Element>(a, token); });
-    pool.run(tasks.size(), [&](Index i) {
-      with_constant<kFloatRows>(tasks[i].num_rows, [&](auto rows) { attend<decltype(rows)::value, Element>(a, tasks[i]); });
+  auto results_size = [&](const AttentionTile& tile) { return tile.num_parts * tile.num_rows * a.result_size(); };
+
+  if (num_tokens > kSplitUpToTokens || most_parts == 1) {
+    return pool.run(tiles.size(), [&](Index i) {
+      float* results = scratch<float, AttentionTile>(results_size(tiles[i]));
+      attend<Element>(a, tiles[i], 0, tiles[i].num_parts, results);
+      merge_parts(a, tiles[i], results);
     });
+  }
+  std::vector<std::pair<Index, Index>> tasks;  // a tile and one of its parts
+  std::vector<Index> offsets{0};
+  for (size_t i = 0; i < tiles.size(); ++i) {
+    for (Index part = 0; part < tiles[i].num_parts; ++part) tasks.emplace_back(i, part);
+    offsets.push_back(offsets.back() + results_size(tiles[i]));
+  }
+  float* results = scratch<float, AttentionTile>(offsets.back());
+  pool.run(tasks.size(), [&](Index task) {
+    const auto [i, part] = tasks[task];
+    attend<Element>(a, tiles[i], part, part + 1, results + offsets[i]);
   });
+  pool.for_rows(tiles.size(), offsets.back() / tiles.size(), [&](Index i) { merge_parts(a, tiles[i], results + offsets[i]); });
+}
+
+inline void attention(Pool& pool, const Attention& a, Index num_tokens) {
+  if (a.format == Format::int8) return attention_on<int8_t>(pool, a, num_tokens);
+  with_element(a.format, [&](auto element) { attention_on<decltype(element)>(pool, a, num_tokens); });
 }
 
 }  // namespace NYBBLE_MODULE

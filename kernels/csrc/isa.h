@@ -5,11 +5,13 @@
 
 #if defined(NYBBLE_SIMDE)
 #include "emulated_intrinsics.h"
+#elif defined(NYBBLE_NEON)
+#include <arm_neon.h>
 #elif !defined(NYBBLE_PORTABLE)
 #include <immintrin.h>
 #endif
 
-#if defined(NYBBLE_SIMDE)  // unrolled emulation would take minutes to compile
+#if defined(NYBBLE_SIMDE)  // inlined and unrolled emulation would take minutes to compile
 #define INLINE inline
 #define UNROLL
 #else
@@ -19,14 +21,16 @@
 
 namespace NYBBLE_MODULE {
 
-// kIntTokens and kFloatRows are the heights of the tallest tiles whose sums, two vectors wide,
-// stay in registers (32 with AVX-512, otherwise 16).
+// The largest tiles whose sums stay in registers (32 with AVX-512 and NEON, otherwise 16): kIntTokens by
+// kIntPanels vectors of integers, and kFloatRows by two vectors of floats.
 #if defined(NYBBLE_AVX512)
-constexpr int kLanes = 16, kIntTokens = 6, kFloatRows = 12;
+constexpr int kLanes = 16, kIntTokens = 6, kIntPanels = 2, kFloatRows = 12;
 #elif defined(NYBBLE_AVX2)
-constexpr int kLanes = 8, kIntTokens = 4, kFloatRows = 6;
+constexpr int kLanes = 8, kIntTokens = 4, kIntPanels = 2, kFloatRows = 6;
+#elif defined(NYBBLE_NEON)
+constexpr int kLanes = 4, kIntTokens = 4, kIntPanels = 4, kFloatRows = 8;
 #else
-constexpr int kLanes = 4, kIntTokens = 4, kFloatRows = 4;
+constexpr int kLanes = 4, kIntTokens = 4, kIntPanels = 2, kFloatRows = 4;
 #endif
 constexpr int kBytes = 4 * kLanes;
 
@@ -35,19 +39,22 @@ typedef int32_t Ints __attribute__((vector_size(kBytes)));
 typedef uint32_t Words __attribute__((vector_size(kBytes)));  // also four bytes to a lane
 typedef int16_t Shorts __attribute__((vector_size(kBytes)));
 typedef uint16_t Halves __attribute__((vector_size(kBytes / 2)));
+typedef int8_t Chars __attribute__((vector_size(kBytes / 4)));
 
 // Dot<Bits> sums products of unsigned codes and signed 8-bit inputs, four to a lane:
 //   sum = add(sum, prepare(codes), inputs), at most kRun times, then widen(sum) gives int32 lanes.
-// The products are those of (code - kOffset).
+// The products are those of (code - kOffset). Codes of up to kWidest bits take the same instructions.
 #if defined(NYBBLE_AVX512)
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE Floats from_half(Halves h) { return (Floats)_mm512_cvtph_ps((__m256i)h); }
 INLINE Halves to_half(Floats f) { return (Halves)_mm512_cvtps_ph((__m512)f, 0); }
+INLINE Words widen_halves(Halves h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
+INLINE Ints widen_chars(Chars c) { return (Ints)_mm512_cvtepi8_epi32((__m128i)c); }
 
 template <int Bits>
 struct Dot {
-  static constexpr int kRun = 8, kOffset = 0;
+  static constexpr int kRun = 8, kOffset = 0, kWidest = 8;
   static INLINE Words prepare(Words codes) { return codes; }
   static INLINE Ints add(Ints sum, Words codes, Words x) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
@@ -55,14 +62,33 @@ struct Dot {
   static INLINE Ints widen(Ints sum) { return sum; }
 };
 
+#elif defined(NYBBLE_NEON)
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE Floats from_half(Halves h) { return (Floats)vcvt_f32_f16((float16x4_t)h); }
+INLINE Halves to_half(Floats f) { return (Halves)vcvt_f16_f32((float32x4_t)f); }
+INLINE Words widen_halves(Halves h) { return (Words)vmovl_u16((uint16x4_t)h); }
+INLINE Ints widen_chars(Chars c) { return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8((uint32_t)c)))); }
+
+// Both operands are signed, so 8-bit codes are centred.
+template <int Bits>
+struct Dot {
+  static constexpr int kRun = 8, kOffset = Bits == 8 ? 128 : 0, kWidest = Bits == 8 ? 8 : 7;
+  static INLINE Words prepare(Words codes) { return Bits == 8 ? codes ^ 0x80808080u : codes; }
+  static INLINE Ints add(Ints sum, Words codes, Words x) {
+    return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
+  }
+  static INLINE Ints widen(Ints sum) { return sum; }
+};
+
 #else
 
-// Without VNNI, sums are kept in 16 bits while they fit: a pair of products is at most 2 * 127 * code.
+// Without dot instructions, sums are kept in 16 bits while they fit: a pair of products is at most 2 * 127 * code.
 // 8-bit codes fit only when centred.
 template <int Bits>
 struct ShortSums {
   static constexpr int kRun = Bits <= 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
-  static constexpr int kOffset = Bits == 8 ? 128 : 0;
+  static constexpr int kOffset = Bits == 8 ? 128 : 0, kWidest = Bits < 4 ? 4 : Bits;
   static INLINE Words prepare(Words codes) { return Bits == 8 ? codes ^ 0x80808080u : codes; }
 };
 
@@ -72,6 +98,7 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)_mm256_fmadd_
 INLINE Floats from_half(Halves h) { return (Floats)_mm256_cvtph_ps((__m128i)h); }
 INLINE Halves to_half(Floats f) { return (Halves)_mm256_cvtps_ph((__m256)f, 0); }
 INLINE Words widen_halves(Halves h) { return (Words)_mm256_cvtepu16_epi32((__m128i)h); }
+INLINE Ints widen_chars(Chars c) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)c)); }
 
 template <int Bits>
 struct Dot : ShortSums<Bits> {
@@ -89,10 +116,12 @@ struct Dot : ShortSums<Bits> {
 #else
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Words widen_halves(Halves h) { return __builtin_convertvector(h, Words); }
+INLINE Ints widen_chars(Chars c) { return __builtin_convertvector(c, Ints); }
 
 // Multiplying by 2^112 moves a half's exponent bias to a float's, subnormals included.
 INLINE Floats from_half(Halves h) {
-  Words bits = __builtin_convertvector(h, Words);
+  Words bits = widen_halves(h);
   Words magnitude = (Words)((Floats)((bits & 0x7fff) << 13) * 0x1p112f);
   Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
   return (Floats)(magnitude | not_finite | (bits & 0x8000) << 16);
@@ -120,13 +149,11 @@ struct Dot : ShortSums<Bits> {
 #endif
 #endif
 
-#if !defined(NYBBLE_AVX2)
-INLINE Words widen_halves(Halves h) { return __builtin_convertvector(h, Words); }
-#endif
-
 // Stops the compiler from regrouping a chain of integer additions into a tree, which spills registers.
 INLINE void keep_in_order([[maybe_unused]] Ints& sum) {
-#if !defined(NYBBLE_PORTABLE) && !defined(NYBBLE_SIMDE)
+#if defined(NYBBLE_NEON)
+  asm("" : "+w"(sum));
+#elif !defined(NYBBLE_PORTABLE) && !defined(NYBBLE_SIMDE)
   asm("" : "+v"(sum));
 #endif
 }

@@ -1,4 +1,4 @@
-// y = x @ w.T + bias in fp32, for every weight but affine ones whose inputs are to be rounded.
+// y = x @ w.T + bias in fp32, for dense weights, and for packed ones whose inputs are not to be rounded.
 // Each output is one chain of fused multiply-adds in input order, whatever the tile.
 #pragma once
 #include "panels.h"
@@ -10,12 +10,16 @@ namespace NYBBLE_MODULE {
 constexpr int tile_vectors(int rows) { return 2 * rows <= kFloatRows ? 4 : 2; }
 
 // sums[r][c] += sum over k < depth of a[r][k] * (the vector at b[c] + k * b_stride)
-template <int R, int C, class Element>
+// It can prefetch the same places from `next` on, once for every 16 elements of a row.
+template <bool Prefetches = true, int R, int C, class Element>
 INLINE void multiply_tile(Floats (&sums)[R][C], const float* a, Index a_stride, const Element* const (&b)[C],
-                          Index b_stride, Index depth) {
+                          Index b_stride, Index depth, const Element* const (&next)[C]) {
   for (Index k = 0; k < depth; ++k) {
     Floats column[C];
     UNROLL for (int c = 0; c < C; ++c) column[c] = load(b[c] + k * b_stride);
+    if constexpr (Prefetches) {
+      UNROLL for (int c = 0; c < C; c += 16 / kLanes) __builtin_prefetch(next[c] + k * b_stride);
+    }
     UNROLL for (int r = 0; r < R; ++r) {
       const Floats factor = splat(a[r * a_stride + k]);
       UNROLL for (int c = 0; c < C; ++c) sums[r][c] = fused(factor, column[c], sums[r][c]);
@@ -34,7 +38,7 @@ void float_tile(Rows x, const Element* panels, Index stride, Rows y) {
       b[c] = panels + (first + c) * stride;
       UNROLL for (int r = 0; r < R; ++r) sums[r][c] = load(y[r] + (first + c) * kLanes);
     }
-    multiply_tile(sums, x.data, x.stride, b, kLanes, x.width);
+    multiply_tile<false>(sums, x.data, x.stride, b, kLanes, x.width, b);
     UNROLL for (int c = 0; c < C; ++c) {
       UNROLL for (int r = 0; r < R; ++r) store(y[r] + (first + c) * kLanes, sums[r][c]);
     }
@@ -65,13 +69,7 @@ inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, 
         continue;
       }
       alignas(64) float values[kTilePanels][kDepth * kLanes];
-      with_bits(w.bits, [&](auto bits) {
-        for (int p = 0; p < kTilePanels; ++p) {
-          for (Index i = 0; i < depth; i += w.block_inputs()) {
-            dequantize_block<decltype(bits)::value>(w, panel + p, (k + i) / w.block_inputs(), values[p] + i * kLanes);
-          }
-        }
-      });
+      for (int p = 0; p < kTilePanels; ++p) dequantize(w, panel + p, k / w.block_inputs(), ceil_div(depth, w.block_inputs()), values[p]);
       accumulate(&values[0][0], kDepth * kLanes);
     }
   });

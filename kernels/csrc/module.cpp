@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "roofline.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -17,37 +18,10 @@ using Address = uintptr_t;
 template <class T>
 T* at(Address address) { return reinterpret_cast<T*>(address); }
 
-// Best first.
-std::vector<std::string> supported_isas() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni")) {
-    names.push_back("avx512");
-  }
-  // Every CPU with these two has F16C as well, which older compilers cannot ask for.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
-#endif
-  names.push_back("portable");
-  return names;
-}
-
-// Fills zeroed panels from contiguous tensors. `scales` and `zeros` are 0 where the weight has none.
 void repack(const Panels& w, Pool& pool, Address values, Address scales, Address zeros) {
   std::lock_guard lock(pool.submitting);
-  pool.run(ceil_div(w.num_outputs, kLanes), [&](Index panel) {
-    for (Index row = panel * kLanes; row < std::min(w.num_outputs, (panel + 1) * kLanes); ++row) {
-      if (!w.is_packed()) {
-        with_element(w.format, [&](auto element) { repack_dense_row(w, row, at<decltype(element)>(values) + row * w.num_inputs); });
-        continue;
-      }
-      with_bits(w.bits, [&](auto bits) {
-        const Index group = row * w.num_groups();
-        repack_packed_row<decltype(bits)::value>(w, row, at<uint8_t>(values) + row * w.num_blocks() * 4 * w.bits,
-                                                 at<Half>(scales) + group, zeros ? at<Half>(zeros) + group : nullptr);
-      });
-    }
-  });
+  pool.run(ceil_div(w.num_outputs, kLanes),
+           [&](Index panel) { repack_panel(w, panel, at<uint8_t>(values), at<Half>(scales), at<Half>(zeros)); });
 }
 
 std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<std::tuple<double, Index, double, double, double>>& draws) {
@@ -65,10 +39,14 @@ void bind(nb::module_& m) {
   m.attr("ROW_PADDING") = kTilePanels * kLanes;
   m.def("supported_isas", &supported_isas);
   m.def("sample", &sample, without_gil);
+  m.def("multiply_in_registers", &multiply_in_registers, without_gil);
+  m.def("read_memory", [](Pool& pool, Address data, Index nbytes, int num_streams) {
+    return read_memory(pool, at<uint8_t>(data), nbytes, num_streams);
+  }, without_gil);
 
   nb::enum_<Format>(m, "Format")
       .value("fp32", Format::fp32).value("fp16", Format::fp16).value("bf16", Format::bf16)
-      .value("affine", Format::affine).value("codebook", Format::codebook);
+      .value("int8", Format::int8).value("affine", Format::affine).value("codebook", Format::codebook);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu).value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh).value("relu", Activation::relu);
@@ -85,8 +63,9 @@ void bind(nb::module_& m) {
         new (self) Panels{format, num_outputs, num_inputs, bits, group_size, has_zeros, weights_per_code};
       })
       .def_prop_ro("nbytes", &Panels::nbytes)
-      .def("place", [](Panels& w, Address data, Address bias, Address table) {
-        w.data = at<uint8_t>(data), w.bias = at<float>(bias), w.table = at<float>(table);
+      .def("place", [](Panels& w, Address data, Address bias) { w.data = at<uint8_t>(data), w.bias = at<float>(bias); })
+      .def("set_table", [](Panels& w, Address values, Address rounded, float step) {
+        set_table(w, at<float>(values), at<int8_t>(rounded), step);
       })
       .def("repack", &repack, without_gil);
 

@@ -5,18 +5,31 @@
 //   packed   for each group:  kLanes fp16 scales, kLanes fp16 zeros if any, then its blocks
 //
 // A block is 32 codes: 8 quads, where byte i of lane r of quad j is code 4j + i of row r.
-// That is the shape of the integer dot instructions. It is stored in `bits` vectors, as planes of
-// 8, 4, 2 or 1 bits (3 = 2 + 1, 5 = 4 + 1, 6 = 4 + 2, low plane first), each byte of which holds that
-// plane of consecutive quads. A shift and a mask per plane then yield a quad, with no shuffle.
+// That is the shape of the integer dot instructions. It is stored in `bits` vectors. Each byte holds as
+// many whole codes as fit, of consecutive quads, and the bits to spare make up the last quads:
+//
+//   3 bits   vector 0: 66111000   vector 1: 76333222   vector 2: 77555444      (the quad of each bit)
+//
+// So most quads cost a shift and a mask, and none a shuffle.
 #pragma once
-#include "vectors.h"
+#include <memory>
+
+#include "lookup.h"
 
 namespace NYBBLE_MODULE {
 
 constexpr int kBlock = 32;
 constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, so tiles have no edge in N
 
-enum class Format { fp32, fp16, bf16, affine, codebook };
+enum class Format { fp32, fp16, bf16, int8, affine, codebook };
+
+struct Codebook {
+  alignas(64) float values[2][256];  // the first and the second weight of each entry
+  ByteTable rounded;                 // for 8-bit inputs: each is step * (byte - 2 ** (table_bits(bits) - 1))
+  float step;
+};
+
+constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }  // as in CodebookWeight.rounded_table
 
 struct Panels {
   Format format;
@@ -27,7 +40,7 @@ struct Panels {
   Index weights_per_code;
   uint8_t* data = nullptr;
   const float* bias = nullptr;  // padded like N
-  const float* table = nullptr;  // a codebook's [2 ** bits][weights_per_code]
+  std::shared_ptr<const Codebook> table = nullptr;
 
   bool is_packed() const { return format == Format::affine || format == Format::codebook; }
   Index block_inputs() const { return kBlock * weights_per_code; }
@@ -35,7 +48,8 @@ struct Panels {
   Index num_blocks() const { return ceil_div(num_inputs, block_inputs()); }
   Index num_groups() const { return ceil_div(num_inputs, group_size); }
   Index header_bytes() const { return has_zeros ? kBytes : kBytes / 2; }
-  Index group_bytes() const { return header_bytes() + group_size / block_inputs() * bits * kBytes; }
+  Index blocks_per_group() const { return group_size / block_inputs(); }
+  Index group_bytes() const { return header_bytes() + blocks_per_group() * bits * kBytes; }
   Index nbytes() const { return num_panels() * panel_bytes(); }
 
   Index panel_bytes() const {
@@ -58,54 +72,65 @@ INLINE void with_bits(int bits, Body&& body) {
   with_constant<6, 2>(bits, body);
 }
 
-constexpr int low_plane_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
-
-template <int Width, int Position>
-INLINE Words read_plane(const uint8_t* plane, int quad) {
-  constexpr uint32_t mask = ((1u << Width) - 1) * 0x01010101u << Position;
-  const Words bytes = read<Words>(plane + quad * Width / 8 * kBytes);
-  const int shift = quad * Width % 8 - Position;
-  return (shift >= 0 ? bytes >> shift : bytes << -shift) & mask;
+// Calls body(vector, shift, mask) for each piece of a quad: bits `mask` of its bytes lie `shift` bits higher in that
+// vector of the block. Once loops are unrolled, all three are constants.
+template <int Bits, class Body>
+INLINE void each_piece(int quad, Body&& body) {
+  constexpr int whole = 8 / Bits, spare = 8 % Bits;
+  if (quad < whole * Bits) return body(quad / whole, quad % whole * Bits, ((1u << Bits) - 1) * 0x01010101u);
+  const int first = (quad - whole * Bits) * Bits;  // among the spare bits
+  UNROLL for (int vector = 0; vector < Bits; ++vector) {
+    const int begin = std::max(first, vector * spare) - first, end = std::min(first + Bits, (vector + 1) * spare) - first;
+    if (begin < end) body(vector, whole * Bits + first - vector * spare, ((1u << end) - (1u << begin)) * 0x01010101u);
+  }
 }
 
 template <int Bits>
 INLINE Words read_quad(const uint8_t* block, int quad) {
-  constexpr int low = low_plane_bits(Bits);
-  Words codes = read_plane<low, 0>(block, quad);
-  if constexpr (Bits > low) codes |= read_plane<Bits - low, low>(block + low * kBytes, quad);
+  Words codes{};
+  each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { codes |= read<Words>(block + vector * kBytes) >> shift & mask; });
   return codes;
 }
 
+// Which of a quad's four codes its byte i holds. Pairs are in the order that `look_up_pairs` undoes.
+constexpr int code_in_byte(int i, Index weights_per_code) { return weights_per_code == 2 ? i % 2 * 2 + i / 2 : i; }
+
 INLINE Floats read_scales(const uint8_t* header) { return from_half(read<Halves>(header)); }
+INLINE Floats read_zeros(const uint8_t* header) { return from_half(read<Halves>(header + kBytes / 2)); }
 
-INLINE Floats read_zeros(const Panels& w, const uint8_t* header) {
-  return w.has_zeros ? from_half(read<Halves>(header + kBytes / 2)) : splat(1 << (w.bits - 1));
-}
-
-inline __attribute__((noinline)) void look_up(const Panels& w, const Ints& codes, const Floats& scales, float* out) {
-  for (Index part = 0; part < w.weights_per_code; ++part) {
-    for (int lane = 0; lane < kLanes; ++lane) *out++ = w.table[codes[lane] * w.weights_per_code + part] * scales[lane];
-  }
-}
-
-// Writes one block of one panel as block_inputs() vectors of fp32 weights.
-template <int Bits>
-void dequantize_block(const Panels& w, Index panel, Index block, float* out) {
-  const Index per_group = w.group_size / w.block_inputs();
-  const uint8_t* header = w.data + panel * w.panel_bytes() + block / per_group * w.group_bytes();
-  const uint8_t* codes = header + w.header_bytes() + block % per_group * Bits * kBytes;
-  const Floats scales = read_scales(header), zeros = read_zeros(w, header);
-  UNROLL for (int quad = 0; quad < 8; ++quad) {
-    const Words four = read_quad<Bits>(codes, quad);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const Ints code = (Ints)(four >> 8 * i & 0xff);
-      if (w.table) {
-        look_up(w, code, scales, out + (4 * quad + i) * w.weights_per_code * kLanes);
-      } else {
-        store(out + (4 * quad + i) * kLanes, (to_floats(code) - zeros) * scales);
+// Writes `num_blocks` blocks of one panel, each as block_inputs() vectors of fp32 weights.
+template <int Bits, bool HasTable>
+void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
+  const Index per_group = w.blocks_per_group(), parts = w.weights_per_code;
+  const uint8_t* header = w.data + panel * w.panel_bytes() + first_block / per_group * w.group_bytes();
+  for (Index block = first_block % per_group; num_blocks > 0; --num_blocks, ++block) {
+    if (block == per_group) block = 0, header += w.group_bytes();
+    const uint8_t* codes = header + w.header_bytes() + block * Bits * kBytes;
+    const Floats scales = read_scales(header), zeros = w.has_zeros ? read_zeros(header) : splat(1 << (Bits - 1));
+    UNROLL for (int i = 0; i < Bits * kBytes; i += 64) __builtin_prefetch(codes + 1024 + i);
+    Words quads[8];
+    UNROLL for (int quad = 0; quad < 8; ++quad) quads[quad] = read_quad<Bits>(codes, quad);
+    for (const Words& four : quads) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const Ints code = (Ints)(four >> 8 * i & 0xff);
+        if constexpr (HasTable) {
+          float* weights = out + code_in_byte(i, parts) * parts * kLanes;
+          store(weights, pick<Bits>(w.table->values[0], code) * scales);
+          if (parts == 2) store(weights + kLanes, pick<Bits>(w.table->values[1], code) * scales);
+        } else {
+          store(out + i * kLanes, (to_floats(code) - zeros) * scales);
+        }
       }
+      out += 4 * parts * kLanes;
     }
   }
+}
+
+inline void dequantize(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
+  with_bits(w.bits, [&](auto bits) {
+    constexpr int Bits = decltype(bits)::value;
+    (w.table ? dequantize_blocks<Bits, true> : dequantize_blocks<Bits, false>)(w, panel, first_block, num_blocks, out);
+  });
 }
 
 inline void dequantize_row(const Panels& w, Index row, float* out) {
@@ -118,7 +143,7 @@ inline void dequantize_row(const Panels& w, Index row, float* out) {
   }
   float values[2 * kBlock * kLanes];
   for (Index block = 0, k = 0; k < w.num_inputs; ++block) {
-    with_bits(w.bits, [&](auto bits) { dequantize_block<decltype(bits)::value>(w, panel, block, values); });
+    dequantize(w, panel, block, 1, values);
     for (Index i = 0; i < w.block_inputs() && k < w.num_inputs; ++i) out[k++] = values[i * kLanes + lane];
   }
 }
@@ -133,29 +158,55 @@ void repack_dense_row(const Panels& w, Index row, const Element* values) {
 
 template <int Bits>
 void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros) {
-  constexpr int low = low_plane_bits(Bits), high = Bits - low;
-  const Index lane = row % kLanes, per_group = w.group_size / w.block_inputs();
+  const Index lane = row % kLanes, per_group = w.blocks_per_group(), num_blocks = w.num_blocks();
   uint8_t* out = w.data + row / kLanes * w.panel_bytes();
-  for (Index block = 0, in_group = 0; block < w.num_blocks(); ++block, out += Bits * kBytes) {
+  for (Index block = 0, in_group = 0; block < num_blocks; ++block, out += Bits * kBytes) {
     if (in_group == 0) {
       reinterpret_cast<Half*>(out)[lane] = *scales++;
       if (w.has_zeros) reinterpret_cast<Half*>(out)[kLanes + lane] = *zeros++;
       out += w.header_bytes();
     }
     if (++in_group == per_group) in_group = 0;
-    uint32_t planes[Bits] = {};
+    uint32_t words[Bits] = {};
     uint64_t eight = 0;  // codes, which fill whole bytes
     UNROLL for (int quad = 0; quad < 8; ++quad) {
       if (quad % 2 == 0) std::memcpy(&eight, stream + (4 * block + quad / 2) * Bits, Bits);
       uint32_t codes = 0;
       UNROLL for (int i = 0; i < 4; ++i) codes |= uint32_t(eight >> (quad % 2 * 4 + i) * Bits & ((1 << Bits) - 1)) << 8 * i;
-      planes[quad * low / 8] |= (codes & ((1u << low) - 1) * 0x01010101u) << quad * low % 8;
-      if constexpr (high > 0) {
-        planes[low + quad * high / 8] |= (codes >> low & ((1u << high) - 1) * 0x01010101u) << quad * high % 8;
-      }
+      if (w.weights_per_code == 2) codes = (codes & 0xff0000ff) | (codes & 0xff00) << 8 | (codes >> 8 & 0xff00);  // code_in_byte
+      each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { words[vector] |= (codes & mask) << shift; });
     }
-    UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(out + v * kBytes + 4 * lane, &planes[v], 4);
+    UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(out + v * kBytes + 4 * lane, &words[v], 4);
   }
+}
+
+// Fills a zeroed panel from contiguous tensors. `scales` and `zeros` are null where the weight has none.
+inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, const Half* scales, const Half* zeros) {
+  for (Index row = panel * kLanes; row < std::min(w.num_outputs, (panel + 1) * kLanes); ++row) {
+    if (!w.is_packed()) {
+      with_element(w.format, [&](auto element) {
+        repack_dense_row(w, row, reinterpret_cast<const decltype(element)*>(values) + row * w.num_inputs);
+      });
+      continue;
+    }
+    with_bits(w.bits, [&](auto bits) {
+      const Index group = row * w.num_groups();
+      repack_packed_row<decltype(bits)::value>(w, row, values + row * w.num_blocks() * 4 * w.bits, scales + group,
+                                               zeros ? zeros + group : nullptr);
+    });
+  }
+}
+
+// `values` and `rounded` are [2 ** bits][weights_per_code].
+inline void set_table(Panels& w, const float* values, const int8_t* rounded, float step) {
+  auto table = std::make_shared<Codebook>();
+  uint8_t bytes[2][256] = {};
+  for (Index i = 0; i < w.weights_per_code << w.bits; ++i) {
+    const Index part = i % w.weights_per_code, code = i / w.weights_per_code;
+    table->values[part][code] = values[i], bytes[part][code] = rounded[i] + (1 << (table_bits(w.bits) - 1));
+  }
+  table->rounded = arrange_table(bytes), table->step = step;
+  w.table = table;
 }
 
 }  // namespace NYBBLE_MODULE

@@ -27,6 +27,8 @@ class Pool {
     for (std::thread& helper : helpers_) helper.join();
   }
 
+  Index num_threads() const { return shares_.size(); }
+
   // Held by whoever submits jobs, since there is room for one at a time.
   std::mutex submitting;
 
@@ -69,6 +71,8 @@ class Pool {
     if (spins > 256) return std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // waits about as long; `yield` does nothing on most cores
 #endif
   }
 

@@ -21,10 +21,8 @@ class Program {
 
   // `out` must have room for the padded N in each row.
   void linear(Rows x, const Panels& w, bool int8, Rows out) {
-    record([=](Pool& pool, Index num_rows) {
-      if (!int8 || w.format != Format::affine) return matmul_float(pool, x, num_rows, w, out);
-      with_bits(w.bits, [&](auto bits) { matmul_int8<decltype(bits)::value>(pool, x, num_rows, w, out); });
-    });
+    const auto matmul = int8 && w.is_packed() ? matmul_int8 : matmul_float;
+    record([=](Pool& pool, Index num_rows) { matmul(pool, x, num_rows, w, out); });
   }
 
   void attention(const Attention& a) {

@@ -12,19 +12,50 @@ inline void add_row(const float* x, const float* y, float* out, Index width) {
   for (Index i = 0; i < width; ++i) out[i] = x[i] + y[i];
 }
 
-inline void prepare_row(const float* x, const int32_t* gather, const float* scale, Index hadamard, float* out, Index width) {
-  const float gain = 1 / std::sqrt(float(hadamard));
-  for (Index k = 0; k < width; ++k) {
-    const Index from = gather ? gather[k] : k;
-    out[k] = (from < 0 ? 0 : x[from]) * (scale ? scale[k] * gain : gain);
+// Those stages of a Hadamard transform of `size` that stay within a vector.
+template <int Half = 1>
+INLINE Floats butterflies_in_lanes(Floats x, Index size) {
+  if constexpr (Half < kLanes) {
+    if (Half >= size) return x;
+    const Floats signs = (lane_numbers(EachLane{}) & Half) == 0 ? splat(1) : splat(-1);
+    return butterflies_in_lanes<2 * Half>(fused(x, signs, swap_lanes<Half>(x, EachLane{})), size);
   }
-  for (Index half = 1; half < hadamard; half *= 2) {
-    for (float* a = out; a < out + width; a += 2 * half) {
-      for (Index i = 0; i < half; ++i) {
-        const float sum = a[i] + a[half + i], difference = a[i] - a[half + i];
-        a[i] = sum, a[half + i] = difference;
+  return x;
+}
+
+// The stages that mix `Count` vectors, `stride` floats apart, in one pass over the row.
+template <int Count>
+INLINE void butterflies_across(float* row, Index width, Index stride) {
+  for (float* run = row; run < row + width; run += Count * stride) {
+    for (float* first = run; first < run + stride; first += kLanes) {
+      Floats v[Count];
+      UNROLL for (int i = 0; i < Count; ++i) v[i] = load(first + i * stride);
+      UNROLL for (int half = 1; half < Count; half *= 2) {
+        UNROLL for (int i = 0; i < Count; ++i) {
+          if (i & half) continue;
+          const Floats sum = v[i] + v[i + half];
+          v[i + half] = v[i] - v[i + half], v[i] = sum;
+        }
       }
+      UNROLL for (int i = 0; i < Count; ++i) store(first + i * stride, v[i]);
     }
+  }
+}
+
+inline void prepare_row(const float* x, const int32_t* gather, const float* scale, Index hadamard, float* out, Index width) {
+  if (gather) {
+    for (Index k = 0; k < width; ++k) out[k] = gather[k] < 0 ? 0 : x[gather[k]];
+    x = out;
+  }
+  const Floats gain = splat(1 / std::sqrt(float(hadamard)));
+  for (Index k = 0; k < width; k += kLanes) {
+    const Floats scaled = load(x + k, width - k) * (scale ? load(scale + k, width - k) * gain : gain);
+    store(out + k, butterflies_in_lanes(scaled, hadamard), width - k);
+  }
+  for (Index stride = kLanes; stride < hadamard; stride *= 8) {
+    if (hadamard == 2 * stride) return butterflies_across<2>(out, width, stride);
+    if (hadamard == 4 * stride) return butterflies_across<4>(out, width, stride);
+    butterflies_across<8>(out, width, stride);
   }
 }
 

@@ -38,6 +38,32 @@ inline float nucleus_floor(float* begin, float* end, double mass) {
   return *begin;
 }
 
+// The same for all weights from `floor` on, of which the largest is 1. A pass of vectors over them costs far less than
+// picking out candidates, so some passes first narrow down where the answer lies, on a logarithmic scale.
+inline float nucleus_floor(const float* weights, Index size, float floor, double top_p, float* candidates) {
+  const double mass = mass_from(weights, size, floor), wanted = top_p * mass;
+  // Weights below `low` cannot add up to what the nucleus leaves out, so none of them is in it.
+  float low = std::clamp<float>((1 - top_p) * mass / size, std::max(floor, 1e-30f), 1), high = 2;
+  double mass_above = 0;  // from `high` on, and less than is wanted
+  for (int pass = 0; pass < 6; ++pass) {
+    const float middle = std::min(std::sqrt(low * high), 1.0f);
+    const double upper = mass_from(weights, size, middle);
+    if (upper >= wanted) {
+      low = middle;
+    } else {
+      high = middle, mass_above = upper;
+    }
+  }
+  float* end = candidates;
+  for (Index i = 0; i < size; i += kLanes) {
+    const Floats w = load(weights + i);
+    const Ints inside = (w >= low) & (w < high);
+    if (lane_sum(inside) == 0) continue;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) *end = w[lane], end -= inside[lane];  // true is -1
+  }
+  return end == candidates ? high : nucleus_floor(candidates, end, wanted - mass_above);
+}
+
 inline int32_t sample_row(const float* logits, Index vocab_size, const Draw& draw) {
   Floats largest = splat(-kInfinity);
   Ints is_nan{};
@@ -48,7 +74,11 @@ inline int32_t sample_row(const float* logits, Index vocab_size, const Draw& dra
   }
   const float best = lane_max(largest);
   if (lane_sum(is_nan) != 0 || best == kInfinity || best == -kInfinity) return -1;
-  if (draw.temperature == 0) return std::find(logits, logits + vocab_size, best) - logits;
+  if (draw.temperature == 0) {
+    Index i = 0;
+    while (lane_sum(load(logits + i, vocab_size - i, -kInfinity) == best) == 0) i += kLanes;
+    return std::find(logits + i, logits + vocab_size, best) - logits;
+  }
 
   const Index size = round_up(vocab_size, kLanes);
   float* weights = scratch<float, Draw>(2 * size);  // the best token's is 1
@@ -62,13 +92,7 @@ inline int32_t sample_row(const float* logits, Index vocab_size, const Draw& dra
   if (draw.top_k > 0 && draw.top_k < vocab_size) {
     floor = std::partial_sort_copy(weights, weights + vocab_size, candidates, candidates + draw.top_k, std::greater<>())[-1];
   }
-  if (draw.top_p < 1) {
-    const double mass = mass_from(weights, size, floor);
-    // Weights below this cannot add up to what the nucleus leaves out, so none of them is in it.
-    const float least = std::clamp<float>((1 - draw.top_p) * mass / vocab_size, floor, 1);
-    float* end = std::copy_if(weights, weights + vocab_size, candidates, [&](float w) { return w >= least; });
-    floor = nucleus_floor(candidates, end, draw.top_p * mass);
-  }
+  if (draw.top_p < 1) floor = nucleus_floor(weights, size, floor, draw.top_p, candidates);
   floor = std::max<float>({floor, float(draw.min_p), std::numeric_limits<float>::min()});
 
   double remaining = draw.uniform * mass_from(weights, size, floor);

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "isa.h"
@@ -41,8 +42,10 @@ INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Half* from) { return from_half(read<Halves>(from)); }
 INLINE Floats load(const BFloat* from) { return (Floats)(widen_halves(read<Halves>(from)) << 16); }
+INLINE Floats load(const int8_t* from) { return to_floats(widen_chars(read<Chars>(from))); }
 
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+INLINE void store(uint8_t* to, Words x) { std::memcpy(to, &x, sizeof x); }
 
 INLINE void store(Half* to, Floats x) {
   Halves halves = to_half(x);
@@ -53,6 +56,20 @@ INLINE void store(BFloat* to, Floats x) {
   Words bits = (Words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
   Halves halves = __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Halves);
   std::memcpy(to, &halves, sizeof halves);
+}
+
+// Stores the lanes of N vectors, each of which fits a byte.
+template <int N>
+INLINE void store_chars(int8_t* to, const Ints (&x)[N]) {
+#if defined(NYBBLE_AVX2)
+  if constexpr (N == 4) {  // the packs work within 128-bit halves
+    const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+    return store(reinterpret_cast<uint8_t*>(to), (Words)_mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+#endif
+  int32_t lanes[N * kLanes];
+  std::memcpy(lanes, x, sizeof lanes);
+  for (int i = 0; i < N * kLanes; ++i) to[i] = int8_t(lanes[i]);
 }
 
 // For the end of a row: only the first `count` lanes touch memory, and the others read as `fill`.
@@ -70,14 +87,29 @@ INLINE void store(float* to, Floats x, Index count) {
   std::copy_n(lanes, count, to);
 }
 
-template <class V, class Combine>
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... I>
+INLINE Ints lane_numbers(std::integer_sequence<int, I...>) { return Ints{I...}; }
+
+// Lane i of the result is lane i ^ Distance of x.
+template <int Distance, class V, int... I>
+INLINE V swap_lanes(V x, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (I ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{(I ^ Distance)...});
+#endif
+}
+
+template <int Half = kLanes / 2, class V, class Combine>
 INLINE auto reduce(V x, Combine combine) {
-  std::decay_t<decltype(x[0])> lanes[kLanes];
-  std::memcpy(lanes, &x, sizeof x);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  x = combine(x, swap_lanes<Half>(x, EachLane{}));
+  if constexpr (Half > 1) {
+    return reduce<Half / 2>(x, combine);
+  } else {
+    return x[0];
   }
-  return lanes[0];
 }
 
 template <class V>
@@ -88,6 +120,20 @@ INLINE auto lane_max(V x) { return reduce(x, [](auto a, auto b) { return a > b ?
 
 // Adding 1.5 * 2^23 rounds a float to an integer, which then stands in the low bits of the sum.
 constexpr float kRounder = 12582912.0f;
+
+INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + kRounder) - (Words)splat(kRounder)); }
+
+// Magnitudes are compared as integers, among which NaN is the largest and so reaches the output.
+INLINE Ints larger_magnitude(Ints so_far, Floats x) {
+  const Ints bits = (Ints)x & 0x7fffffff;
+  return bits > so_far ? bits : so_far;
+}
+
+// Never zero, so that it can divide.
+INLINE float largest_magnitude(Ints magnitudes) {
+  const int32_t bits = lane_max(magnitudes);
+  return std::max(read<float>(&bits), 1e-30f);
+}
 
 // e^x within 2e-7 relative. Exactly 0 below -87, saturating above 88; NaN stays NaN.
 INLINE Floats exponential(Floats x) {

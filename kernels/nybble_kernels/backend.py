@@ -8,7 +8,7 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight
 
@@ -38,6 +38,16 @@ class KVCache:
         return self.keys.nbytes + self.values.nbytes
 
 
+def kv_head_bytes(head_dim: int, kv_dtype: torch.dtype) -> int:
+    """The key and the value of one KV head and position. In int8 each has an fp32 scale, max|x| / 127."""
+    return 2 * (head_dim + 4 if kv_dtype == torch.int8 else head_dim * kv_dtype.itemsize)
+
+
+def page_size(head_dim: int, kv_dtype: torch.dtype) -> int:
+    """The elements of one KV head's keys, or values, in a block. Those of int8 end in KV_BLOCK scales."""
+    return KV_BLOCK * kv_head_bytes(head_dim, kv_dtype) // (2 * kv_dtype.itemsize)
+
+
 class Draw(NamedTuple):
     """How to pick one token. The filters apply in the order top_k, top_p, min_p and keep ties."""
 
@@ -57,8 +67,8 @@ class Backend(ABC, Generic[L]):
     name: Literal["reference", "cpu", "triton"]
     device: torch.device
     dtype: torch.dtype
-    kv_dtype: torch.dtype
-    int8_activations: bool  # whether affine layers round each 32 inputs to 8 bits
+    kv_dtype: torch.dtype  # a float type, or int8
+    int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits, and codebooks their tables
 
     @property
     def detail(self) -> str:

@@ -9,11 +9,12 @@ import pytest
 from nybble_kernels.cpu.native import load_module, supported_isas
 
 ROOT = Path(__file__).parents[2]
+IS_X86 = platform.machine() == "x86_64"
 
 
 def emulated_module(isa):
     """The kernels for an instruction set that this CPU lacks, compiled against SIMDe."""
-    if platform.machine() != "x86_64" or not Path("/usr/include/simde").exists():
+    if not IS_X86 or not Path("/usr/include/simde").exists():
         pytest.skip(f"this CPU lacks {isa}, and emulating it needs x86-64 and SIMDe (apt-get install libsimde-dev)")
     import nanobind
 
@@ -29,7 +30,7 @@ def emulated_module(isa):
     return module
 
 
-@pytest.fixture(scope="session", params=["portable", "avx2", "avx512"])
+@pytest.fixture(scope="session", params=["portable", *(["avx2", "avx512"] if IS_X86 else ["neon"])])
 def native(request):
     isa = request.param
     return load_module(isa) if isa in supported_isas() else emulated_module(isa)

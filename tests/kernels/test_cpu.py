@@ -1,12 +1,13 @@
 """Each instruction set of the native back end against the reference."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from nybble_kernels.backend import Draw
-from nybble_kernels.batch import BatchSize
+from nybble_kernels.backend import Draw, kv_head_bytes
+from nybble_kernels.batch import KV_BLOCK, BatchSize
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
@@ -113,15 +114,47 @@ def test_embedding_rows_are_exact(native):
         assert torch.equal(rows, tables[0].dequantize()[:1] * torch.tensor([[0], [1], [0]]))
 
 
+@pytest.mark.parametrize("int8", [True, False])
 @pytest.mark.parametrize("pairs", [False, True])
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_codebook_matmul(native, bits, pairs):
-    for num_tokens, n, k in [(1, 70, 601), (9, 5, 64)]:
-        weight = random_codebook(n, k, bits, 128, pairs=pairs)
-        assert linear_error(backends(native, int8_activations=True), randn(num_tokens, k), weight, randn(n)) < ROUNDING
+def test_codebook_matmul(native, bits, pairs, int8):
+    pair = ours, _ = backends(native, int8_activations=int8)
+    for num_tokens, n, k, group_size in [(2, 70, 601, 128), (9, 5, 20, 64), (27, 9, 2270, 192)]:
+        weight, x = random_codebook(n, k, bits, group_size, pairs=pairs), randn(num_tokens, k)
+        assert linear_error(pair, x, weight, randn(n)) < ROUNDING
+        layer = ours.load(weight)
+        assert torch.equal(ours.linear(x, layer)[1:2], ours.linear(x[1:2], layer))
 
 
-@pytest.mark.parametrize(("permute", "scale", "size"), [(True, False, 1), (False, True, 4), (True, True, 64)])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("entries", [(1, 1), (-1, -1), (-1, 1), (0, 0)])
+def test_extreme_table_entries_overflow_no_integer_sum(native, bits, entries):
+    weight = random_codebook(3, 128, bits, 128, pairs=True)
+    weight = replace(weight, table=torch.tensor(entries).float().expand(2**bits, 2))
+    ours, _ = backends(native, int8_activations=True)
+    x = torch.tensor([[1.0, 1], [-1, -1], [1, -1]]).repeat(1, 64)
+    torch.testing.assert_close(ours.linear(x, ours.load(weight)), x @ weight.dequantize().T, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("bits", "pairs"), [(3, False), (4, False), (4, True), (6, True), (8, True)])
+def test_rounding_moves_a_gaussian_table_by_about_one_percent(bits, pairs):
+    weight = random_codebook(1, 64, bits, 64, pairs=pairs)
+    integers, step = weight.rounded_table()
+    assert integers.abs().max() <= (63 if bits <= 4 else 127)
+    assert (integers * step - weight.table).norm() < 0.011 * weight.table.norm()
+
+
+@pytest.mark.parametrize("bits", [3, 8])
+def test_a_product_cut_up_to_fit_the_caches_has_the_bits_of_one_pass(native, bits):
+    ours, _ = backends(native, int8_activations=True)
+    layer, x = ours.load(random_affine(5, 4200, bits, 96), randn(5)), randn(1203, 4200)
+    rows = [0, 500, 601, 1202]
+    assert torch.equal(ours.linear(x, layer)[rows], ours.linear(x[rows], layer))
+
+
+@pytest.mark.parametrize(
+    ("permute", "scale", "size"), [(True, False, 1), (False, True, 4), *((True, True, 2**p) for p in range(1, 10))]
+)
 def test_an_input_is_gathered_scaled_and_rotated(native, permute, scale, size):
     x, transform = randn(5, 100), random_transform(100, permute=permute, scale=scale, hadamard=size)
     expected = x if transform.gather is None else x[:, transform.gather] * (transform.gather >= 0)
@@ -153,7 +186,8 @@ def attend_in_steps(ops, lengths, steps, heads, window):
     num_heads, num_kv_heads, head_dim = heads
     tables, num_blocks = shuffled_tables(lengths)
     cache = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)
-    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    for pages in (cache.keys, cache.values):
+        pages.view(torch.uint8).fill_(0xFF)  # NaN in every float type
     widths = [num_heads * head_dim, num_kv_heads * head_dim, num_kv_heads * head_dim]
     inputs = [randn(length, sum(widths), seed=length) for length in lengths]
     done, outputs = [0] * len(lengths), [[] for _ in lengths]
@@ -169,13 +203,40 @@ def attend_in_steps(ops, lengths, steps, heads, window):
 
 
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 80), (7, 1, 24), (4, 1, 128)])
-@pytest.mark.parametrize(("window", "kv_dtype"), [(None, torch.float16), (5, torch.bfloat16), (21, torch.float32)])
+@pytest.mark.parametrize(
+    ("window", "kv_dtype"), [(None, torch.float16), (5, torch.bfloat16), (21, torch.float32), (40, torch.int8)]
+)
 def test_paged_attention_matches_and_ignores_chunking(native, heads, window, kv_dtype):
     ours, reference = backends(native, kv_dtype=kv_dtype)
     lengths = [70, 3, 33]
     chunked = attend_in_steps(ours, lengths, [(17, 1, 0), (1, 1, 32), (50, 1, 0), (2, 0, 1)], heads, window)
     assert relative_error(chunked, attend_in_steps(reference, lengths, [lengths], heads, window)) < ROUNDING
     assert torch.equal(chunked, attend_in_steps(ours, lengths, [lengths], heads, window))
+
+
+@pytest.mark.parametrize(("window", "kv_dtype"), [(None, torch.int8), (3, torch.float16), (270, torch.float16)])
+def test_a_context_split_among_threads_has_the_bits_of_one_pass(native, window, kv_dtype):
+    ours, reference = backends(native, kv_dtype=kv_dtype)
+    lengths, heads = [530, 9], (2, 1, 16)
+    steps = [(250, 1), (5, 1), (1, 1), (1, 1), (253, 1), (4, 1), (15, 2), (1, 1)]  # the short ones are split
+    chunked = attend_in_steps(ours, lengths, steps, heads, window)
+    assert relative_error(chunked, attend_in_steps(reference, lengths, [lengths], heads, window)) < ROUNDING
+    assert torch.equal(chunked, attend_in_steps(ours, lengths, [lengths], heads, window))
+
+
+def test_an_8_bit_cache_has_the_stated_size_and_is_close_to_a_float_one(native):
+    exact = attend_in_steps(ReferenceBackend(), [40], [[40]], (4, 2, 64), None)
+    for ops in backends(native, kv_dtype=torch.int8):
+        assert ops.new_kv_cache(5, 2, 64).nbytes == 5 * KV_BLOCK * 2 * kv_head_bytes(64, torch.int8) == 160 * 136
+        assert 1e-3 < relative_error(attend_in_steps(ops, [40], [[40]], (4, 2, 64), None), exact) < 0.08
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 1, 5])
+def test_top_p_over_a_large_vocabulary_with_ties(native, spread):
+    logits = (randn(12, 20_001) * spread).bfloat16().float()
+    draws = [Draw(1, 0, top_p, 0, uniform) for top_p in (1e-6, 0.3, 0.9, 0.999) for uniform in (0.11, 0.52, 0.93)]
+    ours, expected = (ops.sample(logits, draws) for ops in backends(native))
+    assert ours == expected
 
 
 def test_sampling_picks_the_reference_token(native):

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, Draw, KVCache
-from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
+from nybble_kernels.backend import Activation, Backend, Draw, KVCache, page_size
+from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
 from nybble_kernels.cpu.native import load_module, supported_isas
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight, DenseWeight, Weight
 
-_FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PanelLayer:
-    panels: Any  # csrc/panels.h; points into the next two
+    panels: Any  # csrc/panels.h; points into `storage`
     storage: Tensor
-    table: Tensor | None
     shape: tuple[int, int]
 
     @property
@@ -75,27 +74,30 @@ class CpuBackend(Backend[PanelLayer]):
 
     def load(self, weight: Weight, bias: Tensor | None = None) -> PanelLayer:
         num_outputs, num_inputs = weight.shape
-        table = weight.table.cpu().contiguous() if isinstance(weight, CodebookWeight) else None
         if isinstance(weight, DenseWeight):
             sources = [weight.values, None, None]
             layout = (self._format(weight.values.dtype), 0, 0, False, 1)
         else:
             zeros = weight.zeros if isinstance(weight, AffineWeight) else None
             sources = [weight.codes, weight.scales, zeros]
-            kind = self._native.Format["affine" if table is None else "codebook"]
+            kind = self._native.Format["affine" if isinstance(weight, AffineWeight) else "codebook"]
             layout = (kind, weight.bits, weight.group_size, zeros is not None, weight.weights_per_code)
         panels = self._native.Panels(layout[0], num_outputs, num_inputs, *layout[1:])
 
         storage = self._arena.take(panels.nbytes + (0 if bias is None else 4 * self._padded(num_outputs)))
         if bias is not None:
             bias = storage[panels.nbytes :].view(torch.float32)[:num_outputs].copy_(bias)
-        panels.place(storage.data_ptr(), _address(bias, torch.float32), _address(table, torch.float32))
+        panels.place(storage.data_ptr(), _address(bias, torch.float32))
+        if isinstance(weight, CodebookWeight):
+            table, (integers, step) = weight.table.cpu().contiguous(), weight.rounded_table()
+            integers = integers.contiguous()
+            panels.set_table(_address(table, torch.float32), _address(integers, torch.int8), step)
         sources = [None if source is None else source.cpu().contiguous() for source in sources]
         panels.repack(self._pool, *(0 if source is None else source.data_ptr() for source in sources))
-        return PanelLayer(panels=panels, storage=storage, table=table, shape=weight.shape)
+        return PanelLayer(panels=panels, storage=storage, shape=weight.shape)
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        shape = (num_blocks, num_kv_heads, KV_BLOCK * (head_dim + -head_dim % 16))  # csrc/attention.h
+        shape = (num_blocks, num_kv_heads, page_size(head_dim + -head_dim % 16, self.kv_dtype))  # csrc/attention.h
         nbytes = torch.Size(shape).numel() * self.kv_dtype.itemsize
         keys, values = (map_bytes(nbytes).view(self.kv_dtype).view(shape) for _ in range(2))
         return KVCache(keys=keys, values=values, head_dim=head_dim)
@@ -188,6 +190,14 @@ class CpuBackend(Backend[PanelLayer]):
             return result[: size.num_logits if recording.on_logit_rows else size.num_tokens]
 
         return replay
+
+    def read_memory(self, data: Tensor, num_streams: int) -> int:
+        """For measuring bandwidth: each thread reads its share as that many streams. Returns the bytes read."""
+        return int(self._native.read_memory(self._pool, _address(data, data.dtype), data.nbytes, num_streams))
+
+    def multiply_in_registers(self) -> int:
+        """For measuring the peak of integer arithmetic. Returns the multiplies plus adds done, in a few ms."""
+        return int(self._native.multiply_in_registers(self._pool, 1 << 20))
 
     def _op(self, name: str, shape: tuple[int, ...], *arguments: object) -> Tensor:
         """Record or run the native op `name`, whose last argument is a new output of `shape`."""

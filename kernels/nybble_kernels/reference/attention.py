@@ -1,4 +1,7 @@
-"""Paged attention, one sequence at a time. Pages are [block, KV head, KV_BLOCK, head_dim]."""
+"""Paged attention, one sequence at a time.
+
+Pages are [block, KV head, KV_BLOCK, head_dim]. In int8 the last two axes are one, which ends in KV_BLOCK fp32 scales.
+"""
 
 from itertools import pairwise
 
@@ -11,21 +14,42 @@ from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import ceil_div
 
 
+def split_pages(pages: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """Views of int8 pages: [block, KV head, KV_BLOCK, head_dim] integers and [block, KV head, KV_BLOCK, 1] scales."""
+    integers, scales = pages.tensor_split([KV_BLOCK * head_dim], dim=2)
+    return integers.unflatten(2, (KV_BLOCK, head_dim)), scales.view(torch.float32)[..., None]
+
+
+def write_pages(pages: Tensor, slots: Tensor, x: Tensor) -> None:
+    """x is [num_tokens, KV heads, head_dim]."""
+    places = slots.long() // KV_BLOCK, slice(None), slots.long() % KV_BLOCK
+    if pages.dtype == torch.int8:
+        pages, scales = split_pages(pages, x.shape[2])
+        largest = x.float().abs().amax(2, keepdim=True).clamp_min(1e-30)
+        scales[places] = largest / 127
+        x = (x.float() * (torch.full_like(largest, 127) / largest)).round()
+    pages[places] = x.to(pages.dtype)
+
+
+def read_pages(pages: Tensor, head_dim: int) -> Tensor:
+    """[block, KV head, KV_BLOCK, head_dim] fp32."""
+    return torch.mul(*split_pages(pages, head_dim)) if pages.dtype == torch.int8 else pages.float()
+
+
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
 ) -> Tensor:
     q, k, v = (x.unflatten(1, (-1, cache.head_dim)) for x in (q, k, v))  # [num_tokens, heads, head_dim]
-    slots = batch.slots.long()
-    for pages, new in ((cache.keys, k), (cache.values, v)):
-        pages[slots // KV_BLOCK, :, slots % KV_BLOCK] = new.to(pages.dtype)
+    write_pages(cache.keys, batch.slots, k)
+    write_pages(cache.values, batch.slots, v)
 
     outputs = []
     for table, (start, end) in zip(batch.block_tables, pairwise(batch.seq_starts.tolist()), strict=True):
         positions = batch.positions[start:end]
         length = int(positions[-1]) + 1
         blocks = table[: ceil_div(length, KV_BLOCK)].long()
-        keys, values = (
-            pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length].float()  # [1, KV heads, length, head_dim]
+        keys, values = (  # [1, KV heads, length, head_dim]
+            read_pages(pages[blocks], cache.head_dim).transpose(0, 1).flatten(1, 2)[None, :, :length]
             for pages in (cache.keys, cache.values)
         )
         age = positions[:, None] - torch.arange(length, device=q.device)

@@ -1,19 +1,19 @@
 """The reference back end."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, Draw, KVCache
+from nybble_kernels.backend import Activation, Backend, Draw, KVCache, page_size
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import BLOCK
 from nybble_kernels.reference.attention import paged_attention
 from nybble_kernels.reference.sampling import sample
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, Weight
+from nybble_kernels.weights import CodebookWeight, DenseWeight, Weight
 
 _CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
 
@@ -43,7 +43,8 @@ class TorchOps:
     kv_dtype: torch.dtype
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        shape = (num_blocks, num_kv_heads, KV_BLOCK, head_dim)
+        page = (page_size(head_dim, torch.int8),) if self.kv_dtype == torch.int8 else (KV_BLOCK, head_dim)
+        shape = (num_blocks, num_kv_heads, *page)
         keys, values = (torch.empty(shape, dtype=self.kv_dtype, device=self.device) for _ in range(2))
         return KVCache(keys=keys, values=values, head_dim=head_dim)
 
@@ -121,12 +122,15 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
         return table.weight.rows(inside).dequantize().where((rows == inside)[:, None], 0).to(self.dtype)
 
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
-        x = x.float()
-        if self.int8_activations and isinstance(layer.weight, AffineWeight):
+        x, weight = x.float(), layer.weight
+        if self.int8_activations and not isinstance(weight, DenseWeight):
             x = round_to_int8(x)
-        num_outputs, num_inputs = layer.weight.shape
+            if isinstance(weight, CodebookWeight):
+                integers, table_step = weight.rounded_table()
+                weight = replace(weight, table=integers.to(self.device) * table_step)
+        num_outputs, num_inputs = weight.shape
         step = max(1, _CHUNK_WEIGHTS // num_inputs)
-        parts = [x @ layer.weight.rows(slice(n, n + step)).dequantize().T for n in range(0, num_outputs, step)]
+        parts = [x @ weight.rows(slice(n, n + step)).dequantize().T for n in range(0, num_outputs, step)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if layer.bias is not None:
             y += layer.bias

@@ -5,7 +5,7 @@
 # Layout (fp16 or bf16; D is head_dim, padded in registers to a power of two)
 #   q       [num_tokens, kv_heads * GROUP * D]   any row stride
 #   k, v    [num_tokens, kv_heads * D]           any row stride
-#   pages   [num_blocks, kv_heads, KV_BLOCK, D]  keys and values alike
+#   pages   [num_blocks, kv_heads, KV_BLOCK, D]  keys and values alike; in int8 each page ends in KV_BLOCK fp32 scales
 #
 # Work: one kernel copies k and v to their slots. A second then reads the cache alone, with an online
 # softmax over fixed tiles of positions (FlashAttention-2, arXiv 2307.08691). For one KV head, a sequence's
@@ -49,19 +49,53 @@ _MAX_PARTS = 64  # of a sequence, which bounds the scratch memory
 _TARGET_PROGRAMS = 1024
 
 
+@triton.jit
+def _locate(pages_ptr, page, offset, D: tl.constexpr, PAGE: tl.constexpr):
+    """Where a position's vector starts, and where its scale lies if the pages are int8."""
+    page_ptr = pages_ptr + page * (PAGE * (D + 4 if pages_ptr.dtype.element_ty.is_int8() else D))
+    return page_ptr + offset * D, (page_ptr + PAGE * D).to(tl.pointer_type(tl.float32)) + offset
+
+
+@triton.jit
+def _store_vector(x_ptr, pages_ptr, page, offset, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr):
+    d = tl.arange(0, BLOCK_D)
+    x = tl.load(x_ptr + d, d < D, other=0.0)
+    vector_ptr, scale_ptr = _locate(pages_ptr, page, offset, D, PAGE)
+    if pages_ptr.dtype.element_ty.is_int8():
+        x = x.to(tl.float32)
+        # Compared as integers, among which NaN is the largest and so reaches the output.
+        largest = tl.max(tl.maximum(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x0DA24260), 0)  # at least 1e-30
+        largest = largest.to(tl.float32, bitcast=True)
+        tl.store(scale_ptr, tl.div_rn(largest, 127.0))
+        # Adding 1.5 * 2^23 rounds a float to an integer, which then stands in the low bits of the sum.
+        x = (x * tl.div_rn(127.0, largest) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    tl.store(vector_ptr + d, x, d < D)
+
+
+@triton.jit
+def _load_vectors(
+    pages_ptr, page, offset, live, DTYPE: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr
+):  # fmt: skip
+    d = tl.arange(0, BLOCK_D)[None, :]
+    vector_ptr, scale_ptr = _locate(pages_ptr, page, offset, D, PAGE)
+    x = tl.load(vector_ptr[:, None] + d, live[:, None] & (d < D), other=0.0)
+    if pages_ptr.dtype.element_ty.is_int8():
+        x = narrow(x.to(tl.float32) * tl.load(scale_ptr, live, other=0.0)[:, None], DTYPE)
+    return x
+
+
 @triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
 def _store(
     k_ptr, v_ptr, keys_ptr, values_ptr, slots_ptr, stride_k, stride_v,
     D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    d = tl.arange(0, BLOCK_D)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     if slot < 0:
         return
-    cached = ((slot // PAGE * tl.num_programs(1) + head) * PAGE + slot % PAGE) * D + d
-    tl.store(keys_ptr + cached, tl.load(k_ptr + token * stride_k + head * D + d, d < D), d < D)
-    tl.store(values_ptr + cached, tl.load(v_ptr + token * stride_v + head * D + d, d < D), d < D)
+    page = slot // PAGE * tl.num_programs(1) + head
+    _store_vector(k_ptr + token * stride_k + head * D, keys_ptr, page, slot % PAGE, D, BLOCK_D, PAGE)
+    _store_vector(v_ptr + token * stride_v + head * D, values_ptr, page, slot % PAGE, D, BLOCK_D, PAGE)
 
 
 @triton.jit
@@ -83,7 +117,7 @@ def _softmax_over(
     """The attention of q over cached positions from low up to high, in fp32, and log2 of its denominator."""
     BLOCK_Q: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
-    kv_head, kv_heads, d = tl.program_id(1), tl.num_programs(1), tl.arange(0, BLOCK_D)[None, :]
+    kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
     # Finite, so that a row whose window starts in a later tile never computes inf - inf.
     peak = tl.full((BLOCK_Q, 1), -1e30, tl.float32)
     total = tl.zeros((BLOCK_Q, 1), tl.float32)
@@ -92,9 +126,8 @@ def _softmax_over(
         p = tile * BLOCK_KV + tl.arange(0, BLOCK_KV)
         live = (p >= low) & (p < high)
         block = tl.load(tables_ptr + p // PAGE, live, other=0).to(tl.int64)
-        cached = ((block * kv_heads + kv_head) * PAGE + p % PAGE)[:, None] * D + d
-        keys = tl.load(keys_ptr + cached, live[:, None] & (d < D), other=0.0)
-        values = tl.load(values_ptr + cached, live[:, None] & (d < D), other=0.0)
+        keys = _load_vectors(keys_ptr, block * kv_heads + kv_head, p % PAGE, live, q.dtype, D, BLOCK_D, PAGE)
+        values = _load_vectors(values_ptr, block * kv_heads + kv_head, p % PAGE, live, q.dtype, D, BLOCK_D, PAGE)
 
         age = position - p[None, :]
         scores = tl.where((age >= 0) & (age < window), dot(q, tl.trans(keys), None) * scale_log2, float("-inf"))
@@ -182,7 +215,7 @@ def _merge(
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
 ) -> Tensor:
-    """As `Backend.attention`, for q, k and v in the cache's dtype and with adjacent columns."""
+    """As `Backend.attention`, for q, k and v of one 16-bit type, with adjacent columns."""
     num_tokens, num_seqs, kv_heads, head_dim = len(q), len(batch.block_tables), cache.keys.shape[1], cache.head_dim
     heads = q.shape[1] // head_dim
     group, window = heads // kv_heads, window or _NO_WINDOW
@@ -193,8 +226,9 @@ def paged_attention(
     block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
     shared = {"D": head_dim, "BLOCK_D": block_d, "enable_fp_fusion": True}
     _store[num_tokens, kv_heads](
-        k, v, cache.keys, cache.values, batch.slots, k.stride(0), v.stride(0), **shared, PAGE=KV_BLOCK, num_warps=1
-    )
+        k, v, cache.keys, cache.values, batch.slots, k.stride(0), v.stride(0),
+        D=head_dim, BLOCK_D=block_d, PAGE=KV_BLOCK, num_warps=1, enable_fp_fusion=False,
+    )  # fmt: skip
 
     max_length = batch.block_tables.shape[1] * KV_BLOCK
     part_size = ceil_div(max_length, _MAX_PARTS * _PART_STEP) * _PART_STEP

@@ -55,11 +55,13 @@ class TritonBackend(TorchOps, Backend[Layer]):
     name = "triton"
     int8_activations = False
 
-    def __init__(self, device: torch.device | str, *, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device | str, *, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = torch.device(device)
-        self.dtype = self.kv_dtype = dtype
+        self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
         if dtype not in (torch.float16, torch.bfloat16):
             raise ValueError(f"The triton back end cannot compute in {dtype}. Use float16 or bfloat16.")
+        if self.kv_dtype not in (dtype, torch.int8):
+            raise ValueError(f"The triton back end cannot keep a KV cache in {kv_dtype}. Use {dtype} or int8.")
         if self.device.type == "cpu" and not INTERPRETED:
             raise ValueError("The triton back end needs a GPU. To interpret it on a CPU, set TRITON_INTERPRET=1.")
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_root() / "triton"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.reference.attention import write_pages
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.triton import attention
 from nybble_kernels.triton.backend import TritonBackend
@@ -18,8 +19,8 @@ WILD_BLOCK = 2**30  # following it would crash
 
 @pytest.fixture
 def check_attention(device, dtype, guarded):
-    def check(spans, num_heads, num_kv_heads, head_dim, *, window=None, gain=1.0):
-        backend, reference = TritonBackend(device, dtype=dtype), ReferenceBackend(kv_dtype=dtype)
+    def check(spans, num_heads, num_kv_heads, head_dim, *, window=None, gain=1.0, kv_dtype=dtype):
+        backend, reference = TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype), ReferenceBackend(kv_dtype=kv_dtype)
         tables, num_blocks = shuffled_tables([span.stop for span in spans])
         ours, theirs = (b.new_kv_cache(num_blocks, num_kv_heads, head_dim) for b in (backend, reference))
 
@@ -27,7 +28,7 @@ def check_attention(device, dtype, guarded):
         past = make_batch([range(span.start) for span in spans], tables).slots.long()
         for seed, (our_pages, their_pages) in enumerate([(ours.keys, theirs.keys), (ours.values, theirs.values)]):
             contents = randn(len(past), num_kv_heads, head_dim, seed=seed).to(dtype)
-            their_pages[past // KV_BLOCK, :, past % KV_BLOCK] = contents
+            write_pages(their_pages, past, contents)
             our_pages.copy_(their_pages)
 
         batch = make_batch(spans, tables)
@@ -74,17 +75,25 @@ def test_long_contexts_are_split_and_merged(check_attention, monkeypatch, progra
     check_attention([range(p, p + 1) for p in (255, 800, 256, 3)], 2, 1, 16, window=window)
 
 
+@pytest.mark.parametrize("spans", [MIXED, [*DECODING, range(300, 301)]], ids=["mixed", "decoding"])
+@pytest.mark.parametrize(("head_dim", "window"), [(16, None), (21, 41)])
+def test_an_8_bit_cache(check_attention, spans, head_dim, window):
+    check_attention(spans, 4, 2, head_dim, window=window, kv_dtype=torch.int8)
+
+
 def test_the_heads_of_llama_8b(check_attention):
     check_attention([range(300, 301)], 32, 8, 128)
 
 
-def test_a_decoding_token_gets_the_same_bits_in_any_batch(device, dtype, monkeypatch):
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8])
+def test_a_decoding_token_gets_the_same_bits_in_any_batch(device, dtype, kv_dtype, monkeypatch):
     monkeypatch.setattr(attention, "_TARGET_PROGRAMS", 3)  # alone it has three programs, and in the batch one
-    backend, spans = TritonBackend(device, dtype=dtype), [range(p, p + 1) for p in (700, 5, 300)]
+    backend, spans = TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype), [range(p, p + 1) for p in (700, 5, 300)]
     tables, num_blocks = shuffled_tables([span.stop for span in spans])
     cache = backend.new_kv_cache(num_blocks, 1, 16)
     for seed, pages in enumerate((cache.keys, cache.values)):
-        pages.copy_(randn(*pages.shape, seed=seed))
+        slots = torch.arange(num_blocks * KV_BLOCK, device=device)
+        write_pages(pages, slots, randn(len(slots), 1, 16, seed=seed).to(device))
     qkv = randn(3, 3, 16).to(device, dtype)
     alone, together = (
         backend.attention(*qkv[:, :n], cache, make_batch(spans[:n], tables[:n], device=device), scale=0.3, window=None)

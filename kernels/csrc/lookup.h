@@ -1,0 +1,149 @@
+// Table look-ups for codebooks, on each instruction set.
+//
+//   pick<Bits>(floats, codes)           the float that each lane's code names
+//   look_up<Bits>(table, codes)         the first byte of the entry that each byte names
+//   look_up_pairs<Bits>(table, codes)   both bytes: those for a lane's bytes 0 and 2, then those for 1 and 3
+#pragma once
+#include <array>
+
+#include "vectors.h"
+
+namespace NYBBLE_MODULE {
+
+using TwoQuads = std::array<Words, 2>;
+
+template <int Bits>
+INLINE Floats pick(const float* table, Ints codes) {
+#if defined(NYBBLE_AVX512)
+  if constexpr (Bits <= 4) return (Floats)_mm512_permutexvar_ps((__m512i)codes, (__m512)load(table));
+#elif defined(NYBBLE_AVX2)
+  if constexpr (Bits <= 4) {
+    const __m256 low = _mm256_permutevar8x32_ps((__m256)load(table), (__m256i)codes);
+    if (Bits <= 3) return (Floats)low;
+    return (Floats)_mm256_blendv_ps(low, _mm256_permutevar8x32_ps((__m256)load(table + 8), (__m256i)codes), (__m256)(codes << 28));
+  }
+  return (Floats)_mm256_i32gather_ps(table, (__m256i)codes, 4);
+#endif
+  Floats values{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[codes[lane]];
+  return values;
+}
+
+#if defined(NYBBLE_AVX512)
+
+// An entry is a 16-bit word, and one permutation reaches 64 of them. Those of bytes would need VBMI.
+struct ByteTable {
+  alignas(64) uint16_t entries[256];
+  uint8_t firsts[16];
+};
+
+inline ByteTable arrange_table(const uint8_t (&bytes)[2][256]) {
+  ByteTable table;
+  for (int i = 0; i < 256; ++i) table.entries[i] = bytes[0][i] | bytes[1][i] << 8;
+  std::copy_n(bytes[0], 16, table.firsts);
+  return table;
+}
+
+// Only the low `Bits` bits of each word of `codes` count.
+template <int Bits>
+INLINE __m512i look_up_words(const uint16_t* entries, __m512i codes) {
+  if constexpr (Bits <= 5) {
+    return _mm512_permutexvar_epi16(codes, read<__m512i>(entries));
+  } else if constexpr (Bits == 6) {
+    return _mm512_permutex2var_epi16(read<__m512i>(entries), codes, read<__m512i>(entries + 32));
+  } else {
+    return _mm512_mask_blend_epi16(_mm512_movepi16_mask((__m512i)((Words)codes << (16 - Bits))), look_up_words<Bits - 1>(entries, codes),
+                                   look_up_words<Bits - 1>(entries + (1 << (Bits - 1)), codes));
+  }
+}
+
+template <int Bits>
+INLINE TwoQuads look_up_pairs(const ByteTable& table, Words codes) {
+  return {(Words)look_up_words<Bits>(table.entries, (__m512i)codes), (Words)look_up_words<Bits>(table.entries, (__m512i)(codes >> 8))};
+}
+
+template <int Bits>
+INLINE Words look_up(const ByteTable& table, Words codes) {
+  if constexpr (Bits <= 4) return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table.firsts)), (__m512i)codes);
+  const TwoQuads words = look_up_pairs<Bits>(table, codes);  // whose second bytes are zero
+  return words[0] | words[1] << 8;
+}
+
+#else
+
+struct ByteTable { alignas(64) uint8_t bytes[2][256]; };
+
+#if defined(NYBBLE_AVX2)
+
+// A shuffle reaches a row of 16 entries, and gives zero for a negative index. So within each run of four rows, a row
+// is stored xor the one before it, and the shuffles of code, code - 16, code - 32 and code - 48 xor to the entry.
+// 256 pairs thus take 32 shuffles for 32 codes, which is still faster than gathers or scalar loads.
+constexpr int kChained = 64;
+
+template <int Bits>
+INLINE Words look_up_bytes(const uint8_t* bytes, Words codes, Words in_run) {
+  if constexpr (Bits > 6) {
+    return (Words)_mm256_blendv_epi8((__m256i)look_up_bytes<Bits - 1>(bytes, codes, in_run),
+                                     (__m256i)look_up_bytes<Bits - 1>(bytes + (1 << (Bits - 1)), codes, in_run), (__m256i)(codes << (8 - Bits)));
+  } else {
+    Words found{};
+    UNROLL for (int row = 0; row < 1 << Bits; row += 16) {
+      const __m256i index = _mm256_sub_epi8((__m256i)in_run, _mm256_set1_epi8(row));
+      found ^= (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(bytes + row)), index);
+    }
+    return found;
+  }
+}
+
+template <int Bits>
+INLINE Words look_up_bytes(const uint8_t* bytes, Words codes) {
+  return look_up_bytes<Bits>(bytes, codes, Bits > 6 ? codes & 0x3f3f3f3f : codes);
+}
+
+#elif defined(NYBBLE_NEON)
+
+constexpr int kChained = 16;
+
+template <int Bits>
+INLINE Words look_up_bytes(const uint8_t* bytes, Words codes) {
+  if constexpr (Bits <= 4) return (Words)vqtbl1q_u8(vld1q_u8(bytes), (uint8x16_t)codes);
+  uint8x16_t found = vqtbl4q_u8(vld1q_u8_x4(bytes), (uint8x16_t)codes);
+  UNROLL for (int first = 64; first < 1 << Bits; first += 64) {  // an index out of range leaves its byte alone
+    found = vqtbx4q_u8(found, vld1q_u8_x4(bytes + first), vsubq_u8((uint8x16_t)codes, vdupq_n_u8(first)));
+  }
+  return (Words)found;
+}
+
+#else
+
+constexpr int kChained = 16;
+
+template <int Bits>
+inline __attribute__((noinline)) Words look_up_bytes(const uint8_t* bytes, Words codes) {
+  auto each = read<std::array<uint8_t, kBytes>>(&codes);
+  for (uint8_t& code : each) code = bytes[code];
+  return read<Words>(&each);
+}
+
+#endif
+
+inline ByteTable arrange_table(const uint8_t (&bytes)[2][256]) {
+  ByteTable table;
+  for (int part = 0; part < 2; ++part) {
+    for (int i = 0; i < 256; ++i) table.bytes[part][i] = bytes[part][i] ^ (i % kChained < 16 ? 0 : bytes[part][i - 16]);
+  }
+  return table;
+}
+
+template <int Bits>
+INLINE Words look_up(const ByteTable& table, Words codes) { return look_up_bytes<Bits>(table.bytes[0], codes); }
+
+template <int Bits>
+INLINE TwoQuads look_up_pairs(const ByteTable& table, Words codes) {
+  const Words first = look_up_bytes<Bits>(table.bytes[0], codes), second = look_up_bytes<Bits>(table.bytes[1], codes);
+  return {(first & 0x00ff00ff) | (second << 8 & 0xff00ff00), (first >> 8 & 0x00ff00ff) | (second & 0xff00ff00)};
+}
+
+#endif
+
+}  // namespace NYBBLE_MODULE

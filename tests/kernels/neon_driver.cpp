@@ -1,0 +1,71 @@
+// Runs one op for test_neon.py, where there is no Python: driver OP NUMBER...
+// Tensors come on standard input, each after its size in bytes. The result goes to standard output as fp32.
+#include <cstdio>
+#include <list>
+
+#include "program.h"
+#include "roofline.h"
+#include "sampling.h"
+
+using namespace NYBBLE_MODULE;
+
+char** arguments;
+double number() { return std::atof(*arguments++); }
+
+template <class T>
+T* zeroed(Index count) {
+  static std::list<std::vector<T>> kept;
+  return kept.emplace_back(count).data();
+}
+
+template <class T>
+T* tensor() {
+  int64_t nbytes = 0;
+  if (std::fread(&nbytes, sizeof nbytes, 1, stdin) != 1 || nbytes == 0) return nullptr;
+  T* data = zeroed<T>(nbytes / sizeof(T));
+  return std::fread(data, nbytes, 1, stdin) == 1 ? data : nullptr;
+}
+
+Rows input() {
+  const Index width = number();
+  return {tensor<float>(), width, width};
+}
+
+int main(int, char** argv) {
+  const std::string op = argv[1];
+  arguments = argv + 2;
+  if (op == "isa") return std::printf("%s", supported_isas()[0].c_str()) < 0;
+
+  Pool pool(2);
+  Program program;
+  const Index num_rows = number(), width = number(), stride = round_up(width, kTilePanels * kLanes);
+  const Rows x = input(), out{zeroed<float>(num_rows * stride), stride, width};
+  if (op == "linear") {
+    Panels w{Format(int(number())), width, x.width, int(number()), Index(number()), number() != 0, Index(number())};
+    w.data = zeroed<uint8_t>(w.nbytes());
+    const uint8_t* values = tensor<uint8_t>();
+    const Half *scales = tensor<Half>(), *zeros = tensor<Half>();
+    for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros);
+    const bool int8 = number();
+    if (const float* table = tensor<float>()) set_table(w, table, tensor<int8_t>(), number());
+    program.linear(x, w, int8, out);
+  } else if (op == "prepare") {
+    program.prepare(x, nullptr, tensor<float>(), number(), out);
+  } else if (op == "norm") {
+    program.norm(x, tensor<float>(), nullptr, width, 1e-5f, true, out);
+  } else if (op == "silu") {
+    program.activate(x, Activation::silu, {}, out);
+  } else if (op == "attention") {  // of one sequence in blocks 0, 1, ..., so `counting` is positions, slots and table
+    int32_t *counting = zeroed<int32_t>(num_rows), *starts = zeroed<int32_t>(2);
+    std::iota(counting, counting + num_rows, 0);
+    starts[1] = num_rows;
+    const Rows k = input(), v = input();
+    const Index size = 4 * round_up(num_rows, kPage) * k.width;
+    program.attention({x, k, v, out, Format(int(number())), zeroed<float>(size), zeroed<float>(size), Index(number()), counting, counting,
+                       starts, counting, 0, 0.2f, num_rows});
+  } else if (op == "sample") {
+    for (Index row = 0; row < num_rows; ++row) *out[row] = sample_row(x[row], x.width, {1, 0, 0.9, 0, 0.4});
+  }
+  program.run(pool, num_rows, num_rows);
+  for (Index row = 0; row < num_rows; ++row) std::fwrite(out[row], sizeof(float), width, stdout);
+}
