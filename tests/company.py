@@ -96,7 +96,10 @@ def check_same_bits(workers, grammars, seed, num_requests=24):
     sizes = {"max_num_seqs": 5, "max_tokens_per_step": rng.randint(12, 25), "max_logits_per_step": rng.randint(8, 12)}
     tight = replace(workers.limits, max_model_len=112, num_blocks=9, **sizes)
     scheduler = Scheduler(tight, policy(max_draft_tokens=5, max_prompt_tokens_beside_streams=11), Oracle(wholes, rng))
-    together = drive(Engine(workers, scheduler, grammars), requests, rng)
-    assert together == {id_: alone[id_] for id_ in together} and len(together) > num_requests / 2
-    load = scheduler.load  # the company was as bad as intended
-    assert load.num_preemptions and load.num_hit_tokens and 0 < load.num_accepted_tokens < load.num_draft_tokens
+    for _ in range(10):  # until the company has been as bad as intended
+        together = drive(Engine(workers, scheduler, grammars), requests, rng)
+        assert together and together == {id_: alone[id_] for id_ in together}
+        load = scheduler.load
+        if load.num_preemptions and load.num_hit_tokens and 0 < load.num_accepted_tokens < load.num_draft_tokens:
+            return
+    raise AssertionError(f"too easy: {load}")

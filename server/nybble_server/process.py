@@ -34,12 +34,14 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
         try:
             folder = locate()
             link.sendall(frame(Located(str(folder))))
+            gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
             from nybble_server.worker.startup import start_engine  # imports torch, which the parent must not
 
             engine, ready = start_engine(folder, config)
             with contextlib.closing(engine.workers):
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
+                gc.enable()
                 link.sendall(frame(Update(outputs=[], load=engine.scheduler.load, memory=engine.workers.memory())))
                 link.sendall(frame(ready))
                 _serve(engine, link)

@@ -21,6 +21,7 @@ import torch
 
 import nybble
 from nybble import LLM
+from nybble.locate import locate_model
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Decoder
@@ -28,8 +29,10 @@ from nybble_model.formats.nybble import store_packed
 from nybble_model.manifest import write_manifest
 from nybble_model.sharding import make_shard, weight_sizes
 from nybble_model.writer import ShardWriter
+from nybble_server.engine.grammar import Grammars
 from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error
-from tests.models import SHAPES, SMOL, held_out_prose, random_ids, save_model, transformers_logprobs
+from tests.company import check_same_bits
+from tests.models import SHAPES, SMOL, VOCAB, held_out_prose, random_ids, save_model, transformers_logprobs
 from tests.processes import Server, has_ended, open_stream, run_cli, serving, wait_for
 
 EXACT = {"device": "cpu", "activations": "float", "dtype": "float32"}
@@ -71,8 +74,9 @@ def logits_on_threads(checkpoint, tensor_size, boundaries, ids):
 
         ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=False)
         decoder = Decoder(ops, checkpoint, make_shard(checkpoint, tensor_size, boundaries, rank), all_reduce)
-        batch = dataclasses.replace(make_batch([range(len(ids))], [[0, 1]], ids), hidden=hidden)
-        return decoder(batch, decoder.new_kv_caches(2))
+        blocks = list(range(len(ids) // 16 + 1))
+        batch = dataclasses.replace(make_batch([range(len(ids))], [blocks], ids), hidden=hidden)
+        return decoder(batch, decoder.new_kv_caches(len(blocks)))
 
     for stage in range(len(boundaries) - 1):
         with ThreadPoolExecutor(tensor_size) as pool:
@@ -104,38 +108,45 @@ def test_the_planned_bytes_are_what_a_rank_loads_and_near_its_share(tmp_path):
         assert loaded == pytest.approx(planned, rel=0.02) and loaded < 1.25 * checkpoint.nbytes / 4
 
 
-def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_batch(tiny, packed, tmp_path):
+def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_company(tiny, packed, tmp_path):
     mixed = with_every_weight_type(tiny, tmp_path / "mixed", Checkpoint(packed).manifest)
     prompts = [random_ids(length, seed=length) for length in (1, 90, 7, 33, 18)]
     options = {"max_tokens": 8, "seed": 1, "logprobs": 1, "echo": True, "repetition_penalty": 1.2}
     expected = LLM(mixed, verify=False, **EXACT).generate(prompts, **options)
-    sizes = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_num_seqs": 4, "max_num_batched_tokens": 25}
+    sizes = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_num_seqs": 5, "max_num_batched_tokens": 25}
     with contextlib.closing(LLM(mixed, verify=False, **sizes, **EXACT)) as llm:
         together = llm.generate(prompts, **options)
-        assert together == [llm.generate(prompt, **options) for prompt in prompts]
+        check_same_bits(llm._engine.workers, Grammars(lambda: llm.tokenizer, VOCAB), seed=2, num_requests=7)
     for ours, theirs in zip(together, expected, strict=True):
         assert ours.token_ids == theirs.token_ids and ours.logprobs[1:] == pytest.approx(theirs.logprobs[1:], abs=1e-3)
     assert not [child for child in psutil.Process().children() if "nybble_server.worker.rank" in child.cmdline()]
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("tensor_size", "num_stages"), [(2, 1), (3, 1), (1, 4), (3, 2)])
-def test_smollm2_agrees_with_one_rank(tensor_size, num_stages):
-    def scores(**sizes):
-        with contextlib.closing(LLM(SMOL, bits=4, device="cpu", activations="float", **sizes)) as llm:
-            prompt = llm.tokenizer.encode(held_out_prose())[:150]
-            return torch.tensor(llm.generate(prompt, max_tokens=0, echo=True, logprobs=0).logprobs[1:])
+def test_smollm2_agrees_with_one_rank():
+    folder = locate_model(SMOL, None, 4, "cpu")
+    with contextlib.closing(LLM(folder, tensor_parallel_size=2, **EXACT)) as llm:
+        ids = llm.tokenizer.encode(held_out_prose())[:60]
+        on_processes = torch.tensor(llm.generate(ids, max_tokens=0, echo=True, logprobs=0).logprobs[1:])
 
-    assert (scores(tensor_parallel_size=tensor_size, pipeline_parallel_size=num_stages) - scores()).abs().mean() < 0.01
+    def scores(tensor_size, boundaries):
+        logits = logits_on_threads(Checkpoint(folder), tensor_size, boundaries, ids)
+        return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+
+    expected = scores(1, [0, 30])
+    for actual in (on_processes, scores(3, [0, 30]), scores(1, [0, 4, 15, 26, 30]), scores(3, [0, 15, 30])):
+        assert (actual - expected).abs().mean() < 0.01
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 def test_the_triton_back_end_runs_on_ranks_in_the_interpreter(packed, monkeypatch):
-    expected = LLM(packed, **EXACT).generate([5, 9, 200], max_tokens=3, temperature=0, logprobs=0)
+    options = {"max_tokens": 4, "temperature": 0, "logprobs": 0, "logit_bias": {9: 100}}
+    expected = LLM(packed, **EXACT).generate([5, 9, 9], **options)
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # for the ranks' processes
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     with contextlib.closing(LLM(packed, backend="triton", device="cpu", verify=False, **sizes)) as llm:
-        actual = llm.generate([5, 9, 200], max_tokens=3, temperature=0, logprobs=0)
+        actual = llm.generate([5, 9, 9], **options)
+        assert llm._engine.scheduler.load.num_accepted_tokens > 0
     assert actual.token_ids == expected.token_ids and actual.logprobs == pytest.approx(expected.logprobs, abs=0.03)
 
 

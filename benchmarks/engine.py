@@ -1,0 +1,227 @@
+"""The engine's own figures on a real checkpoint. Unlike the other benchmarks, it needs nybble installed.
+
+python benchmarks/engine.py smol-4bit --text FILE [FIGURE ...]
+"""
+
+import argparse
+import json
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+
+import psutil
+
+from nybble_model.compute import ComputeConfig
+from nybble_model.tokenizer import Tokenizer
+from nybble_server.config import EngineConfig
+from nybble_server.engine.core import Engine
+from nybble_server.engine.messages import Abort, Output, Request, frame
+from nybble_server.engine.params import SamplingParams
+
+CODE = '''def moving_average(values, window):
+    """Return the mean of each run of consecutive values."""
+    if window <= 0:
+        raise ValueError("window must be positive")
+    total = sum(values[:window])
+    result = [total / window]
+    for index in range(window, len(values)):
+        total += values[index] - values[index - window]
+        result.append(total / window)
+    return result
+'''
+
+
+def start(compute: ComputeConfig | None = None, **settings: object) -> Engine:
+    from nybble_server.worker.startup import start_engine
+
+    return start_engine(args.model, EngineConfig(compute=compute or ComputeConfig(), **settings))[0]
+
+
+def ask(prompt: list[int], max_tokens: int, **options: object) -> Request:
+    params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | options)
+    id_ = rng.getrandbits(62)
+    return Request(id=id_, prompt=prompt, params=params, cache_salt=str(id_))
+
+
+def noise(length: int) -> list[int]:
+    return [rng.randrange(300, 30000) for _ in range(length)]
+
+
+def run(engine: Engine, *requests: Request) -> tuple[list[Output], list[float]]:
+    """The outputs, and the seconds after which each came."""
+    outputs, times, start_s = [], [], time.perf_counter()
+    for request in requests:
+        engine.receive(request)
+    while not engine.scheduler.is_idle:
+        frame(update := engine.step())
+        outputs += update.outputs
+        times += [time.perf_counter() - start_s] * len(update.outputs)
+    return outputs, times
+
+
+def prefix() -> None:
+    engine = start()
+    for _ in range(args.rounds):
+        request = ask(noise(2000), 1)
+        cold, warm = (run(engine, request)[1][0] for _ in range(2))
+        print(f"first token of 2,000: {cold * 1e3:.0f} ms, repeated {warm * 1e3:.1f} ms, {cold / warm:.0f}x")
+
+
+def speculation() -> None:
+    """Rates leave out the prompt. Each pair of runs must give the same tokens."""
+    tokenizer, engines = Tokenizer(args.model), (start(num_speculative_tokens=0), start())
+    passage = tokenizer.encode(args.text.read_text()[:4000])[:200]
+    prose = b"".join(map(tokenizer.token_bytes, passage)).decode(errors="ignore")
+    tasks = {
+        "edit code": (f"```python\n{CODE}```\nRename `total` to `running` in this function.", {}),
+        "copy prose": (f"Repeat this text exactly:\n\n{prose}", {}),
+        "free, greedy": ("Write a story about a lighthouse keeper.", {}),
+        "free, sampled": ("Write a story about a lighthouse keeper.", {"temperature": 1.0}),
+        "no repeats": (f"Repeat this text exactly:\n\n{prose}", {"repetition_penalty": 5.0}),
+    }
+    for name, (text, options) in tasks.items():
+        chat = tokenizer.render_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+        prompt = tokenizer.encode(chat, add_special_tokens=False)
+        rates, before = [], engines[1].scheduler.load
+        for _ in range(args.rounds):
+            request = ask(prompt, 128, stop_token_ids=[tokenizer.eos_token_id], **options)
+            runs = [run(engine, request) for engine in engines]
+            assert [o.token_id for o in runs[0][0]] == [o.token_id for o in runs[1][0]]
+            rates.append([(len(times) - 1) / (times[-1] - times[0]) for _, times in runs])
+        after = engines[1].scheduler.load
+        accepted = (after.num_accepted_tokens - before.num_accepted_tokens) // args.rounds
+        drafted = (after.num_draft_tokens - before.num_draft_tokens) // args.rounds
+        print(
+            f"{name:14} {median(r[0] for r in rates):.0f} tokens/s plain, {median(b / a for a, b in rates):.2f}x "
+            f"with drafts; {accepted} of {drafted} guesses accepted in {len(runs[0][0])} tokens"
+        )
+
+
+def overhead() -> None:
+    """A step's time outside the model and the native sampler, up to the bytes that go to the HTTP process."""
+    engine, inside = start(), []
+    worker = engine.workers._worker
+
+    def timed(call):
+        def wrapper(*arguments):
+            start_s, result = time.perf_counter(), call(*arguments)
+            inside.append(time.perf_counter() - start_s)
+            return result
+
+        return wrapper
+
+    worker._forward, worker._ops.sample = timed(worker._forward), timed(worker._ops.sample)
+    for _ in range(args.rounds):
+        inside.clear()
+        _, times = run(engine, ask(noise(16), 200, temperature=1.0))
+        total = times[-1] - times[0]
+        outside = total - sum(inside[2:])
+        print(f"step {total / 199 * 1e3:.2f} ms, of it Python {outside / 199 * 1e6:.0f} us, {outside / total:.1%}")
+
+
+def stall() -> None:
+    engine, stream = start(), ask(noise(16), 4000, temperature=1.0)
+    engine.receive(stream)
+    engine.step()
+    engine.receive(prompt := ask(noise(2000), 1))
+    times, sizes, is_answered = [time.perf_counter()], [], False
+    while not is_answered:
+        update = engine.step()
+        times.append(time.perf_counter())
+        sizes.append(update.num_step_tokens)
+        is_answered = any(output.id == prompt.id for output in update.outputs)
+        assert any(output.id == stream.id for output in update.outputs)
+    engine.receive(Abort(stream.id))
+    longest = max(b - a for a, b in pairwise(times))
+    print(f"a 2,000-token prompt took {times[-1] - times[0]:.2f} s; a stream waited at most {longest * 1e3:.0f} ms")
+    print(f"the largest step had {max(sizes)} tokens")
+
+
+def streams() -> None:
+    """Prompts of 16 tokens and answers of 32, with the prompts' time counted. Sampled, so drafts are rare."""
+    engine, counts = start(), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+    rates: dict[int, list[float]] = {count: [] for count in counts}
+    for count in counts * args.rounds:
+        _, times = run(engine, *(ask(noise(16), 32, temperature=1.0) for _ in range(count)))
+        rates[count].append(len(times) / times[-1])
+    print("tokens/s by streams:", ", ".join(f"{count}: {median(values):.0f}" for count, values in rates.items()))
+
+
+def kv8() -> None:
+    """Both caches score the same windows of the text."""
+    ids = Tokenizer(args.model).encode(args.text.read_text()[:200_000])
+    windows = [ids[first : first + 1024] for first in range(0, 1024 * args.rounds, 1024)]
+    scores = []
+    for dtype in ("auto", "int8"):
+        engine = start(ComputeConfig(kv_cache_dtype=dtype, activations=args.activations))
+        runs = (run(engine, ask(window, 0, logprobs=1, score_prompt=True)) for window in windows)
+        scores.append([score for outputs, _ in runs for score in outputs[0].prompt_scores])
+        print(f"{dtype}: perplexity {2.718281828 ** -fmean(score.logprob for score in scores[-1]):.3f}")
+    pairs = list(zip(*scores, strict=True))
+    gap = fmean(abs(a.logprob - b.logprob) for a, b in pairs)
+    same = fmean(a.alternatives[0][0] == b.alternatives[0][0] for a, b in pairs)
+    print(f"over {len(pairs)} tokens, log-probabilities differ by {gap:.4f} and the best token agrees in {same:.1%}")
+
+
+def launch() -> None:
+    """From starting `nybble serve` to its first answer. Peaks are read from /proc, so it needs Linux."""
+    for _ in range(args.rounds):
+        start_s = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import torch, os; os._exit(0)"], check=True)
+        torch_s = time.perf_counter() - start_s
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:
+            port = placeholder.getsockname()[1]
+        body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}).encode()
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        request = urllib.request.Request(url, body, {"content-type": "application/json"})
+        command = [sys.executable, "-m", "nybble", "serve", args.model, "--port", str(port)]
+        start_s = time.perf_counter()
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+            try:
+                while not answers(request):
+                    assert server.poll() is None, "The server ended. Run it by itself to see why."
+                    time.sleep(0.05)
+                answer_s, parent = time.perf_counter() - start_s, psutil.Process(server.pid)
+                family = [memory_mb(process.pid) for process in (parent, *parent.children(recursive=True))]
+            finally:
+                server.send_signal(signal.SIGTERM)
+        steady, peak = map(sum, zip(*family, strict=True))
+        print(
+            f"first answer after {answer_s:.2f} s, import torch {torch_s:.2f} s ({answer_s / torch_s:.2f}x); "
+            f"{steady:.0f} MB resident, the processes' peaks add up to {peak:.0f} MB ({peak / steady:.2f}x)"
+        )
+
+
+def answers(request: urllib.request.Request) -> bool:
+    try:
+        with urllib.request.urlopen(request):
+            return True
+    except OSError:
+        return False
+
+
+def memory_mb(pid: int) -> tuple[float, ...]:
+    words = Path(f"/proc/{pid}/status").read_text().split()
+    return tuple(int(words[words.index(name) + 1]) * 1024 / 1e6 for name in ("VmRSS:", "VmHWM:"))
+
+
+if __name__ == "__main__":
+    figures = {f.__name__: f for f in (prefix, speculation, overhead, stall, streams, kv8, launch)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path, help="a folder with a chat model")
+    parser.add_argument("figures", nargs="*", help=f"of {', '.join(figures)}; default: all")
+    parser.add_argument("--text", type=Path, required=True, help="prose to copy and to score")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--activations", choices=["auto", "float"], default="auto", help="for kv8")
+    args, rng = parser.parse_intermixed_args(), random.Random(0)
+    if unknown := set(args.figures) - set(figures):
+        parser.error(f"no such figure: {', '.join(unknown)}")
+    for figure in args.figures or figures:
+        figures[figure]()
