@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from nybble.locate import locate_model
-from nybble_model.compute import Activations, BackendName, ComputeConfig, Device, Dtype
+from nybble_model.compute import Activations, BackendName, ComputeConfig, Device, Dtype, KvCacheDtype
 from nybble_model.errors import NybbleError
 from nybble_model.hub import resolve_tokenizer
 from nybble_model.tokenizer import Tokenizer
@@ -50,6 +50,7 @@ class LLM:
         device: Device = "auto",
         backend: BackendName = "auto",
         dtype: Dtype = "auto",
+        kv_cache_dtype: KvCacheDtype = "auto",
         activations: Activations = "auto",
         threads: int | None = None,
         max_model_len: int | None = None,
@@ -66,7 +67,12 @@ class LLM:
     ) -> None:
         config = EngineConfig(
             compute=ComputeConfig(
-                device=device, backend=backend, dtype=dtype, activations=activations, threads=threads
+                device=device,
+                backend=backend,
+                dtype=dtype,
+                kv_cache_dtype=kv_cache_dtype,
+                activations=activations,
+                threads=threads,
             ),
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,

@@ -66,15 +66,24 @@ def make_backend(
     name = config.backend if config.backend != "auto" else "triton" if on_gpu else "cpu"
     num_threads = config.threads or max(1, usable_cpus() // num_local_ranks)
     int8 = config.activations == "int8" or (config.activations == "auto" and not on_gpu and name != "triton")
-    dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=on_gpu or name == "triton")
+    sixteen_bit = on_gpu or name == "triton"
+    dtype = kv_dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=sixteen_bit)
+    if config.kv_cache_dtype == "int8":
+        kv_dtype = torch.int8
+        if config.dtype != "auto" and not sixteen_bit:
+            raise NybbleError("On a CPU, --dtype and --kv-cache-dtype both set the KV cache's type.", "Leave out one.")
+        if checkpoint.spec.fragile_keys:
+            log.warning("This family's attention is sensitive to rounding, so an 8-bit KV cache may spoil its answers.")
 
     ops: Backend[Any]
     if name == "cpu":
-        ops = cpu_backend(num_threads, dtype, int8)
+        ops = cpu_backend(num_threads, kv_dtype, int8)
     elif name == "triton":
-        ops = triton_backend(device, dtype, int8)
+        ops = triton_backend(device, dtype, int8, kv_dtype)
     else:
-        ops = ReferenceBackend(device, dtype=dtype if on_gpu else torch.float32, kv_dtype=dtype, int8_activations=int8)
+        ops = ReferenceBackend(
+            device, dtype=dtype if on_gpu else torch.float32, kv_dtype=kv_dtype, int8_activations=int8
+        )
     torch.set_num_threads(1 if name == "cpu" else num_threads)  # torch's pool would fight the native one
     activations = "int8" if int8 else str(ops.dtype).removeprefix("torch.")
     log.info("Back end: %s (%s), %d threads, %s activations.", ops.name, ops.detail, num_threads, activations)
@@ -94,7 +103,9 @@ def cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBacke
     return ops
 
 
-def triton_backend(device: torch.device, dtype: torch.dtype, int8: bool) -> Backend[Any]:
+def triton_backend(
+    device: torch.device, dtype: torch.dtype, int8: bool, kv_dtype: torch.dtype | None = None
+) -> Backend[Any]:
     if importlib.util.find_spec("triton") is None:
         raise NybbleError("The GPU kernels need Triton.", "Run `pip install triton`, or pass --backend reference.")
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
@@ -105,4 +116,4 @@ def triton_backend(device: torch.device, dtype: torch.dtype, int8: bool) -> Back
         raise NybbleError("The triton back end computes in 16 bits.", "Use --dtype float16 or bfloat16.")
     from nybble_kernels.triton.backend import TritonBackend
 
-    return TritonBackend(device, dtype=dtype)
+    return TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype)

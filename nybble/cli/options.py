@@ -20,6 +20,7 @@ Tokenizer = Annotated[str | None, Option(help="A folder or Hub id to take the to
 ChatTemplate = Annotated[Path | None, Option(help="A Jinja file to use as the chat template.")]
 Backend = Annotated[compute.BackendName, Option(help="auto: triton on a GPU, otherwise cpu.")]
 Dtype = Annotated[compute.Dtype, Option(help="Of the KV cache, and on a GPU of the activations too.")]
+KvCacheDtype = Annotated[compute.KvCacheDtype, Option(help="int8 nearly halves the KV cache. auto: as --dtype.")]
 Activations = Annotated[compute.Activations, Option(help="Inputs of packed layers. auto: int8 on a CPU.")]
 Threads = Annotated[
     int | None, Option(help="Compute threads of each rank. Default: the cores that this process may use.")

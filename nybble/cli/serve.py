@@ -30,6 +30,7 @@ def serve(
     device: options.Device = "auto",
     backend: options.Backend = "auto",
     dtype: options.Dtype = "auto",
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     activations: options.Activations = "auto",
     threads: options.Threads = None,
     max_model_len: options.MaxModelLen = None,
@@ -61,7 +62,14 @@ def serve(
     configure_logging(log_format)
     os.environ.pop("NYBBLE_API_KEY", None)  # the engine and its ranks inherit the environment
     engine = EngineConfig(
-        compute=ComputeConfig(device=device, backend=backend, dtype=dtype, activations=activations, threads=threads),
+        compute=ComputeConfig(
+            device=device,
+            backend=backend,
+            dtype=dtype,
+            kv_cache_dtype=kv_cache_dtype,
+            activations=activations,
+            threads=threads,
+        ),
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,

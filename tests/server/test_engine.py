@@ -4,12 +4,14 @@ import json
 import random
 import re
 from functools import partial
+from statistics import fmean
 
 import pytest
 import tokenizers
 import transformers
 from llguidance import LLMatcher
 
+from nybble import NybbleError
 from nybble_kernels.batch import BatchSize
 from nybble_model.compute import ComputeConfig
 from nybble_model.tokenizer import Tokenizer
@@ -60,6 +62,18 @@ def test_a_request_has_the_same_bits_in_any_company(engine, grammars, seed):
 )
 def test_so_it_has_with_dense_weights_and_in_other_families(grammars, tmp_path, family, settings, compute):
     check_same_bits(start(save_model(tmp_path, family, **settings), compute).workers, grammars, seed=4)
+
+
+def test_an_8_bit_cache_holds_more_in_the_same_bytes_scores_nearly_alike_and_keeps_its_bits(packed, grammars):
+    wide, narrow = (start(packed, {"kv_cache_dtype": d}, kv_cache_memory_bytes=9 * 8192) for d in ("auto", "int8"))
+    request = ask(prompt=random_ids(144), max_tokens=0, logprobs=0, score_prompt=True)
+    scores = (drive(engine, [request])[0][0].prompt_scores for engine in (wide, narrow))
+    assert 0 < fmean(abs(a.logprob - b.logprob) for a, b in zip(*scores, strict=True)) < 0.05
+    # Two layers of two heads, padded to 32 channels, with a 4-byte scale.
+    assert narrow.workers.limits.num_blocks == 16 and narrow.workers.memory()[0].kv_bytes == 9 * 16 * 2 * 2 * 2 * 36
+    check_same_bits(narrow.workers, grammars, seed=6)
+    with pytest.raises(NybbleError, match="both set the KV cache's type"):
+        start(packed, {"kv_cache_dtype": "int8", "dtype": "float32"})
 
 
 def test_drafts_laid_out_for_a_cuda_graph_keep_its_shape_and_the_answers(packed, grammars, monkeypatch):

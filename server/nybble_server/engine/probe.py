@@ -12,7 +12,7 @@ from nybble_server.engine.params import SamplingParams
 # Mean absolute difference in log-probability. A false alarm takes down a healthy fleet, so these are
 # several times what rounding causes in the touchiest models; a wrong kernel is off by several nats.
 FINE_TOLERANCE = 0.3  # fp32 or fp16
-COARSE_TOLERANCE = 1.0  # 8-bit activations or bf16
+COARSE_TOLERANCE = 1.0  # bf16, or 8 bits for the activations or the KV cache
 
 
 def replay_probe(engine: Engine, probe: Probe, tolerance: float) -> float:

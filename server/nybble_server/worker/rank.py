@@ -81,7 +81,7 @@ def run_rank(setup: RankSetup) -> None:
 def _load(
     setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: "queue.SimpleQueue[Placement | Step]"
 ) -> Worker:
-    checkpoint = Checkpoint(Path(setup.folder))
+    checkpoint = Checkpoint(Path(setup.folder), quiet=True)
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
     usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / (1 if on_gpu else setup.local_world_size))

@@ -56,7 +56,7 @@ def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
         grammars = Grammars(partial(_load_tokenizer, folder, config.tokenizer), checkpoint.spec.vocab_size)
         engine = Engine(workers, scheduler, grammars)
         if checkpoint.manifest and config.verify:
-            is_coarse = numerics.activations == "int8" or numerics.kv_dtype == "bfloat16"
+            is_coarse = numerics.activations == "int8" or numerics.kv_dtype in ("bfloat16", "int8")
             tolerance = COARSE_TOLERANCE if is_coarse else FINE_TOLERANCE
             difference = replay_probe(engine, checkpoint.manifest.probe, tolerance)
             log.info("Checksums match, and the probe is within %.3f (limit %s).", difference, tolerance)
