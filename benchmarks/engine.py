@@ -5,6 +5,7 @@ python benchmarks/engine.py smol-4bit --text FILE [FIGURE ...]
 
 import argparse
 import json
+import math
 import random
 import signal
 import socket
@@ -24,6 +25,7 @@ from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Abort, Output, Request, frame
 from nybble_server.engine.params import SamplingParams
+from nybble_server.engine.plan import Work
 
 CODE = '''def moving_average(values, window):
     """Return the mean of each run of consecutive values."""
@@ -79,16 +81,18 @@ def speculation() -> None:
     tokenizer, engines = Tokenizer(args.model), (start(num_speculative_tokens=0), start())
     passage = tokenizer.encode(args.text.read_text()[:4000])[:200]
     prose = b"".join(map(tokenizer.token_bytes, passage)).decode(errors="ignore")
-    tasks = {
-        "edit code": (f"```python\n{CODE}```\nRename `total` to `running` in this function.", {}),
-        "copy prose": (f"Repeat this text exactly:\n\n{prose}", {}),
-        "free, greedy": ("Write a story about a lighthouse keeper.", {}),
-        "free, sampled": ("Write a story about a lighthouse keeper.", {"temperature": 1.0}),
-        "no repeats": (f"Repeat this text exactly:\n\n{prose}", {"repetition_penalty": 5.0}),
+    copy, story = f"Repeat this text exactly:\n\n{prose}", "Write a story about a lighthouse keeper."
+    edit = f"```python\n{CODE}```\nRename `values` to `data` in this function."
+    tasks = {  # a small model only keeps to such a task if its answer is begun for it
+        "edit code": (edit, "```python\ndef moving_average(data, window):", {}),
+        "copy prose": (copy, " ".join(prose.split(" ")[:12]), {}),
+        "free, greedy": (story, "", {}),
+        "free, sampled": (story, "", {"temperature": 1.0}),
+        "no repeats": (copy, "", {"repetition_penalty": 5.0}),
     }
-    for name, (text, options) in tasks.items():
+    for name, (text, opening, options) in tasks.items():
         chat = tokenizer.render_chat([{"role": "user", "content": text}], add_generation_prompt=True)
-        prompt = tokenizer.encode(chat, add_special_tokens=False)
+        prompt = tokenizer.encode(chat + opening, add_special_tokens=False)
         rates, before = [], engines[1].scheduler.load
         for _ in range(args.rounds):
             request = ask(prompt, 128, stop_token_ids=[tokenizer.eos_token_id], **options)
@@ -102,6 +106,21 @@ def speculation() -> None:
             f"{name:14} {median(r[0] for r in rates):.0f} tokens/s plain, {median(b / a for a, b in rates):.2f}x "
             f"with drafts; {accepted} of {drafted} guesses accepted in {len(runs[0][0])} tokens"
         )
+
+
+def steps() -> None:
+    """What a guessed token costs: the time of one sequence's step, by its number of tokens."""
+    workers, counts = start().workers, (1, 2, 3, 4, 6, 8, 16)
+    seconds: dict[int, list[float]] = {count: [] for count in counts}
+    shared = {"request_id": 0, "next_token_id": None, "params": SamplingParams(temperature=0), "history": []}
+    place = {"blocks": list(range(17)), "num_prompt_tokens": 256}
+    workers.submit([Work(token_ids=noise(256), start=0, num_logits=1, **place, **shared)]).result()
+    for count in counts * 3 * args.rounds:
+        work = Work(token_ids=noise(count), start=256, num_logits=count, num_draft=count - 1, **place, **shared)
+        start_s = time.perf_counter()
+        workers.submit([work]).result()
+        seconds[count].append(time.perf_counter() - start_s)
+    print("ms by tokens:", ", ".join(f"{count}: {median(values) * 1e3:.1f}" for count, values in seconds.items()))
 
 
 def overhead() -> None:
@@ -163,7 +182,7 @@ def kv8() -> None:
         engine = start(ComputeConfig(kv_cache_dtype=dtype, activations=args.activations))
         runs = (run(engine, ask(window, 0, logprobs=1, score_prompt=True)) for window in windows)
         scores.append([score for outputs, _ in runs for score in outputs[0].prompt_scores])
-        print(f"{dtype}: perplexity {2.718281828 ** -fmean(score.logprob for score in scores[-1]):.3f}")
+        print(f"{dtype}: perplexity {math.exp(-fmean(score.logprob for score in scores[-1])):.3f}")
     pairs = list(zip(*scores, strict=True))
     gap = fmean(abs(a.logprob - b.logprob) for a, b in pairs)
     same = fmean(a.alternatives[0][0] == b.alternatives[0][0] for a, b in pairs)
@@ -213,7 +232,7 @@ def memory_mb(pid: int) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    figures = {f.__name__: f for f in (prefix, speculation, overhead, stall, streams, kv8, launch)}
+    figures = {f.__name__: f for f in (prefix, speculation, steps, overhead, stall, streams, kv8, launch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a folder with a chat model")
     parser.add_argument("figures", nargs="*", help=f"of {', '.join(figures)}; default: all")
