@@ -1,24 +1,37 @@
 """GPTQ, for GPTQModel, transformers and vLLM. formats/gptq.py gives the layout."""
 
+import logging
+import math
 import re
 from collections import Counter
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.integer import IntegerExport, Integers, Scheme, words
 from nybble_model.formats.gptq import WIDTHS
+
+log = logging.getLogger(__name__)
 
 
 class GptqExport(IntegerExport):
     name = "gptq"
     settings_file = "quantize_config.json"
 
-    @cached_property
-    def _is_version_1(self) -> bool:
-        """Every loader takes it, but it cannot hold a zero point of 0, so it is kept for symmetric weights."""
-        return all(scheme.is_symmetric for scheme in self.schemes.values())
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        # Every loader takes version 1, but it cannot hold a zero point of 0, so it is kept for symmetric weights.
+        self._is_version_1 = all(scheme.is_symmetric for scheme in self.schemes.values())
+        # transformers reads no settings by layer, so all that can be made alike without loss is.
+        size = -1
+        if sizes := {scheme.group_size for scheme in self.schemes.values()} - {-1}:
+            size = math.gcd(*sizes, *(checkpoint.matrices[module].shape[1] for module in self.schemes))
+        alike: dict[str, Any] = {"group_size": size, "is_symmetric": self._is_version_1}
+        self.schemes = {module: replace(scheme, **alike) for module, scheme in self.schemes.items()}
+        if "dynamic" in self.settings():
+            log.warning("The layers' widths differ. GPTQModel opens such a model, but transformers' loader does not.")
 
     def obstacle(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
         if scheme.bits not in WIDTHS:
@@ -36,21 +49,16 @@ class GptqExport(IntegerExport):
         }
 
     def settings(self) -> dict[str, Any]:
-        # desc_act is true for all layers or none: it only tells a loader to heed g_idx.
-        is_scattered = any(scheme.is_scattered for scheme in self.schemes.values())
-        own = {module: (s.bits, s.group_size, s.is_symmetric) for module, s in self.schemes.items()}
-        usual = Counter(own.values()).most_common(1)[0][0]
-
-        def fields(values: tuple[int, int, bool]) -> dict[str, Any]:
-            return dict(zip(("bits", "group_size", "sym"), values, strict=True))
-
-        dynamic = {f"-:{re.escape(module)}$": {} for module in self.dense} | {
-            f"+:{re.escape(module)}$": fields(values) for module, values in own.items() if values != usual
-        }
+        schemes = self.schemes.values()
+        bits = Counter(scheme.bits for scheme in schemes).most_common(1)[0][0]
+        dynamic: dict[str, dict[str, int]] = {f"-:{re.escape(module)}$": {} for module in self.dense}
+        dynamic |= {f"+:{re.escape(name)}$": {"bits": s.bits} for name, s in self.schemes.items() if s.bits != bits}
         return {
             "quant_method": "gptq",
-            **fields(usual),
-            "desc_act": is_scattered,
+            "bits": bits,
+            "group_size": next(iter(schemes)).group_size,
+            "sym": self._is_version_1,
+            "desc_act": any(scheme.is_scattered for scheme in schemes),
             "lm_head": False,
             "checkpoint_format": "gptq" if self._is_version_1 else "gptq_v2",
             **({"dynamic": dynamic} if dynamic else {}),

@@ -26,7 +26,10 @@ _USUAL_BLOCK = 64  # config.json does not record it
 
 class Bitsandbytes(Reader):
     def expect(self, module: str, shape: Shape) -> Grouping | None:
-        if not self.is_converted(module, self.settings.strings("llm_int8_skip_modules")):
+        skipped, names = self.settings.strings("llm_int8_skip_modules"), self.layout.names
+        # The head is on the default list of skipped modules, which a list of the user's replaces.
+        is_packed_head = module == names.head and skipped and module not in skipped
+        if not is_packed_head and not self.is_converted(module, skipped):
             return None
         if self.settings.flag("load_in_8bit", False):
             return Grouping(shape=shape, bits=8, group_size=shape[1])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.weights import DenseWeight
-from nybble_model.errors import damaged
+from nybble_model.errors import NybbleError, damaged
 from nybble_model.families.config import Config
 from nybble_model.formats.lazy import ALL, LazyWeight
 from nybble_model.formats.reader import Reader, Shape
@@ -36,6 +36,8 @@ class Hqq(Reader):
     def expect(self, module: str, shape: Shape) -> SizedMatrix | None:
         if not self.is_converted(module, self.settings.strings("skip_modules")):
             return None
+        if not self.settings.fields:
+            raise NybbleError("The hqq library keeps its settings in qmodel.pt, with the weights.", "Download them.")
         scheme = self.settings.child("quant_config")
         if not scheme.fields:
             self.settings.reject("quant_config", "it must give the bits and the group size")
