@@ -121,6 +121,7 @@ def test_a_random_model_writes_only_what_the_schema_allows(engine, decode):
         ('start: "7"', {"min_tokens": 5, "stop_token_ids": []}, "7", "stop"),
         ('start: "7"', {"max_tokens": 1}, "7", "stop"),
         ('start: "7" <|end|>', {"min_tokens": 5}, "7", "stop"),
+        ("start: /[0-9]*/", {"logit_bias": {1: 100}}, "", "stop"),
         ('start: ""', {}, "", "stop"),
     ],
 )

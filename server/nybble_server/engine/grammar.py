@@ -1,5 +1,6 @@
 """Holds a sequence to a grammar with llguidance: before each token, a mask of those that may come."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,13 +23,22 @@ _UNUSED_END = "<|nybble unused end|>"
 class Guide:
     """One sequence's place in its grammar. Bit t of a mask, counted from its first byte's lowest, allows token t."""
 
-    def __init__(self, compiled: LLMatcher, drawable: int, stop_token_ids: Sequence[int]) -> None:
-        """`drawable` is the mask of the model's own tokens. `compiled` is not changed."""
-        self._compiled, self._matcher, self._drawable = compiled, compiled.deep_copy(), drawable
-        self._stops = sum(1 << token for token in set(stop_token_ids))
+    def __init__(self, compiled: LLMatcher, drawable: int) -> None:
+        """`drawable` is the mask of the model's own tokens."""
+        self._compiled = self._matcher = compiled
+        self._drawable, self._stops = drawable, 0
         self._tokens: list[int] = []
         self._can_look_ahead = True
         self.mask = self._compute_mask()  # None once the grammar is complete or has failed
+        self._may_be_empty = compiled.is_accepting()
+
+    def fork(self, stop_token_ids: Sequence[int]) -> "Guide":
+        """Of a guide that stays at the start. They share the matcher, which may be large, until the fork moves."""
+        guide = copy.copy(self)
+        guide._stops, guide._tokens = sum(1 << token for token in set(stop_token_ids)), []
+        if self.mask and self._may_be_empty:
+            guide.mask = guide._pack(int.from_bytes(self.mask, "little") | guide._stops)
+        return guide
 
     @property
     def failure(self) -> Failure | None:
@@ -39,7 +49,7 @@ class Guide:
 
     def advance(self, token_id: int) -> None:
         self._tokens.append(token_id)
-        self._matcher.consume_token(token_id)
+        self._consume(token_id)
         self.mask = self._compute_mask()
 
     def look_ahead(self, draft: Sequence[int]) -> list[bytes]:
@@ -49,7 +59,7 @@ class Guide:
             assert mask is not None
             if self._stops >> token & 1 or not mask[token // 8] >> token % 8 & 1:
                 break
-            self._matcher.consume_token(token)
+            self._consume(token)
             num_consumed += 1
             if (mask := self._compute_mask()) is None:
                 break
@@ -60,12 +70,18 @@ class Guide:
             self._matcher.consume_tokens(self._tokens)
         return masks
 
+    def _consume(self, token_id: int) -> None:
+        if self._matcher is self._compiled:
+            self._matcher = self._compiled.deep_copy()
+        self._matcher.consume_token(token_id)
+
     def _compute_mask(self) -> bytes | None:
         allowed = int.from_bytes(self._matcher.compute_bitmask(), "little") & self._drawable
         if not allowed or self._matcher.is_error():
             return None
-        if self._matcher.is_accepting():
-            allowed |= self._stops
+        return self._pack(allowed | self._stops if self._matcher.is_accepting() else allowed)
+
+    def _pack(self, allowed: int) -> bytes:
         return allowed.to_bytes((self._drawable | self._stops).bit_length() // 8 + 1, "little")
 
 
@@ -87,21 +103,20 @@ class Grammars:
             return Failure("grammar", error.cause, error.remedy)
         except (OSError, ValueError) as error:  # no process can be started, or llguidance refuses the tokenizer
             return Failure("grammar", f"The grammar cannot be compiled here: {error}.", "Send the request without it.")
-        if isinstance(compiled, Failure):
-            return compiled
-        drawable = ((1 << self._vocab_size) - 1) & ~(1 << self._tokenizer.eos_token)
-        guide = Guide(compiled, drawable, stop_token_ids)
-        return guide.failure or guide
+        return compiled if isinstance(compiled, Failure) else compiled.fork(stop_token_ids)
 
-    def _compile_anew(self, grammar: str) -> LLMatcher | Failure:
+    def _compile_anew(self, grammar: str) -> Guide | Failure:
         if not trial.compiles_within_limits(grammar):
             limits = f"{trial.MAX_CPU_S} seconds or {trial.MAX_BYTES >> 30} GiB"
             return Failure("grammar", f"The grammar nests too deeply, or compiling it takes over {limits}.", _REMEDY)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        guide = Guide(matcher, ((1 << self._vocab_size) - 1) & ~(1 << self._tokenizer.eos_token))
+        return guide.failure or guide
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
         extended = tokenizers.Tokenizer.from_str(self._load_tokenizer().to_json())
         extended.add_special_tokens([_UNUSED_END])
         end = extended.token_to_id(_UNUSED_END)
+        assert end is not None
         return LLTokenizer(extended.to_str(), n_vocab=max(self._vocab_size, end + 1), eos_token=end)
