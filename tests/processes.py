@@ -30,6 +30,14 @@ def wait_for(condition, timeout_s=120):
     return result
 
 
+def request(url, data=None, headers=None):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, data, headers or {}), timeout=120) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
 class Server:
     def __init__(self, process, log_path):
         self.process, self._log_path = process, log_path
@@ -44,29 +52,31 @@ class Server:
         return self._log_path.read_text()
 
     def request(self, path, data=None):
-        try:
-            with urllib.request.urlopen(self.url + path, data, timeout=120) as response:
-                return response.status, response.read()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read()
+        return request(self.url + path, data)
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.request("/metrics")[1].decode())
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        assert samples, name
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return self.metrics([name], **labels)[name]
+
+    def metrics(self, names, **labels):
+        lines = [line for line in self.request("/metrics")[1].decode().splitlines() if line.startswith(tuple(names))]
+        samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
+        assert {sample.name for sample in samples} >= set(names)
+        chosen = [sample for sample in samples if labels.items() <= sample.labels.items()]
+        return {name: sum(sample.value for sample in chosen if sample.name == name) for name in names}
 
     def wait_until_idle(self):
         gauges = ("nybble_requests_running", "nybble_requests_waiting", "nybble_kv_cache_usage_ratio")
-        wait_for(lambda: not any(map(self.metric, gauges)))
+        wait_for(lambda: not any(self.metrics(gauges).values()))
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None):
+def serving(*arguments, env=None, prefix=()):
+    """A value of None in `env` unsets the variable. `prefix` is a command that becomes the server."""
+    env = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
     with tempfile.NamedTemporaryFile() as log:
-        command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        command = [*prefix, *COMMAND, "serve", *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             yield Server(process, Path(log.name))
         finally:

@@ -9,7 +9,7 @@ from typing import Any
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.folder import list_files
 from nybble_model.templates import ChatTemplate, TemplateFault
-from nybble_model.textfiles import read_text
+from nybble_model.textfiles import read_text, refuse_lfs_pointer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -25,6 +25,8 @@ def _load(folder: Path) -> Any:
     files = list_files(folder)
     if not files & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
         raise NybbleError(f"{folder} has no tokenizer.json.", "Copy the tokenizer's files there, or pass --tokenizer.")
+    for name in ("tokenizer.json",) if "tokenizer.json" in files else ("tokenizer.model", "vocab.json"):
+        refuse_lfs_pointer(folder / name)
     import transformers  # slow, and only processes that handle text need it
 
     try:

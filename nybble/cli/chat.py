@@ -1,6 +1,9 @@
 """`nybble chat`."""
 
+import codecs
 import contextlib
+import io
+import os
 import re
 import sys
 from typing import Annotated
@@ -10,7 +13,6 @@ from typer import Option
 from nybble.cli import options
 from nybble.llm import LLM
 from nybble_model.errors import NybbleError
-from nybble_server.engine.params import RequestError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
@@ -57,12 +59,15 @@ def chat(
     )
     if not llm.tokenizer.has_chat_template:
         raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
+    _accept_any_text()
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() line editing)
         print("/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts an answer short.")
 
+    if system and sys.getfilesystemencoding() == "ascii":
+        system = os.fsencode(system).decode(errors="replace")
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
     with contextlib.suppress(EOFError):
@@ -73,7 +78,7 @@ def chat(
                 asked = [*history, {"role": "user", "content": line}]
                 try:
                     pieces = llm.stream_chat(asked, temperature=temperature, max_tokens=max_tokens, seed=seed)
-                except RequestError as error:
+                except NybbleError as error:
                     if not interactive:
                         raise
                     print(f"{error} /clear starts over.", file=sys.stderr)
@@ -85,3 +90,11 @@ def chat(
                         print(_CONTROL.sub("", piece), end="", flush=True)
                 print(flush=True)
                 history = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _accept_any_text() -> None:
+    """An ASCII locale nearly always means an unset one, around a UTF-8 terminal. Other locales are believed."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            is_ascii = codecs.lookup(stream.encoding).name == "ascii"
+            stream.reconfigure(encoding="utf-8" if is_ascii else stream.encoding, errors="replace")

@@ -7,8 +7,11 @@ from tokenizers import decoders, normalizers, processors
 
 from nybble import NybbleError
 from nybble_model.hub import resolve_model
+from nybble_model.templates import ChatTemplate
 from nybble_model.tokenizer import Tokenizer
 from tests.models import SMOL, held_out_prose
+
+HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +59,50 @@ def test_a_broken_template_is_refused_at_start(tiny, tmp_path, template, message
         Tokenizer(tiny, tmp_path / "t.jinja")
 
 
-def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
-    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(NybbleError, match="unsafe"):
-        Tokenizer(tiny, tmp_path / "t.jinja").render_chat([{"role": "user", "content": "a"}])
+def test_a_template_can_neither_leave_its_sandbox_nor_run_away():
+    deeds = {
+        "{{ messages.__class__.__mro__ }}": "unsafe",
+        "{{ namespace(__html__=1) }}": "unsafe",
+        "{{ 'a' * 10 ** (10 + messages | length) }}": "limit of time or memory",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}": "limit of time or memory",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "recursion",
+    }
+    source = "".join(f"{{% if deed == {index} %}}{deed}{{% endif %}}" for index, deed in enumerate(deeds))
+    template = ChatTemplate({"default": source + "fine"}, {})
+    for index, message in enumerate(deeds.values()):
+        with pytest.raises(NybbleError, match=message):
+            template.render(HELLO, deed=index)
+        assert template.render(HELLO) == "fine"
+
+
+@pytest.mark.parametrize("options", [{"add_generation_prompt": True}, {"continue_final_message": True}])
+def test_templates_render_as_in_transformers(tiny, tmp_path, options):
+    source = """{{ eos_token }}{{ strftime_now("%Y") | length }}{{ tools | tojson(indent=1) }}{{ documents }}
+    {% set seen = namespace(count=0) %}
+    {% for m in messages %}
+        {% if m.role == "system" %}{% continue %}{% endif %}
+        {% set seen.count = seen.count + 1 %}
+        {{ seen.count }}
+        {% generation %}{{ dict(a=m.reasoning_content or 0) }} {{ m.content | trim }}{% endgeneration %}.
+    {% endfor %}
+    {{ add_generation_prompt }}
+    """
+    (tmp_path / "t.jinja").write_text(source)
+    chat = [
+        {"role": "system", "content": "a"},
+        *HELLO,
+        {"role": "assistant", "content": "b ", "reasoning_content": "c"},
+    ]
+    options = options | {"tools": [{"z": "<é>", "a": None}]}
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template
+    expected = theirs(chat, chat_template=source, tokenize=False, **options)
+    assert Tokenizer(tiny, tmp_path / "t.jinja").render_chat(chat, **options) == expected
+
+
+def test_a_git_lfs_pointer_is_named(tiny_copy):
+    (tiny_copy / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    with pytest.raises(NybbleError, match="LFS"):
+        Tokenizer(tiny_copy)
 
 
 def test_half_a_surrogate_pair_is_refused(byte_level):

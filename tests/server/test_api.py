@@ -2,11 +2,14 @@
 
 import http.client
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
 import psutil
+import pydantic
 import pytest
 import transformers
 from hypothesis import given, settings
@@ -161,6 +164,85 @@ def test_chat_logprobs_carry_the_bytes_of_partial_characters(server, tokenizer, 
     assert "é" in choice.message.content
 
 
+class Order(pydantic.BaseModel):
+    class Item(pydantic.BaseModel):
+        size: Literal["small", "large"]
+        count: int = pydantic.Field(ge=1, le=9)
+
+    items: list[Item] = pydantic.Field(max_length=2)
+    note: str = pydantic.Field(max_length=5)
+    paid: bool | None
+
+
+def test_a_random_model_that_loves_white_space_still_fills_a_schema(server, tokenizer):
+    ask = {"model": "tiny", "messages": HELLO, "max_tokens": 200, "n": 4, "seed": 0}
+    ask["logit_bias"] = dict.fromkeys(tokenizer.convert_tokens_to_ids(["Ġ", "Ċ", "ĉ"]), 100)
+    reply = server.client.chat.completions.parse(**ask, response_format=Order)
+    assert all(isinstance(choice.message.parsed, Order) for choice in reply.choices)
+    loose = {"type": "json_schema", "json_schema": {"name": "order", "schema": Order.model_json_schema()}}
+    for choice in server.client.chat.completions.create(**ask, response_format=loose).choices:
+        assert json.loads(choice.message.content) == Order.model_validate_json(choice.message.content).model_dump()
+
+    ask["logit_bias"] = dict.fromkeys(tokenizer.convert_tokens_to_ids(['"', "}"]), 10)
+    for choice in server.client.chat.completions.create(**ask, response_format={"type": "json_object"}).choices:
+        assert isinstance(json.loads(choice.message.content), dict)
+
+
+@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "Order"}}])
+def test_a_random_model_makes_a_valid_call_when_forced(server, tool_choice):
+    ask = {"model": "tiny", "messages": HELLO, "max_tokens": 2000, "n": 3, "seed": 0, "tool_choice": tool_choice}
+    with server.client.chat.completions.stream(**ask, tools=[openai.pydantic_function_tool(Order)]) as stream:
+        for choice in stream.get_final_completion().choices:
+            assert {type(call.function.parsed_arguments) for call in choice.message.tool_calls} == {Order}
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", 'n"é']}}, 'yes|n"é'),
+        ({"guided_regex": r"[0-9]{2}/[a-c]"}, r"\d\d/[a-c]"),
+        ({"guided_json": '{"enum": [7]}'}, "7"),
+        ({"structured_outputs": {"grammar": 'root ::= "a" [bc]'}}, "a[bc]"),
+    ],
+)
+def test_vllms_own_formats(server, fields, pattern):
+    assert re.fullmatch(pattern, post(server, {"prompt": "a"} | fields)[1]["choices"][0]["text"])
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_before_the_stream(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        server.client.chat.completions.create(model="tiny", messages=HELLO, response_format=wanted, stream=True)
+
+
+def test_a_repeated_prompt_reports_cached_tokens_unless_its_salt_differs(server):
+    def num_cached(salt):
+        usage = post(server, {"prompt": random_ids(70, 99), "n": 2, "max_tokens": 1, "cache_salt": salt})[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [num_cached(salt) for salt in "aab"] == [0, 64, 0]
+
+
+def test_the_tokenizer_routes_agree_with_transformers_and_with_generation(server, tokenizer):
+    text = "Grüße <|end|>"
+    reply = post(server, {"prompt": text, "return_token_strs": True}, "/tokenize")[1]
+    ids = tokenizer.encode(text)
+    assert reply == {"count": len(ids), "max_model_len": CONTEXT, "tokens": ids, "token_strs": tokenizer.tokenize(text)}
+    assert post(server, {"tokens": ids}, "/detokenize") == (200, {"prompt": text})
+    assert (
+        post(server, {"tokens": [400]}, "/detokenize")[0]
+        == post(server, {"prompt": "a" * 3_000_000}, "/tokenize")[0]
+        == 400
+    )
+    info = json.loads(server.request("/tokenizer_info")[1])
+    assert (info["eos_token"], info["bos_token"], info["chat_template"]) == ("<|end|>", None, tokenizer.chat_template)
+
+    chat = post(server, {"messages": HELLO, "max_tokens": 5, "return_token_ids": True}, "/v1/chat/completions")[1]
+    assert chat["prompt_token_ids"] == post(server, {"messages": HELLO}, "/tokenize")[1]["tokens"]
+    (choice,) = chat["choices"]
+    assert tokenizer.decode(choice["token_ids"], skip_special_tokens=True) == choice["message"]["content"]
+
+
 def test_many_clients_get_the_answers_that_they_get_alone(server):
     def ask(seed):
         return post(server, {"prompt": random_ids(5 + 40 * seed, seed), "seed": seed, "logprobs": 1})[1]["choices"]
@@ -269,6 +351,11 @@ def test_hanging_up_frees_the_blocks_whether_running_or_queued(server, stream):
         connection.close()
     server.wait_until_idle()
     assert server.metric("nybble_requests_total", finish_reason="abort") == aborted + 6
+    assert server.metric("vllm:request_success_total", finished_reason="abort") == aborted + 6
+    for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "gpu_cache_usage_perc"):
+        assert server.metric(f"vllm:{name}", model_name="tiny", engine="0") == 0
+    for kind in ("prompt", "generation"):
+        assert server.metric(f"vllm:request_{kind}_tokens_sum") == server.metric(f"vllm:{kind}_tokens_total") > 0
 
 
 def test_metrics_count_one_request_exactly(server):
@@ -280,12 +367,22 @@ def test_metrics_count_one_request_exactly(server):
         "nybble_prompt_tokens_total": 3,
         "nybble_generation_tokens_total": 7,
         "nybble_requests_total": 1,
+        **{f"vllm:{name}_seconds_count": 1 for name in ("time_to_first_token", "e2e_request_latency")},
+        **{f"vllm:request_{phase}_time_seconds_count": 1 for phase in ("queue", "inference", "prefill", "decode")},
+        **{f"vllm:{name}_seconds_count": 6 for name in ("inter_token_latency", "time_per_output_token")},
+        "vllm:request_time_per_output_token_seconds_count": 1,
+        "vllm:request_params_max_tokens_sum": 7,
+        "vllm:request_params_n_sum": 1,
+        "vllm:prefix_cache_queries_total": 3,
+        "vllm:request_success_total": 1,
     }
     server.wait_until_idle()
-    before = {name: server.metric(name) for name in expected}
+    before = server.metrics(expected)
     server.client.completions.create(prompt=[5, 6, 7], max_tokens=7, **GREEDY)
-    assert {name: server.metric(name) - before[name] for name in expected} == expected
+    assert {name: value - before[name] for name, value in server.metrics(expected).items()} == expected
     assert server.metric("nybble_info", backend="cpu", model_name="tiny") == 1
+    assert server.metric("vllm:cache_config_info", block_size="16") == 1
+    assert server.metric("vllm:iteration_tokens_total_sum") >= server.metric("vllm:iteration_tokens_total_count") > 0
 
 
 def test_memory_adds_up_to_what_the_os_reports(server, model):

@@ -5,28 +5,43 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import psutil
+import pydantic
 import pytest
 
 from nybble import LLM
 from tests.models import SMOL, TEMPLATE
-from tests.processes import COMMAND, has_ended, open_stream, serving, wait_for
+from tests.processes import COMMAND, has_ended, open_stream, run_cli, serving, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class get_weather(pydantic.BaseModel):
+    city: str
 
 
 def engine_of(process):
     return max(psutil.Process(process.pid).children(), key=lambda child: child.memory_info().rss)
 
 
-def test_sigterm_lets_an_open_stream_finish_and_ends_every_process(long):
-    with serving(long) as server:
+def test_sigterm_lets_open_requests_finish_turns_new_ones_away_and_ends_every_process(long):
+    with serving(long, "--shutdown-timeout", 600) as server, ThreadPoolExecutor() as pool:
         engine, stream = engine_of(server.process), open_stream(server, 3000)
+        ask = {"model": server.name, "prompt": "a", "max_tokens": 3000, "extra_body": {"ignore_eos": True}}
+        whole = pool.submit(server.client.completions.create, **ask)
+        wait_for(lambda: server.metric("nybble_requests_running") == 2)
+        engine.suspend()  # so that the drain lasts while we look
         server.process.terminate()
-        assert len(list(stream)) == 2999
+        wait_for(lambda: server.request("/readyz")[0] == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down") as refusal:
+            server.client.completions.create(**ask)
+        assert refusal.value.response.headers["retry-after"] == "1" and server.request("/livez")[0] == 200
+        engine.resume()
+        assert len(list(stream)) == 2999 and whole.result().usage.completion_tokens == 3000
         assert server.process.wait(60) == 0 and has_ended(engine) and "Traceback" not in server.log
 
 
@@ -92,6 +107,20 @@ def test_a_model_without_a_template_chats_only_when_given_one(tiny, tiny_copy, t
         assert server.metric("nybble_info", backend="reference") == 1
 
 
+def test_the_terminal_chat_takes_any_text_in_an_ascii_locale(tiny):
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [*COMMAND, "chat", tiny, "--system", "Grüße".encode(), "--temperature", "0", "--max-tokens", "30"]
+    result = subprocess.run(command, input="漢".encode() + b"\xff\n", env=env, capture_output=True, timeout=300)
+    turns = [{"role": "system", "content": "Grüße"}, {"role": "user", "content": "漢\ufffd"}]
+    expected = LLM(tiny).chat(turns, temperature=0, max_tokens=30).text
+    assert not expected.isascii()
+    assert list(filter(str.isprintable, result.stdout.decode())) == list(filter(str.isprintable, expected))
+
+
+def test_an_unknown_parser_is_refused_before_the_model_is_loaded():
+    assert "Use one of: auto, hermes" in run_cli("serve", "absent", "--tool-call-parser", "xml").stderr
+
+
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 def test_the_triton_back_end_serves_in_the_interpreter(packed):
     options = {"prompt": [5, 9, 200, 31], "max_tokens": 4, "temperature": 0, "logprobs": 0, "echo": True}
@@ -104,12 +133,17 @@ def test_the_triton_back_end_serves_in_the_interpreter(packed):
 
 
 @pytest.mark.hub
-def test_smollm2_at_4_bits_knows_the_capital_of_france():
+def test_smollm2_at_4_bits_knows_the_capital_of_france_and_calls_a_tool():
     with serving(SMOL, "--bits", 4, "--device", "cpu") as server:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         stream = server.client.chat.completions.create(model=SMOL, messages=question, temperature=0, stream=True)
         assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in stream)
         assert server.metric("nybble_info", backend="cpu", format="nybble", activations="int8") == 1
+        tools = [openai.pydantic_function_tool(get_weather)]
+        ask = {"model": SMOL, "temperature": 0, "max_tokens": 100, "tools": tools, "tool_choice": "required"}
+        question = [{"role": "user", "content": "What is the weather in Paris?"}]
+        call = server.client.chat.completions.parse(**ask, messages=question).choices[0].message.tool_calls[0]
+        assert "Paris" in call.function.parsed_arguments.city
         (cached,) = Path(os.environ["NYBBLE_CACHE_DIR"]).glob("SmolLM2*")
         stored_bytes = sum(path.stat().st_size for path in cached.glob("*.safetensors"))
         assert stored_bytes < 100e6 and server.metric("nybble_memory_bytes", use="weights") < 1.15 * stored_bytes

@@ -5,6 +5,7 @@ starts, so a schema that cannot be enforced is refused and never ignored.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -105,7 +106,9 @@ class Grammar:
             is_empty = not schema or schema.get("properties") == {}
             closed = {"additionalProperties": False} if is_empty and not schema.get("required") else {}
             arguments = self._rule(from_schema({"type": "object", **closed, **schema}))
-            each.append(self._sequence(style.head(name), style.name_end) + f" {arguments} {self._sequence(style.tail)}")
+            # The lexer never backs out of a lexeme, so the head is cut where other JSON that may come instead is.
+            head = self._sequence(*re.split(r'("[^"]*")', style.head(name)), style.name_end)
+            each.append(f"{head} {arguments} {self._sequence(style.tail)}")
         call = self._rule(" | ".join(each))
         marker = "" if style.is_bare else self._sequence(style.marker)
         before, between = self._sequence(style.before), self._sequence(style.between)

@@ -106,7 +106,7 @@ class _ChoicesReply(Reply):
 
     def _choice(self, delta: Delta) -> Json:
         self._num_generated += delta.num_generated
-        choice = {
+        choice: Json = {
             "index": delta.index,
             "logprobs": self._logprobs(delta) if self._with_logprobs else None,
             "finish_reason": delta.finish_reason,

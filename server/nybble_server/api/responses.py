@@ -179,8 +179,8 @@ class ResponsesReply(BlockReply):
         return super()._encode([event | {"sequence_number": next(self._numbers)} for event in events])
 
     def _open(self, block: Block) -> list[Json]:
-        item = self._item(block) | {"status": "in_progress"}
-        events = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
+        item: Json = self._item(block) | {"status": "in_progress"}
+        events: list[Json] = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
         if block.kind != "call":
             events.append(self._about(block, "content_part.added", part=item["content"].pop()))
         return events

@@ -48,7 +48,8 @@ async function ask(text) {
   turns.scrollTop = turns.scrollHeight;
 
   const messages = [...history, { role: "user", content: text }];
-  const body = JSON.stringify({ messages, stream: true, stream_options: { continuous_usage_stats: true } });
+  const temperature = $("temperature").value === "" ? null : Number($("temperature").value);
+  const body = JSON.stringify({ messages, temperature, stream: true, stream_options: { continuous_usage_stats: true } });
   const sent = performance.now();
   let first = null;
   let hasBegun = false; // white space before the answer is not shown

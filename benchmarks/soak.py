@@ -1,0 +1,236 @@
+"""Overloads a server of its own on loopback with mixed, aborted and malformed requests, and checks that it holds.
+
+    python benchmarks/soak.py [--requests 10000] [--overload 10] [--model MODEL]
+
+It measures the capacity for the mix, warms up, and then sends requests at random moments at `overload` times that
+rate, whether or not earlier ones have been answered. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import http.client
+import itertools
+import json
+import multiprocessing
+import random
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+NUM_SEQS = 16
+SERVE_FLAGS = f"--port 0 --threads 1 --max-model-len 1024 --max-num-seqs {NUM_SEQS} --max-queued-requests 64"
+SERVE_FLAGS += " --queue-timeout 5"
+PROBES = ("/livez", "/readyz", "/metrics")
+PATIENCE_S = 120
+# The tests' random Llama, widened until a step costs more than sending its tokens.
+MAKE_MODEL = """import sys; from pathlib import Path; from tests.models import save_model
+sizes = dict(hidden_size=256, intermediate_size=768, num_hidden_layers=4, max_position_embeddings=1024)
+save_model(Path(sys.argv[1]), **sizes)"""
+
+WORDS = "the old road runs past a mill and over water to where nobody lives now é 漢字 🙂".split()  # noqa: SIM905
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}, "required": ["city"]}
+DAMAGE = [{"temperature": 9}, {"max_tokens": -1, "max_output_tokens": -1}, {"stop": [""]}, {"model": "absent"}]
+LAST_EVENT = re.compile(rb"data: \[DONE\]|event: (message_stop|response\.(in)?complete)")
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    path: str
+    data: bytes
+    is_streamed: bool
+    is_malformed: bool
+    abort_s: float | None  # 0: as soon as the answer begins
+
+
+def make_job(rng: random.Random) -> Job:
+    text = " ".join(rng.choices(WORDS, k=rng.randint(3, 60)))
+    text = rng.choice(["", " ".join(WORDS * 2)]) + text  # half of them share a prefix
+    length, chat = rng.randint(16, 256), {"messages": [{"role": "user", "content": text}]}
+    tools = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]}
+    path, fields = rng.choice(
+        [
+            ("/v1/completions", {"prompt": text}),
+            ("/v1/completions", {"prompt": text, "n": 2, "logprobs": 2, "echo": True}),
+            ("/v1/chat/completions", chat),
+            ("/v1/chat/completions", chat | {"stop": ["mill and"], "presence_penalty": 1}),
+            ("/v1/chat/completions", chat | tools | {"tool_choice": rng.choice(["auto", "required"])}),
+            (
+                "/v1/chat/completions",
+                chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+            ),
+            ("/v1/responses", {"input": text, "max_output_tokens": length}),
+            ("/v1/messages", chat),
+        ]
+    )
+    body: dict[str, Any] = {**fields, "max_tokens": length, "ignore_eos": True, "stream": rng.random() < 0.5}
+    data, fate = json.dumps(body).encode(), rng.random()
+    if fate < 0.1:
+        data = rng.choice([data[:-9], b"\xff" + data, b"[" * 999, *(json.dumps(body | d).encode() for d in DAMAGE)])
+    abort_s = rng.choice([0, rng.random()]) if body["stream"] else rng.random()
+    return Job(path, data, body["stream"], fate < 0.1, abort_s if fate > 0.8 else None)
+
+
+async def run_job(port: int, job: Job) -> str:
+    """What became of it. A fault begins with FAULT."""
+    try:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            lines = f"POST {job.path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(job.data)}"
+            writer.write(lines.encode() + b"\r\n\r\n" + job.data)
+            async with asyncio.timeout(job.abort_s or PATIENCE_S):
+                head = (await reader.readuntil(b"\r\n\r\n")).lower()
+                if job.abort_s == 0 and head[9:12] == b"200":
+                    return "aborted"
+                return judge(job, head, await reader.read())
+    except TimeoutError:
+        return "aborted" if job.abort_s else "FAULT: no answer"
+    except (OSError, EOFError, ValueError) as error:
+        return f"FAULT: {type(error).__name__}"
+
+
+def judge(job: Job, head: bytes, body: bytes) -> str:
+    status = int(head[9:12])
+    if status == 200 and not job.is_malformed:
+        if job.is_streamed:
+            is_whole = LAST_EVENT.search(body) and b'"error":{' not in body
+        else:
+            is_whole = "usage" in json.loads(body)
+        return "answered" if is_whole else "FAULT: a cut answer"
+    is_due = b"retry-after:" in head if status in (429, 503) else job.is_malformed and status in (400, 404)
+    return f"refused with {status}" if is_due and "error" in json.loads(body) else f"FAULT: status {status}"
+
+
+async def measure_capacity(port: int, jobs: Iterator[Job], count: int) -> float:
+    """Requests a second, with enough clients to keep the batch full."""
+    some = itertools.islice(jobs, count)
+
+    async def client() -> None:
+        for job in some:
+            await run_job(port, job)
+
+    start_s = time.monotonic()
+    await asyncio.gather(*(client() for _ in range(2 * NUM_SEQS)))
+    return count / (time.monotonic() - start_s)
+
+
+async def flood(port: int, jobs: Iterator[Job], count: int, rate: float) -> tuple[Counter[str], float]:
+    """The outcomes, and the rate at which the requests really went out."""
+    rng, tasks = random.Random(1), []
+    start_s = due_s = time.monotonic()
+    for job in itertools.islice(jobs, count):
+        due_s += rng.expovariate(rate)
+        await asyncio.sleep(due_s - time.monotonic())
+        tasks.append(asyncio.create_task(run_job(port, job)))
+    real_rate = count / (time.monotonic() - start_s)
+    return Counter(await asyncio.gather(*tasks)), real_rate
+
+
+def get(port: int, path: str) -> tuple[int, str]:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def probe(port: int, pipe: Connection) -> None:
+    """In a process of its own, so that the times are the server's and not those of our busy event loop."""
+    results = []
+    for path in itertools.cycle(PROBES):
+        start_s = time.monotonic()
+        results.append((get(port, path)[0], time.monotonic() - start_s))
+        if pipe.poll(0.02) and len(results) > 1:
+            break
+    pipe.send(results)
+
+
+def settle(server: subprocess.Popen[bytes], port: int) -> tuple[float, int]:
+    """Once idle: what is left of the three gauges, and the resident memory of all the server's processes."""
+    for _ in range(100):
+        gauges = r"^vllm:(?:num_requests_running|num_requests_waiting|kv_cache_usage_perc)\{.* (\S+)$"
+        running, waiting, usage = map(float, re.findall(gauges, get(port, "/metrics")[1], re.MULTILINE))
+        if not (left := running + waiting + usage):
+            break
+        time.sleep(0.1)
+    root = psutil.Process(server.pid)
+    return left, sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
+
+
+def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float) -> bool:
+    while not (ready := re.search(r"Ready: .*:(\d+)/v1", log.read_text())):
+        if server.poll() is not None:
+            sys.exit(log.read_text())
+        time.sleep(0.1)
+    port, jobs = int(ready[1]), map(make_job, itertools.repeat(random.Random(0)))
+    asyncio.run(measure_capacity(port, jobs, count // 100))  # first uses cost more
+    capacity = asyncio.run(measure_capacity(port, jobs, count // 20))
+    asyncio.run(flood(port, jobs, count // 5, overload * capacity))
+    _, warm_bytes = settle(server, port)
+
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.Process(target=probe, args=(port, theirs), daemon=True).start()
+    theirs.close()
+    outcomes, rate = asyncio.run(flood(port, jobs, count, overload * capacity))
+    ours.send(None)
+    statuses, times_s = zip(*ours.recv(), strict=True)
+    left, end_bytes = settle(server, port)
+
+    print(f"{count} requests at {rate:.0f} a second, {rate / capacity:.1f} times the capacity of {capacity:.1f}")
+    for outcome, number in outcomes.most_common():
+        print(f"{number:8} {outcome}")
+    num_faults = sum(number for outcome, number in outcomes.items() if outcome.startswith("FAULT"))
+    num_errors = len(re.findall(r" ERROR |status=500", log.read_text()))
+    growth, slow_ms = end_bytes / warm_bytes - 1, 1000 * statistics.quantiles(times_s, n=100, method="inclusive")[-1]
+    memory = f"{warm_bytes / 1e6:.0f} MB resident after warm-up, {end_bytes / 1e6:.0f} MB at the end ({growth:+.1%})"
+    median_ms = 1000 * statistics.median(times_s)
+    targets = {
+        f"{num_faults} requests with neither an answer nor a clean refusal": num_faults == 0,
+        f"{num_errors} errors in the server's log": num_errors == 0,
+        f"{left:g} left of the running, waiting and KV gauges when idle": left == 0,
+        memory: abs(growth) <= 0.05,
+        f"{len(times_s)} probes: median {median_ms:.1f} ms, p99 {slow_ms:.1f} ms": slow_ms <= 100,
+        f"{len(statuses) - statuses.count(200)} probes failed": set(statuses) == {200},
+    }
+    for line, is_met in targets.items():
+        print(f"{'ok' if is_met else 'MISSED':>8} {line}")
+    return all(targets.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", help="default: a small random one")
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--overload", type=float, default=10)
+    args = parser.parse_args()
+    if args.requests < 100 or not args.overload > 0:
+        parser.error("use at least 100 requests, and an overload above 0")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
+        if not args.model:
+            root = Path(__file__).resolve().parents[1]
+            subprocess.run([sys.executable, "-c", MAKE_MODEL, folder], cwd=root, check=True)
+        command = [sys.executable, "-m", "nybble", "serve", args.model or folder, *SERVE_FLAGS.split()]
+        with subprocess.Popen(command, stdout=output, stderr=output) as server:
+            try:
+                has_held = soak(server, log, args.requests, args.overload)
+            finally:
+                server.terminate()
+    sys.exit(0 if has_held else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Reasoning and tool calls, split from the text."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nybble_server.api.conventions import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
+from nybble_server.api.parser import AnswerParser
+
+STYLES = [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS]
+F = '{"name": "f", "arguments": {"a": 1}}'
+CALL = [("call", "f"), ("arguments", '{"a": 1}')]
+EMPTY_CALL = [("call", "f"), ("arguments", "{}")]
+
+
+def parse(pieces, **options):
+    parser, joined = AnswerParser(names={"f", "g"}, **options), []
+    for kind, text in [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", final=True):
+        if kind != "call" and joined and joined[-1][0] == kind:
+            text = joined.pop()[1] + text
+        joined.append((kind, text))
+    return joined
+
+
+def split(text, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "expected"),
+    [
+        (
+            HERMES,
+            f"Wait.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{F}</tool_call>\n",
+            [("text", "Wait."), *CALL * 2],
+        ),
+        (HERMES, f"<tool_call>{F}</tool_call> Done.", [*CALL, ("text", " Done.")]),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', CALL),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', CALL),
+        (HERMES, f"<tool_call>{F[:-1]}\n</tool_call>", CALL),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call>', EMPTY_CALL),
+        (HERMES, '<tool_call>{"name": "f", "arguments": null}</tool_call>', EMPTY_CALL),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a', [("call", "f"), ("arguments", '{"a')]),
+        (HERMES, "Write <tool_call> and </tool_call>. <tool_c", None),
+        (HERMES, '<tool_call>{"name": "\\ud800"}', None),
+        (LLAMA3, '<|python_tag|>{"name": "f", "parameters": {"a": 1}}', CALL),
+        (LLAMA3, f' {F}; {{"type": "function", "name": "f", "parameters": {{"a": 1}}}}', CALL * 2),
+        (LLAMA3, '{"name": "Ada", "parameters": {}}', None),
+        (LLAMA3, '{"name": "f", "age": 3} is JSON', None),
+        (LLAMA3, f"For example {F}", None),
+        (MISTRAL, f'[TOOL_CALLS] [{F}, {F[:-1]}, "id": "abcdefghi"}}]', CALL * 2),
+        (MISTRAL_ARGS, '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": 1}', CALL * 2),
+        (MISTRAL_ARGS, "[TOOL_CALLS] is a token ", None),
+    ],
+)
+def test_calls_as_models_write_them(style, text, expected):
+    assert parse([text], calls=style) == parse(text, calls=style) == (expected or [("text", text)])
+
+
+@pytest.mark.parametrize(
+    ("is_thinking", "text", "expected"),
+    [
+        (False, "<think>a</think>b", [("reasoning", "a"), ("text", "b")]),
+        (False, " b <think>a</think>", [("text", " b <think>a</think>")]),
+        (False, "<think>a</thi", [("reasoning", "a</thi")]),
+        (True, " a</think>b</think>c", [("reasoning", " a"), ("text", "bc")]),
+        (True, "<think>a<think></think>b", [("reasoning", "a"), ("text", "b")]),
+        (True, f"<tool_call>{F}</think>\n\n<tool_call>{F}", [("reasoning", f"<tool_call>{F}"), *CALL]),
+    ],
+)
+def test_reasoning(is_thinking, text, expected):
+    assert parse(text, think=THINK, is_thinking=is_thinking, calls=HERMES) == expected
+
+
+def test_tags_inside_enforced_json_are_part_of_it():
+    answer = json.dumps({"a": f"</think><tool_call>{F}"})
+    parts = parse(f"<think>a</think>{answer}", think=THINK, calls=HERMES, is_exact=True)
+    assert parts == [("reasoning", "a"), ("text", answer)]
+
+
+def test_text_and_arguments_go_out_as_they_come():
+    parser = AnswerParser(calls=HERMES)
+    pieces = ["a <to", 'ol_call>{"name": "f",', ' "arguments": {"a', '": 1']
+    assert [parser.feed(piece) for piece in pieces] == [
+        [("text", "a")],
+        [("call", "f")],
+        [("arguments", '{"a')],
+        [("arguments", '": 1')],
+    ]
+
+
+WORDS = [
+    *(marker for style in STYLES for marker in style.markers),
+    *(
+        "<think>",
+        "</think>",
+        "<t",
+        "</",
+        F,
+        '{"name": "f"',
+        '"name":',
+        '"f"',
+        '"arguments":',
+        ', "parameters": ',
+        "null",
+    ),
+    *'{}[]",:;\\< \nfé',
+]
+
+
+@settings(max_examples=600)
+@given(st.lists(st.sampled_from(WORDS), max_size=14).map("".join), st.sampled_from([*STYLES, None]), st.data())
+def test_any_split_of_any_text_parses_as_the_whole_does(text, style, data):
+    flags = {name: data.draw(st.booleans()) for name in ("is_thinking", "is_exact")}
+    options = {"calls": style, "think": data.draw(st.sampled_from([THINK, None])), **flags}
+    whole = parse([text], **options)
+    assert parse(split(text, data), **options) == parse(text, **options) == whole
+    if options["think"] is None and all(kind == "text" for kind, _ in whole):
+        assert "".join(piece for _, piece in whole) == text  # what is not a call is not lost
+
+
+STRINGS = st.lists(st.sampled_from(WORDS), max_size=3).map("".join)
+VALUES = st.recursive(
+    st.none() | st.integers() | STRINGS, lambda inner: st.lists(inner) | st.dictionaries(STRINGS, inner), max_leaves=4
+)
+CALLS = st.lists(
+    st.tuples(st.sampled_from("fg"), st.dictionaries(STRINGS, VALUES, max_size=2).map(json.dumps)),
+    min_size=1,
+    max_size=3,
+)
+
+
+@given(CALLS, st.sampled_from(STYLES), st.sampled_from([None, 1]), st.data())
+def test_any_calls_come_back_as_they_were_written(calls, style, max_calls, data):
+    parts = parse(split(f"<think>a</think>\n{style.spell(calls)}", data), think=THINK, calls=style, max_calls=max_calls)
+    expected = [part for name, arguments in calls[:max_calls] for part in (("call", name), ("arguments", arguments))]
+    assert parts == [("reasoning", "a"), *expected]
