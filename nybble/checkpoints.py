@@ -6,6 +6,7 @@ Each imports what it needs when called, so that `nybble serve` and `--help` do n
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from nybble_model.compute import ComputeConfig, KvCacheDtype
 from nybble_model.errors import check_choice
 from nybble_model.hub import resolve_model
 from nybble_server.config import EngineConfig
@@ -26,6 +27,7 @@ def inspect(
     pipeline_parallel_size: int | None = None,
     max_model_len: int | None = None,
     max_num_seqs: int = 64,
+    kv_cache_dtype: KvCacheDtype = "auto",
     gpu_memory_utilization: float = 0.9,
 ) -> dict[str, Any]:
     """A checkpoint's format, size, recorded quality and memory needs, as plain data.
@@ -35,6 +37,7 @@ def inspect(
     """
     check_choice("--device", device, get_args(PlannedDevice))
     serving = EngineConfig(
+        compute=ComputeConfig(kv_cache_dtype=kv_cache_dtype),
         tensor_parallel_size=tensor_parallel_size,
         pipeline_parallel_size=pipeline_parallel_size,
         max_model_len=max_model_len,

@@ -74,10 +74,12 @@ def describe_plan(
             "Make --tensor-parallel-size times --pipeline-parallel-size equal that, or give one device's size.",
         )
     usable = usable_on(sizes[0], serving.gpu_memory_utilization, on_gpu=on_gpu) if sizes else _UNLIMITED
+    is_int8 = serving.compute.kv_cache_dtype == "int8"
     workload = Workload(
         on_gpu=on_gpu,
         activation_bytes=2 if on_gpu else 4,
-        kv_bytes=_kv_bytes(model, on_gpu=on_gpu),
+        kv_bytes=1 if is_int8 else _kv_bytes(model, on_gpu=on_gpu),
+        kv_scale_bytes=4 * is_int8,
         max_model_len=serving.max_model_len,
         max_num_seqs=serving.max_num_seqs,
     )

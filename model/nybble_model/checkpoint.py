@@ -57,7 +57,6 @@ class Checkpoint:
         self._check_tables()
         self._check_biases()
         self._check_against_settings(has_settings=bool(settings.config.fields))
-        self._store.close(keep_pickles=self._reader is not None)
         for note in () if quiet else self.notes:
             log.warning("%s", note)
 

@@ -5,9 +5,6 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
-
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.families import read_layout
 from nybble_model.folder import MANIFEST, ModelFolder, tokenizer_files, weight_entry, weight_files
@@ -56,6 +53,7 @@ def _resolve(
         return ModelFolder(path=path.resolve(), name=name)
     if path.is_file():
         raise NybbleError(f"{name} is a file.", "Give the folder that holds config.json, or a Hub id.")
+    import huggingface_hub as hub  # slow, and a local folder never needs it
 
     def fetch(files: list[str]) -> Path:
         cached = [hub.try_to_load_from_cache(name, file, revision=revision) for file in files if file in available]
@@ -77,6 +75,9 @@ def _resolve(
 
 
 def _from_cache(name: str, revision: str | None, marker: str, error: Exception) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors as hub_errors
+
     if isinstance(error, hub_errors.HFValidationError):
         raise NybbleError(f"There is no folder {name}.", "Give a model's folder, or a Hub id like owner/name.")
     cached = hub.try_to_load_from_cache(name, marker, revision=revision)
@@ -87,6 +88,9 @@ def _from_cache(name: str, revision: str | None, marker: str, error: Exception) 
 
 
 def _explain(name: str, revision: str | None, error: Exception) -> NybbleError:
+    import huggingface_hub as hub
+    from huggingface_hub import errors as hub_errors
+
     has_token = hub.get_token() is not None
     if isinstance(error, hub_errors.GatedRepoError):
         cause = "your token has no access to it" if has_token else "no Hugging Face token is set"

@@ -25,6 +25,7 @@ def inspect(
     pipeline_parallel_size: options.PipelineSize = None,
     max_model_len: options.MaxModelLen = None,
     max_num_seqs: Annotated[int, Option(help="Requests that run at once.")] = 64,
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     gpu_memory_utilization: Annotated[float, Option(help="The share of each device that may be used.")] = 0.9,
 ) -> None:
     """Show a checkpoint's format, size, recorded quality and memory needs. MODEL may be a config.json."""
@@ -38,6 +39,7 @@ def inspect(
         pipeline_parallel_size=pipeline_parallel_size,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
+        kv_cache_dtype=kv_cache_dtype,
         gpu_memory_utilization=gpu_memory_utilization,
     )
     if as_json:

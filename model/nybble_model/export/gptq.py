@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
@@ -47,6 +48,13 @@ class GptqExport(IntegerExport):
             "scales": matrix.scales.T,
             "g_idx": matrix.group_index,
         }
+
+    def module_tensors(self, module: str, element: torch.dtype | None) -> dict[str, Tensor]:
+        tensors = super().module_tensors(module, element)
+        if module == self.checkpoint.layout.names.head != "lm_head":
+            # Under transformers 5, GPTQModel looks for no other name, and goes on with an unfilled head.
+            tensors["lm_head.weight"] = tensors[f"{module}.weight"].clone()
+        return tensors
 
     def settings(self) -> dict[str, Any]:
         schemes = self.schemes.values()

@@ -79,7 +79,7 @@ class IntegerExport(ABC):
                 vectors = {name: checkpoint.vectors[name].read() for name in layout.vectors(part)}
                 tensors = {name: vector.to(element or vector.dtype) for name, vector in vectors.items()}
                 for module in layout.matrices(part):
-                    tensors |= self._module(module, element)
+                    tensors |= self.module_tensors(module, element)
                 writer.write(tensors)
             trained_in = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
             dtype = dtype or ("bfloat16" if trained_in == "bfloat16" else "float16")
@@ -94,7 +94,7 @@ class IntegerExport(ABC):
             f"Quantize the original model with `nybble quantize --target {self.name}`, or export with --format dense.",
         )
 
-    def _module(self, module: str, element: torch.dtype | None) -> dict[str, Tensor]:
+    def module_tensors(self, module: str, element: torch.dtype | None) -> dict[str, Tensor]:
         matrix = self.checkpoint.matrices[module]
         if scheme := self.schemes.get(module):
             fields = self.tensors(scheme, self._integers(module, scheme))

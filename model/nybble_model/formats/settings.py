@@ -97,7 +97,7 @@ def _merged(folder: Path, main: Config) -> Config:
             if name in _MUST_AGREE and isinstance(value, str):
                 value = value.lower()
             origin = f"{source.source} sets {spelling} to {value!r}"
-            if name in _MUST_AGREE and fields.get(name, value) != value:
+            if name in _MUST_AGREE and name in fields and fields[name] != value:
                 raise NybbleError(f"{origins[name]}, but {origin}.", "Correct the one that is wrong.")
             fields.setdefault(name, value)
             origins.setdefault(name, origin)

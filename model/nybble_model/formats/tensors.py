@@ -1,9 +1,9 @@
 """The named tensors in a folder's weight files.
 
-Once a store is closed, a file is mapped only while a tensor is being copied out of it, so resident memory follows
-what the caller keeps and not the size of the model.
+Tensors are copied out of their files, so resident memory follows what the caller keeps and not the size of the model.
 """
 
+import json
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,34 +36,9 @@ _DTYPES = {
 _COPY_AGAIN = "Download or copy the model again."
 
 
-class _File:
-    def __init__(self, path: Path) -> None:
-        self.path, self.is_pickle = path, path.suffix in (".bin", ".pt")
-        refuse_lfs_pointer(path)
-        self.contents: Any = self._open()  # None once closed
-
-    def tensor(self, key: str, *, afresh: bool = False) -> Tensor:
-        """A view of the mapped file. What is read `afresh` does not stay resident, even while the file is open."""
-        contents = self._open() if afresh or self.contents is None else self.contents
-        tensor: Tensor = contents[key] if self.is_pickle else contents.get_tensor(key)
-        return tensor.detach()
-
-    def _open(self) -> Any:
-        if self.is_pickle:
-            try:
-                return dict(_flatten(torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)))
-            except Exception:  # torch.load raises many kinds, and its advice is to run the file's code
-                cause = f"{self.path} is truncated, in torch's legacy format, or holds more than tensors."
-                raise NybbleError(cause, "Download it again, or convert it to safetensors.") from None
-        try:
-            return safe_open(self.path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise NybbleError(f"{self.path} is truncated or damaged ({first_line(error)}).", _COPY_AGAIN) from None
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StoredTensor:
-    file: _File
+    file: "_Safetensors | _Pickle"
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype | str  # a string for the types that no format uses
@@ -79,10 +54,64 @@ class StoredTensor:
 
     def chunks(self) -> Iterator[Tensor]:
         step = max(1, (1 << 23) // math.prod(self.shape[1:]))
-        return (self.file.tensor(self.key, afresh=True)[row : row + step] for row in range(0, self.shape[0], step))
+        return (self.read(slice(row, row + step)) for row in range(0, self.shape[0], step))
 
     def read(self, *index: slice) -> Tensor:
-        return self.file.tensor(self.key)[index].clone(memory_format=torch.contiguous_format)
+        return self.file.read(self, index)
+
+
+class _Safetensors:
+    """The library checks the file. Asking it for a tensor would parse the whole header again each time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with safe_open(path, "pt"), path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start = file.tell()
+        except (SafetensorError, OSError, ValueError) as error:
+            raise NybbleError(f"{path} is truncated or damaged ({first_line(error)}).", _COPY_AGAIN) from None
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self._offsets = {key: start + entry["data_offsets"][0] for key, entry in header.items()}
+        self.tensors = [
+            StoredTensor(file=self, key=key, shape=tuple(e["shape"]), dtype=_DTYPES.get(e["dtype"], e["dtype"]))
+            for key, e in header.items()
+        ]
+
+    def read(self, tensor: StoredTensor, index: tuple[slice, ...]) -> Tensor:
+        assert isinstance(tensor.dtype, torch.dtype)
+        shape, offset = tensor.shape, self._offsets[tensor.key]
+        if index:
+            rows = range(shape[0])[index[0]]
+            shape, index = (max(0, rows.stop - rows.start), *shape[1:]), (slice(None, None, rows.step), *index[1:])
+            offset += rows.start * math.prod(shape[1:]) * tensor.dtype.itemsize
+        values = torch.empty(shape, dtype=tensor.dtype)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                if values.nbytes and file.readinto(values.view(-1).view(torch.uint8).numpy().data) != values.nbytes:
+                    raise OSError("it has become shorter")
+        except OSError as error:
+            raise NybbleError(f"Cannot read {self.path}: {first_line(error)}.", _COPY_AGAIN) from None
+        part = values[index]
+        return values if part.shape == shape else part.clone(memory_format=torch.contiguous_format)
+
+
+class _Pickle:
+    def __init__(self, path: Path, *, stays_mapped: bool) -> None:
+        """Unless it `stays_mapped`, each read unpickles it again, which is slow with thousands of entries."""
+        self.path, entries = path, _unpickle(path)
+        self._entries = entries if stays_mapped else None
+        self.values = {key: value for key, value in entries.items() if not isinstance(value, Tensor)}
+        self.tensors = [
+            StoredTensor(file=self, key=key, shape=tuple(value.shape), dtype=value.dtype)
+            for key, value in entries.items()
+            if isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and not value.is_nested
+        ]
+
+    def read(self, tensor: StoredTensor, index: tuple[slice, ...]) -> Tensor:
+        values: Tensor = (self._entries or _unpickle(self.path))[tensor.key]
+        return values.detach()[index].clone(memory_format=torch.contiguous_format)
 
 
 class TensorStore:
@@ -98,9 +127,18 @@ class TensorStore:
         if missing := [name for name in names if name not in available or not (folder / name).is_file()]:
             others = f", as are {len(missing) - 1} more" if missing[1:] else ""
             raise NybbleError(f"The weight file {folder / missing[0]} is missing{others}.", _COPY_AGAIN)
-        self._files = [_File(folder / name) for name in names]
-        for file in self._files:
-            self._add(file)
+        for path in (folder / name for name in names):
+            refuse_lfs_pointer(path)
+            file: _Safetensors | _Pickle
+            if path.suffix in (".bin", ".pt"):
+                file = _Pickle(path, stays_mapped=settings.method != "dense")
+                self.values |= file.values
+            else:
+                file = _Safetensors(path)
+                self.metadata |= file.metadata
+            for tensor in file.tensors:
+                if (first := self._tensors.setdefault(tensor.key, tensor)) is not tensor:
+                    raise NybbleError(f"{tensor.key} is in both {first.path} and {path}.", _COPY_AGAIN)
 
     def __contains__(self, name: str) -> bool:
         return self._get(name) is not None
@@ -134,38 +172,24 @@ class TensorStore:
                 cause = f"{self._tensors[name].path} is damaged: the checksum of {name} does not match."
                 raise NybbleError(cause, _COPY_AGAIN)
 
-    def close(self, *, keep_pickles: bool = False) -> None:
-        """Each read now opens its file again. That is slow for a pickle of thousands of tensors."""
-        for file in self._files:
-            if not (keep_pickles and file.is_pickle):
-                file.contents = None
-
     def _get(self, name: str) -> StoredTensor | None:
         return self._tensors.get(name) or self._tensors.get(name.removeprefix(self._prefix))
-
-    def _add(self, file: _File) -> None:
-        if not file.is_pickle:
-            self.metadata |= file.contents.metadata() or {}
-        for key in file.contents.keys():  # noqa: SIM118 (safetensors' is not a mapping)
-            if not file.is_pickle:
-                view = file.contents.get_slice(key)
-                shape, dtype = view.get_shape(), _DTYPES.get(view.get_dtype(), view.get_dtype())
-            elif isinstance(value := file.contents[key], Tensor) and value.is_cpu and value.layout == torch.strided:
-                shape, dtype = value.shape, value.dtype
-            else:
-                self.values[key] = value
-                continue
-            if key in self._tensors:
-                raise NybbleError(f"{key} is in both {self._tensors[key].path} and {file.path}.", _COPY_AGAIN)
-            self._tensors[key] = StoredTensor(file=file, key=key, shape=tuple(shape), dtype=dtype)
 
 
 def checksum(chunks: Iterable[Tensor]) -> str:
     """Of a tensor given as runs of rows."""
     crc = 0
     for chunk in chunks:
-        crc = zlib.crc32(chunk.contiguous().view(torch.uint8).numpy().data, crc)
+        crc = zlib.crc32(chunk.contiguous().view(-1).view(torch.uint8).numpy().data, crc)
     return f"crc32:{crc:08x}"
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    try:
+        return dict(_flatten(torch.load(path, map_location="cpu", weights_only=True, mmap=True)))
+    except Exception:  # torch.load raises many kinds, and its advice is to run the file's code
+        cause = f"{path} is truncated, in torch's legacy format, or holds more than tensors."
+        raise NybbleError(cause, "Download it again, or convert it to safetensors.") from None
 
 
 def _flatten(entries: dict[str, Any]) -> Iterator[tuple[str, Any]]:
