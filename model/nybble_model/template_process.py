@@ -94,6 +94,7 @@ def main() -> None:
         importlib.import_module(module)  # Jinja waits until it needs them, and by then no file can be opened
     time.localtime()
     os.environ.clear()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a draining server still needs it; it ends with its input
     limits = {resource.RLIMIT_AS: MAX_MEMORY_BYTES, resource.RLIMIT_NOFILE: 0, resource.RLIMIT_NPROC: 0}
     for kind, most in limits.items():
         with contextlib.suppress(ValueError, OSError):  # it is lower already, or macOS does not have it

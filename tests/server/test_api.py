@@ -309,6 +309,7 @@ def test_bad_requests_get_a_4xx_and_disturb_no_stream(server):
             assert (status, reply["error"]["param"], reply["error"]["type"]) == (400, param, "invalid_request_error")
     for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt":' + b"[" * 9999):
         assert post(server, body)[0] == 400
+    assert post(server, {"prompt": [5] * 9000, "n": 1000})[0] == 413
     assert post(server, {"prompt": "a"}, "/v1/nothing")[1]["error"]["message"].startswith("Not Found")
     with pytest.raises(openai.NotFoundError, match="Use 'tiny'"):
         server.client.completions.create(model="other", prompt="a")
@@ -320,6 +321,12 @@ def test_a_body_past_the_limit_is_refused_before_it_has_arrived(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 999999999\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_header_without_end_is_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /livez HTTP/1.1\r\nX: " + b"a" * (1 << 20))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 VALUES = st.recursive(

@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import cast
 
 from nybble_server.api.choice import Choice, Delta
 from nybble_server.api.errors import ApiError
 from nybble_server.api.metrics import Metrics, Timing
-from nybble_server.engine.messages import Abort, Output, Update, frame
+from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Unframer, Update, frame
 
 MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
 
 _STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
+
+Notice = Located | Ready | Failed | Exception | None  # None: the link has closed
 
 
 class Generation:
@@ -72,19 +75,45 @@ class _Open:
     timing: Timing
 
 
-class EngineClient:
-    """Text and metrics are worked out as tokens arrive, whether or not anyone is reading them."""
+class EngineClient(asyncio.Protocol):
+    """Text and metrics are worked out as tokens arrive, whether or not anyone is reading them.
 
-    def __init__(self, writer: asyncio.StreamWriter, metrics: Metrics) -> None:
-        self._writer, self._metrics = writer, metrics
+    A protocol and not a stream reader, which would cost every token a timer and another turn of the event loop.
+    """
+
+    _transport: asyncio.Transport
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._unframer: Unframer[FromEngine] = Unframer(FromEngine)
+        self._heard_s = time.monotonic()
+        self.notices: asyncio.Queue[Notice] = asyncio.Queue()
         self._open: dict[int, _Open] = {}
         self.generations: set[Generation] = set()  # those that the engine has work for
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self._heard_s
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.notices.put_nowait(None if isinstance(exc, ConnectionError) else exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_s = time.monotonic()
+        for message in self._unframer.feed(data):
+            if isinstance(message, Update):
+                self._receive(message, self._heard_s)
+            else:
+                self.notices.put_nowait(message)
 
     def submit(self, generation: Generation) -> None:
         self.generations.add(generation)
         for choice in generation.choices:
             self._open[choice.request.id] = _Open(generation, choice, Timing(generation.arrived_s))
-        self._writer.write(b"".join(frame(choice.request) for choice in generation.choices))
+        self._transport.write(b"".join(frame(choice.request) for choice in generation.choices))
 
     def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:
         """End whatever is left of it. With no `reason`, it counts as refused and not as finished."""
@@ -99,12 +128,11 @@ class EngineClient:
         for generation in list(self.generations):
             self.cancel(generation, error, "error")
 
-    def receive(self, update: Update) -> None:
+    def _receive(self, update: Update, now_s: float) -> None:
         self._metrics.record_step(update)
         for request_id in update.started:
             if entry := self._open.get(request_id):
                 entry.generation.start()
-        now_s = time.monotonic()
         for output in update.outputs:
             if entry := self._open.get(output.id):  # otherwise it crossed our abort
                 self._deliver(entry, output, now_s)
@@ -129,5 +157,5 @@ class EngineClient:
         entry = self._open.pop(request_id)
         if reason:
             self._metrics.record_end(entry.timing, entry.choice, reason, time.monotonic())
-        if abort and not self._writer.is_closing():
-            self._writer.write(frame(Abort(request_id)))
+        if abort and not self._transport.is_closing():
+            self._transport.write(frame(Abort(request_id)))

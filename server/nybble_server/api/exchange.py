@@ -10,6 +10,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from nybble_server.api.chat import Chat
+from nybble_server.api.choice import Choice
 from nybble_server.api.client import Generation
 from nybble_server.api.errors import HUNG_UP, ApiError
 from nybble_server.api.gate import Record
@@ -20,6 +21,7 @@ from nybble_server.api.service import Service
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
+MAX_SEQUENCE_ITEMS = 8 << 20  # the engine gets a copy of the prompt, the biases and the grammar for each sequence
 _BODY_TIMEOUT_S = 60
 # Work this small takes less time than a hand-over to a thread.
 _INLINE_BYTES = 4096
@@ -49,7 +51,9 @@ class Exchanges:
         def work(fields: Json, chat: Chat) -> Reply:
             name = service.config.served_model_name
             context = Context(request_id=record.request_id, model_name=name, tokenizer=chat.model.tokenizer)
-            return prepare(fields, chat, context)
+            reply = prepare(fields, chat, context)
+            _check_total_size(reply.choices)
+            return reply
 
         reply = await self._prepare(http, work, may_wait=is_chat)
         generation = Generation(reply.choices, record.arrived_s)
@@ -92,6 +96,14 @@ class Exchanges:
         while (await http.receive())["type"] != "http.disconnect":
             pass
         self._service.client.cancel(generation, ApiError(HUNG_UP, "The client hung up.", code="hung_up"), "abort")
+
+
+def _check_total_size(choices: list[Choice]) -> None:
+    params = choices[0].request.params
+    shared = len(params.logit_bias) + len(params.stop_token_ids) + len(params.grammar or "")
+    if (total := sum(len(choice.request.prompt) + shared for choice in choices)) > MAX_SEQUENCE_ITEMS:
+        message = f"The request's {len(choices)} sequences hold {total} tokens, biases and characters of schema."
+        raise ApiError(413, f"{message} Split it into requests of at most {MAX_SEQUENCE_ITEMS}.")
 
 
 async def _events(reply: Reply, generation: Generation, record: Record) -> AsyncIterator[bytes]:

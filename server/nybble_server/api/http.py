@@ -10,6 +10,7 @@ from types import FrameType
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from nybble_server.api.routes import make_app
 from nybble_server.api.service import Service
@@ -18,8 +19,30 @@ from nybble_server.config import HttpConfig
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75  # load tools keep idle connections for 60 seconds, and would race with an earlier close
+_MAX_HEAD_BYTES = 1 << 20
 _LAST_WORDS_S = 1  # for the error events of a shutdown to reach their clients
 _NUM_THREADS = 4  # they parse and tokenize; the default follows the node's cores, and not the container's
+
+
+class _Protocol(HttpToolsProtocol):
+    """httptools would collect a header for as long as it kept coming, and before any key is checked."""
+
+    _head_bytes: int | None = None  # None between the headers' end and the next request
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES >> 20} MiB.")
 
 
 class _Server(uvicorn.Server):
@@ -31,6 +54,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=_Protocol,
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,

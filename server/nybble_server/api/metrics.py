@@ -20,6 +20,8 @@ _VLLM_REQUEST_S = ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1
 _STEP_TOKENS = "1 8 16 32 64 128 256 512 1024 2048 4096 8192 16384"
 
 _REJECTIONS = ("queue_full", "queue_timeout", "shutting_down")
+# A step leaves the CPU's caches cold, so histograms take many values at once for little more than one would cost.
+_MAX_UNOBSERVED = 128
 
 Observe = Callable[[float], None]
 
@@ -52,6 +54,8 @@ class Metrics(Collector):
         self._num_prompt_tokens = self._num_generated = 0
         self._ends = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._rejections = dict.fromkeys(_REJECTIONS, 0)
+        self._step_sizes: list[int] = []
+        self._gaps_s: list[float] = []
         live.register(self)
         prometheus.ProcessCollector(registry=live)
         self._info = prometheus.Info("nybble", "The model, and the back end that runs it.", registry=slow)
@@ -102,7 +106,9 @@ class Metrics(Collector):
     def record_step(self, update: Update) -> None:
         self._load, self._memory = update.load, update.memory or self._memory
         if update.num_step_tokens:
-            self._step(update.num_step_tokens)
+            self._step_sizes.append(update.num_step_tokens)
+            if len(self._step_sizes) + len(self._gaps_s) > _MAX_UNOBSERVED:
+                self._observe_steps()
 
     def record_output(self, timing: Timing, request: Request, output: Output, now_s: float) -> None:
         if timing.first_token_s is None:
@@ -112,7 +118,7 @@ class Metrics(Collector):
             self._num_prompt_tokens += len(request.prompt)
             self._slow_text = None
         elif output.token_id is not None:
-            self._gap(now_s - timing.last_token_s)
+            self._gaps_s.append(now_s - timing.last_token_s)
         self._num_generated += output.token_id is not None
         timing.last_token_s = now_s
 
@@ -134,6 +140,7 @@ class Metrics(Collector):
         self._max_tokens(choice.request.params.max_tokens)
 
     def render(self) -> bytes:
+        self._observe_steps()
         if self._slow_text is None:
             self._slow_text = prometheus.generate_latest(self._slow)
         return prometheus.generate_latest(self._live) + self._slow_text
@@ -191,6 +198,13 @@ class Metrics(Collector):
             }
             labels = {name: str(value) for name, value in settings.items()}
             yield _family("vllm:cache_config_info", "The KV cache's settings.", [(labels, 1)])
+
+    def _observe_steps(self) -> None:
+        for size in self._step_sizes:
+            self._step(size)
+        for gap_s in self._gaps_s:
+            self._gap(gap_s)
+        self._step_sizes, self._gaps_s = [], []
 
     def _collect_memory(self) -> Iterator[Metric]:
         uses, peaks = [], []

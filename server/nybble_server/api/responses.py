@@ -95,7 +95,7 @@ class ResponsesBody(ModelBody):
             if (self.model_extra or {}).get(name):
                 raise RequestError(f"{name} needs stored state, and this server keeps none.", "Send all input.", name)
         self.refuse({"top_logprobs": (), "truncation": ("disabled",), "include": (["reasoning.encrypted_content"],)})
-        wanted = self.text.format if self.text else {"type": "text"}
+        wanted = self.text and self.text.format
         choice = self.tool_choice
         return ChatBody.translated(
             self,
@@ -107,7 +107,7 @@ class ResponsesBody(ModelBody):
             tools=[{"function": tool} for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else {"function": choice},
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format={"type": wanted.get("type"), "json_schema": wanted},
+            response_format=wanted and {"type": wanted.get("type"), "json_schema": wanted},
             reasoning_effort=self.reasoning and self.reasoning.effort,
         )
 

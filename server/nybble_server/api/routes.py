@@ -2,11 +2,12 @@
 
 from importlib import resources
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import ValidationError
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -38,7 +39,6 @@ _OPEN_PATHS = {"/livez", "/readyz", "/health", "/ping", "/metrics", *_PAGE}  # t
 
 
 def make_app(service: Service) -> ASGIApp:
-    app = FastAPI(title="nybble", openapi_url=None, redirect_slashes=False)
     exchanges = Exchanges(service)
 
     async def completions(http: Request) -> Response:
@@ -118,10 +118,10 @@ def make_app(service: Service) -> ASGIApp:
         "/version": version,
         **dict.fromkeys(_PAGE, page),
     }
-    app.router.routes += [Route(path, handler, methods=["POST"]) for path, handler in posts.items()]
-    app.router.routes += [Route(path, handler) for path, handler in gets.items()]
-    for kind in (ApiError, NybbleError, ValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, refuse)
+    routes = [Route(path, handler, methods=["POST"]) for path, handler in posts.items()]
+    routes += [Route(path, handler) for path, handler in gets.items()]
+    failures = (ApiError, NybbleError, ValidationError, HTTPException, Exception)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, refuse))
     return Gate(app, service.config.api_key, {*posts, *gets}, _OPEN_PATHS)
 
 

@@ -54,7 +54,7 @@ def read_json(data: bytes | bytearray) -> Any:
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="allow", defer_build=True)  # start-up does not wait for routes that nobody uses
+    model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="before")
     @classmethod

@@ -14,13 +14,13 @@ from nybble_model.errors import NybbleError
 from nybble_model.hub import resolve_tokenizer
 from nybble_model.tokenizer import Tokenizer
 from nybble_server.api.chat import Chat
-from nybble_server.api.client import EngineClient, Generation
+from nybble_server.api.client import EngineClient, Generation, Notice
 from nybble_server.api.conventions import choose_conventions
 from nybble_server.api.errors import ApiError
 from nybble_server.api.metrics import Metrics
 from nybble_server.api.served import ServedModel
 from nybble_server.config import HttpConfig
-from nybble_server.engine.messages import Failed, FromEngine, Located, Ready, Unframer, Update
+from nybble_server.engine.messages import Failed, Located, Ready
 
 log = logging.getLogger(__name__)
 
@@ -28,28 +28,26 @@ _STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gi
 
 
 class Service:
-    client: EngineClient
-
     def __init__(self, config: HttpConfig, url: str) -> None:
         self.config, self._url = config, url
         self.metrics = Metrics(config.served_model_name)
+        self.client = EngineClient(self.metrics)
         self.version = version("nybble")
         self.started = int(time.time())
         self.draining = False
         self._chat: Chat | None = None
         self._max_open = self._num_preparing = 0
         self._stopped = self._closed = False
-        self._heard_s = time.monotonic()
 
     @property
     def num_open(self) -> int:
         """Requests that are being prepared, wait or run."""
-        return self._num_preparing + len(self.client.generations) if self._chat else 0
+        return self._num_preparing + len(self.client.generations)
 
     def check_live(self) -> None:
         if self._stopped:
             raise ApiError(503, "The engine has stopped.")
-        if self._chat and time.monotonic() - self._heard_s > self.config.step_timeout_s:
+        if self._chat and self.client.silent_s > self.config.step_timeout_s:
             raise ApiError(503, f"The engine has finished no step for {self.config.step_timeout_s:g} seconds.")
 
     def ready_chat(self) -> Chat:
@@ -98,41 +96,36 @@ class Service:
 
     async def follow(self, link: socket.socket) -> None:
         """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs."""
-        reader, writer = await asyncio.open_unix_connection(sock=link)
-        self.client = EngineClient(writer, self.metrics)
-        unframer: Unframer[FromEngine] = Unframer(FromEngine)
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.create_unix_connection(lambda: self.client, sock=link)
         reason = "The engine stopped before this request was finished."
         try:
-            with contextlib.suppress(ConnectionError):
-                while data := await self._read(reader):
-                    for message in unframer.feed(data):
-                        match message:
-                            case Update():
-                                self.client.receive(message)
-                            case Located():
-                                folder = Path(message.folder)
-                                tokenizer = await asyncio.to_thread(self._load_tokenizer, folder)
-                            case Ready():
-                                self._turn_ready(ServedModel(folder, tokenizer, message), message)
-                            case Failed():
-                                raise NybbleError(message.cause, message.remedy)
+            while message := await self._next_notice():
+                match message:
+                    case Located():
+                        folder = Path(message.folder)
+                        tokenizer = await asyncio.to_thread(self._load_tokenizer, folder)
+                    case Ready():
+                        self._turn_ready(ServedModel(folder, tokenizer, message), message)
+                    case Failed():
+                        raise NybbleError(message.cause, message.remedy)
+                    case Exception():
+                        raise message
         except NybbleError as error:
             reason = error.cause
             raise
         finally:
             self._stopped = True
-            writer.close()
+            transport.close()
             self.client.cancel_all(ApiError(500, reason, code="engine_stopped"))
 
-    async def _read(self, reader: asyncio.StreamReader) -> bytes:
-        try:
-            async with asyncio.timeout(self.config.step_timeout_s + _STUCK_GRACE_S if self._chat else None):
-                data = await reader.read(1 << 18)
-        except TimeoutError:
-            cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
-            raise NybbleError(cause, "If a step can really take that long, raise --step-timeout.") from None
-        self._heard_s = time.monotonic()
-        return data
+    async def _next_notice(self) -> Notice:
+        while not self._chat or self.client.silent_s < self.config.step_timeout_s + _STUCK_GRACE_S:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    return await self.client.notices.get()
+        cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
+        raise NybbleError(cause, "If a step can really take that long, raise --step-timeout.")
 
     def _load_tokenizer(self, folder: Path) -> Tokenizer:
         if self.config.tokenizer:
