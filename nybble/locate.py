@@ -1,32 +1,33 @@
 """Finds the folder that `serve` and `chat` run: the model as it is, or a cached quantized copy."""
 
-import hashlib
 import logging
 import re
 import time
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
 
 from nybble_kernels.cache import cache_root
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError
-from nybble_model.folder import MANIFEST, ModelFolder
+from nybble_model.folder import MANIFEST
 from nybble_model.hub import resolve_model
 from nybble_model.textfiles import read_json_object
+from nybble_quantize.identity import run_identity
 from nybble_quantize.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 
-def locate_model(model: str | Path, revision: str | None, bits: int | None, device: Device) -> Path:
+def locate_model(model: str | Path, revision: str | None, bits: float | None, device: Device) -> Path:
     if bits is None:
         return resolve_model(model, revision).path
-    recipe = Recipe(method="rtn", bits=bits, device=device, evidence_tokens=256)
+    recipe = Recipe(method="auto", samples=0, bits=bits, device=device, evidence_tokens=256)
     source = resolve_model(model, revision)
     if read_json_object(source.path / "config.json").get("quantization_config") is not None:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
-    folder = cache_root() / _cache_name(source, bits)
-    log.info("Using %d bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
+    name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
+    folder = cache_root() / f"{name}-{bits:g}bit-{run_identity(source, replace(recipe, device='auto'))[:12]}"
+    log.info("Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
     while not (folder / MANIFEST).is_file():
         from nybble_model.writer import OutputTakenError
         from nybble_quantize.pipeline import quantize_model
@@ -38,12 +39,3 @@ def locate_model(model: str | Path, revision: str | None, bits: int | None, devi
                 raise NybbleError(f"The cached copy {folder} is incomplete.", "Remove it.") from None
             time.sleep(1)
     return folder
-
-
-def _cache_name(source: ModelFolder, bits: int) -> str:
-    files = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in source.path.iterdir() if path.is_file()
-    ]
-    identity = (version("nybble"), source.revision or (str(source.path), sorted(files)))
-    name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
-    return f"{name}-{bits}bit-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"

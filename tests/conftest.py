@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def packed(tiny, tmp_path_factory):
     return nybble.quantize(
-        tiny, tmp_path_factory.mktemp("packed"), group_size=64, samples=8, seq_len=128, progress=False
+        tiny, tmp_path_factory.mktemp("packed"), method="gptq", group_size=64, samples=8, seq_len=128, progress=False
     )
 
 

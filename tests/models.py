@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from nybble_quantize import texts
+from nybble_quantize import corpora
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 400
@@ -35,7 +35,7 @@ SHAPES = {
 
 
 def held_out_prose():
-    return "\n\n".join(row for row in texts.read_rows(texts.HELD_OUT) if isinstance(row, str))
+    return "\n\n".join(row for row in corpora.read_rows(corpora.HELD_OUT) if isinstance(row, str))
 
 
 def save_tokenizer(folder, chat_template=TEMPLATE):

@@ -26,8 +26,13 @@ class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
     method: str
-    bits: float
-    group_size: int
+    bits: float | None  # None where `fit` set the size
+    group_size: int | None  # None where it was left to the quantizer
+    allocation: str
+    overrides: list[str]
+    target: str
+    fit: str | None
+    serve_flags: str | None  # with which a server holds the load of `fit`
     calibration: CalibrationRecord | None
 
 
@@ -72,6 +77,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     source: Source
     recipe: RecipeRecord
     cost: Cost
+    sensitivities: dict[str, float]  # the KL divergence that each matrix would add at 4 bits; in nats if measured
     evidence: Evidence
     probe: Probe
     layers: dict[str, Layer]  # matrices not named here are dense

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -18,6 +19,7 @@ from nybble_model.formats.tensors import checksum
 from nybble_model.textfiles import write_json
 
 _STAGING = ".nybble-partial"
+_MOVING = "moving.txt"
 
 
 class OutputTakenError(NybbleError):
@@ -25,31 +27,46 @@ class OutputTakenError(NybbleError):
 
 
 @contextlib.contextmanager
-def staged_folder(output: Path) -> Iterator[Path]:
-    """An empty folder whose files become `output` if the block succeeds, and are removed if it fails.
+def staged_folder(output: Path, *, resumable: bool = False) -> Iterator[Path]:
+    """A hidden folder whose files become `output`, which must be absent or empty, if the block succeeds.
 
-    `output` must be absent or empty. What a killed run left behind is cleared away.
+    It starts empty and is removed on failure. A resumable one starts with what the last attempt left, and
+    outlives an interruption or a full disk.
     """
     # An existing folder may be a mount point, which a rename cannot replace.
     in_place = output.is_dir()
-    if output.exists() and (not in_place or list_files(output) - {_STAGING, "lost+found"}):
+    staging = output / _STAGING if in_place else output.with_name(f".{output.name}{_STAGING}")
+    moved = _half_published(staging, output)
+    if output.exists() and (not in_place or list_files(output) - {_STAGING, "lost+found", *moved}):
         raise OutputTakenError(
             f"{output} already exists and is not an empty folder.", "Remove it, or choose another -o."
         )
-    staging = output / _STAGING if in_place else output.with_name(f".{output.name}{_STAGING}")
     try:
         staging.mkdir(parents=True, exist_ok=True)
         with _locked(staging, output):
+            for stale in [*(output / name for name in moved), *(() if resumable else staging.iterdir())]:
+                stale.unlink()
+            keep = resumable
             try:
-                for stale in staging.iterdir():
-                    stale.unlink()
                 yield staging
                 _publish(staging, output, in_place)
+                keep = False
+            except NybbleError:
+                keep = False
+                raise
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
+                if not keep or not list_files(staging):
+                    shutil.rmtree(staging, ignore_errors=True)
     except (OSError, SafetensorError) as error:
-        cause = f"Cannot write {output}: {first_line(error)}."
-        raise NybbleError(cause, "Check the free space and the permissions there.") from None
+        remedy = "Check the free space and the permissions there." + " The same command then resumes." * resumable
+        raise NybbleError(f"Cannot write {output}: {first_line(error)}.", remedy) from None
+
+
+def _half_published(staging: Path, output: Path) -> set[str]:
+    """The files that a run had already moved into `output` when it was killed."""
+    if not (staging / _MOVING).is_file() or list_files(staging) == {_MOVING}:
+        return set()
+    return set((staging / _MOVING).read_text().splitlines()) & list_files(output)
 
 
 @contextlib.contextmanager
@@ -73,6 +90,7 @@ def _publish(staging: Path, output: Path, in_place: bool) -> None:
     if not in_place:
         staging.rename(output)
         return
+    (staging / _MOVING).write_text("\n".join(path.name for path in files))
     for path in files:  # the two without which no reader opens the folder go last
         path.rename(output / path.name)
 
@@ -87,14 +105,19 @@ class ShardWriter:
         self._nbytes = 0
         self.checksums: dict[str, str] = {}
 
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
+    def write(self, tensors: Mapping[str, Tensor]) -> str:
+        """Returns the shard's name."""
         path = self._folder / next(self._names)
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(tensors, path, metadata={"format": "pt"})
-        path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+        # Copies, because safetensors refuses tensors that share memory.
+        tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        draft = path.with_suffix(".draft")
+        save_file(tensors, draft, metadata={"format": "pt"})
+        draft.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+        draft.replace(path)
         self._weight_map |= dict.fromkeys(tensors, path.name)
         self._nbytes += sum(tensor.nbytes for tensor in tensors.values())
         self.checksums |= {name: checksum([tensor]) for name, tensor in tensors.items()}
+        return path.name
 
     def finish(self, config: Mapping[str, Any], source: Path) -> None:
         """Add the index, `config`, and the tokenizer and generation settings of the folder `source`."""

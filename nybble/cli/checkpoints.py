@@ -8,8 +8,8 @@ from typer import Option
 
 from nybble import checkpoints
 from nybble.cli import options
-from nybble.cli.record import record_lines
 from nybble_model.errors import format_bytes
+from nybble_quantize.record import record_lines
 
 
 def inspect(

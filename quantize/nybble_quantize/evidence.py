@@ -1,18 +1,20 @@
 """Measures what quantizing lost, on held-out text."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import Weight
+from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
+from nybble_model.layers import Norm
 from nybble_model.manifest import Evidence, Probe
 from nybble_quantize.matrices import row_chunks
+from nybble_quantize.stream import StreamOps
 
 _PROBE_TOKENS = 48
-_CHUNK_LOGITS = 1 << 22
+_CHUNK_LOGITS = 1 << 21
 _CPU_BUDGET_FLOPS = 3e12  # about half a minute on two cores
 MAX_TOKENS = 8192
 
@@ -24,26 +26,31 @@ def affordable_tokens(num_parameters: int, device: torch.device) -> int:
     return min(MAX_TOKENS, max(256, int(_CPU_BUDGET_FLOPS / (4 * num_parameters))))
 
 
-def measure(
-    windows: list[list[int]],
-    hidden: tuple[Tensor, Tensor],
-    heads: tuple[Callable[[slice], Weight], Callable[[slice], Weight]],
-    vocab_size: int,
-) -> tuple[Evidence, Probe]:
-    """`hidden` (the head's inputs, [num_tokens, K]) and `heads` (row readers) are each (original, quantized).
+@dataclass(frozen=True, slots=True)
+class Subject:
+    model: Checkpoint
+    hidden: Tensor  # [num_tokens, hidden]: what its last block made of the windows
+
+
+def measure(windows: list[list[int]], subjects: list[Subject], ops: StreamOps, *, text: str) -> tuple[Evidence, Probe]:
+    """`subjects` are the original and then the candidate.
 
     The vocabulary is scanned in chunks, so neither a whole head nor all the logits are ever in memory.
     """
-    device = hidden[0].device
-    ends = set(accumulate(map(len, windows)))
-    scored = torch.tensor([row for row in range(len(hidden[0])) if row + 1 not in ends], device=device)
+    device, ends = ops.device, set(accumulate(map(len, windows)))
+    scored = torch.tensor([row for row in range(max(ends)) if row + 1 not in ends])
     targets = torch.tensor([token for window in windows for token in window[1:]], device=device)
-    inputs = [x[scored] for x in hidden]
+    heads, inputs = [subject.model.matrices[subject.model.layout.head] for subject in subjects], []
+    for subject, head in zip(subjects, heads, strict=True):
+        x = Norm(ops, subject.model, subject.model.layout.names.final_norm)(subject.hidden[scored].to(device))
+        inputs.append(ops.prepare(x, head.transform.to(device)) if head.transform else x)
 
     target_logits = torch.zeros(2, len(targets), device=device)
     normalizers, bests, best_ids, gaps = [], [], [], []
-    for rows in row_chunks((vocab_size, max(inputs[0].shape)), _CHUNK_LOGITS):
-        logits = torch.stack([x @ head(rows).to(device).dequantize().T for x, head in zip(inputs, heads, strict=True)])
+    for rows in row_chunks((heads[0].shape[0], max(inputs[0].shape)), _CHUNK_LOGITS):
+        logits = torch.stack(
+            [x @ head.read(rows).to(device).dequantize().T for x, head in zip(inputs, heads, strict=True)]
+        )
         inside = (targets >= rows.start) & (targets < rows.stop)
         target_logits[:, inside] = logits[:, inside, targets[inside] - rows.start]
         best, best_id = logits.max(-1)
@@ -59,10 +66,10 @@ def measure(
     top = torch.stack(best_ids, -1).gather(-1, torch.stack(bests, -1).argmax(-1, keepdim=True))
     logprobs = target_logits - normalizer
     if not logprobs.isfinite().all():
-        raise NybbleError("The model's outputs are not finite on the held-out text.", "Check the source model.")
+        raise NybbleError("The model's outputs are not finite on the text.", "Check its weights.")
     original_perplexity, perplexity = (-logprobs.mean(-1)).clamp_max(700).exp().tolist()
     evidence = Evidence(
-        text="built-in held-out text",
+        text=text,
         num_tokens=len(targets),
         kl=max(0.0, float(kl.mean())),
         top1=float((top[0] == top[1]).double().mean()),

@@ -1,27 +1,27 @@
-"""Applies a method to stored matrices in chunks of rows, so that even a vocabulary-sized one needs little memory."""
+"""Applies a recipe's steps to stored matrices in chunks of rows, so that even a head needs little memory."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight, stack_rows
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import LazyWeight
-from nybble_quantize.methods.gptq import gptq
-from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.recipe import Scheme
-from nybble_quantize.statistics import InputStatistics
+from nybble_quantize.held import HeldWeight
+from nybble_quantize.methods import round_weights
+from nybble_quantize.methods.awq import searched_scales
+from nybble_quantize.recipe import Steps
+from nybble_quantize.rotation import balanced_scales, block_size, random_signs, transform_weights
+from nybble_quantize.schemes import Scheme
+from nybble_quantize.statistics import Inputs
 
-_CHUNK_WEIGHTS = 1 << 24
-_MEASURED_ROWS = 256  # enough to give a layer's error to two digits
-
-
-@dataclass(frozen=True, slots=True)
-class Quantized:
-    weight: AffineWeight  # on the CPU
-    error: float  # relative RMS
+CPU = torch.device("cpu")
+_CHUNK_WEIGHTS = 1 << 22
+_SOLVED_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
+_SAMPLED_ROWS = 256  # enough for a layer's error to two digits, and for the sizes of its columns
 
 
 def row_chunks(shape: tuple[int, int], max_weights: int = _CHUNK_WEIGHTS) -> Iterator[slice]:
@@ -33,44 +33,56 @@ def check_range(name: str, values: Tensor) -> None:
     low, high = values.aminmax()
     if not (low.isfinite() and high.isfinite()):
         raise NybbleError(f"The source tensor {name} holds NaN or infinity.", "Download or train the model again.")
-    if max(-low, high) > 60_000:
+    if max(-low, high) > 2000:  # scaling and rotating can make a weight thirty times larger
         raise NybbleError(f"The source tensor {name} has values too large for fp16 scales.", "Serve it unquantized.")
 
 
+def sample_rows(matrix: LazyWeight, device: torch.device) -> Tensor:
+    return matrix.read(slice(0, None, max(1, matrix.shape[0] // _SAMPLED_ROWS))).to(device).dequantize()
+
+
+def choose_transform(samples: list[Tensor], scheme: Scheme, inputs: Inputs, steps: Steps) -> InputTransform | None:
+    """One transform for the matrices that share an input, given some rows of each. All count alike."""
+    if not steps.transforms:
+        return None
+    rows = torch.cat([sample / sample.norm().clamp_min(1e-30) for sample in samples])
+    scales = torch.ones_like(inputs.energy)
+    if steps.scales == "balanced":
+        scales = balanced_scales(inputs.energy, rows.square().sum(0))
+    elif steps.scales == "searched":
+        scales = searched_scales(rows[:: len(samples)] * math.sqrt(rows.numel()), scheme, inputs)
+    if not steps.rotate:
+        return InputTransform(scale=scales)
+    return InputTransform(scale=scales * random_signs(len(scales), scales.device), hadamard=block_size(len(scales)))
+
+
 def quantize_matrices(
-    matrices: Mapping[str, LazyWeight], scheme: Scheme, inputs: InputStatistics | Tensor | None, device: torch.device
-) -> dict[str, Quantized]:
-    """Matrices that share an input, as one stack of rows. With statistics by GPTQ, otherwise by RTN."""
-    packed = []
-    for chunk in _stacked_chunks(matrices, device):
-        weight = gptq(chunk, scheme, inputs) if isinstance(inputs, InputStatistics) else rtn(chunk, scheme, inputs)
-        packed.append(weight.to(torch.device("cpu")))
-    stack, start, results = stack_rows(packed), 0, {}
-    assert isinstance(stack, AffineWeight)
-    for name, matrix in matrices.items():
-        weight = stack.rows(torch.arange(start, start + matrix.shape[0]))
-        start += matrix.shape[0]
-        rows = slice(0, None, max(1, matrix.shape[0] // _MEASURED_ROWS))
-        original = matrix.read(rows).dequantize().to(device)
-        error = _size(weight.rows(rows).dequantize().to(device) - original, inputs) / (_size(original, inputs) or 1)
-        results[name] = Quantized(weight, error)
-    return results
+    matrices: Mapping[str, LazyWeight], schemes: Mapping[str, Scheme | None], inputs: Inputs, steps: Steps
+) -> tuple[dict[str, HeldWeight], dict[str, float], list[str]]:
+    """For matrices that share an input: the results, their relative RMS errors, and where the recipe had to be bent."""
+    device = inputs.energy.device
+    chosen = {name: scheme for name in matrices if (scheme := schemes[name])}
+    results = {name: HeldWeight(matrix.read()) for name, matrix in matrices.items() if name not in chosen}
+    errors = dict.fromkeys(matrices, 0.0)
+    if not chosen:
+        return results, errors, []
+    samples = [sample_rows(matrices[name], device) for name in chosen]
+    transform = choose_transform(samples, next(iter(chosen.values())), inputs, steps)
+    inputs = inputs.transformed(transform)
+    solves = steps.rounding == "gptq" and inputs.hessian is not None
 
-
-def _stacked_chunks(matrices: Mapping[str, LazyWeight], device: torch.device) -> Iterator[Tensor]:
-    held: list[Tensor] = []
-    for name, matrix in matrices.items():
-        for rows in row_chunks(matrix.shape):
-            values = matrix.read(rows).to(device).dequantize()
-            check_range(f"{name}.weight", values)
-            if held and sum(map(Tensor.numel, held)) + values.numel() > _CHUNK_WEIGHTS:
-                yield torch.cat(held)
-                held = []
-            held.append(values)
-    yield torch.cat(held)
-
-
-def _size(weight: Tensor, inputs: InputStatistics | Tensor | None) -> float:
-    """The norm of the layer's outputs if its inputs are known, otherwise of its weights."""
-    weighted = weight @ inputs.hessian if isinstance(inputs, InputStatistics) else weight
-    return float((weighted * weight).sum().clamp_min(0).sqrt())
+    for name, scheme in chosen.items():
+        shape, packed, loss, total = matrices[name].shape, [], 0.0, 0.0
+        for rows in row_chunks(shape, max(_CHUNK_WEIGHTS, solves * _SOLVED_ROWS * shape[1])):
+            weight = transform_weights(matrices[name].read(rows).to(device).dequantize(), transform)
+            weight = inputs.carried(weight, rows)
+            rounded = round_weights(weight, scheme, inputs, steps)
+            packed.append(rounded.to(CPU))
+            measured = slice(0, None, max(1, shape[0] // _SAMPLED_ROWS))
+            loss += float(inputs.output_energy(rounded.rows(measured).dequantize() - weight[measured]).sum())
+            total += float(inputs.output_energy(weight[measured]).sum())
+        results[name] = HeldWeight(stack_rows(packed), transform and transform.to(CPU))
+        errors[name] = math.sqrt(loss / (total or 1))
+    bent = solves and inputs.factor.damping > inputs.damping
+    notes = [f"The Hessian of {next(iter(chosen))} needed a damping of {inputs.factor.damping:.2g}."] if bent else []
+    return results, errors, notes

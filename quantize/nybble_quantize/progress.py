@@ -1,33 +1,45 @@
-"""Shows a run's progress: a line for each step, and on a terminal a bar as well."""
+"""Shows a run's progress: lines of text, and on a terminal a bar as well."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+
+class Progress:
+    def __init__(self, bar: bars.Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("")
+
+    def begin(self, phase: str, num_steps: int) -> None:
+        self._bar.reset(self._task, description=phase, total=num_steps)
+        self._bar.console.print(f"{phase}...")
+        self._num_steps, self._num_done, self._since = num_steps, 0, time.monotonic()
+        self._durations: list[float] = []
+
+    def tick(self) -> None:
+        self._num_done += 1
+        self._bar.advance(self._task)
+
+    def report(self, step: str, errors: Mapping[str, float], *, is_typical: bool) -> None:
+        """A step is done. Only typical ones say anything of the time that is left."""
+        self.tick()
+        self._durations += [time.monotonic() - self._since] * is_typical
+        self._since, left = time.monotonic(), ""
+        if self._durations:
+            seconds = sum(self._durations) / len(self._durations) * (self._num_steps - self._num_done)
+            left = f", {timedelta(seconds=round(seconds))} left"
+        by_layer = "".join(f" {name.rpartition('.')[2]} {error:.1%}" for name, error in errors.items())
+        line = f"[{self._num_done}/{self._num_steps}{left}] {step}{by_layer and ' error:'}{by_layer}"
+        self._bar.console.print(line, soft_wrap=True)
 
 
 @contextmanager
-def show_progress(num_steps: int, *, quiet: bool) -> Iterator[Callable[[str, Mapping[str, float]], None]]:
-    """Gives a function to call after each step, with the step's name and the errors of its layers."""
+def show_progress(*, quiet: bool) -> Iterator[Progress]:
     console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
-    columns = ("Quantizing", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    started = time.monotonic()
-    with Progress(*columns, console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
-        task = bar.add_task("", total=num_steps)
-
-        def report(step: str, errors: Mapping[str, float]) -> None:
-            nonlocal started
-            bar.advance(task)
-            done = int(bar.tasks[0].completed)
-            if done == 1:  # the embedding, whose time says nothing of a block's
-                started, left = time.monotonic(), ""
-            else:
-                seconds = (time.monotonic() - started) / (done - 1) * (num_steps - done)
-                left = f", {timedelta(seconds=round(seconds))} left"
-            by_layer = " ".join(f"{name.rpartition('.')[2]} {error:.1%}" for name, error in errors.items())
-            console.print(f"[{done}/{num_steps}{left}] {step} error: {by_layer}", soft_wrap=True)
-
-        yield report
+    columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    with bars.Progress(*columns, console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
+        yield Progress(bar)

@@ -6,9 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError
+from nybble_quantize.rotation import transform_inputs
 
-DAMPING = 0.01  # of the mean diagonal, as in the GPTQ paper
+_STRIP = 256
+_CARRY = 0.5  # the share of the drift that is made up for; the whole of it overfits the calibration text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,34 +21,68 @@ class Factor:
     damping: float
 
 
-class InputStatistics:
-    """The sum of x.T @ x over calibration tokens: the Hessian of the layer's squared output error."""
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """Sums over tokens, in units where the mean energy is 1. Without calibration there is only a guess at `energy`.
 
-    _STRIP = 512
+    Drift is what the original model has and the quantized one so far lacks.
+    """
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self._upper = torch.zeros(width, width, device=device)
+    energy: Tensor  # [K] of x ** 2
+    hessian: Tensor | None = None  # [K, K] of x.T @ x
+    input_drift: Tensor | None = None  # [K, K] of (the drift of x).T @ x
+    output_drift: Tensor | None = None  # [N, K] of (the drift of the layer's output).T @ x
+    num_tokens: int = 0
 
-    def add(self, x: Tensor) -> None:
-        """x: [num_tokens, K] fp32. The matrix is symmetric, so only strips from the diagonal on are computed."""
-        for k in range(0, x.shape[1], self._STRIP):
-            self._upper[k : k + self._STRIP, k:].addmm_(x[:, k : k + self._STRIP].T, x[:, k:])
+    @property
+    def damping(self) -> float:
+        """The GPTQ paper's 1%, and more where few tokens stand for many inputs."""
+        return 0.01 + len(self.energy) / (4 * self.num_tokens)
 
-    @cached_property
-    def hessian(self) -> Tensor:
-        """Scaled to a mean diagonal of 1. No more inputs can be added after this."""
-        hessian = self._upper
-        del self._upper
-        for k in range(self._STRIP, len(hessian), self._STRIP):
-            hessian[k : k + self._STRIP, :k] = hessian[:k, k : k + self._STRIP].T
-        return hessian.div_(hessian.diagonal().mean().clamp_min(1e-30))
+    def transformed(self, transform: InputTransform | None) -> "Inputs":
+        if transform is None:
+            return self
+        if self.hessian is None:
+            energy = self.energy if transform.scale is None else self.energy * transform.scale.square()
+            blocks = energy.view(-1, transform.hadamard)
+            return Inputs(energy=blocks.mean(1, keepdim=True).expand_as(blocks).flatten())
+        hessian = transform_inputs(transform_inputs(self.hessian, transform).T, transform)
+        unit = hessian.diagonal().mean().clamp_min(1e-30)
+        before, after = (
+            None if drift is None else transform_inputs(drift, transform).div_(unit)
+            for drift in (self.input_drift, self.output_drift)
+        )
+        return Inputs(
+            energy=hessian.div_(unit).diagonal(),
+            hessian=hessian,
+            input_drift=None if before is None else transform_inputs(before.T, transform).T,
+            output_drift=after,
+            num_tokens=self.num_tokens,
+        )
+
+    def carried(self, weight: Tensor, rows: slice) -> Tensor:
+        """Those rows of the layer, moved toward the weights that would best undo the drift."""
+        if self.output_drift is not None:
+            pull = self.output_drift[rows]
+        elif self.input_drift is not None:
+            pull = weight @ self.input_drift
+        else:
+            return weight
+        order, upper = self.factor.order, self.factor.upper
+        return weight.add((pull[:, order] @ upper.T @ upper)[:, order.argsort()], alpha=_CARRY)
+
+    def output_energy(self, weight: Tensor) -> Tensor:
+        """[N]: the mean square of each row's output."""
+        weighted = weight * self.energy if self.hessian is None else weight @ self.hessian
+        return (weighted * weight).sum(1).clamp_min(0)
 
     @cached_property
     def factor(self) -> Factor:
-        order = self.hessian.diagonal().argsort(descending=True, stable=True)
+        assert self.hessian is not None
+        order = self.energy.argsort(descending=True, stable=True)
         # The Cholesky factor of the reversed matrix, inverted and reversed, is U: one factorisation, not two.
         backwards = order.flip(0)
-        for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING, 1000 * DAMPING):
+        for damping in (self.damping * 10**power for power in range(4)):
             matrix = self.hessian[backwards[:, None], backwards]
             matrix.diagonal().add_(damping)
             matrix, failure = torch.linalg.cholesky_ex(matrix)
@@ -54,4 +91,34 @@ class InputStatistics:
                 torch.linalg.solve_triangular(matrix, inverse, upper=False, out=inverse)
                 del matrix
                 return Factor(order=order, upper=inverse.flip(0, 1).contiguous(), damping=damping)
-        raise NybbleError("The model's activations overflow on the calibration text.", "Use --method rtn.")
+        raise NybbleError("The model's activations overflow on the calibration text.", "Use --samples 0.")
+
+
+class InputSums:
+    """Gathers `Inputs`, a batch at a time. Every argument is [num_tokens, width] fp32."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._upper = torch.zeros(width, width, device=device)
+        self._drifts: dict[str, Tensor] = {}
+        self._num_tokens = 0
+
+    def add(self, x: Tensor, **drifts: Tensor) -> None:
+        """`drifts` are named as in `Inputs`."""
+        self._num_tokens += len(x)
+        for k in range(0, x.shape[1], _STRIP):  # the matrix is symmetric, so only strips from the diagonal on
+            self._upper[k : k + _STRIP, k:].addmm_(x[:, k : k + _STRIP].T, x[:, k:])
+        for name, drift in drifts.items():
+            self._drifts[name] = self._drifts[name].addmm_(drift.T, x) if name in self._drifts else drift.T @ x
+
+    def total(self) -> float:
+        """The mean energy so far, which `finish` divides by."""
+        return float(self._upper.diagonal().mean())
+
+    def finish(self) -> Inputs:
+        """Hands over its memory, so nothing can be added after this."""
+        unit = max(self.total(), 1e-30)
+        hessian, drifts = self._upper.div_(unit), {name: drift.div_(unit) for name, drift in self._drifts.items()}
+        del self._upper, self._drifts
+        for k in range(_STRIP, len(hessian), _STRIP):
+            hessian[k : k + _STRIP, :k] = hessian[:k, k : k + _STRIP].T
+        return Inputs(energy=hessian.diagonal(), hessian=hessian, num_tokens=self._num_tokens, **drifts)

@@ -23,9 +23,12 @@ def test_quantize_inspect_and_export(tiny, tmp_path):
     assert "14 x 3-bit in groups of 32" in result.stdout and "KL divergence" in result.stdout
 
     summary = json.loads(run_cli("inspect", tmp_path / "q", "--json").stdout)
-    assert summary["recipe"]["method"] == "gptq" and summary["recipe"]["calibration"]["num_tokens"] == 4 * 256
+    assert summary["recipe"]["method"] == "auto" and summary["recipe"]["calibration"]["num_tokens"] == 4 * 256
     stored_bytes = sum(path.stat().st_size for path in (tmp_path / "q").glob("*.safetensors"))
     assert summary["bits_per_weight"] * summary["num_parameters"] / 8 == pytest.approx(stored_bytes, rel=0.07)
+
+    figures = json.loads(run_cli("eval", tmp_path / "q", "--windows", 1, "--json").stdout)
+    assert figures["num_tokens"] == 255 and figures["kl"] == pytest.approx(summary["evidence"]["kl"], rel=0.5)
 
     assert run_cli("export", tmp_path / "q", "--format", "dense", "-o", tmp_path / "d").returncode == 0
     assert re.search(r"Format +dense\nWeights .* 32.00 bits", run_cli("inspect", tmp_path / "d").stdout)
@@ -89,12 +92,14 @@ def test_a_back_end_that_cannot_run_is_refused_and_not_replaced(tiny, settings, 
         LLM(tiny, **settings)
 
 
-def test_a_stopped_quantizer_leaves_no_checkpoint_and_the_same_command_then_works(tiny, tmp_path):
+def test_a_stopped_quantizer_leaves_no_checkpoint_and_the_same_command_resumes_to_the_same_bytes(tiny, tmp_path):
     arguments = ["quantize", str(tiny), "-o", str(tmp_path / "q"), "--samples", "200"]
-    for stop in ("terminate", "kill"):
+    for number, stop in enumerate(("terminate", "kill"), 1):
         process = subprocess.Popen([*COMMAND, *arguments])
-        wait_for(lambda: list(tmp_path.glob("*/*.safetensors")))
+        wait_for(lambda n=number: len(list(tmp_path.glob("*/*.safetensors"))) > n)
         getattr(process, stop)()
         assert process.wait(60) != 0 and not (tmp_path / "q").exists()
-        assert stop == "kill" or not list(tmp_path.iterdir())
-    assert run_cli(*arguments).returncode == 0 and list(tmp_path.iterdir()) == [tmp_path / "q"]
+    assert "Resuming after step" in run_cli(*arguments).stderr and list(tmp_path.iterdir()) == [tmp_path / "q"]
+    assert run_cli("quantize", tiny, "-o", tmp_path / "whole", "--samples", 200).returncode == 0
+    for shard in (tmp_path / "whole").glob("*.safetensors"):
+        assert shard.read_bytes() == (tmp_path / "q" / shard.name).read_bytes()

@@ -1,58 +1,129 @@
+import itertools
+import random
+
 import pytest
 import torch
 
 from nybble_kernels.packing import WIDTHS
-from nybble_quantize.methods.gptq import gptq
+from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.weights import DenseWeight
+from nybble_model.formats.lazy import fold
+from nybble_quantize.allocation import allocate
+from nybble_quantize.held import HeldWeight
+from nybble_quantize.matrices import quantize_matrices
+from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.recipe import Scheme
-from nybble_quantize.statistics import InputStatistics
-from tests.builders import randn
+from nybble_quantize.recipe import METHODS, Recipe, Steps
+from nybble_quantize.rotation import transform_inputs
+from nybble_quantize.schemes import Menu, Scheme
+from nybble_quantize.statistics import Inputs, InputSums
+from tests.builders import randn, random_transform
 
 
-def statistics_of(x):
-    statistics = InputStatistics(x.shape[1], x.device)
-    for part in x.split(300):
-        statistics.add(part)
-    return statistics
+def inputs_of(x, **drifts):
+    sums = InputSums(x.shape[1], x.device)
+    for rows in torch.arange(len(x)).split(300):
+        sums.add(x[rows], **{name: drift[rows] for name, drift in drifts.items()})
+    return sums.finish()
 
 
 def correlated_inputs(num_tokens, width):
     return (randn(num_tokens, 20) @ randn(20, width, seed=1) + randn(num_tokens, width, seed=2)) * randn(width).exp()
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
-def test_the_search_beats_a_grid_from_minimum_to_maximum(bits):
-    weight = randn(32, 256)
-    groups = weight.view(32, 4, 64)
+def rounded(weight, steps, bits, inputs, group_size=64):
+    """Dequantized, in the space of the original."""
+    scheme = Menu(Recipe(custom_steps=steps, group_size=group_size), 0, []).plain(bits)
+    held = quantize_matrices({"w": HeldWeight(DenseWeight(weight))}, {"w": scheme}, inputs, steps)[0]["w"]
+    return fold(held.weight.dequantize(), held.transform, weight.shape[1])
+
+
+def min_max_error(weight, bits):
+    groups = weight.view(len(weight), -1, 64)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     step = (high - low) / (2**bits - 1)
-    plain = (((groups - low) / step).round() * step + low - groups).norm()
-    error = (rtn(weight, Scheme(bits=bits, group_size=64), None).dequantize() - weight).norm()
-    assert error < plain * (1.2 if bits == 8 else 0.99)  # 8 bits has no zero point and no search
+    return (((groups - low) / step).round() * step + low - groups).flatten(1)
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_gptq_loses_less_of_the_output_than_rtn(bits):
-    x, weight, scheme = correlated_inputs(1000, 200), randn(48, 200, seed=3), Scheme(bits=bits, group_size=64)
-    ours, plain = gptq(weight, scheme, statistics_of(x)), rtn(weight, scheme, None)
-    assert (x @ (ours.dequantize() - weight).T).norm() < 0.5 * (x @ (plain.dequantize() - weight).T).norm()
+def test_the_searches_beat_a_grid_from_minimum_to_maximum(bits):
+    weight, even = randn(32, 256), Inputs(energy=torch.ones(256))
+    plain = min_max_error(weight, bits)
+    with_zeros, without = (rtn(weight, Scheme(bits=bits, group_size=64, has_zeros=z), even) for z in (True, False))
+    assert (with_zeros.dequantize() - weight).norm() < 0.99 * plain.norm()
+    assert (without.dequantize() - weight).norm() < 1.12 * plain.norm()
+    assert (rounded(weight, METHODS["hqq"], bits, even) - weight).abs().mean() < 0.99 * plain.abs().mean()
+
+
+@pytest.mark.parametrize(("bits", "published"), [(2, 0.327), (3, 0.172), (4, 0.088)])
+def test_the_grid_of_pairs_is_as_good_as_the_published_one(bits, published):
+    weight = randn(64, 1024)
+    result = higgs(weight, Scheme(bits=2 * bits, group_size=256, pairs=True))
+    assert (result.dequantize() - weight).norm() / weight.norm() < 1.01 * published
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_calibrated_methods_lose_less_of_the_output_than_rtn(bits):
+    x, weight = correlated_inputs(4000, 200), randn(48, 200, seed=3)
+    losses = {
+        method: (x @ (rounded(weight, METHODS[method], bits, inputs) - weight).T).norm()
+        for method in ("rtn", "awq", "gptq", "auto")
+        for inputs in [Inputs(energy=torch.ones(200)) if method == "rtn" else inputs_of(x)]
+    }
+    assert losses["awq"] < 0.7 * losses["rtn"] and max(losses["gptq"], losses["auto"]) < 0.55 * losses["rtn"]
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_half_of_the_drift_is_made_up_for(rotate):
+    x, weight, mixing = randn(3000, 64), randn(16, 64, seed=1), 0.05 * randn(64, 64, seed=2)
+    steps = Steps(rounding="gptq", scales="balanced" if rotate else "none", rotate=rotate, carry=True)
+    for drift in ({"input_drift": x @ mixing.T}, {"output_drift": x @ (weight @ mixing).T}):
+        moved = rounded(weight, steps, 8, inputs_of(x, **drift)) - weight
+        assert (moved - 0.5 * weight @ mixing).norm() < 0.06 * moved.norm()
+
+
+def test_the_fast_transform_is_the_kernels():
+    x, transform = randn(5, 192), random_transform(192, permute=False, scale=True, hadamard=64)
+    torch.testing.assert_close(transform_inputs(x, transform), ReferenceBackend().prepare(x, transform))
 
 
 def test_the_factor_inverts_the_damped_hessian_in_order_of_energy():
-    x = correlated_inputs(900, 1100)
-    statistics, hessian = statistics_of(x), (x.T @ x).double()
+    x = correlated_inputs(900, 600)
+    factor, hessian = inputs_of(x).factor, (x.T @ x).double()
     hessian /= hessian.diagonal().mean()
-    order, upper = statistics.factor.order, statistics.factor.upper.double()
+    order, upper = factor.order, factor.upper.double()
     assert (hessian.diagonal()[order].diff() <= 1e-6).all() and torch.equal(upper, upper.triu())
-    damped = hessian[order][:, order] + statistics.factor.damping * torch.eye(1100)
-    assert (upper @ damped @ upper.T - torch.eye(1100)).abs().max() < 0.01
+    damped = hessian[order][:, order] + factor.damping * torch.eye(600)
+    assert (upper @ damped @ upper.T - torch.eye(600)).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
-@pytest.mark.parametrize("inputs", [torch.zeros(5, 100), randn(2, 100), randn(1, 100).expand(50, 100) * 1e6])
-def test_degenerate_weights_and_inputs_stay_finite_and_close(bits, inputs):
+def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
+    inputs = Inputs(
+        energy=torch.ones(64),
+        hessian=1.5 * torch.eye(64).roll(1, 0).add(torch.eye(64).roll(-1, 0)) + torch.eye(64),
+        num_tokens=9999,
+    )
+    matrices, schemes = {"w": HeldWeight(DenseWeight(randn(4, 64)))}, {"w": Scheme(bits=4, group_size=32)}
+    _, errors, notes = quantize_matrices(matrices, schemes, inputs, METHODS["gptq"])
+    assert notes == ["The Hessian of w needed a damping of 12."] and errors["w"] < 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("x", [torch.zeros(5, 100), randn(2, 100), randn(1, 100).expand(50, 100) * 1e6])
+def test_degenerate_weights_and_inputs_stay_finite_and_close(method, x):
     rows = [torch.zeros(100), torch.full((100,), 0.37), randn(100) * 1e-12, 5 + randn(100) * 1e-3, -randn(100).abs()]
-    weight, scheme = torch.stack(rows), Scheme(bits=bits, group_size=32)
-    for result in (rtn(weight, scheme, torch.zeros(100)), gptq(weight, scheme, statistics_of(inputs))):
-        error = (result.dequantize() - weight).abs().amax(1)
-        assert error[0] == 0 and (error <= weight.abs().amax(1) * 0.7 + 1e-7).all()
+    for weight, bits in itertools.product((torch.stack(rows), torch.zeros(3, 100)), (2, 4, 8)):
+        inputs = inputs_of(x) if METHODS[method].calibrates else Inputs(energy=torch.zeros(100))
+        error = (rounded(weight, METHODS[method], bits, inputs) - weight).norm(dim=1)
+        assert error[0] == 0 and (error <= 0.7 * weight.norm(dim=1) + 1e-6).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_allocation_keeps_its_budget_and_is_near_the_best(seed):
+    rng = random.Random(seed)
+    layers = [(rng.randrange(1, 4), rng.uniform(0.1, 10)) for _ in range(5)]
+    choices = [[(size * bits, weight * 4.0**-bits) for bits in WIDTHS] for size, weight in layers]
+    budget = rng.uniform(2, 8) * sum(size for size, _ in layers)
+    nbytes, loss = map(sum, zip(*map(list.__getitem__, choices, allocate(choices, budget)), strict=True))
+    totals = [tuple(map(sum, zip(*picks, strict=True))) for picks in itertools.product(*choices)]
+    assert nbytes <= budget and loss <= 1.25 * min(total for spent, total in totals if spent <= budget)

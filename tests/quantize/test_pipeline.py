@@ -1,5 +1,8 @@
-import json
+import errno
+import html
 import math
+import shutil
+import weakref
 
 import pytest
 import torch
@@ -8,11 +11,41 @@ from safetensors.torch import load_file, save_file
 import nybble
 from nybble import LLM, NybbleError
 from nybble_kernels.packing import WIDTHS
+from nybble_model import writer
 from nybble_model.tokenizer import Tokenizer
-from nybble_quantize import texts
-from tests.models import SHAPES, logprob_gap, random_ids, save_model, transformers_logprobs
+from nybble_quantize import corpora, run
+from nybble_quantize.recipe import METHODS
+from nybble_quantize.windows import spread_windows
+from tests.models import SHAPES, held_out_prose, logprob_gap, random_ids, save_model, transformers_logprobs
+from tests.quantize import second_device
 
 FEW = {"samples": 4, "seq_len": 64, "progress": False}
+
+
+@pytest.fixture(autouse=True)
+def _little_evidence(monkeypatch):
+    monkeypatch.setattr("nybble_quantize.evidence.MAX_TOKENS", 1024)
+
+
+def settings_for(method):
+    return {"method": method, **(FEW if METHODS[method].calibrates else {"progress": False})}
+
+
+def shards(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+def transformers_figures(original, dense, windows):
+    p, q = (torch.cat([transformers_logprobs(model, w)[:-1] for w in windows]) for model in (original, dense))
+    targets = [token for window in windows for token in window[1:]]
+    figures = {
+        "num_tokens": len(targets),
+        "kl": (p.exp() * (p - q)).sum(-1).mean().item(),
+        "top1": (p.argmax(-1) == q.argmax(-1)).float().mean().item(),
+        "perplexity": math.exp(-q[range(len(q)), targets].mean()),
+        "original_perplexity": math.exp(-p[range(len(p)), targets].mean()),
+    }
+    return {name: pytest.approx(figure, rel=2e-3) for name, figure in figures.items()}
 
 
 def served_gap(checkpoint, tmp_path):
@@ -29,10 +62,18 @@ def test_every_family_serves_what_it_exports(family, tmp_path):
     assert nybble.inspect(checkpoint)["evidence"]["kl"] < 0.05
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_serves_what_it_exports(tiny, tmp_path, method):
+    checkpoint = nybble.quantize(tiny, tmp_path / "packed", bits=3.5, **settings_for(method))
+    assert served_gap(checkpoint, tmp_path) < 1e-4
+
+
 def test_more_bits_lose_less_and_every_width_serves(tiny, tmp_path):
     losses = []
     for bits in WIDTHS:
-        checkpoint = nybble.quantize(tiny, tmp_path / f"{bits}" / "packed", method="rtn", bits=bits, progress=False)
+        checkpoint = nybble.quantize(
+            tiny, tmp_path / f"{bits}" / "packed", method="rtn", bits=bits, allocation="uniform", progress=False
+        )
         assert served_gap(checkpoint, checkpoint.parent) < 1e-4
         summary = nybble.inspect(checkpoint)
         widths = [summary["layers"][n]["bits"] for n in ("model.layers.0.mlp.up_proj", "model.embed_tokens", "lm_head")]
@@ -41,35 +82,160 @@ def test_more_bits_lose_less_and_every_width_serves(tiny, tmp_path):
     assert losses == sorted(losses, reverse=True) and losses[-1] < 0.005
 
 
-def test_a_tied_embedding_is_stored_once_at_8_bits(tmp_path):
+def test_a_tied_embedding_is_stored_once_at_8_bits_unless_allocated(tmp_path):
     source = save_model(tmp_path / "source", tie_word_embeddings=True)
-    layers = nybble.inspect(nybble.quantize(source, tmp_path / "packed", **FEW))["layers"]
-    assert layers["model.embed_tokens"]["bits"] == 8 and "lm_head" not in layers
+    uniform, allocated = (
+        nybble.inspect(nybble.quantize(source, tmp_path / how, allocation=how, **FEW))
+        for how in ("uniform", "measured")
+    )
+    assert uniform["layers"]["model.embed_tokens"]["bits"] == 8 and "lm_head" not in uniform["layers"]
+    assert allocated["layers"]["model.embed_tokens"]["bits"] < 8 and served_gap(tmp_path / "measured", tmp_path) < 1e-4
 
 
-def test_the_evidence_is_what_transformers_measures(tiny, tmp_path, monkeypatch):
+def test_the_size_follows_fractional_bits_and_is_counted_truly(tiny, tmp_path):
+    summaries = [nybble.inspect(nybble.quantize(tiny, tmp_path / f"{b}", bits=b, **FEW)) for b in (6, 6.25, 6.5)]
+    sizes = [summary["bits_per_weight"] for summary in summaries]
+    assert sizes == pytest.approx([6.5, 6.75, 7], abs=0.1)
+    stored = sum(t.nbytes for path in (tmp_path / "6").glob("*.safetensors") for t in load_file(path).values())
+    assert sizes[0] == pytest.approx(8 * stored / summaries[0]["num_parameters"])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_sensitivity_predicts_the_loss_from_that_matrix_alone(family, tmp_path):
+    source = save_model(tmp_path / "source", family, initializer_range=0.05)
+    options = {"method": "rtn", "allocation": "measured", "calibration": corpora.HELD_OUT, **FEW, "samples": 32}
+    predicted = nybble.inspect(nybble.quantize(source, tmp_path / "all", **options))["sensitivities"]
+    for module in [name for name in predicted if "layers.1" not in name]:
+        alone = nybble.quantize(
+            source, tmp_path / module, overrides=["*=dense", f"{module}=4"], method="rtn", progress=False
+        )
+        assert 0.4 < nybble.inspect(alone)["evidence"]["kl"] / predicted[module] < 2.5, module
+
+
+def test_overrides_fix_layers_and_the_last_wins(tiny, tmp_path):
+    overrides = ["layers.0.*=6:32", "0.self_attn.k_proj=dense", "lm_head=8", "embed_tokens=dense"]
+    layers = nybble.inspect(nybble.quantize(tiny, tmp_path / "q", bits=3, overrides=overrides, **FEW))["layers"]
+    up = layers["model.layers.0.mlp.up_proj"]
+    assert (up["bits"], up["group_size"], layers["lm_head"]["bits"]) == (6, 32, 8)
+    assert layers["model.layers.0.self_attn.k_proj"]["type"] == layers["model.embed_tokens"]["type"] == "dense"
+    assert served_gap(tmp_path / "q", tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize("target", ["gptq", "compressed-tensors"])
+def test_a_target_gives_a_checkpoint_that_exports_to_it(tmp_path, target):
+    source = save_model(tmp_path / "source", hidden_size=64, intermediate_size=192, dtype=torch.float16)
+    checkpoint = nybble.quantize(source, tmp_path / "packed", target=target, **FEW)
+    exported = nybble.export(checkpoint, tmp_path / "exported", format=target)
+    assert nybble.evaluate(exported, against=checkpoint, windows=1, progress=False)["kl"] < 1e-6
+
+
+def test_fit_gives_the_largest_checkpoint_with_which_a_server_holds_the_load(tiny, tmp_path, monkeypatch):
+    load, sizes = {"max_model_len": 256, "max_num_seqs": 4}, []
+    with pytest.raises(NybbleError, match="Even at the fewest bits.*--max-model-len \\d+ or less"):
+        nybble.quantize(tiny, tmp_path / "none", fit="505.1MB", samples=0, **load)
+    for megabytes in (5.55, 5.6):
+        folder = nybble.quantize(tiny, tmp_path / f"{megabytes}", fit=f"{500 + megabytes}MB", samples=0, **load)
+        sizes.append(nybble.inspect(folder)["bits_per_weight"])
+        monkeypatch.setattr("nybble_server.worker.meter.free_memory_bytes", lambda n=megabytes: n * 1e6)
+        limits = LLM(folder, device="cpu", **load)._engine.workers.limits
+        assert limits.num_blocks * limits.block_size >= 4 * 256
+    assert sizes[1] - sizes[0] == pytest.approx(8 * 0.9 * 50_000 / nybble.inspect(tiny)["num_parameters"], rel=0.15)
+
+
+def test_the_evidence_and_eval_are_what_transformers_measures(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("nybble_quantize.evidence._CHUNK_LOGITS", 1 << 17)  # several chunks of this small vocabulary
-    monkeypatch.setattr("nybble_quantize.evidence.MAX_TOKENS", 1024)
-    checkpoint = nybble.quantize(tiny, tmp_path / "packed", **FEW)
+    checkpoint, tokenizer = nybble.quantize(tiny, tmp_path / "packed", **FEW), Tokenizer(tiny)
     dense = nybble.export(checkpoint, tmp_path / "dense")
-    windows = texts.make_windows(texts.read_rows(texts.HELD_OUT), Tokenizer(tiny), count=4, length=256)
-    p, q = (torch.cat([transformers_logprobs(model, w)[:-1] for w in windows]) for model in (tiny, dense))
-    targets = [token for window in windows for token in window[1:]]
-    expected = {
-        "num_tokens": len(targets),
-        "kl": (p.exp() * (p - q)).sum(-1).mean().item(),
-        "top1": (p.argmax(-1) == q.argmax(-1)).float().mean().item(),
-        "perplexity": math.exp(-q[range(len(q)), targets].mean()),
-        "original_perplexity": math.exp(-p[range(len(p)), targets].mean()),
-    }
-    evidence = nybble.inspect(checkpoint)["evidence"]
-    assert {name: evidence[name] for name in expected} == pytest.approx(expected, rel=2e-3)
+    windows = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=4, length=256)
+    expected = transformers_figures(tiny, dense, windows)
+    assert nybble.inspect(checkpoint)["evidence"] == expected | {"text": "built-in held-out text"}
+
+    (tmp_path / "a.txt").write_text(text := " \n" + held_out_prose(), encoding="utf-8")
+    ids, options = tokenizer.encode(text), {"windows": 2, "seq_len": 200, "progress": False}
+    expected = transformers_figures(tiny, dense, [ids[:200], ids[200:400]])
+    assert nybble.evaluate(checkpoint, tmp_path / "a.txt", **options) == expected | {"text": "a.txt"}
+    alone = nybble.evaluate(dense, tmp_path / "a.txt", **options)
+    assert alone["kl"] is None and alone["perplexity"] == expected["perplexity"]
 
 
-def test_the_same_command_writes_the_same_weights(tiny, packed, tmp_path):
-    again = nybble.quantize(tiny, tmp_path / "again", group_size=64, samples=8, seq_len=128, progress=False)
-    for shard in packed.glob("*.safetensors"):
-        assert shard.read_bytes() == (again / shard.name).read_bytes()
+def test_the_report_and_the_card_hold_the_figures_and_keep_names_as_text(tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / (name := "<img src=x>|[a](b)"))
+    summary = nybble.inspect(nybble.quantize(source, tmp_path / "q", **FEW))
+    report, card = ((tmp_path / "q" / file).read_text(encoding="utf-8") for file in ("report.html", "README.md"))
+    for page in (report, card):
+        assert f"{summary['evidence']['kl']:.4f}" in page and f"{summary['bits_per_weight']:.2f} bits" in page
+    assert all(module in report for module in summary["layers"]) and "http" not in report
+    assert html.escape(name) in report and "<img" not in report and r"\<img src=x\>\|\[a\]" in card
+
+
+@pytest.mark.parametrize("method", ["auto", "higgs"])
+def test_a_run_stopped_at_any_write_resumes_to_the_same_bytes(tiny, tmp_path, monkeypatch, method):
+    settings = settings_for(method) | {"overrides": ["1.mlp.up_proj=dense"]}
+    expected, solved = shards(nybble.quantize(tiny, tmp_path / "whole", **settings)), []
+    save, solve = writer.save_file, run.quantize_matrices
+
+    def full_disk(tensors, path, **options):
+        if f"model-{number:05}" in path.name:
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(tensors, path, **options)
+
+    monkeypatch.setattr(writer, "save_file", full_disk)
+    monkeypatch.setattr(run, "quantize_matrices", lambda *arguments: solved.append(1) or solve(*arguments))
+    for number in (1, 2, 3, 4):  # noqa: B007 (full_disk reads it)
+        with pytest.raises(NybbleError, match="No space left.*resumes"):
+            nybble.quantize(tiny, tmp_path / "q", **settings)
+        assert not (tmp_path / "q").exists()
+    (damaged,) = tmp_path.glob(".*/model-00003*.safetensors")
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    solved[:], number = [], 0
+    assert shards(nybble.quantize(tiny, tmp_path / "q", **settings)) == expected
+    assert len(solved) == 5  # the damaged block's four, and the head
+    assert {path.name for path in (tmp_path / "q").iterdir()} == {path.name for path in (tmp_path / "whole").iterdir()}
+
+
+def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tmp_path, monkeypatch):
+    rename = writer.Path.rename
+
+    def interrupted(path, target):
+        if path.name == "config.json":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writer.Path, "rename", interrupted)
+        nybble.quantize(tiny, tmp_path, samples=0, progress=False)
+    assert nybble.inspect(nybble.quantize(tiny, tmp_path, samples=0, progress=False))["format"] == "nybble"
+    with pytest.raises(NybbleError, match="already exists"):
+        nybble.quantize(tiny, tmp_path, samples=0)
+
+
+@pytest.mark.parametrize(
+    ("method", "family"),
+    [("auto", "llama"), ("auto", "gpt2"), ("awq", "gpt_neox"), ("higgs", "qwen3")],
+)
+def test_every_tensor_follows_the_active_block_to_a_second_device(tmp_path, monkeypatch, method, family):
+    source, settings = save_model(tmp_path / "source", family, num_hidden_layers=1), settings_for(method)
+    nybble.quantize(source, tmp_path / "host", device="cpu", **settings)
+    monkeypatch.setattr("nybble_quantize.pipeline.pick_device", lambda _: second_device.DEVICE)
+    with second_device.SecondDevice() as mode:
+        nybble.quantize(source, tmp_path / "device", **settings)
+    assert mode.num_ops_there > 1000
+    assert nybble.evaluate(tmp_path / "device", against=tmp_path / "host", windows=1, progress=False)["kl"] < 1e-6
+
+
+def test_a_finished_block_leaves_nothing_in_memory(tmp_path, monkeypatch):
+    source, solve, made, alive = save_model(tmp_path / "source", num_hidden_layers=6), run.quantize_matrices, [], []
+
+    def watched(matrices, schemes, inputs, steps):
+        alive.append(sum(reference() is not None for reference in made))
+        result = solve(matrices, schemes, inputs, steps)
+        made.extend(map(weakref.ref, [inputs.hessian, *(held.weight.codes for held in result[0].values())]))
+        return result
+
+    monkeypatch.setattr(run, "quantize_matrices", watched)
+    nybble.quantize(source, tmp_path / "packed", **FEW)
+    assert alive[5:9] == alive[-5:-1] and max(alive) < 10
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.layers.1.input_layernorm.weight"])
@@ -92,10 +258,19 @@ def test_one_short_sentence_of_calibration_warns_and_still_works(tiny, tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"bits": 7}, "--bits cannot be 7.*2, 3, 4, 5, 6, 8"),
+        ({"bits": 9}, "--bits cannot be 9.*2 to 8"),
+        ({"bits": math.nan}, "--bits cannot be nan"),
+        ({"bits": 3.5, "allocation": "uniform"}, "needs one of the widths"),
+        ({"bits": 4, "fit": "24GB"}, "both set the size"),
+        ({"fit": "lots"}, "--fit cannot be 'lots'"),
+        ({"max_num_seqs": 4}, "the load for --fit"),
+        ({"overrides": ["lm_head"]}, "--override cannot be 'lm_head'"),
+        ({"overrides": ["head=8"]}, "matches no matrix"),
+        ({"method": "hqq", "target": "gptq"}, "fractional zero points"),
+        ({"target": "gptq"}, "multiples of 32"),
         ({"group_size": 48}, "--group-size cannot be 48"),
         ({"method": "magic"}, "--method cannot be 'magic'"),
-        ({"samples": 0}, "--samples cannot be 0"),
+        ({"samples": 0, "method": "gptq"}, "--samples cannot be 0"),
         ({"seq_len": 999}, "exceeds the model's context. Use 256"),
         ({"method": "rtn", "calibration": "a.txt"}, "uses no calibration"),
         ({"calibration": "absent.txt"}, "Cannot read absent.txt"),
@@ -108,7 +283,7 @@ def test_bad_settings_are_refused(tiny, tmp_path, settings, message):
 
 
 def test_too_little_memory_is_refused_before_the_work(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble_quantize.pipeline.free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("nybble_quantize.preflight.free_memory_bytes", lambda: 1000)
     with pytest.raises(NybbleError, match="needs about .* of memory.*--samples"):
         nybble.quantize(tiny, tmp_path / "packed")
 
@@ -118,29 +293,3 @@ def test_nothing_is_quantized_twice(packed, tmp_path):
         nybble.quantize(packed, tmp_path / "twice")
     with pytest.raises(NybbleError, match="already quantized. Leave out --bits"):
         LLM(packed, bits=4)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_calibration_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
-    chat = [{"role": "user", "content": "b"}]
-    lines = [json.dumps({"text": "é\u2028a"}, ensure_ascii=False), "", json.dumps({"messages": chat}), ""]
-    for name, text, rows in [("a.JSONL", lines, ["é\u2028a", chat]), ("a.txt", ["é", "a", ""], ["é\na"])]:
-        (tmp_path / name).write_bytes(newline.join(text).encode(encoding))
-        assert texts.read_rows(tmp_path / name) == rows
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "message"),
-    [
-        ("a.txt", b" \n", "holds no text"),
-        ("a.txt", b"caf\xe9", "not UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}', "line 2 has neither"),
-        ("a.jsonl", b"{", "line 1 is not valid JSON"),
-        ("a.csv", b"text\na", "not read"),
-    ],
-)
-def test_unreadable_calibration_is_refused(tmp_path, name, data, message):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(NybbleError, match=message):
-        texts.read_rows(tmp_path / name)

@@ -2,3 +2,23 @@
 
 Rows are independent, so a caller may pass them in any chunks.
 """
+
+from torch import Tensor
+
+from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_quantize.methods.gptq import gptq
+from nybble_quantize.methods.higgs import higgs
+from nybble_quantize.methods.hqq import hqq
+from nybble_quantize.methods.rtn import rtn
+from nybble_quantize.recipe import Steps
+from nybble_quantize.schemes import Scheme
+from nybble_quantize.statistics import Inputs
+
+
+def round_weights(weight: Tensor, scheme: Scheme, inputs: Inputs, steps: Steps) -> AffineWeight | CodebookWeight:
+    """An embedding has no Hessian unless sensitivities were measured, and without one GPTQ is RTN."""
+    if scheme.pairs:
+        return higgs(weight, scheme)
+    if steps.rounding == "hqq":
+        return hqq(weight, scheme)
+    return (gptq if steps.rounding == "gptq" and inputs.hessian is not None else rtn)(weight, scheme, inputs)

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight
 from nybble_quantize.grid import fit_grid
-from nybble_quantize.recipe import Scheme
-from nybble_quantize.statistics import InputStatistics
+from nybble_quantize.schemes import Scheme
+from nybble_quantize.statistics import Inputs
 
 _SPAN = 64  # inputs whose errors reach the later ones in a single matmul
 
 
-def gptq(weight: Tensor, scheme: Scheme, statistics: InputStatistics) -> AffineWeight:
-    order, upper = statistics.factor.order, statistics.factor.upper
+def gptq(weight: Tensor, scheme: Scheme, inputs: Inputs) -> AffineWeight:
+    order, upper = inputs.factor.order, inputs.factor.upper
     pivots = upper.diagonal()
     # After compensation, an error e at input k costs (e / pivot[k]) ** 2.
     grid = fit_grid(weight, scheme, pivots[order.argsort()] ** -2)

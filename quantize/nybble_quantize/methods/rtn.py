@@ -4,10 +4,10 @@ from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight
 from nybble_quantize.grid import fit_grid
-from nybble_quantize.recipe import Scheme
+from nybble_quantize.schemes import Scheme
+from nybble_quantize.statistics import Inputs
 
 
-def rtn(weight: Tensor, scheme: Scheme, energy: Tensor | None) -> AffineWeight:
-    """`energy` [K] is a guess at the mean square of each input."""
-    grid = fit_grid(weight, scheme, energy)
+def rtn(weight: Tensor, scheme: Scheme, inputs: Inputs) -> AffineWeight:
+    grid = fit_grid(weight, scheme, inputs.energy)
     return grid.pack(grid.nearest_codes(weight))

@@ -1,0 +1,59 @@
+"""Measures any checkpoint that we can read against its original, a block at a time and in float32."""
+
+from pathlib import Path
+
+import torch
+
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.compute import Device
+from nybble_model.decoder import Block
+from nybble_model.devices import pick_device
+from nybble_model.errors import NybbleError
+from nybble_model.host import usable_cpus
+from nybble_model.manifest import Evidence
+from nybble_model.sharding import Shard
+from nybble_model.tokenizer import Tokenizer
+from nybble_quantize.corpora import Row
+from nybble_quantize.evidence import Subject, measure
+from nybble_quantize.progress import show_progress
+from nybble_quantize.stream import Stream, StreamOps
+from nybble_quantize.windows import check_tokens, first_windows
+
+
+@torch.no_grad()
+def evaluate_model(
+    candidate: Path,
+    original: Path,
+    rows: list[Row],
+    text: str,
+    *,
+    count: int,
+    length: int | None,
+    device: Device,
+    quiet: bool,
+) -> Evidence:
+    """`original` may be the candidate itself, which is then run only once."""
+    models = [Checkpoint(folder) for folder in dict.fromkeys((original, candidate))]
+    if len({model.spec.vocab_size for model in models}) > 1:
+        sizes = " and ".join(str(model.spec.vocab_size) for model in models)
+        raise NybbleError(f"The two models have vocabularies of {sizes}.", "Give --against the model's own original.")
+    context = min(model.spec.max_position_embeddings for model in models)
+    if length is not None and not 2 <= length <= context:
+        raise NybbleError(f"--seq-len cannot be {length}.", f"Use 2 to {context}, the model's context.")
+    windows = first_windows(rows, Tokenizer(original), count=count, length=length or min(512, context))
+    check_tokens(windows, models[0].spec)
+    if len(windows[0]) < 2:
+        raise NybbleError(f"{text} has only one token, so there is nothing to predict.", "Give a longer text.")
+
+    torch.set_num_threads(usable_cpus())
+    ops, subjects = StreamOps(pick_device(device)), []
+    with show_progress(quiet=quiet) as progress:
+        progress.begin("Evaluating", sum(model.spec.num_layers for model in models))
+        for model in models:
+            model.verify_checksums()
+            stream = Stream(windows, model, ops)
+            for layer in range(model.spec.num_layers):
+                stream.advance(Block(ops, model, layer, Shard.whole(model.spec)))
+                progress.tick()
+            subjects.append(Subject(model, stream.hidden))
+    return measure(windows, [subjects[0], subjects[-1]], ops, text=text)[0]

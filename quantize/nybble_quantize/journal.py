@@ -1,0 +1,69 @@
+"""What a run has finished so far. It lies beside the shards, so that the same command can resume."""
+
+import logging
+from pathlib import Path
+
+import msgspec
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from nybble_model.formats.tensors import checksum
+from nybble_model.manifest import Layer
+from nybble_quantize.schemes import Scheme
+
+log = logging.getLogger(__name__)
+
+JOURNAL = "journal.json"
+
+
+class Entry(msgspec.Struct, kw_only=True):
+    """One step, which wrote one shard."""
+
+    shard: str = ""
+    checksums: dict[str, str] = {}
+    layers: dict[str, Layer] = {}
+    errors: dict[str, float] = {}
+    notes: list[str] = []
+
+
+class Journal(msgspec.Struct, kw_only=True):
+    identity: str  # of all that decides the bytes
+    schemes: dict[str, Scheme | None] = {}
+    sensitivities: dict[str, float] = {}
+    entries: list[Entry] = []
+    seconds: float = 0
+    peak_memory_bytes: int = 0
+
+    def save(self, folder: Path) -> None:
+        draft = folder / f"{JOURNAL}.draft"
+        draft.write_bytes(msgspec.json.encode(self))
+        draft.replace(folder / JOURNAL)
+
+
+def open_journal(folder: Path, identity: str) -> Journal:
+    """Keeps the steps of an earlier run with that identity whose shards are whole. Clears away all else."""
+    try:
+        journal = msgspec.json.decode((folder / JOURNAL).read_bytes(), type=Journal)
+    except (FileNotFoundError, msgspec.DecodeError):
+        journal = Journal(identity=identity)
+    if journal.identity != identity:
+        log.warning("An unfinished run in this place had another model, text or settings. Starting over.")
+        journal = Journal(identity=identity)
+    whole = next((i for i, entry in enumerate(journal.entries) if not _is_whole(folder, entry)), len(journal.entries))
+    del journal.entries[whole:]
+    for path in folder.iterdir():
+        if path.name not in (JOURNAL, *(entry.shard for entry in journal.entries)):
+            path.unlink()
+    return journal
+
+
+def read_shard(folder: Path, entry: Entry) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in load_file(folder / entry.shard).items()}
+
+
+def _is_whole(folder: Path, entry: Entry) -> bool:
+    try:
+        return {name: checksum([tensor]) for name, tensor in read_shard(folder, entry).items()} == entry.checksums
+    except (FileNotFoundError, SafetensorError):  # a power cut can lose what was written before the journal
+        return False

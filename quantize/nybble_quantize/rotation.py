@@ -1,0 +1,57 @@
+"""Input transforms that make a layer easier to round: a scale for each channel, then a Hadamard rotation.
+
+Rotating with random signs spreads a large weight or input over its block, which leaves nearly Gaussian values
+(Tseng et al., "QuIP#", 2024). These are the kernels' `prepare` as matrix products, which torch runs far faster.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.transform import InputTransform
+
+_MAX_BLOCK = 128  # larger blocks gained nothing, and a tensor rank must keep each block that it touches
+
+
+def block_size(width: int) -> int:
+    return math.gcd(width, _MAX_BLOCK)
+
+
+def balanced_scales(energy: Tensor, column_energy: Tensor) -> Tensor:
+    """[K] factors for the inputs that minimise (input energy) x (weight energy), to which the error is proportional."""
+    return (floored(column_energy) / floored(energy)) ** 0.25
+
+
+def floored(energy: Tensor) -> Tensor:
+    """With a mean near 1 and no value near 0: a channel that looked dead may wake on other text."""
+    return energy / energy.mean().clamp_min(1e-30) + 0.01
+
+
+def random_signs(width: int, device: torch.device) -> Tensor:
+    return (torch.randint(2, (width,), generator=torch.Generator().manual_seed(width)) * 2.0 - 1).to(device)
+
+
+def transform_inputs(x: Tensor, transform: InputTransform | None) -> Tensor:
+    if transform is None:
+        return x
+    return _rotate(x if transform.scale is None else x * transform.scale, transform.hadamard)
+
+
+def transform_weights(weight: Tensor, transform: InputTransform | None) -> Tensor:
+    """The rows that give the same outputs from transformed inputs."""
+    if transform is None:
+        return weight
+    return _rotate(weight if transform.scale is None else weight / transform.scale, transform.hadamard)
+
+
+def _rotate(x: Tensor, size: int) -> Tensor:
+    return x if size == 1 else (x.reshape(-1, size) @ _hadamard(size).to(x.device)).view(x.shape)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) / math.sqrt(2)

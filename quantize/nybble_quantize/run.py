@@ -1,0 +1,114 @@
+"""The steps of quantizing a model: its embedding, each block, and its head."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.decoder import Block
+from nybble_model.layers import Norm
+from nybble_model.layout import ROLES
+from nybble_model.manifest import Evidence, Probe
+from nybble_model.sharding import Shard
+from nybble_quantize.calibration import Calibration
+from nybble_quantize.corpora import HELD_OUT_NAME
+from nybble_quantize.evidence import Subject, measure
+from nybble_quantize.guesses import guess_energy, guess_table_energy
+from nybble_quantize.held import HeldWeight
+from nybble_quantize.matrices import quantize_matrices
+from nybble_quantize.recipe import Steps
+from nybble_quantize.schemes import Scheme
+from nybble_quantize.statistics import Inputs, InputSums
+from nybble_quantize.stream import Stream, StreamOps
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Of one step. One that arrives already filled, from an earlier run, is replayed and not solved again."""
+
+    matrices: dict[str, HeldWeight] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Texts:
+    held_out: list[list[int]]
+    calibration: list[list[int]]
+
+
+class Run:
+    """Call the steps in order. The held-out text passes through them in both models, as may the calibration text."""
+
+    def __init__(
+        self, source: Checkpoint, schemes: Mapping[str, Scheme | None], steps: Steps, texts: Texts, ops: StreamOps
+    ) -> None:
+        self._source, self._schemes, self._steps, self._texts, self._ops = source, schemes, steps, texts, ops
+        self._layout = source.layout
+        # The quantized model: the source, with the matrices of the step at hand and the head replaced.
+        self._model = copy.copy(source)
+        self._model.matrices = dict(source.matrices)
+        self._calibration: Calibration | None = None
+
+    def embedding(self, outcome: Outcome, measured: Inputs | None) -> None:
+        """`measured` is what the sensitivities' backward pass saw of the table, if there was one."""
+        module = self._layout.names.embedding
+        if not outcome.matrices:
+            guess = Inputs(energy=guess_table_energy(self._source, module).to(self._ops.device))
+            self._solve([module], measured if measured and self._steps.calibrates else guess, outcome)
+        self._model.matrices |= outcome.matrices
+
+        self._held_out = [Stream(self._texts.held_out, model, self._ops) for model in (self._source, self._model)]
+        if self._steps.calibrates:
+            windows, parallel = self._texts.calibration, self._source.spec.parallel_residual
+            original = Stream(windows, self._source, self._ops) if self._steps.carry else None
+            stream = Stream(windows, self._model, self._ops)
+            self._calibration = Calibration(stream, original, self._ops.device, parallel=parallel)
+        if module != self._layout.head:
+            self._model.matrices[module] = self._source.matrices[module]
+
+    def block(self, outcome: Outcome, layer: int) -> None:
+        calibration, device, solves = self._calibration, self._ops.device, not outcome.matrices
+        block = Block(self._ops, self._model, layer, Shard.whole(self._source.spec))
+        self._held_out[0].advance(block)
+        original = copy.copy(block)
+        block.projections = dict(block.projections) if self._steps.carry else block.projections
+        for role in ROLES:
+            modules = self._layout.linears(layer, role)
+            sums = InputSums(self._source.matrices[modules[0]].shape[1], device) if calibration and solves else None
+            if calibration:
+                calibration.observe(block, original, role, sums)
+            if solves:
+                inputs = sums.finish() if sums else Inputs(energy=guess_energy(self._source, layer, role).to(device))
+                self._solve(modules, inputs, outcome)
+                del inputs  # the next role's Hessian may need the room
+            self._model.matrices |= {module: outcome.matrices[module] for module in modules}
+            block.projections[role] = block.load_projection(role)
+            if calibration:
+                calibration.advance(block, role)
+        self._held_out[1].advance(block)
+        self._model.matrices |= {module: self._source.matrices[module] for module in outcome.matrices}
+
+    def head(self, outcome: Outcome) -> None:
+        module = self._layout.head
+        if not outcome.matrices and module != self._layout.names.embedding:
+            if self._calibration:
+                inputs = self._calibration.observe_head(Norm(self._ops, self._source, self._layout.names.final_norm))
+            else:
+                inputs = Inputs(energy=guess_table_energy(self._source, module).to(self._ops.device))
+            self._solve([module], inputs, outcome)
+        self._model.matrices |= outcome.matrices
+
+    def evidence(self) -> tuple[Evidence, Probe]:
+        subjects = [
+            Subject(model, stream.hidden)
+            for model, stream in zip((self._source, self._model), self._held_out, strict=True)
+        ]
+        return measure(self._texts.held_out, subjects, self._ops, text=HELD_OUT_NAME)
+
+    def _solve(self, modules: list[str], inputs: Inputs, outcome: Outcome) -> None:
+        matrices = {module: self._source.matrices[module] for module in modules}
+        held, errors, notes = quantize_matrices(matrices, self._schemes, inputs, self._steps)
+        outcome.matrices |= held
+        outcome.errors |= {module: round(error, 5) for module, error in errors.items()}
+        outcome.notes += notes
