@@ -26,7 +26,7 @@ _DATASET_ROWS = 10_000  # read from the start of a Hub data set, which may be te
 
 def read_rows(source: str | Path) -> list[Row]:
     path = Path(source).expanduser()
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table}
+    readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
     records: Records
     if str(source).startswith(DATASET):
         records = _dataset(*str(source).removeprefix(DATASET).split(":", 2))
@@ -59,7 +59,7 @@ def _row(record: object, where: str) -> Row:
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
         turns = [_lower_keys(message) for message in messages]
         if all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
-            return turns
+            return [turn | {"role": turn["role"].strip().lower()} for turn in turns]
     if fields.keys() & _FIELDS and not text and not messages:
         return ""
     found = f" Its fields are {', '.join(map(repr, islice(fields, 8)))}." if isinstance(record, dict) else ""
@@ -84,17 +84,18 @@ def _json_lines(text: str, path: Path) -> Records:
 
 
 def _json(text: str, path: Path) -> Records:
-    """A list of rows, one row, or JSON lines, which many tools save under this name."""
+    """A list of rows, one row, or JSON lines. Tools save each of them under either name."""
     try:
         value = _parse(text, str(path)) if text.strip() else []
     except NybbleError:
-        if not text.strip().partition("\n")[0].rstrip().endswith("}"):
+        if path.suffix.lower() == ".json" and not text.strip().partition("\n")[0].rstrip().endswith("}"):
             raise
         return _json_lines(text, path)
     if isinstance(value, dict):
         texts = _lower_keys(value).get("text")
         value = texts if isinstance(texts, list) else [value]
-    return _numbered(value if isinstance(value, list) else [value])
+    is_one_chat = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in _lower_keys(value[0])
+    return _numbered(value if isinstance(value, list) and not is_one_chat else [value])
 
 
 def _table(text: str, path: Path) -> Iterator[tuple[str, object]]:
@@ -105,14 +106,14 @@ def _table(text: str, path: Path) -> Iterator[tuple[str, object]]:
     if text[:4].lower() == "sep=" and text[5:6] == "\n":  # as Excel writes
         separators, text = text[4], text[6:]
     for separator in separators:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, strict=separator != "\t")
-        header = [name.strip(' "').lower() for name in next(csv.reader([text.partition("\n")[0]], delimiter=separator))]
+        header = [name.strip(' "').lower() for name in text.partition("\n")[0].split(separator)]
         if set(header) & set(_FIELDS):
             break
     else:
         if text.strip():
             raise NybbleError(f'The first line of {path} names no "text" or "messages" column.', _FORMS)
         return
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=len(header) > 1)
     try:
         for cells in islice(reader, 1, None):
             if len(header) == 1:  # then a separator is part of the text

@@ -31,7 +31,7 @@ FILES = {
     "a.JSONL": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS, indent=2),
-    "bare.json": json.dumps([TEXT, CHAT]),
+    "bare.jsonl": json.dumps([TEXT, [{"Role": " User", "Content": "b"}]]),
     "comma.csv": table(","),
     "semicolon.CSV": table(";"),
     "excel.csv": "sep=|\n" + table("|"),
