@@ -43,7 +43,7 @@ class LLM:
         self,
         model: str | Path,
         *,
-        bits: int | None = None,
+        bits: float | None = None,
         revision: str | None = None,
         tokenizer: str | Path | None = None,
         chat_template: str | Path | None = None,

@@ -1,11 +1,13 @@
 """The flags that several commands share."""
 
+import contextlib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
 from nybble_model import compute
+from nybble_model.errors import NybbleError
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hugging Face Hub id.")]
 Output = Annotated[Path, Option("--output", "-o", help="The folder to write. It must be absent or empty.")]
@@ -13,8 +15,8 @@ Revision = Annotated[str | None, Option(help="A branch, tag or commit of a Hub m
 Device = Annotated[compute.Device, Option(help="auto: a GPU if there is one.")]
 
 Bits = Annotated[
-    Literal["none", "2", "3", "4", "5", "6", "8"],
-    Option(help="Quantize a dense model at load, without calibration. The result is cached."),
+    str,
+    Option(metavar="none|2..8", help="Quantize a dense model at load, without calibration. The result is cached."),
 ]
 Tokenizer = Annotated[str | None, Option(help="A folder or Hub id to take the tokenizer from.")]
 ChatTemplate = Annotated[Path | None, Option(help="A Jinja file to use as the chat template.")]
@@ -31,5 +33,10 @@ PipelineSize = Annotated[int | None, Option("--pipeline-parallel-size", "-pp", h
 Verify = Annotated[bool, Option(help="Check a nybble checkpoint's checksums and probe before using it.")]
 
 
-def parse_bits(bits: str) -> int | None:
-    return None if bits == "none" else int(bits)
+def parse_bits(bits: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        if 2 <= float(bits) <= 8:
+            return float(bits)
+    if bits != "none":
+        raise NybbleError(f"--bits cannot be {bits!r}.", "Use a number from 2 to 8, such as 4 or 4.5, or none.")
+    return None

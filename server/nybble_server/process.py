@@ -12,12 +12,15 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nybble_model.errors import NybbleError
 from nybble_server.config import EngineConfig
-from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Failed, Located, ToEngine, Unframer, Update, frame
 from nybble_server.logs import configure_logging
+
+if TYPE_CHECKING:  # the HTTP process imports this file before it can start the engine's
+    from nybble_server.engine.core import Engine
 
 _HEARTBEAT_S = 1.0
 _MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model's step
@@ -59,7 +62,7 @@ def _follow_parent() -> None:
     os._exit(1)  # it is stuck in a step, and nobody is left to kill it
 
 
-def _serve(engine: Engine, link: socket.socket) -> None:
+def _serve(engine: "Engine", link: socket.socket) -> None:
     unframer: Unframer[ToEngine] = Unframer(ToEngine)
     measured_s = 0.0
     while True:

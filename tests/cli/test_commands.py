@@ -61,7 +61,7 @@ def test_quantizing_at_load_is_cached_until_the_source_changes(tiny_copy, tmp_pa
         (["--gpu-memory-utilization", 1e-9], "does not fit.*fewer bits"),
         (["--max-model-len", 9999], "Use 256 or less"),
         (["--max-num-seqs", 0], "--max-num-seqs cannot be 0"),
-        (["--bits", 7], "--bits.*'7' is not one of"),
+        (["--bits", 9], "--bits cannot be '9'"),
         (["--prot", 1], "No such option.*--prot.*--port"),
         (["--chat-template", "absent.jinja"], "Cannot read absent.jinja"),
     ],
