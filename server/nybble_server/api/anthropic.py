@@ -90,7 +90,7 @@ class _Tool(Body):
 class _ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
-    disable_parallel_tool_use: bool = False
+    disable_parallel_tool_use: bool | None = None
 
     def as_chat(self) -> str | Json:
         return {"function": {"name": self.name}} if self.type == "tool" else self.type.replace("any", "required")
@@ -118,6 +118,7 @@ class CountBody(ModelBody):
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
         messages += [turn for message in self.messages for turn in message.as_chat()]
         output = self.output_config or _OutputOptions()
+        is_single = self.tool_choice and self.tool_choice.disable_parallel_tool_use
         chat = ChatBody.translated(
             self,
             messages=messages,
@@ -125,7 +126,7 @@ class CountBody(ModelBody):
             continue_final_message=self.messages[-1].role == "assistant" or None,
             tools=[{"function": tool.model_dump() | {"parameters": tool.input_schema}} for tool in self.tools],
             tool_choice=self.tool_choice and self.tool_choice.as_chat(),
-            parallel_tool_calls=self.tool_choice and not self.tool_choice.disable_parallel_tool_use,
+            parallel_tool_calls=None if is_single is None else not is_single,
             response_format=output.format and {"type": output.format.get("type"), "json_schema": output.format},
             reasoning_effort=output.effort,
             **fields,

@@ -50,7 +50,10 @@ class Chat:
         prompt = self.render(body)
         think, is_thinking = self._thinking(body, prompt)
         is_forced = body.tool_choice != "auto" and bool(tools)
-        several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
+        several = body.parallel_tool_calls
+        if several is None:  # a model that never learned to call tools, when made to, repeats itself
+            several = self.conventions.template_takes_tools or not is_forced
+        several = several and not isinstance(body.tool_choice, Tool)
 
         answer, own_grammar = body.shape()
         if own_grammar is not None and (tools or is_thinking):

@@ -106,7 +106,7 @@ class ResponsesBody(ModelBody):
             top_p=self.top_p,
             tools=[{"function": tool} for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else {"function": choice},
-            parallel_tool_calls=self.parallel_tool_calls,
+            parallel_tool_calls=self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None,
             response_format=wanted and {"type": wanted.get("type"), "json_schema": wanted},
             reasoning_effort=self.reasoning and self.reasoning.effort,
         )

@@ -111,7 +111,7 @@ class GenerationBody(ModelBody):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] = {}
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = {}
     stop: str | Many[str] = []
     stop_token_ids: Many[StrictInt] = []
     ignore_eos: bool = False
@@ -241,7 +241,7 @@ class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     include_reasoning: bool = True
 
     def options(self, grammar: str | None, **overrides: Any) -> Options:

@@ -163,6 +163,9 @@ def test_a_template_without_tools_is_told_of_them_in_text(tmp_path):
         answer(model, messages=[*ASK["messages"], choice.message, *results])
         response = "<tool_response>\n5\n</tool_response>"
         assert f"assistant\n{two}<|end|>\n<|start|>user\n{response}\n{response}<|end|>" in model.prompt
+        for parallel in (None, True):
+            answer(model, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
+            assert model.allows(WRITTEN["qwen3"][0]) and model.allows(two) == bool(parallel)
 
 
 def test_an_unknown_convention_is_refused_unless_the_call_is_forced(tmp_path):
