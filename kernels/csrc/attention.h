@@ -87,18 +87,15 @@ void write_cache(const Attention& a, Index token) {
   }
 }
 
-// The pages of one KV head that hold `count` positions, the first at the start of a page. Entries past them repeat the last.
+// The pages of one KV head that hold `count` positions, the first at the start of a page.
+// Entries past them name the page that will be read next, to be prefetched. What is computed from it is masked.
 struct Pages {
   const void* at[kPart / kPage + 8];
   Index count, dim;
 
-  Pages(const Attention& a, const AttentionTile& tile, const void* all, Index element_bytes, Index begin, Index end)
-      : count(end - begin), dim(a.padded_dim()) {
-    const int32_t* table = a.block_tables + tile.seq * a.table_stride;
-    const Index num_heads = a.num_kv_heads(), page_bytes = a.page_size() * element_bytes;
-    for (Index i = 0; i < Index(std::size(at)); ++i) {
-      at[i] = static_cast<const char*>(all) + (table[std::min(begin + i * kPage, end - 1) / kPage] * num_heads + tile.kv_head) * page_bytes;
-    }
+  template <class Element>
+  Pages(const Element* head, Index block_size, const int32_t* blocks, Index count, Index dim, const void* next) : count(count), dim(dim) {
+    for (Index i = 0; i < Index(std::size(at)); ++i) at[i] = i * kPage < count ? head + blocks[i] * block_size : next;
   }
 
   Floats scales(Index position) const {
@@ -115,6 +112,7 @@ void score_keys(const float* queries, const Pages& keys, float* scores) {
       const Index position = i + c * kLanes;
       b[c] = static_cast<const Element*>(keys.at[position / kPage]) + position % kPage;
       next[c] = static_cast<const Element*>(keys.at[position / kPage + ceil_div(C * kLanes, kPage)]);
+      if constexpr (std::is_same_v<Element, int8_t>) __builtin_prefetch(next[c] + keys.dim * kPage);  // its scales
     }
     Floats sums[R][C] = {};
     multiply_tile(sums, queries, keys.dim, b, kPage, keys.dim, next);
@@ -140,7 +138,7 @@ void mix_values(const float* weights, const Pages& values, float* results, Index
       UNROLL for (int c = 0; c < C; ++c) {
         columns[c] = std::min(d + c * kLanes, dim - kLanes);  // vectors past the end repeat the last one's work
         b[c] = static_cast<const Element*>(values.at[i / kPage]) + columns[c];
-        next[c] = static_cast<const Element*>(values.at[i / kPage + 1]) + columns[c];
+        next[c] = static_cast<const Element*>(values.at[i / kPage + 1]) + columns[c] * kPage;
         UNROLL for (int r = 0; r < R; ++r) sums[r][c] = load(results + r * stride + columns[c]);
       }
       // Stops at `count`: later slots hold stale values, and zero times NaN is not zero.
@@ -178,11 +176,17 @@ void attend(const Attention& a, const AttentionTile& tile, Index first, Index la
     rows[r] = query_row(a, tile, r);
     for (Index d = 0; d < dim; d += kLanes) store(queries + r * dim + d, load(a.q[rows[r].token] + rows[r].column + d, a.head_dim - d) * a.scale);
   }
+  const int32_t* table = a.block_tables + tile.seq * a.table_stride;
+  const Index block_size = a.num_kv_heads() * a.page_size(), tile_end = rows[num_rows - 1].end;
+  const Element* head_keys = static_cast<const Element*>(a.keys) + tile.kv_head * a.page_size();
+  const Element* head_values = static_cast<const Element*>(a.values) + tile.kv_head * a.page_size();
   for (Index part = first; part < last; ++part) {
     const Index start = (tile.first_part + part) * kPart;
-    const Index begin = std::max(start, rows[0].begin / kPage * kPage), end = std::min(start + kPart, rows[num_rows - 1].end);
+    const Index begin = std::max(start, rows[0].begin / kPage * kPage), end = std::min(start + kPart, tile_end);
     const Index length = round_up(end - begin, kLanes);
-    const Pages keys(a, tile, a.keys, sizeof(Element), begin, end), values(a, tile, a.values, sizeof(Element), begin, end);
+    const Element* next_keys = head_keys + table[std::min(end, tile_end - 1) / kPage] * block_size;
+    const Pages values(head_values, block_size, table + begin / kPage, end - begin, dim, next_keys);
+    const Pages keys(head_keys, block_size, table + begin / kPage, end - begin, dim, values.at[0]);
     float* result = results + part * num_rows * size;
     with_constant<kFloatRows>(num_rows, [&](auto height) { score_keys<decltype(height)::value, Element>(queries, keys, scores); });
     for (int r = 0; r < num_rows; ++r) {

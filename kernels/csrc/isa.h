@@ -150,12 +150,13 @@ struct Dot : ShortSums<Bits> {
 #endif
 
 // Stops the compiler from regrouping a chain of integer additions into a tree, which spills registers.
-INLINE void keep_in_order([[maybe_unused]] Ints& sum) {
+INLINE Ints in_order(Ints sum) {
 #if defined(NYBBLE_NEON)
   asm("" : "+w"(sum));
 #elif !defined(NYBBLE_PORTABLE) && !defined(NYBBLE_SIMDE)
   asm("" : "+v"(sum));
 #endif
+  return sum;
 }
 
 }  // namespace NYBBLE_MODULE

@@ -2,7 +2,7 @@
 //
 //   pick<Bits>(floats, codes)           the float that each lane's code names
 //   look_up<Bits>(table, codes)         the first byte of the entry that each byte names
-//   look_up_pairs<Bits>(table, codes)   both bytes: those for a lane's bytes 0 and 2, then those for 1 and 3
+//   look_up_pairs<Bits>(table, codes)   both bytes. Byte i of a lane's eight results is its weight kPairOrder[i].
 #pragma once
 #include <array>
 
@@ -30,6 +30,8 @@ INLINE Floats pick(const float* table, Ints codes) {
 }
 
 #if defined(NYBBLE_AVX512)
+
+constexpr int kPairOrder[] = {0, 1, 4, 5, 2, 3, 6, 7};
 
 // An entry is a 16-bit word, and one permutation reaches 64 of them. Those of bytes would need VBMI.
 struct ByteTable {
@@ -70,6 +72,8 @@ INLINE Words look_up(const ByteTable& table, Words codes) {
 }
 
 #else
+
+constexpr int kPairOrder[] = {0, 2, 4, 6, 1, 3, 5, 7};
 
 struct ByteTable { alignas(64) uint8_t bytes[2][256]; };
 
@@ -140,8 +144,7 @@ INLINE Words look_up(const ByteTable& table, Words codes) { return look_up_bytes
 
 template <int Bits>
 INLINE TwoQuads look_up_pairs(const ByteTable& table, Words codes) {
-  const Words first = look_up_bytes<Bits>(table.bytes[0], codes), second = look_up_bytes<Bits>(table.bytes[1], codes);
-  return {(first & 0x00ff00ff) | (second << 8 & 0xff00ff00), (first >> 8 & 0x00ff00ff) | (second & 0xff00ff00)};
+  return {look_up_bytes<Bits>(table.bytes[0], codes), look_up_bytes<Bits>(table.bytes[1], codes)};
 }
 
 #endif

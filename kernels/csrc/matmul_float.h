@@ -10,19 +10,18 @@ namespace NYBBLE_MODULE {
 constexpr int tile_vectors(int rows) { return 2 * rows <= kFloatRows ? 4 : 2; }
 
 // sums[r][c] += sum over k < depth of a[r][k] * (the vector at b[c] + k * b_stride)
-// It can prefetch the same places from `next` on, once for every 16 elements of a row.
+// For every 16 elements of a row that it reads, it can prefetch the next 16 from next[c] on.
 template <bool Prefetches = true, int R, int C, class Element>
 INLINE void multiply_tile(Floats (&sums)[R][C], const float* a, Index a_stride, const Element* const (&b)[C],
                           Index b_stride, Index depth, const Element* const (&next)[C]) {
   for (Index k = 0; k < depth; ++k) {
-    Floats column[C];
-    UNROLL for (int c = 0; c < C; ++c) column[c] = load(b[c] + k * b_stride);
     if constexpr (Prefetches) {
-      UNROLL for (int c = 0; c < C; c += 16 / kLanes) __builtin_prefetch(next[c] + k * b_stride);
+      UNROLL for (int c = 0; c < C; c += 16 / kLanes) __builtin_prefetch(next[c] + k * 16);
     }
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Floats factor = splat(a[r * a_stride + k]);
-      UNROLL for (int c = 0; c < C; ++c) sums[r][c] = fused(factor, column[c], sums[r][c]);
+    // The shorter side's operands are the ones held in registers.
+    UNROLL for (int i = 0; i < R * C; ++i) {
+      const int r = R < C ? i % R : i / C, c = R < C ? i / R : i % C;
+      sums[r][c] = fused(splat(a[r * a_stride + k]), load(b[c] + k * b_stride), sums[r][c]);
     }
   }
 }

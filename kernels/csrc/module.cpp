@@ -64,8 +64,8 @@ void bind(nb::module_& m) {
       })
       .def_prop_ro("nbytes", &Panels::nbytes)
       .def("place", [](Panels& w, Address data, Address bias) { w.data = at<uint8_t>(data), w.bias = at<float>(bias); })
-      .def("set_table", [](Panels& w, Address values, Address rounded, float step) {
-        set_table(w, at<float>(values), at<int8_t>(rounded), step);
+      .def("set_table", [](Panels& w, Address values, Address rounded, float step, float offset) {
+        set_table(w, at<float>(values), at<int8_t>(rounded), step, offset);
       })
       .def("repack", &repack, without_gil);
 

@@ -10,7 +10,8 @@
 //
 //   3 bits   vector 0: 66111000   vector 1: 76333222   vector 2: 77555444      (the quad of each bit)
 //
-// So most quads cost a shift and a mask, and none a shuffle.
+// So most quads cost a shift and a mask. The pieces of the others are shifted into place and joined by xor, with no
+// mask of their own: each is stored xor the stray bits that will meet it, all of which belong to earlier quads.
 #pragma once
 #include <memory>
 
@@ -25,11 +26,14 @@ enum class Format { fp32, fp16, bf16, int8, affine, codebook };
 
 struct Codebook {
   alignas(64) float values[2][256];  // the first and the second weight of each entry
-  ByteTable rounded;                 // for 8-bit inputs: each is step * (byte - 2 ** (table_bits(bits) - 1))
-  float step;
+  ByteTable rounded;                 // for 8-bit inputs: each is step * (byte - shared_zero(table_bits(bits)) + offset)
+  float step, offset;                // step is 0 if the table cannot be rounded
 };
 
-constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }  // as in CodebookWeight.rounded_table
+constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }  // as in tables.py
+
+// What stands for zero among the operands of Dot<bits>, in a weight with no zeros of its own.
+constexpr int shared_zero(int bits) { return (1 << (bits - 1)) - (bits == 8 ? Dot<8>::kOffset : 0); }
 
 struct Panels {
   Format format;
@@ -43,6 +47,7 @@ struct Panels {
   std::shared_ptr<const Codebook> table = nullptr;
 
   bool is_packed() const { return format == Format::affine || format == Format::codebook; }
+  bool takes_int8() const { return is_packed() && (!table || table->step > 0); }
   Index block_inputs() const { return kBlock * weights_per_code; }
   Index num_panels() const { return round_up(ceil_div(num_outputs, kLanes), kTilePanels); }
   Index num_blocks() const { return ceil_div(num_inputs, block_inputs()); }
@@ -85,15 +90,12 @@ INLINE void each_piece(int quad, Body&& body) {
   }
 }
 
-template <int Bits>
-INLINE Words read_quad(const uint8_t* block, int quad) {
-  Words codes{};
-  each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { codes |= read<Words>(block + vector * kBytes) >> shift & mask; });
-  return codes;
+template <int Bits, class V = Words>
+INLINE V read_quad(const uint8_t* block, int quad) {
+  V codes{};
+  each_piece<Bits>(quad, [&](int vector, int shift, uint32_t) { codes ^= read<V>(block + vector * sizeof(V)) >> shift; });
+  return codes & ((1u << Bits) - 1) * 0x01010101u;
 }
-
-// Which of a quad's four codes its byte i holds. Pairs are in the order that `look_up_pairs` undoes.
-constexpr int code_in_byte(int i, Index weights_per_code) { return weights_per_code == 2 ? i % 2 * 2 + i / 2 : i; }
 
 INLINE Floats read_scales(const uint8_t* header) { return from_half(read<Halves>(header)); }
 INLINE Floats read_zeros(const uint8_t* header) { return from_half(read<Halves>(header + kBytes / 2)); }
@@ -114,7 +116,7 @@ void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index nu
       UNROLL for (int i = 0; i < 4; ++i) {
         const Ints code = (Ints)(four >> 8 * i & 0xff);
         if constexpr (HasTable) {
-          float* weights = out + code_in_byte(i, parts) * parts * kLanes;
+          float* weights = out + i * parts * kLanes;
           store(weights, pick<Bits>(w.table->values[0], code) * scales);
           if (parts == 2) store(weights + kLanes, pick<Bits>(w.table->values[1], code) * scales);
         } else {
@@ -173,7 +175,7 @@ void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const 
       if (quad % 2 == 0) std::memcpy(&eight, stream + (4 * block + quad / 2) * Bits, Bits);
       uint32_t codes = 0;
       UNROLL for (int i = 0; i < 4; ++i) codes |= uint32_t(eight >> (quad % 2 * 4 + i) * Bits & ((1 << Bits) - 1)) << 8 * i;
-      if (w.weights_per_code == 2) codes = (codes & 0xff0000ff) | (codes & 0xff00) << 8 | (codes >> 8 & 0xff00);  // code_in_byte
+      if (quad >= 8 / Bits * Bits) codes ^= read_quad<Bits, uint32_t>(reinterpret_cast<const uint8_t*>(words), quad);
       each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { words[vector] |= (codes & mask) << shift; });
     }
     UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(out + v * kBytes + 4 * lane, &words[v], 4);
@@ -197,15 +199,16 @@ inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, co
   }
 }
 
-// `values` and `rounded` are [2 ** bits][weights_per_code].
-inline void set_table(Panels& w, const float* values, const int8_t* rounded, float step) {
+// `values` and `rounded` are [2 ** bits][weights_per_code]. The second may be null.
+inline void set_table(Panels& w, const float* values, const int8_t* rounded, float step, float offset) {
   auto table = std::make_shared<Codebook>();
   uint8_t bytes[2][256] = {};
   for (Index i = 0; i < w.weights_per_code << w.bits; ++i) {
     const Index part = i % w.weights_per_code, code = i / w.weights_per_code;
-    table->values[part][code] = values[i], bytes[part][code] = rounded[i] + (1 << (table_bits(w.bits) - 1));
+    table->values[part][code] = values[i];
+    if (rounded) bytes[part][code] = rounded[i] + shared_zero(table_bits(w.bits));
   }
-  table->rounded = arrange_table(bytes), table->step = step;
+  table->rounded = arrange_table(bytes), table->step = step, table->offset = offset;
   w.table = table;
 }
 

@@ -1,9 +1,12 @@
 // The compute threads.
 //
 // A job is a range of small tasks. Each thread starts on its own contiguous share, so that it reads
-// memory forwards, and then takes tasks from the far end of the others'. The job is over when its
-// tasks are done, not when every thread has arrived: a thread that the OS has descheduled to run the
-// HTTP process delays nobody unless it was in the middle of a task.
+// memory forwards, and then takes the far half of another's. The job is over when its tasks are done,
+// not when every thread has arrived: a thread that the OS has descheduled to run the HTTP process
+// delays nobody unless it was in the middle of a task.
+//
+// A cache line can take 200 ns to pass between cores, and a small model has hundreds of jobs in a step.
+// So a thread waits on the one line that will hold both its share and the job's description.
 #pragma once
 #include <atomic>
 #include <chrono>
@@ -23,7 +26,7 @@ class Pool {
 
   ~Pool() {
     stopping_ = true;
-    announce();
+    wake();
     for (std::thread& helper : helpers_) helper.join();
   }
 
@@ -35,37 +38,50 @@ class Pool {
   // Runs task(i) for each i below num_tasks, on all threads including the caller.
   template <class Task>
   void run(Index num_tasks, const Task& task) {
-    const Index num_threads = shares_.size();
-    if (num_tasks == 1 || num_threads == 1) {
+    const Index num_used = std::min(num_threads(), num_tasks);
+    if (num_used <= 1) {
       for (Index i = 0; i < num_tasks; ++i) task(i);
       return;
     }
-    job_.task = &task;
-    job_.call = [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); };
-    unfinished_.store(num_tasks, std::memory_order_relaxed);
-    for (Index t = num_threads; t-- > 0;) {
-      uint64_t begin = num_tasks * t / num_threads, end = num_tasks * (t + 1) / num_threads;
+    const Job job{&task, sizeof task, [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); }};
+    num_submitted_ += num_tasks;
+    for (Index t = num_used; t-- > 0;) {
+      const uint64_t begin = num_tasks * t / num_used, end = num_tasks * (t + 1) / num_used;
+      shares_[t].job = job;
       shares_[t].range.store(begin << 32 | end, std::memory_order_release);
     }
-    announce();
+    // Without a fence this can miss a thread that is just falling asleep. Others then take its share.
+    if (num_asleep_.load(std::memory_order_relaxed) > 0) wake();
     work(0);
-    for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
+    for (int spins = 0; num_finished_.load(std::memory_order_acquire) != num_submitted_; ++spins) relax(spins);
   }
 
   // Runs body(row) for each row, in tasks of enough floats to outweigh the hand-over to another core.
   template <class Body>
   void for_rows(Index num_rows, Index width, const Body& body) {
     const Index step = ceil_div(8192, width);
-    run(ceil_div(num_rows, step), [&](Index task) {
+    run(ceil_div(num_rows, step), [&body, step, num_rows](Index task) {
       for (Index row = task * step; row < std::min(num_rows, (task + 1) * step); ++row) body(row);
     });
   }
 
  private:
-  struct alignas(64) Share { std::atomic<uint64_t> range{0}; };  // begin << 32 | end
+  struct Job {
+    const void* task;
+    size_t task_bytes;
+    void (*call)(const void*, Index);
+  };
+
+  // Only the owner reads `job`, and only after a claim: the job cannot end while a claimed task is uncounted.
+  struct alignas(64) Share {
+    std::atomic<uint64_t> range{0};  // begin << 32 | end
+    Job job{};
+  };
 
   // Long enough to bridge the Python between two steps, short enough that an idle server uses no CPU.
   static constexpr std::chrono::microseconds kStayAwake{1000};
+
+  static bool has_tasks(uint64_t range) { return range >> 32 < uint32_t(range); }
 
   static void relax(int spins) {
     if (spins > 256) return std::this_thread::yield();
@@ -76,57 +92,67 @@ class Pool {
 #endif
   }
 
-  void announce() {
-    ++job_.number;
-    if (num_asleep_ == 0) return;
+  void wake() {
     std::lock_guard lock(sleep_mutex_);
+    ++num_wakes_;
     wake_.notify_all();
   }
 
-  void work(int self) {
-    Index num_done = 0;
-    for (size_t offset = 0; offset < shares_.size(); ++offset) {
+  // Moves the later half of another thread's tasks to this one's share, which is empty.
+  bool steal(int self) {
+    for (size_t offset = 1; offset < shares_.size(); ++offset) {
       std::atomic<uint64_t>& range = shares_[(self + offset) % shares_.size()].range;
-      uint64_t seen = range.load(std::memory_order_relaxed);
-      while (seen >> 32 < uint32_t(seen)) {
-        const uint64_t rest = offset == 0 ? seen + (1ull << 32) : seen - 1;
-        if (!range.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
-        // job_ is read only after a claim, and the job cannot end while the claimed task is uncounted.
-        job_.call(job_.task, offset == 0 ? seen >> 32 : uint32_t(rest));
-        ++num_done;
-        seen = rest;
+      for (uint64_t seen = range.load(std::memory_order_relaxed); has_tasks(seen);) {
+        const uint64_t begin = seen >> 32, end = uint32_t(seen), middle = (begin + end) / 2;
+        if (!range.compare_exchange_weak(seen, begin << 32 | middle, std::memory_order_acquire)) continue;
+        shares_[self].range.store(middle << 32 | end, std::memory_order_release);
+        return true;
       }
     }
-    if (num_done > 0) unfinished_.fetch_sub(num_done, std::memory_order_release);
+    return false;
+  }
+
+  void work(int self) {
+    Share& share = shares_[self];
+    Index num_done = 0;
+    do {
+      for (uint64_t seen = share.range.load(std::memory_order_relaxed); has_tasks(seen);) {
+        if (!share.range.compare_exchange_weak(seen, seen + (1ull << 32), std::memory_order_acquire)) continue;
+        for (size_t i = 0; num_done == 0 && i < share.job.task_bytes; i += 64) __builtin_prefetch(static_cast<const char*>(share.job.task) + i);
+        share.job.call(share.job.task, seen >> 32);
+        ++num_done;
+        seen += 1ull << 32;
+      }
+      // Only the submitter, or a thread with a task uncounted, knows that its share still describes the running job.
+    } while ((self == 0 || num_done > 0) && steal(self));
+    if (num_done > 0) num_finished_.fetch_add(num_done, std::memory_order_release);
   }
 
   void serve(int self) {
-    uint64_t last_job = 0;
+    const std::atomic<uint64_t>& range = shares_[self].range;
     while (!stopping_) {
       work(self);
-      const auto idle_since = std::chrono::steady_clock::now();
-      for (int spins = 0; job_.number == last_job && !stopping_; ++spins) {
+      auto idle_since = std::chrono::steady_clock::now();
+      for (int spins = 0; !has_tasks(range.load(std::memory_order_relaxed)) && !stopping_; ++spins) {
         relax(spins);
         if (spins % 64 < 63 || std::chrono::steady_clock::now() - idle_since < kStayAwake) continue;
         std::unique_lock lock(sleep_mutex_);
         ++num_asleep_;
-        wake_.wait(lock, [&] { return job_.number != last_job || stopping_; });
+        wake_.wait(lock, [&, seen = num_wakes_] { return num_wakes_ != seen || has_tasks(range) || stopping_; });
         --num_asleep_;
+        // Waking is slow, so the share may be gone. Stay for the jobs that follow.
+        idle_since = std::chrono::steady_clock::now(), spins = 0;
       }
-      last_job = job_.number;
     }
   }
 
-  struct alignas(64) {
-    std::atomic<uint64_t> number{0};
-    const void* task = nullptr;
-    void (*call)(const void*, Index) = nullptr;
-  } job_;
-  alignas(64) std::atomic<Index> unfinished_{0};
+  alignas(64) Index num_submitted_ = 0;  // tasks, over the pool's life
+  alignas(64) std::atomic<Index> num_finished_{0};
   alignas(64) std::atomic<int> num_asleep_{0};
   std::atomic<bool> stopping_{false};
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  uint64_t num_wakes_ = 0;
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
 };

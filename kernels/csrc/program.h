@@ -21,8 +21,16 @@ class Program {
 
   // `out` must have room for the padded N in each row.
   void linear(Rows x, const Panels& w, bool int8, Rows out) {
-    const auto matmul = int8 && w.is_packed() ? matmul_int8 : matmul_float;
-    record([=](Pool& pool, Index num_rows) { matmul(pool, x, num_rows, w, out); });
+    if (!int8 || !w.takes_int8()) return record([=](Pool& pool, Index num_rows) { matmul_float(pool, x, num_rows, w, out); });
+    // A buffer that nothing reads may have been handed out again, and then the order of the writes matters.
+    auto overwrites = [&](const Target& earlier) { return earlier.y.data == out.data; };
+    if (!siblings_ || siblings_->size() == kMaxTargets || x.data != shared_input_.data || x.width != shared_input_.width ||
+        std::any_of(siblings_->begin(), siblings_->end(), overwrites)) {
+      auto targets = std::make_shared<std::vector<Target>>();
+      record([=](Pool& pool, Index num_rows) { matmul_int8(pool, x, num_rows, *targets); });
+      siblings_ = targets, shared_input_ = x;
+    }
+    siblings_->push_back({w, out});
   }
 
   void attention(const Attention& a) {
@@ -76,7 +84,10 @@ class Program {
     bool on_logit_rows;
   };
 
-  void record(std::function<void(Pool&, Index)> run) { ops_.push_back({std::move(run), on_logit_rows_}); }
+  void record(std::function<void(Pool&, Index)> run) {
+    ops_.push_back({std::move(run), on_logit_rows_});
+    siblings_ = nullptr;
+  }
 
   template <class Body>
   void each_row(Rows out, Body body) {
@@ -85,6 +96,8 @@ class Program {
 
   std::vector<Op> ops_;
   bool on_logit_rows_ = false;
+  std::shared_ptr<std::vector<Target>> siblings_;  // of the last op, if another matmul of shared_input_ can join it
+  Rows shared_input_{};
 };
 
 }  // namespace NYBBLE_MODULE

@@ -6,7 +6,7 @@ namespace NYBBLE_MODULE {
 
 // Each thread reads its share of the data as `num_streams` forward streams. Returns the number of bytes read.
 inline Index read_memory(Pool& pool, const uint8_t* data, Index nbytes, int num_streams) {
-  constexpr Index kStep = 256;
+  constexpr Index kStep = 128;
   std::lock_guard lock(pool.submitting);
   const Index num_tasks = 16 * pool.num_threads(), length = nbytes / num_tasks / num_streams / kStep * kStep;
   // Streams a multiple of 4 KB apart would compete for the same cache sets.
@@ -35,11 +35,10 @@ inline Index multiply_in_registers(Pool& pool, Index num_steps) {
     Ints sums[kSums] = {}, operand = Ints{} + int(task);
     for (Index i = num_steps; i > 0; --i) {
       UNROLL for (int s = 0; s < kSums; ++s) {
-        keep_in_order(operand);  // or one product would serve all sums
-        sums[s] = Dot<4>::add(sums[s], (Words)operand, (Words)operand);
-        keep_in_order(sums[s]);
+        operand = in_order(operand);  // or one product would serve all sums
+        sums[s] = in_order(Dot<4>::add(sums[s], (Words)operand, (Words)operand));
       }
-#if defined(NYBBLE_PORTABLE)  // where keep_in_order does nothing
+#if defined(NYBBLE_PORTABLE)  // where in_order does nothing
       operand = sums[i % kSums];
 #endif
     }

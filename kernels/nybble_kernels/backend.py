@@ -68,7 +68,7 @@ class Backend(ABC, Generic[L]):
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype  # a float type, or int8
-    int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits, and codebooks their tables
+    int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits, and tables as tables.py says
 
     @property
     def detail(self) -> str:

@@ -142,18 +142,6 @@ class CodebookWeight(_PackedWeight):
     def kind(self) -> object:
         return "codebook", self.bits, self.group_size, self.table.tolist()
 
-    def rounded_table(self) -> tuple[Tensor, float]:
-        """Integers and a step, whose product stands for the table where activations have 8 bits.
-
-        Up to 16 entries get 7 bits, which AVX2 multiplies faster. With so few, the choice of step makes up for the bit.
-        """
-        table = self.table.cpu().double()
-        largest = max(table.abs().max().item(), 1e-30)
-        steps = largest / (63 if self.bits <= 4 else 127) * torch.linspace(1, 1.25, 256, dtype=torch.float64)
-        integers = (table / steps[:, None, None]).round()
-        best = (integers * steps[:, None, None] - table).square().sum((1, 2)).argmin()
-        return integers[best].to(torch.int8), steps[best].float().item()
-
     def dequantize(self) -> Tensor:
         return self.table[self.unpack().int()].flatten(1)[:, : self.num_inputs] * self._per_input(self.scales)
 

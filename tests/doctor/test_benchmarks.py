@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch._subclasses import FakeTensorMode
 
+from nybble_kernels.doctor import timing
 from nybble_kernels.doctor.inputs import random_affine
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -34,6 +35,20 @@ def test_matmul_prints_a_row_for_each_count_of_tokens():
 def test_decode_prints_a_row_for_each_engine():
     rows = run_bare("decode.py --model toy --batch 2 --prompt 14 --steps 4")[-3:]
     assert [row.split("  ")[0] for row in rows] == ["nybble, 4 bits", "transformers", "transformers, static cache"]
+
+
+def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(timing, "uncached_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr(timing, "_MAX_LAPS", 1)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1"
+    monkeypatch.setattr(sys, "argv", ["kernels.py", *flags.split()])
+    runpy.run_path(str(BENCHMARKS / "kernels.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    rows = [tuple(line.split()[:2]) for line in lines if "%" in line]
+    assert rows == [(name, count) for name in ("4", "4-act-order", "higgs-2", "float16", "int8") for count in "13"]
+    assert lines[-1].startswith("temperature 0.8, top-p 0.95")
 
 
 def test_the_gpu_call_of_torch_int4_has_the_shapes_that_torch_expects(monkeypatch):

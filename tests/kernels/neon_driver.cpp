@@ -47,7 +47,10 @@ int main(int, char** argv) {
     const Half *scales = tensor<Half>(), *zeros = tensor<Half>();
     for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros);
     const bool int8 = number();
-    if (const float* table = tensor<float>()) set_table(w, table, tensor<int8_t>(), number());
+    if (const float* table = tensor<float>()) {
+      const float step = number(), offset = number();
+      set_table(w, table, tensor<int8_t>(), step, offset);
+    }
     program.linear(x, w, int8, out);
   } else if (op == "prepare") {
     program.prepare(x, nullptr, tensor<float>(), number(), out);

@@ -1,7 +1,9 @@
 """Each instruction set of the native back end against the reference."""
 
 import random
+import time
 from dataclasses import replace
+from functools import reduce
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from nybble_kernels.batch import KV_BLOCK, BatchSize
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.tables import round_table
 from nybble_kernels.weights import AffineWeight, DenseWeight
 from tests.builders import (
     make_batch,
@@ -137,11 +140,18 @@ def test_extreme_table_entries_overflow_no_integer_sum(native, bits, entries):
 
 
 @pytest.mark.parametrize(("bits", "pairs"), [(3, False), (4, False), (4, True), (6, True), (8, True)])
-def test_rounding_moves_a_gaussian_table_by_about_one_percent(bits, pairs):
+def test_rounding_moves_a_gaussian_table_by_under_one_percent(bits, pairs):
     weight = random_codebook(1, 64, bits, 64, pairs=pairs)
-    integers, step = weight.rounded_table()
-    assert integers.abs().max() <= (63 if bits <= 4 else 127)
-    assert (integers * step - weight.table).norm() < 0.011 * weight.table.norm()
+    rounded = round_table(weight.table)
+    assert rounded.integers.abs().max() <= (63 if bits <= 4 else 127)
+    assert (rounded.values() - weight.table).norm() < 0.01 * weight.table.norm()
+
+
+def test_a_table_of_fp8_values_is_not_rounded(native):
+    table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[:, None]
+    weight, x = replace(random_codebook(9, 96, 8, 32), table=table), randn(3, 96)
+    for ops in backends(native, int8_activations=True):
+        assert relative_error(ops.linear(x, ops.load(weight)), x @ weight.dequantize().T) < ROUNDING
 
 
 @pytest.mark.parametrize("bits", [3, 8])
@@ -264,6 +274,31 @@ def test_sampling_flags_rows_without_a_distribution(native):
     for ops in backends(native):
         for temperature in (0, 1):
             assert ops.sample(logits, [Draw(temperature, 0, 1, 0, 0.5)] * 4) == [-1, -1, -1, 1]
+
+
+@pytest.mark.parametrize("num_tokens", [1, 5, 25])
+def test_recorded_layers_of_any_kinds_can_share_an_input(native, num_tokens):
+    ours, _ = backends(native, int8_activations=True)
+    weights = [random_affine(64, 160, 3, 32), random_codebook(64, 160, 6, 64, pairs=True)]
+    weights += [random_affine(64, 160, bits, 128, zeros=False) for bits in (8, 5, 4)]
+    layers, x = [ours.load(weight, randn(64)) for weight in weights], randn(num_tokens, 160)
+
+    def forward(_):
+        ours.linear(x, layers[-1])  # unused, so the next layer is given its buffer
+        return reduce(ours.add, [ours.linear(x, layer) for layer in layers])
+
+    replay = ours.capture(forward, make_batch([range(num_tokens)], [[0, 1]]))
+    assert torch.equal(replay(BatchSize(num_tokens=num_tokens, num_seqs=1, num_logits=0)), forward(None))
+
+
+def test_no_task_is_lost_among_more_threads_than_cores():
+    many, one = CpuBackend(num_threads=9), CpuBackend(num_threads=1)
+    for seed, num_outputs in enumerate([70, 300, 2000]):
+        weight, x = random_affine(num_outputs, 1024, 4, 64), randn(2, 1024, seed=seed)
+        layer, expected = many.load(weight), one.linear(x, one.load(weight))
+        for step in range(200):
+            time.sleep(0.002 * (step % 20 == 0))  # long enough for the threads to fall asleep
+            assert torch.equal(many.linear(x * 2 ** (step % 2), layer), expected * 2 ** (step % 2))
 
 
 def test_a_recording_replays_on_new_inputs_of_any_size(native):

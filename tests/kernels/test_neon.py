@@ -11,6 +11,7 @@ from nybble_kernels.backend import Draw
 from nybble_kernels.cpu.native import load_module
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, DenseWeight
 from tests.builders import make_batch, randn, random_affine, random_codebook, relative_error
@@ -57,8 +58,9 @@ def linear(run, x, weight, int8):
         numbers = format_number("affine"), weight.bits, weight.group_size, int(weight.zeros is not None), 1, int(int8)
         tensors = [weight.codes, weight.scales, weight.zeros]
     else:
-        integers, step = weight.rounded_table()
-        numbers = format_number("codebook"), weight.bits, weight.group_size, 0, weight.weights_per_code, int(int8), step
+        integers, *grid = round_table(weight.table)
+        layout = weight.bits, weight.group_size, 0, weight.weights_per_code
+        numbers = format_number("codebook"), *layout, int(int8), *grid
         tensors = [weight.codes, weight.scales, None, weight.table, integers]
     return run("linear", x, weight.shape[0], numbers, tensors)
 

@@ -12,6 +12,7 @@ from nybble_kernels.backend import Activation, Backend, Draw, KVCache, page_size
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
 from nybble_kernels.cpu.native import load_module, supported_isas
+from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight, DenseWeight, Weight
 
@@ -89,9 +90,9 @@ class CpuBackend(Backend[PanelLayer]):
             bias = storage[panels.nbytes :].view(torch.float32)[:num_outputs].copy_(bias)
         panels.place(storage.data_ptr(), _address(bias, torch.float32))
         if isinstance(weight, CodebookWeight):
-            table, (integers, step) = weight.table.cpu().contiguous(), weight.rounded_table()
-            integers = integers.contiguous()
-            panels.set_table(_address(table, torch.float32), _address(integers, torch.int8), step)
+            table = weight.table.cpu().contiguous()
+            integers, step, offset = round_table(table) or (None, 0.0, 0.0)
+            panels.set_table(_address(table, torch.float32), _address(integers, torch.int8), step, offset)
         sources = [None if source is None else source.cpu().contiguous() for source in sources]
         panels.repack(self._pool, *(0 if source is None else source.data_ptr() for source in sources))
         return PanelLayer(panels=panels, storage=storage, shape=weight.shape)
@@ -99,7 +100,7 @@ class CpuBackend(Backend[PanelLayer]):
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         shape = (num_blocks, num_kv_heads, page_size(head_dim + -head_dim % 16, self.kv_dtype))  # csrc/attention.h
         nbytes = torch.Size(shape).numel() * self.kv_dtype.itemsize
-        keys, values = (map_bytes(nbytes).view(self.kv_dtype).view(shape) for _ in range(2))
+        keys, values = (map_bytes(nbytes, huge_pages=True).view(self.kv_dtype).view(shape) for _ in range(2))
         return KVCache(keys=keys, values=values, head_dim=head_dim)
 
     def embed(self, ids: Tensor, table: PanelLayer, first_id: int = 0) -> Tensor:

@@ -17,11 +17,11 @@ _CACHE_LINE = 64
 def map_bytes(nbytes: int, *, huge_pages: bool = False) -> Tensor:
     slack = _HUGE_PAGE if huge_pages else 0
     region = mmap.mmap(-1, nbytes + slack, flags=mmap.MAP_PRIVATE)
-    if huge_pages:
-        with contextlib.suppress(AttributeError, OSError):  # a hint that not every OS takes
-            region.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE if huge_pages else 0
+    if huge_pages:
+        with contextlib.suppress(AttributeError, OSError):  # a hint that not every OS takes
+            region.madvise(mmap.MADV_HUGEPAGE, start, nbytes)  # only whole ones, so never more than nbytes is resident
     return whole[start : start + nbytes]
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend
 from nybble_kernels.batch import BatchSize
+from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.memory import map_bytes
 from nybble_kernels.doctor.inputs import make_batch
 from nybble_kernels.packing import ceil_div
@@ -41,14 +42,20 @@ def num_copies(device: torch.device, nbytes: int) -> int:
 
 @cache
 def memory_bandwidth(device: torch.device) -> float:
-    """Bytes a second: the best of a few ways in which torch streams through memory, on its current threads."""
-    if device.type == "cuda":
-        data = torch.ones(uncached_bytes(device) // 2, device=device)
-    else:  # in huge pages, as the cpu back end keeps its weights
-        data = map_bytes(2 * uncached_bytes(device), huge_pages=True).view(torch.float32).fill_(1)
+    """Bytes a second: the best of a few ways to stream through memory. A CPU uses as many threads as torch has."""
+    if device.type != "cuda":
+        ops = CpuBackend(num_threads=torch.get_num_threads())
+        data = map_bytes(2 * uncached_bytes(device), huge_pages=True).fill_(1)  # as the back end keeps its weights
+        return max(rate(partial(ops.read_memory, data, num_streams)) for num_streams in (1, 2, 4, 8))
+    data = torch.ones(uncached_bytes(device) // 2, device=device)
     a, b = data.chunk(2)
     ways: list[Callable[[], Tensor]] = [data.sum, lambda: a.dot(b), lambda: a.copy_(b)]
     return data.nbytes / min(time_calls(device, [way]) for way in ways)
+
+
+def rate(work: Callable[[], int]) -> float:
+    """Units a second, for host work that returns how many it did."""
+    return work() / time_on_host(work)
 
 
 def time_ops(ops: Backend[Any], calls: Sequence[Callable[[], Tensor]], num_tokens: int) -> float:

@@ -12,8 +12,9 @@ from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import BLOCK
 from nybble_kernels.reference.attention import paged_attention
 from nybble_kernels.reference.sampling import sample
+from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import CodebookWeight, DenseWeight, Weight
+from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight
 
 _CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
 
@@ -123,11 +124,10 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
 
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
         x, weight = x.float(), layer.weight
-        if self.int8_activations and not isinstance(weight, DenseWeight):
+        if self.int8_activations and isinstance(weight, AffineWeight):
             x = round_to_int8(x)
-            if isinstance(weight, CodebookWeight):
-                integers, table_step = weight.rounded_table()
-                weight = replace(weight, table=integers.to(self.device) * table_step)
+        elif self.int8_activations and isinstance(weight, CodebookWeight) and (rounded := round_table(weight.table)):
+            x, weight = round_to_int8(x), replace(weight, table=rounded.values().to(self.device))
         num_outputs, num_inputs = weight.shape
         step = max(1, _CHUNK_WEIGHTS // num_inputs)
         parts = [x @ weight.rows(slice(n, n + step)).dequantize().T for n in range(0, num_outputs, step)]

@@ -244,6 +244,8 @@ def paged_attention(
         grid = num_tokens * group // block_q + num_seqs, kv_heads, 1
     # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
     block_kv = 64 if block_q * block_d <= 4096 else 32
+    if cache.keys.dtype == torch.int8:  # these tiles pass through registers, in fp32
+        block_kv //= 2
     # Left to choose, NVIDIA's assembler spills a few bytes to stay at 128 registers.
     registers = {"maxnreg": 255} if ptx.ENABLED else {}
     _attend[grid](

@@ -51,6 +51,10 @@ def attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, scale=0.1, window=None)
 
 
+def attention_int8(ops, *arguments):
+    attention(TritonBackend("meta", dtype=ops.dtype, kv_dtype=torch.int8), *arguments)
+
+
 def prepare(ops, hadamard, permute, scale, width=4096):
     transform = random_transform(width, permute=permute, scale=scale, hadamard=hadamard)
     ops.prepare(meta(2, width, dtype=ops.dtype), transform.to(ops.device))
@@ -88,6 +92,7 @@ def calls(dtype):
             yield (family, bits, tile in SHORT_TILES), linear, (kind, bits, group_size, tile)
     for heads, num_tokens in product(HEADS, (1, 5)):
         yield (heads[2], num_tokens), attention, (*heads, num_tokens)
+        yield num_tokens, attention_int8, (*heads, num_tokens)
     for power, permute, scale in product(range(13), both, both):
         yield power, prepare, (2**power, permute, scale)
     for power, center, bias in product(range(4, 15), both, both):
