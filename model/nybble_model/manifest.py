@@ -28,11 +28,11 @@ class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
     method: str
     bits: float | None  # None where `fit` set the size
     group_size: int | None  # None where it was left to the quantizer
-    allocation: str
-    overrides: list[str]
-    target: str
-    fit: str | None
-    serve_flags: str | None  # with which a server holds the load of `fit`
+    allocation: str = "uniform"
+    overrides: list[str] = []
+    target: str = "nybble"
+    fit: str | None = None
+    serve_flags: str | None = None  # with which a server holds the load of `fit`
     calibration: CalibrationRecord | None
 
 
@@ -77,7 +77,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     source: Source
     recipe: RecipeRecord
     cost: Cost
-    sensitivities: dict[str, float]  # the KL divergence that each matrix would add at 4 bits; in nats if measured
+    sensitivities: dict[str, float] = {}  # the KL divergence that each matrix adds at 4 bits; nats if measured
     evidence: Evidence
     probe: Probe
     layers: dict[str, Layer]  # matrices not named here are dense
