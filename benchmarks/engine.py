@@ -81,21 +81,26 @@ def speculation() -> None:
     tokenizer, engines = Tokenizer(args.model), (start(num_speculative_tokens=0), start())
     passage = tokenizer.encode(args.text.read_text()[:4000])[:200]
     prose = b"".join(map(tokenizer.token_bytes, passage)).decode(errors="ignore")
-    copy, story = f"Repeat this text exactly:\n\n{prose}", "Write a story about a lighthouse keeper."
-    edit = f"```python\n{CODE}```\nRename `values` to `data` in this function."
-    tasks = {  # a small model only keeps to such a task if its answer is begun for it
-        "edit code": (edit, "```python\ndef moving_average(data, window):", {}),
-        "copy prose": (copy, " ".join(prose.split(" ")[:12]), {}),
-        "free, greedy": (story, "", {}),
-        "free, sampled": (story, "", {"temperature": 1.0}),
-        "no repeats": (copy, "", {"repetition_penalty": 5.0}),
+
+    def chat(text: str) -> str:
+        return tokenizer.render_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+
+    # A model of 135M parameters soon strays from such a task in a chat, and keeps to it as a document to continue.
+    opening, story = "def moving_average(data, window):", chat("Write a story about a lighthouse keeper.")
+    copy = f"Original:\n{prose}\n\nExact copy:\n{' '.join(prose.split(' ')[:12])}"
+    tasks = {
+        "edit, in chat": (chat(f"```python\n{CODE}```\nRename `values` to `data`.") + f"```python\n{opening}", {}),
+        "edit code": (f"{CODE}\n# The same function, with `values` renamed to `data`:\n{opening}", {}),
+        "copy prose": (copy, {}),
+        "free, greedy": (story, {}),
+        "free, sampled": (story, {"temperature": 1.0}),
+        "no repeats": (copy, {"repetition_penalty": 5.0}),
     }
-    for name, (text, opening, options) in tasks.items():
-        chat = tokenizer.render_chat([{"role": "user", "content": text}], add_generation_prompt=True)
-        prompt = tokenizer.encode(chat + opening, add_special_tokens=False)
+    for name, (text, options) in tasks.items():
+        prompt = tokenizer.encode(text, add_special_tokens=False)
         rates, before = [], engines[1].scheduler.load
         for _ in range(args.rounds):
-            request = ask(prompt, 128, stop_token_ids=[tokenizer.eos_token_id], **options)
+            request = ask(prompt, 96, stop_token_ids=[tokenizer.eos_token_id], **options)
             runs = [run(engine, request) for engine in engines]
             assert [o.token_id for o in runs[0][0]] == [o.token_id for o in runs[1][0]]
             rates.append([(len(times) - 1) / (times[-1] - times[0]) for _, times in runs])
