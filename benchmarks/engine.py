@@ -4,15 +4,16 @@ python benchmarks/engine.py smol-4bit --text FILE [FIGURE ...]
 """
 
 import argparse
+import contextlib
 import json
 import math
 import random
-import signal
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -150,6 +151,19 @@ def overhead() -> None:
         print(f"step {total / 199 * 1e3:.2f} ms, of it Python {outside / 199 * 1e6:.0f} us, {outside / total:.1%}")
 
 
+def http() -> None:
+    """One stream over HTTP and from an engine in this process, in turns. The client shares the cores too."""
+    engine, options = start(num_speculative_tokens=0), {"temperature": 0, "ignore_eos": True, "stream": True}
+    pairs = []
+    with serving("--num-speculative-tokens", "0") as (url, _):
+        for _ in range(3 * args.rounds):
+            prompt, start_s = noise(16), time.perf_counter()
+            post(f"{url}/completions", prompt=prompt, max_tokens=128, **options)
+            pairs.append((time.perf_counter() - start_s, run(engine, ask(prompt, 128))[1][-1]))
+    share = median(1 - direct / served for served, direct in pairs)
+    print(f"{128 / median(served for served, _ in pairs):.0f} tokens/s over HTTP, which takes {share:.1%} of the time")
+
+
 def stall() -> None:
     engine, stream = start(), ask(noise(16), 4000, temperature=1.0)
     engine.receive(stream)
@@ -200,22 +214,10 @@ def launch() -> None:
         start_s = time.perf_counter()
         subprocess.run([sys.executable, "-c", "import torch, os; os._exit(0)"], check=True)
         torch_s = time.perf_counter() - start_s
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            port = placeholder.getsockname()[1]
-        body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}).encode()
-        url = f"http://127.0.0.1:{port}/v1/chat/completions"
-        request = urllib.request.Request(url, body, {"content-type": "application/json"})
-        command = [sys.executable, "-m", "nybble", "serve", args.model, "--port", str(port)]
         start_s = time.perf_counter()
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-            try:
-                while not answers(request):
-                    assert server.poll() is None, "The server ended. Run it by itself to see why."
-                    time.sleep(0.05)
-                answer_s, parent = time.perf_counter() - start_s, psutil.Process(server.pid)
-                family = [memory_mb(process.pid) for process in (parent, *parent.children(recursive=True))]
-            finally:
-                server.send_signal(signal.SIGTERM)
+        with serving() as (_, server):
+            answer_s = time.perf_counter() - start_s
+            family = [memory_mb(process.pid) for process in (server, *server.children(recursive=True))]
         steady, peak = map(sum, zip(*family, strict=True))
         print(
             f"first answer after {answer_s:.2f} s, import torch {torch_s:.2f} s ({answer_s / torch_s:.2f}x); "
@@ -223,12 +225,29 @@ def launch() -> None:
         )
 
 
-def answers(request: urllib.request.Request) -> bool:
-    try:
-        with urllib.request.urlopen(request):
-            return True
-    except OSError:
-        return False
+@contextlib.contextmanager
+def serving(*flags: str) -> Iterator[tuple[str, psutil.Process]]:
+    """A server that has given its first answer."""
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    url, command = f"http://127.0.0.1:{port}/v1", [sys.executable, "-m", "nybble", "serve", args.model, *flags]
+    with subprocess.Popen([*command, "--port", str(port)], stderr=subprocess.DEVNULL) as server:
+        try:
+            while True:
+                assert server.poll() is None, "The server ended. Run it by itself to see why."
+                with contextlib.suppress(OSError):
+                    post(f"{url}/chat/completions", messages=[{"role": "user", "content": "Hello"}], max_tokens=1)
+                    break
+                time.sleep(0.05)
+            yield url, psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
+def post(url: str, **body: object) -> bytes:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
+    with urllib.request.urlopen(request) as response:
+        return response.read()
 
 
 def memory_mb(pid: int) -> tuple[float, ...]:
@@ -237,7 +256,7 @@ def memory_mb(pid: int) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    figures = {f.__name__: f for f in (prefix, speculation, steps, overhead, stall, streams, kv8, launch)}
+    figures = {f.__name__: f for f in (prefix, speculation, steps, overhead, http, stall, streams, kv8, launch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a folder with a chat model")
     parser.add_argument("figures", nargs="*", help=f"of {', '.join(figures)}; default: all")

@@ -22,7 +22,7 @@ _CPU_PREFIX_CACHE_TOKENS = 16384
 # A CPU's matmuls are near their full speed with this many tokens, and more only keep the streams waiting.
 _CPU_PROMPT_TOKENS_BESIDE_STREAMS = 128
 # See Policy.token_cost. The CPU's is from `benchmarks/engine.py steps` on 2 AVX2 cores; the GPU's is a guess.
-_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.5, 0.04
+_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.7, 0.04
 
 
 class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
