@@ -7,7 +7,15 @@ from pathlib import Path
 
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.families import read_layout
-from nybble_model.folder import MANIFEST, ModelFolder, tokenizer_files, weight_entry, weight_files
+from nybble_model.folder import (
+    MANIFEST,
+    ModelFolder,
+    list_files,
+    tokenizer_files,
+    weight_candidates,
+    weight_entry,
+    weight_files,
+)
 from nybble_model.formats.settings import HQQ_PICKLE, SIDE_FILES, read_settings
 
 log = logging.getLogger(__name__)
@@ -20,6 +28,7 @@ def resolve_model(model: str | Path, revision: str | None = None, *, config_only
     """An unsupported model is refused before its weights are downloaded. With `config_only`, they never are."""
 
     def download(fetch: Callable[[list[str]], Path], available: set[str]) -> Path:
+        _refuse_gguf(model, available)
         if "config.json" not in available:
             raise NybbleError(f"{model} has no config.json.", "Use a model in Hugging Face format.")
         folder = fetch(["config.json", *SIDE_FILES])
@@ -32,8 +41,17 @@ def resolve_model(model: str | Path, revision: str | None = None, *, config_only
         return fetch(weight_files(folder, entry))
 
     folder = _resolve(str(model), revision, download, marker="config.json")
+    _refuse_gguf(model, list_files(folder.path))
     read_layout(folder.path)
     return folder
+
+
+def _refuse_gguf(model: object, available: set[str]) -> None:
+    if any(name.endswith(".gguf") for name in available) and not weight_candidates(available):
+        raise NybbleError(
+            f"{model} is in the GGUF format, which nybble does not read.",
+            "Use the original model, or a GPTQ, AWQ or compressed-tensors copy of it.",
+        )
 
 
 def resolve_tokenizer(name: str | Path) -> Path:
@@ -52,6 +70,7 @@ def _resolve(
             raise NybbleError(f"--revision applies to Hub models, but {name} is a folder.", "Leave it out.")
         return ModelFolder(path=path.resolve(), name=name)
     if path.is_file():
+        _refuse_gguf(name, {path.name})
         raise NybbleError(f"{name} is a file.", "Give the folder that holds config.json, or a Hub id.")
     import huggingface_hub as hub  # slow, and a local folder never needs it
 

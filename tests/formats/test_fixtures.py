@@ -47,8 +47,8 @@ def test_a_fixture_is_served_by_two_processes():
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 def test_the_triton_back_end_gives_the_same_answers():
-    """The interpreter is slow, so it gets one fixture for each kind of weight and transform."""
-    names = NAMES if torch.cuda.is_available() else [ACT_ORDER, "bnb-nf4-double-llama", "higgs-4bit-p2-qwen2"]
+    """The interpreter is slow, so it gets only the two fixtures with an input transform."""
+    names = NAMES if torch.cuda.is_available() else [ACT_ORDER, "higgs-4bit-p2-qwen2"]
     code = (
         "import json, sys, nybble\n"
         "for folder, ids in json.load(sys.stdin):\n"

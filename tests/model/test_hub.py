@@ -65,11 +65,11 @@ def hub(tmp_path):
         server.files, server.fetched = server.wanted | dict.fromkeys(UNWANTED, b"x"), set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def resolve(name, revision=None, **variables):
+        def resolve(name, revision=None, config_only=False, **variables):
             """In a process of its own, because the client reads its settings on import."""
             code = (
                 "from nybble_model.hub import NybbleError, resolve_model\n"
-                f"try: print(resolve_model({name!r}, {revision!r}).revision)\n"
+                f"try: print(resolve_model({name!r}, {revision!r}, config_only={config_only}).revision)\n"
                 "except NybbleError as error: print(error)"
             )
             env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
@@ -95,6 +95,20 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
 def test_an_unsupported_model_is_refused_before_its_weights_come(hub):
     assert "'bert', is not supported" in hub.resolve("org/bert")
     assert hub.fetched == {"config.json"}
+
+
+def test_other_tools_files_are_downloaded_only_if_they_can_be_read(hub):
+    files, settings = hub.files, {"bits": 4, "group_size": 128}
+    for name in [name for name in files if name.startswith(("model", "pytorch"))]:
+        del files[name]
+    files["gptq_model-4bit-128g.safetensors"], files["gptq_model-4bit-128g.bin"] = b"new", b"old"
+    files["quantize_config.json"] = json.dumps(settings | {"checkpoint_format": "marlin"}).encode()
+    assert "checkpoint_format to 'marlin'" in hub.resolve("org/marlin")
+    files["quantize_config.json"] = json.dumps(settings).encode()
+    assert hub.resolve("org/model", config_only=True) == COMMITS["main"]
+    assert hub.fetched == {"config.json", "quantize_config.json"}
+    hub.resolve("org/model")
+    assert hub.fetched - set(hub.wanted) == {"quantize_config.json", "gptq_model-4bit-128g.safetensors"}
 
 
 def test_refusals_are_explained(hub):

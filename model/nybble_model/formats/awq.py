@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from nybble_kernels.packing import ceil_div, pack_codes
+from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_model.errors import damaged
 from nybble_model.formats.dense import find_dense
@@ -43,8 +44,8 @@ class Awq(Reader):
             codes, zeros = words("qweight", k, ceil_div(n, 8)), words("qzeros", num_groups, ceil_div(n, 8))
             scales = store.find(f"{module}.scales", (num_groups, n))
             parts = {
-                "codes": lambda rows: pack_codes(_deinterleave(codes, range(n)[rows]), 4),
-                "zeros": lambda rows: _deinterleave(zeros, range(n)[rows]),
+                "codes": lambda rows: _transpose(codes, range(n)[rows]),
+                "zeros": lambda rows: unpack(_transpose(zeros, range(n)[rows]), 4, num_groups),
                 "scales": transposed(scales),
             }
         else:
@@ -82,9 +83,18 @@ class Awq(Reader):
         return None if (scale == 1).all() else scale
 
 
-def _deinterleave(words: StoredTensor, outputs: range) -> Tensor:
-    """[R, N / 8] words, whose nibbles from the lowest hold outputs 0, 2, 4, 6, 1, 3, 5, 7 -> [outputs, R] uint8."""
+def _transpose(stored: StoredTensor, outputs: range) -> Tensor:
+    """[R, N / 8] words, whose nibbles from the lowest hold outputs 0, 2, 4, 6, 1, 3, 5, 7 -> each output's stream.
+
+    Eight words down R are a square of nibbles. Swapping ever smaller corners of it transposes it.
+    """
     first = outputs.start // 8
-    octets = stream(words.read(ALL, slice(first, ceil_div(outputs.stop, 8))).T).unflatten(1, (-1, 4))
-    nibbles = [octets[..., 2 * (n % 2) + n // 4] >> 4 * (n // 2 % 2) & 15 for n in range(8)]
-    return torch.stack(nibbles, dim=1).flatten(0, 1)[outputs.start - 8 * first : outputs.stop - 8 * first]
+    words = stored.read(ALL, slice(first, ceil_div(outputs.stop, 8)))
+    words = pad(words, (0, 0, 0, -len(words) % 8))
+    for size, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = words.unflatten(0, (-1, 2, size)).unbind(1)
+        difference = (upper >> 4 * size).bitwise_xor_(lower).bitwise_and_(mask)
+        lower ^= difference
+        upper ^= difference << 4 * size
+    by_output = words.unflatten(0, (-1, 2, 4)).permute(0, 3, 2, 1).flatten(1)
+    return stream(by_output.T[outputs.start - 8 * first : outputs.stop - 8 * first])

@@ -148,7 +148,7 @@ def _find_zeros(store: TensorStore, module: str, grouping: Grouping, block: Shap
         signed = find_blocks(store, name, grouping.shape, block, torch.int8)
 
         def read() -> Tensor:
-            return signed.read().int() + 2 ** (bits - 1)
+            return signed.read().int() + (1 << bits - 1)
 
     if grouping.has_zeros:
         return by_blocks(read, n, block[0])

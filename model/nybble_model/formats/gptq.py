@@ -104,7 +104,7 @@ class Gptq(Reader):
 
         # A zero of 0 does not fit version 1. GPTQModel lets it borrow from its neighbour, which can be undone.
         has_borrowed = version == 1 and bits != 3 and self._is_by_gptqmodel()
-        largest = 2**bits - 1
+        largest = (1 << bits) - 1
         if version == 1 and not self._is_by_gptqmodel() and (unpack(stored, bits, n) == largest).any():
             self.note(
                 "Some zero points were 0, which version 1 of the GPTQ format cannot hold. The tool that wrote them may "

@@ -120,6 +120,8 @@ def _unpack(halves: Tensor, bits: int, tile: int) -> Tensor:
         fields = [(three[j % 3] >> 6 * (j // 3) & mask).to(torch.uint8) for j in range(15)]
         low, middle, high = ((word >> 30 & 3).to(torch.uint8) for word in three)
         fields.append(low | middle << 2 | high << 4)
+    elif bits == 4:  # each field is a byte
+        fields = list(words.view(torch.uint8).view(-1, tile, width, 4).unbind(3))
     else:
         tiles = words.view(-1, tile, width)
         fields = [(tiles >> shift & mask).to(torch.uint8) for shift in range(0, 32, 2 * bits)]

@@ -142,9 +142,12 @@ class Repacked:
             codes = _fit(self._codes(rows)[:, start // per_code * bits // 8 :], packed_bytes(num_codes, bits))
         else:
             plain = unpack(self._codes(rows), grouping.bits, grouping.num_stored)
-            plain = plain[:, start:stop] if sources is None else plain.index_select(1, sources[start:stop].clamp(min=0))
+            if sources is None:
+                plain = plain[:, start:stop]
+            else:  # numpy gathers bytes several times faster than torch
+                plain = torch.from_numpy(plain.numpy().take(sources[start:stop].clamp(min=0).numpy(), axis=1))
             middle_moves = 0 if grouping.has_zeros else 2 ** (bits - 1) - 2 ** (grouping.bits - 1)
-            codes = pack_codes(plain + middle_moves, bits)
+            codes = _pack(plain + middle_moves if middle_moves else plain, bits)
 
         scales = self._scales(rows)[:, groups]
         gain = self._gain if self._table is None else self._gain_for(scales)
@@ -180,14 +183,25 @@ def stream(words: Tensor) -> Tensor:
 
 def unpack(streams: Tensor, bits: int, count: int) -> Tensor:
     """Bit streams that need not end on a whole block -> [n, count] uint8."""
-    return unpack_codes(_fit(streams, packed_bytes(count, bits)), bits, count)
+    streams = _fit(streams, packed_bytes(count, bits))
+    if bits != 4:
+        return unpack_codes(streams, bits, count)
+    pairs = streams.to(torch.int16)  # the usual width, without the strided passes of the general routine
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[:, :count]
 
 
 def pack(module: str, codes: Tensor, bits: int) -> Tensor:
     """[n, K] uint8 codes, from fields that had room for larger ones -> bit streams."""
     if bits < 8 and codes.numel() and int(codes.max()) >> bits:
         raise damaged(module, f"it has codes of more than {bits} bits")
-    return pack_codes(codes, bits)
+    return _pack(codes, bits)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    if bits != 4 or codes.shape[1] % BLOCK or not codes.is_contiguous():
+        return pack_codes(codes, bits)
+    pairs = codes.view(torch.int16)
+    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
 
 
 def transposed(tensor: StoredTensor) -> Rows:
