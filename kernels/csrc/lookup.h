@@ -12,6 +12,9 @@ namespace NYBBLE_MODULE {
 
 using TwoQuads = std::array<Words, 2>;
 
+template <int... I>
+INLINE Floats pick_each(const float* table, Ints codes, std::integer_sequence<int, I...>) { return Floats{table[codes[I]]...}; }
+
 template <int Bits>
 INLINE Floats pick(const float* table, Ints codes) {
 #if defined(NYBBLE_AVX512)
@@ -22,11 +25,14 @@ INLINE Floats pick(const float* table, Ints codes) {
     if (Bits <= 3) return (Floats)low;
     return (Floats)_mm256_blendv_ps(low, _mm256_permutevar8x32_ps((__m256)load(table + 8), (__m256i)codes), (__m256)(codes << 28));
   }
-  return (Floats)_mm256_i32gather_ps(table, (__m256i)codes, 4);
 #endif
-  Floats values{};
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[codes[lane]];
-  return values;
+  return pick_each(table, codes, EachLane{});  // faster than a gather on Zen 3
+}
+
+// FP8's table needs no look-up: it is e4m3 over 256, with zero for NaN, and the bits need only move into place.
+INLINE Floats from_fp8(Ints codes) {
+  const Floats values = (Floats)((Ints)((Words)codes << 24) >> 4 & ~0x780fffff) * 0x1p112f;
+  return (codes & 0x7f) == 0x7f ? Floats{} : values;
 }
 
 #if defined(NYBBLE_AVX512)

@@ -40,8 +40,8 @@ void bind(nb::module_& m) {
   m.def("supported_isas", &supported_isas);
   m.def("sample", &sample, without_gil);
   m.def("multiply_in_registers", &multiply_in_registers, without_gil);
-  m.def("read_memory", [](Pool& pool, Address data, Index nbytes, int num_streams) {
-    return read_memory(pool, at<uint8_t>(data), nbytes, num_streams);
+  m.def("read_memory", [](Pool& pool, Address data, Index nbytes, int num_streams, Index ahead) {
+    return read_memory(pool, at<uint8_t>(data), nbytes, num_streams, ahead);
   }, without_gil);
 
   nb::enum_<Format>(m, "Format")

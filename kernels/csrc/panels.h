@@ -25,9 +25,10 @@ constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, s
 enum class Format { fp32, fp16, bf16, int8, affine, codebook };
 
 struct Codebook {
-  alignas(64) float values[2][256];  // the first and the second weight of each entry
+  alignas(64) float values[2 * 256];  // the first weight of each entry, then the second
   ByteTable rounded;                 // for 8-bit inputs: each is step * (byte - shared_zero(table_bits(bits)) + offset)
   float step, offset;                // step is 0 if the table cannot be rounded
+  bool is_fp8;
 };
 
 constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }  // as in tables.py
@@ -100,10 +101,13 @@ INLINE V read_quad(const uint8_t* block, int quad) {
 INLINE Floats read_scales(const uint8_t* header) { return from_half(read<Halves>(header)); }
 INLINE Floats read_zeros(const uint8_t* header) { return from_half(read<Halves>(header + kBytes / 2)); }
 
+enum class Values { affine, table, fp8 };
+
 // Writes `num_blocks` blocks of one panel, each as block_inputs() vectors of fp32 weights.
-template <int Bits, bool HasTable>
+template <int Bits, Values Kind>
 void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  const Index per_group = w.blocks_per_group(), parts = w.weights_per_code;
+  const Index per_group = w.blocks_per_group(), parts = Kind == Values::table ? w.weights_per_code : 1;
+  const float* table = Kind == Values::table ? w.table->values : nullptr;
   const uint8_t* header = w.data + panel * w.panel_bytes() + first_block / per_group * w.group_bytes();
   for (Index block = first_block % per_group; num_blocks > 0; --num_blocks, ++block) {
     if (block == per_group) block = 0, header += w.group_bytes();
@@ -115,10 +119,12 @@ void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index nu
     for (const Words& four : quads) {
       UNROLL for (int i = 0; i < 4; ++i) {
         const Ints code = (Ints)(four >> 8 * i & 0xff);
-        if constexpr (HasTable) {
+        if constexpr (Kind == Values::fp8) {
+          store(out + i * kLanes, from_fp8(code) * scales);
+        } else if constexpr (Kind == Values::table) {
           float* weights = out + i * parts * kLanes;
-          store(weights, pick<Bits>(w.table->values[0], code) * scales);
-          if (parts == 2) store(weights + kLanes, pick<Bits>(w.table->values[1], code) * scales);
+          store(weights, pick<Bits>(table, code) * scales);
+          if (parts == 2) store(weights + kLanes, pick<Bits>(table + 256, code) * scales);
         } else {
           store(out + i * kLanes, (to_floats(code) - zeros) * scales);
         }
@@ -129,9 +135,10 @@ void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index nu
 }
 
 inline void dequantize(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
+  if (w.table && w.table->is_fp8) return dequantize_blocks<8, Values::fp8>(w, panel, first_block, num_blocks, out);
   with_bits(w.bits, [&](auto bits) {
     constexpr int Bits = decltype(bits)::value;
-    (w.table ? dequantize_blocks<Bits, true> : dequantize_blocks<Bits, false>)(w, panel, first_block, num_blocks, out);
+    (w.table ? dequantize_blocks<Bits, Values::table> : dequantize_blocks<Bits, Values::affine>)(w, panel, first_block, num_blocks, out);
   });
 }
 
@@ -205,10 +212,12 @@ inline void set_table(Panels& w, const float* values, const int8_t* rounded, flo
   uint8_t bytes[2][256] = {};
   for (Index i = 0; i < w.weights_per_code << w.bits; ++i) {
     const Index part = i % w.weights_per_code, code = i / w.weights_per_code;
-    table->values[part][code] = values[i];
+    table->values[256 * part + code] = values[i];
     if (rounded) bytes[part][code] = rounded[i] + shared_zero(table_bits(w.bits));
   }
   table->rounded = arrange_table(bytes), table->step = step, table->offset = offset;
+  table->is_fp8 = w.bits == 8 && w.weights_per_code == 1;
+  for (int code = 0; code < 256; ++code) table->is_fp8 &= table->values[code] == from_fp8(Ints{} + code)[0];
   w.table = table;
 }
 

@@ -4,8 +4,9 @@
 
 namespace NYBBLE_MODULE {
 
-// Each thread reads its share of the data as `num_streams` forward streams. Returns the number of bytes read.
-inline Index read_memory(Pool& pool, const uint8_t* data, Index nbytes, int num_streams) {
+// Each thread reads its share of the data as `num_streams` forward streams, prefetching if `ahead` is not 0.
+// Returns the number of bytes read.
+inline Index read_memory(Pool& pool, const uint8_t* data, Index nbytes, int num_streams, Index ahead) {
   constexpr Index kStep = 128;
   std::lock_guard lock(pool.submitting);
   const Index num_tasks = 16 * pool.num_threads(), length = nbytes / num_tasks / num_streams / kStep * kStep;
@@ -17,7 +18,7 @@ inline Index read_memory(Pool& pool, const uint8_t* data, Index nbytes, int num_
       for (int stream = 0; stream < num_streams; ++stream) {
         const uint8_t* from = data + (task * num_streams + stream) * stride + i;
         UNROLL for (int line = 0; line < kStep; line += 64) {
-          __builtin_prefetch(from + line + 1024);
+          if (ahead) __builtin_prefetch(from + line + ahead);
           seen |= read<Words>(from + line);
         }
       }

@@ -147,11 +147,13 @@ def test_rounding_moves_a_gaussian_table_by_under_one_percent(bits, pairs):
     assert (rounded.values() - weight.table).norm() < 0.01 * weight.table.norm()
 
 
-def test_a_table_of_fp8_values_is_not_rounded(native):
-    table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[:, None]
-    weight, x = replace(random_codebook(9, 96, 8, 32), table=table), randn(3, 96)
+@pytest.mark.parametrize("unit", [1, 1 / 256])  # the second is computed, not looked up
+def test_a_table_of_fp8_values_is_not_rounded(native, unit):
+    table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[:, None] * unit
+    weight, x = replace(random_codebook(9, 320, 8, 32), table=table), randn(3, 320)
     for ops in backends(native, int8_activations=True):
         assert relative_error(ops.linear(x, ops.load(weight)), x @ weight.dequantize().T) < ROUNDING
+        assert torch.equal(ops.embed(torch.arange(9, dtype=torch.int32), ops.load(weight)), weight.dequantize())
 
 
 @pytest.mark.parametrize("bits", [3, 8])

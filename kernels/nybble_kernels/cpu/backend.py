@@ -146,8 +146,8 @@ class CpuBackend(Backend[PanelLayer]):
             "attention",
             q.shape,
             *map(self._rows, (q, k, v)),
-            self._format(self.kv_dtype),
-            *(_address(pages, self.kv_dtype) for pages in (cache.keys, cache.values)),
+            self._format(cache.keys.dtype),
+            *(_address(pages, cache.keys.dtype) for pages in (cache.keys, cache.values)),
             cache.head_dim,
             *(_address(index, torch.int32) for index in indices),
             batch.block_tables.shape[1],
@@ -192,9 +192,10 @@ class CpuBackend(Backend[PanelLayer]):
 
         return replay
 
-    def read_memory(self, data: Tensor, num_streams: int) -> int:
+    def read_memory(self, data: Tensor, num_streams: int, prefetch_bytes: int) -> int:
         """For measuring bandwidth: each thread reads its share as that many streams. Returns the bytes read."""
-        return int(self._native.read_memory(self._pool, _address(data, data.dtype), data.nbytes, num_streams))
+        address = _address(data, data.dtype)
+        return int(self._native.read_memory(self._pool, address, data.nbytes, num_streams, prefetch_bytes))
 
     def multiply_in_registers(self) -> int:
         """For measuring the peak of integer arithmetic. Returns the multiplies plus adds done, in a few ms."""

@@ -1,6 +1,7 @@
 """Each op of the back end interface, with inputs that can be placed on any back end."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, get_args
@@ -52,9 +53,11 @@ def cases(width: int) -> Iterator[Case]:
     for name in ("prepare", "add", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
         yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
     contexts = [width // 2 - 37 * s * width // 1024 for s in range(4)]
-    yield Case("attention decode", 4, partial(_attention, width, [range(c, c + 1) for c in contexts], None))
-    chunk = [range(width // 4, width // 4 + PREFILL_TOKENS)]
-    yield Case("attention prefill", PREFILL_TOKENS, partial(_attention, width, chunk, None))
+    steps, chunk = [range(c, c + 1) for c in contexts], [range(width // 4, width // 4 + PREFILL_TOKENS)]
+    for suffix, kv_dtype in (("", None), (", int8 KV", torch.int8)):
+        attention = partial(_attention, width, kv_dtype=kv_dtype)
+        yield Case(f"attention decode{suffix}", len(steps), partial(attention, steps, None))
+        yield Case(f"attention prefill{suffix}", PREFILL_TOKENS, partial(attention, chunk, None))
     yield Case("attention prefill, window", PREFILL_TOKENS, partial(_attention, width, chunk, 50))
     yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
 
@@ -107,10 +110,14 @@ def _head_dim(width: int) -> int:
     return min(128, width // 4)
 
 
-def _attention(width: int, spans: list[range], window: int | None, ops: Ops, num_tokens: int) -> Call:
+def _attention(
+    width: int, spans: list[range], window: int | None, ops: Ops, num_tokens: int, kv_dtype: torch.dtype | None = None
+) -> Call:
     head_dim, kv_width = _head_dim(width), width // 4
     tables, num_blocks = inputs.shuffled_tables([span.stop for span in spans])
-    cache = ops.new_kv_cache(num_blocks, kv_width // head_dim, head_dim)
+    allocator = copy(ops)  # `attention` takes the type from the cache
+    allocator.kv_dtype = kv_dtype or ops.kv_dtype
+    cache = allocator.new_kv_cache(num_blocks, kv_width // head_dim, head_dim)
     # Only `attention` knows the pages' layout. It fills them cheaply if each is a sequence of its own.
     pages = inputs.make_batch([range(KV_BLOCK)] * num_blocks, [[b] for b in range(num_blocks)], device=ops.device)
     keys, values = (_activations(ops, num_blocks * KV_BLOCK, kv_width, seed=seed) for seed in range(2))

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def memory_bandwidth(device: torch.device) -> float:
     if device.type != "cuda":
         ops = CpuBackend(num_threads=torch.get_num_threads())
         data = map_bytes(2 * uncached_bytes(device), huge_pages=True).fill_(1)  # as the back end keeps its weights
-        return max(rate(partial(ops.read_memory, data, num_streams)) for num_streams in (1, 2, 4, 8))
+        return max(rate(partial(ops.read_memory, data, *way)) for way in product((1, 4, 8), (0, 512)))
     data = torch.ones(uncached_bytes(device) // 2, device=device)
     a, b = data.chunk(2)
     ways: list[Callable[[], Tensor]] = [data.sum, lambda: a.dot(b), lambda: a.copy_(b)]
