@@ -141,11 +141,11 @@ def test_smollm2_agrees_with_one_rank():
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 def test_the_triton_back_end_runs_on_ranks_in_the_interpreter(packed, monkeypatch):
     options = {"max_tokens": 4, "temperature": 0, "logprobs": 0, "logit_bias": {9: 100}}
-    expected = LLM(packed, **EXACT).generate([5, 9, 9], **options)
+    expected = LLM(packed, **EXACT).generate([5] + [9] * 8, **options)
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # for the ranks' processes
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     with contextlib.closing(LLM(packed, backend="triton", device="cpu", verify=False, **sizes)) as llm:
-        actual = llm.generate([5, 9, 9], **options)
+        actual = llm.generate([5] + [9] * 8, **options)
         assert llm._engine.scheduler.load.num_accepted_tokens > 0
     assert actual.token_ids == expected.token_ids and actual.logprobs == pytest.approx(expected.logprobs, abs=0.03)
 
