@@ -59,6 +59,14 @@ class Roofline(NamedTuple):
         return f"{seconds * 1e6:11.1f}{nbytes / seconds / 1e9:8.1f}{operations / seconds / 1e9:8.0f}{share:10.0%}"
 
 
+def measure_roofline(ops: CpuBackend, num_threads: int) -> Roofline:
+    torch.set_num_threads(num_threads)
+    timing.memory_bandwidth.cache_clear()
+    bandwidth = timing.memory_bandwidth(ops.device)
+    torch.set_num_threads(1)  # torch's pool would fight the native one
+    return Roofline(bandwidth, timing.rate(ops.multiply_in_registers))
+
+
 def project(ops: CpuBackend, x: Tensor, transform: InputTransform | None, layer: PanelLayer) -> Tensor:
     return ops.linear(ops.prepare(x, transform) if transform else x, layer)
 
@@ -122,16 +130,18 @@ def main() -> None:
         ops = new_backend()
     except ImportError:
         sys.exit("Error: the native CPU kernels are not built. Run `make install`, and use .venv/bin/python.")
-    torch.set_num_threads(args.threads)
-    roof = Roofline(timing.memory_bandwidth(ops.device), timing.rate(ops.multiply_in_registers))
-    torch.set_num_threads(1)  # torch's pool would fight the native one
-    print(f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.model} shapes")
+    print(f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.model} shapes", flush=True)
+    # A shared machine's limits drift, so they are measured between the kinds too, and the highest count.
+    roofs, blocks = [measure_roofline(ops, args.threads)], {}
+    for name in args.kinds:
+        blocks[name] = time_block(new_backend(), model, KINDS[name], args.tokens)  # whose memory goes with it
+        roofs.append(measure_roofline(ops, args.threads))
+    roof = Roofline(*map(max, zip(*roofs, strict=True)))
     print(f"Roofline: {roof.bytes_per_s / 1e9:.1f} GB/s of memory, {roof.operations_per_s / 1e9:.0f} GOP/s on bytes")
 
     print(f"\n{'Projections of a block':24}{COLUMNS}  Speed against the first")
     first: list[float] = []
-    for name in args.kinds:
-        nbytes, times = time_block(new_backend(), model, KINDS[name], args.tokens)  # whose memory goes with it
+    for name, (nbytes, times) in blocks.items():
         first = first or times
         for num_tokens, seconds, first_s in zip(args.tokens, times, first, strict=True):
             operations = 2 * num_tokens * sum(n * k for n, k in model.linears())
