@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nybble.cli import chat, checkpoints, doctor, quantize, serve
+from nybble.cli import bench, chat, checkpoints, doctor, quantize, serve
 from nybble_model.errors import NybbleError
 from nybble_server.logs import configure_logging
 
@@ -19,6 +19,7 @@ app.command("eval")(quantize.evaluate)
 app.command()(chat.chat)
 app.command()(checkpoints.inspect)
 app.command()(checkpoints.export)
+app.command()(bench.bench)
 app.command()(doctor.doctor)
 
 

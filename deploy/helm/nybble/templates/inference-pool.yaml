@@ -1,0 +1,16 @@
+{{- if .Values.inferencePool.enabled -}}
+apiVersion: inference.networking.k8s.io/v1
+kind: InferencePool
+metadata:
+  name: {{ include "nybble.name" . }}
+  labels: {{- include "nybble.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "nybble.serverLabels" . | nindent 6 }}
+  targetPorts:
+    - number: 8000
+  endpointPickerRef:
+    name: {{ required "A pool needs its picker's Service. Set inferencePool.endpointPicker." .Values.inferencePool.endpointPicker | quote }}
+    port:
+      number: {{ int .Values.inferencePool.endpointPickerPort }}
+{{- end }}

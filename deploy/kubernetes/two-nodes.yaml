@@ -1,0 +1,232 @@
+# The output of: helm template nybble deploy/helm/nybble --set apiKey.secretName=nybble,nodes=2
+---
+# Source: nybble/templates/disruption-budget.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: nybble
+  labels:
+    app.kubernetes.io/name: nybble
+    app.kubernetes.io/instance: "nybble"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nybble
+      app.kubernetes.io/instance: "nybble"
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [server, worker]}
+
+---
+# Source: nybble/templates/service.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: nybble
+  labels:
+    app.kubernetes.io/name: nybble
+    app.kubernetes.io/instance: "nybble"
+    app.kubernetes.io/component: server
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: nybble
+    app.kubernetes.io/instance: "nybble"
+    app.kubernetes.io/component: server
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+
+---
+# Source: nybble/templates/workload.yaml
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: nybble-group
+  labels:
+    app.kubernetes.io/name: nybble
+    app.kubernetes.io/instance: "nybble"
+spec:
+  replicas: 1
+  # The leader is ready only once its workers have joined, so they must not wait for that.
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
+      metadata:
+        labels:
+          app.kubernetes.io/name: nybble
+          app.kubernetes.io/instance: "nybble"
+          app.kubernetes.io/component: server
+      spec:
+        enableServiceLinks: false
+        automountServiceAccountToken: false
+        terminationGracePeriodSeconds: 80
+        securityContext:
+          fsGroup: 10001
+          fsGroupChangePolicy: OnRootMismatch
+          runAsGroup: 10001
+          runAsNonRoot: true
+          runAsUser: 10001
+          seccompProfile:
+            type: RuntimeDefault
+        volumes:
+          - name: cache
+            emptyDir: {}
+          - name: tmp
+            emptyDir: {}
+          - name: shm
+            emptyDir:
+              medium: Memory
+              sizeLimit: 8Gi
+        containers:
+          - name: nybble
+            image: "nybble:0.1.0-cuda"
+            imagePullPolicy: IfNotPresent
+            securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities:
+                drop: [ALL]
+            resources:
+              limits:
+                nvidia.com/gpu: 1
+              requests:
+                cpu: 2
+                memory: 8Gi
+                nvidia.com/gpu: 1
+            volumeMounts:
+              - {name: cache, mountPath: /cache}
+              - {name: tmp, mountPath: /tmp}
+              - {name: shm, mountPath: /dev/shm}
+            env:
+              - {name: HF_HOME, value: /cache/huggingface}
+              - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
+              - name: NYBBLE_API_KEY
+                valueFrom:
+                  secretKeyRef: {name: "nybble", key: "api-key"}
+              # torchrun would otherwise kill its ranks 30 seconds into the drain.
+              - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "68"}
+            command:
+              - torchrun
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --nproc-per-node=1
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+              - --master-port=29500
+              - --rdzv-conf=timeout=3600
+              - --module
+              - --
+              - nybble
+            args:
+              - serve
+              - "HuggingFaceTB/SmolLM2-135M-Instruct"
+              - "--served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct"
+              - --host=0.0.0.0
+              - --port=8000
+              - --device=cuda
+              - --tensor-parallel-size=1
+              - --pipeline-parallel-size=2
+              - --shutdown-timeout=60
+              - --log-format=json
+            lifecycle:
+              preStop:
+                sleep: {seconds: 10}
+            ports:
+              - {name: http, containerPort: 8000}
+            startupProbe:
+              httpGet: {path: /readyz, port: http}
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 720
+            readinessProbe:
+              httpGet: {path: /readyz, port: http}
+              periodSeconds: 5
+              timeoutSeconds: 3
+            livenessProbe:
+              httpGet: {path: /livez, port: http}
+              periodSeconds: 10
+              timeoutSeconds: 5
+    workerTemplate:
+      metadata:
+        labels:
+          app.kubernetes.io/name: nybble
+          app.kubernetes.io/instance: "nybble"
+          app.kubernetes.io/component: worker
+      spec:
+        enableServiceLinks: false
+        automountServiceAccountToken: false
+        terminationGracePeriodSeconds: 80
+        securityContext:
+          fsGroup: 10001
+          fsGroupChangePolicy: OnRootMismatch
+          runAsGroup: 10001
+          runAsNonRoot: true
+          runAsUser: 10001
+          seccompProfile:
+            type: RuntimeDefault
+        volumes:
+          - name: cache
+            emptyDir: {}
+          - name: tmp
+            emptyDir: {}
+          - name: shm
+            emptyDir:
+              medium: Memory
+              sizeLimit: 8Gi
+        containers:
+          - name: nybble
+            image: "nybble:0.1.0-cuda"
+            imagePullPolicy: IfNotPresent
+            securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities:
+                drop: [ALL]
+            resources:
+              limits:
+                nvidia.com/gpu: 1
+              requests:
+                cpu: 2
+                memory: 8Gi
+                nvidia.com/gpu: 1
+            volumeMounts:
+              - {name: cache, mountPath: /cache}
+              - {name: tmp, mountPath: /tmp}
+              - {name: shm, mountPath: /dev/shm}
+            env:
+              - {name: HF_HOME, value: /cache/huggingface}
+              - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
+              # torchrun would otherwise kill its ranks 30 seconds into the drain.
+              - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "68"}
+            command:
+              - torchrun
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --nproc-per-node=1
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+              - --master-port=29500
+              - --rdzv-conf=timeout=3600
+              - --module
+              - --
+              - nybble
+            args:
+              - serve
+              - "HuggingFaceTB/SmolLM2-135M-Instruct"
+              - "--served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct"
+              - --host=0.0.0.0
+              - --port=8000
+              - --device=cuda
+              - --tensor-parallel-size=1
+              - --pipeline-parallel-size=2
+              - --shutdown-timeout=60
+              - --log-format=json
+            lifecycle:
+              preStop:
+                sleep: {seconds: 10}

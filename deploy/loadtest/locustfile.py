@@ -1,0 +1,54 @@
+"""Streamed chats for Locust. "first token" and "whole answer" are the rows to read: the POST's ends at the headers."""
+
+import json
+import os
+import random
+import time
+
+from locust import HttpUser, between, task
+from requests import RequestException
+
+
+class ChatUser(HttpUser):
+    wait_time = between(0.1, 1)
+
+    def on_start(self) -> None:
+        if key := os.environ.get("NYBBLE_API_KEY"):
+            self.client.headers["Authorization"] = f"Bearer {key}"
+
+    @task
+    def chat(self) -> None:
+        question = f"Tell a story about the number {random.randrange(10**6)}."
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": 64, "stream": True}
+        start_s = time.perf_counter()
+        with self.client.post(
+            "/v1/chat/completions", json=body, stream=True, timeout=300, catch_response=True
+        ) as reply:
+            try:
+                reply.raise_for_status()
+                first_s = read_answer(reply.iter_lines(chunk_size=None))
+            except (RequestException, ValueError) as error:
+                reply.failure(error)
+                return
+        for name, moment_s in (("first token", first_s), ("whole answer", time.perf_counter())):
+            self.environment.events.request.fire(
+                request_type="stream", name=name, response_time=1000 * (moment_s - start_s), response_length=0
+            )
+
+
+def read_answer(lines) -> float:
+    """When the first text came. Raises unless the stream is whole."""
+    first_s, is_whole = None, False
+    for line in lines:
+        if line == b"data: [DONE]":
+            is_whole = True
+        elif line.startswith(b"data: "):
+            chunk = json.loads(line.removeprefix(b"data: "))
+            if "error" in chunk:
+                raise ValueError(chunk["error"]["message"])
+            deltas = [choice["delta"] for choice in chunk["choices"]]
+            if first_s is None and any(delta.get("content") or delta.get("reasoning") for delta in deltas):
+                first_s = time.perf_counter()
+    if first_s is None or not is_whole:
+        raise ValueError("The stream was empty or cut short.")
+    return first_s

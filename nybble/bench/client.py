@@ -1,0 +1,206 @@
+"""Sends one streamed request and times its answer."""
+
+import errno
+import re
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from nybble.bench.settings import Target
+from nybble_model.errors import NybbleError, first_line
+from nybble_quantize.corpora import Row
+
+_MAX_LINE_BYTES = 1 << 20
+_OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+_REMEDIES = {
+    "unreachable": "Check --url, and that the server is running.",
+    "timeout": "Check the server, or raise --timeout.",
+    "wrong or missing key": "Give the server's key with --api-key or NYBBLE_API_KEY.",
+    "HTTP 400": "Check the lengths and --endpoint. --extra-body '{\"ignore_eos\": null}' leaves a field out.",
+    "HTTP 404": "Check --url, --model and --endpoint.",
+    "HTTP 503": "Wait until the server is ready.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: str
+    detail: str
+
+    def as_error(self, url: str) -> NybbleError:
+        remedy = _REMEDIES.get(self.kind, "See the server's log, and check that --url is an OpenAI-compatible API.")
+        return NybbleError(f"{url} failed its first request: {self.kind} ({self.detail}).", remedy)
+
+
+@dataclass(slots=True, kw_only=True)
+class Sample:
+    """One request, in `time.perf_counter` seconds. Latencies count from when it was due, not when it left."""
+
+    due_s: float
+    sent_s: float
+    ended_s: float = 0
+    text_times_s: list[float] = field(default_factory=list)  # of each chunk that held text
+    usage: "Usage | None" = None
+    failure: Failure | None = None
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.usage.completion_tokens if self.usage else len(self.text_times_s)
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _Details | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_text(self) -> bool:
+        fields = ("content", "reasoning", "reasoning_content", "tool_calls")
+        return bool(self.text or (self.delta and any(map(self.delta.get, fields))))
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+class _FailedError(Exception):
+    def __init__(self, kind: str, detail: str) -> None:
+        self.kind, self.detail = kind, detail
+
+
+_FAULTS = (_FailedError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError, RecursionError)
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+def open_session(target: Target) -> aiohttp.ClientSession:
+    # No cap on connections, or a slow server would hold arrivals back. Idle ones are dropped before uvicorn's
+    # 5 seconds, so that a request never meets a connection as it closes.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=target.timeout_s))
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, target: Target, max_tokens: int) -> None:
+        self._session, self._target, self._max_tokens = session, target, max_tokens
+        self._headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+        self.model = target.model
+
+    async def find_model(self) -> str:
+        if self.model is None:
+            url = f"{self._target.url}/models"
+            try:
+                async with self._session.get(url, headers=self._headers, allow_redirects=False) as response:
+                    await _check_status(response)
+                    self.model = str((await response.json(content_type=None))["data"][0]["id"])
+            except _FAULTS as fault:
+                raise self._failure(fault).as_error(url) from None
+            except (ValueError, LookupError, TypeError):
+                raise NybbleError(f"{url} lists no model.", "Check --url, or name one with --model.") from None
+        return self.model
+
+    async def send(self, prompt: Row, due_s: float) -> Sample:
+        """A request that fails does not raise; its sample says why."""
+        sample = Sample(due_s=due_s, sent_s=time.perf_counter())
+        route = "chat/completions" if self._target.endpoint == "chat" else "completions"
+        try:
+            async with self._session.post(
+                f"{self._target.url}/{route}", json=self._body(prompt), headers=self._headers, allow_redirects=False
+            ) as response:
+                await _check_status(response)
+                await _read_stream(response, sample)
+        except _FAULTS as fault:
+            sample.failure = self._failure(fault)
+        sample.ended_s = time.perf_counter()
+        return sample
+
+    def _body(self, prompt: Row) -> dict[str, Any]:
+        body = {"model": self.model, "max_tokens": self._max_tokens, "ignore_eos": True, "stream": True}
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        asked: dict[str, Any] = {"messages": messages} if self._target.endpoint == "chat" else {"prompt": prompt}
+        fields = body | asked | {"stream_options": {"include_usage": True}} | self._target.extra_body
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _failure(self, fault: BaseException) -> Failure:
+        if isinstance(fault, _FailedError):
+            kind, detail = fault.kind, fault.detail
+        elif isinstance(fault, TimeoutError):
+            kind, detail = "timeout", f"no whole answer in {self._target.timeout_s:g} seconds"
+        elif isinstance(fault, aiohttp.ClientConnectorError | aiohttp.InvalidURL):
+            is_ours = getattr(fault, "errno", None) in _OUR_FAULTS
+            kind, detail = "client out of sockets" if is_ours else "unreachable", first_line(fault)
+        else:
+            kind, detail = "broken stream", first_line(fault)
+        if self._target.api_key:
+            detail = re.sub(rf"(?<!\w){re.escape(self._target.api_key)}(?!\w)", "***", detail)
+        return Failure(kind, printable(detail)[:300].rstrip(". "))
+
+
+def printable(text: str) -> str:
+    """A server's text must not drive the terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        text = (await response.content.read(4096)).decode(errors="replace")
+        try:
+            text = _message(_decode_chunk(text).error) or text
+        except (msgspec.DecodeError, RecursionError):
+            text = text or str(response.reason)
+        raise _FailedError("wrong or missing key" if response.status in (401, 403) else f"HTTP {response.status}", text)
+
+
+async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None:
+    if response.content_type == "application/json":
+        raise _FailedError("broken stream", "the answer was not streamed")
+    is_whole = False
+    async for arrived_s, data in _events(response):
+        if data == b"[DONE]":
+            is_whole = True
+            continue  # reading to the end lets the connection be used again
+        chunk = _decode_chunk(data)
+        if chunk.error:
+            raise _FailedError("error in stream", _message(chunk.error))
+        sample.usage = chunk.usage or sample.usage
+        for choice in chunk.choices or ():
+            if choice.finish_reason in ("abort", "error"):
+                raise _FailedError("error in stream", f"the finish reason was {choice.finish_reason}")
+            is_whole |= bool(choice.finish_reason)
+            if choice.has_text:
+                sample.text_times_s.append(arrived_s)
+    if not is_whole:
+        raise _FailedError("broken stream", "it ended with no finish reason and no [DONE]")
+    if not sample.text_times_s:
+        raise _FailedError("empty answer", "the stream held no text")
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, bytes]]:
+    rest = b""
+    async for data in response.content.iter_any():
+        arrived_s = time.perf_counter()
+        *lines, rest = (rest + data).split(b"\n")
+        if len(rest) > _MAX_LINE_BYTES:
+            raise _FailedError("broken stream", "a line is longer than 1 MiB")
+        for line in lines:
+            if line.startswith(b"data:") and (payload := line[5:].strip()):
+                yield arrived_s, payload
+
+
+def _message(error: object) -> str:
+    return str((error.get("message", error) if isinstance(error, dict) else error) or "")

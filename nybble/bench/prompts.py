@@ -1,0 +1,40 @@
+"""The endless supply of prompts that a load test draws on."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from nybble.bench.settings import Endpoint
+from nybble_model.errors import NybbleError
+from nybble_quantize.corpora import DATASET, Row, read_rows
+
+_HAVE_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+# With a space before it, each is one token in the usual vocabularies, so that lengths need no tokenizer.
+_WORDS = """
+the of and to in is you that it he was for on are as with his they at be this have from or one had by word but not
+what all were we when your can said there use an each which she do how their if will up other about out many then them
+these so some her would make like him into time has look two more write go see number no way could people my than first
+water been call who oil its now find long down day did get come made may part over new sound take only little work know
+place year live me back give most very after thing our just name good man think say great where help through much
+before line right too mean old any same tell boy follow came want show also around form three small set put end does
+"""
+
+
+def random_prompts(rng: random.Random, length: int, prefix_length: int, num_prefixes: int) -> Iterator[Row]:
+    """Each is one of the shared prefixes and then `length` words of its own."""
+    words = _WORDS.split()
+    seed = rng.getrandbits(64)
+    for prefix in (index % num_prefixes for index in itertools.count()):
+        shared = random.Random(seed + prefix).choices(words, k=prefix_length)
+        yield " ".join(shared + rng.choices(words, k=length))
+
+
+def file_prompts(source: str, endpoint: Endpoint) -> Iterator[Row]:
+    """In the file's order, and then again. Plain text has one on each line."""
+    rows = read_rows(source)
+    if not source.startswith(DATASET) and Path(source).suffix.lower() not in _HAVE_ROWS:
+        rows = [line for line in str(rows[0]).split("\n") if line.strip()]
+    if endpoint == "completions" and not all(isinstance(row, str) for row in rows):
+        raise NybbleError(f"{source} holds conversations, which completions cannot take.", "Use --endpoint chat.")
+    return itertools.cycle(rows)
