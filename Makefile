@@ -11,7 +11,7 @@ serve: install
 	$(BIN)/nybble serve $(MODEL) $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Shows a run's progress: lines of text, and on a terminal a bar as well."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
+
+log = logging.getLogger(__name__)
 
 
 class Progress:
@@ -16,7 +19,7 @@ class Progress:
 
     def begin(self, phase: str, num_steps: int) -> None:
         self._bar.reset(self._task, description=phase, total=num_steps)
-        self._bar.console.print(f"{phase}...")
+        self._say(f"{phase}...")
         self._num_steps, self._num_done, self._since = num_steps, 0, time.monotonic()
         self._durations: list[float] = []
 
@@ -34,7 +37,14 @@ class Progress:
             left = f", {timedelta(seconds=round(seconds))} left"
         by_layer = "".join(f" {name.rpartition('.')[2]} {error:.1%}" for name, error in errors.items())
         line = f"[{self._num_done}/{self._num_steps}{left}] {step}{by_layer and ' error:'}{by_layer}"
-        self._bar.console.print(line, soft_wrap=True)
+        self._say(line)
+
+    def _say(self, line: str) -> None:
+        console = self._bar.console
+        if console.quiet or console.is_terminal or not log.isEnabledFor(logging.INFO):
+            console.print(line, soft_wrap=True)
+        else:  # in a server's or a job's log, in the format of the rest
+            log.info(line)
 
 
 @contextmanager
