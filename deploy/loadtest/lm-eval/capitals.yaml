@@ -11,3 +11,5 @@ doc_to_choice: choices
 doc_to_target: answer
 metric_list:
   - metric: acc
+    aggregation: mean
+    higher_is_better: true
