@@ -87,7 +87,7 @@ class LLM:
             pipeline_parallel_size=pipeline_parallel_size,
             verify=verify,
         )
-        folder = locate_model(model, revision, bits, device)
+        folder = locate_model(model, revision, bits, config.compute, config.tokenizer)
         from nybble_server.worker.startup import start_engine
 
         template = None if chat_template is None else Path(chat_template)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from nybble_kernels.cache import cache_root
-from nybble_model.compute import Device
+from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
 from nybble_model.folder import MANIFEST
-from nybble_model.hub import resolve_model
+from nybble_model.hub import resolve_model, resolve_tokenizer
 from nybble_model.textfiles import read_json_object
 from nybble_quantize.identity import run_identity
 from nybble_quantize.recipe import Recipe
@@ -18,10 +18,13 @@ from nybble_quantize.recipe import Recipe
 log = logging.getLogger(__name__)
 
 
-def locate_model(model: str | Path, revision: str | None, bits: float | None, device: Device) -> Path:
+def locate_model(
+    model: str | Path, revision: str | None, bits: float | None, compute: ComputeConfig, tokenizer: str | None
+) -> Path:
     if bits is None:
         return resolve_model(model, revision).path
-    recipe = Recipe(method="auto", samples=0, bits=bits, device=device, evidence_tokens=256)
+    tokenizer = tokenizer and str(resolve_tokenizer(tokenizer))
+    recipe = Recipe(samples=0, bits=bits, device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
     source = resolve_model(model, revision)
     if read_json_object(source.path / "config.json").get("quantization_config") is not None:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
@@ -33,7 +36,7 @@ def locate_model(model: str | Path, revision: str | None, bits: float | None, de
         from nybble_quantize.pipeline import quantize_model
 
         try:
-            quantize_model(source, folder, recipe)
+            quantize_model(source, folder, recipe, threads=compute.threads)
         except OutputTakenError:  # replicas that share a cache start together, and one of them does the work
             if folder.exists() and not (folder / MANIFEST).is_file():
                 raise NybbleError(f"The cached copy {folder} is incomplete.", "Remove it.") from None

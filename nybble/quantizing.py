@@ -97,6 +97,6 @@ def _recorded_source(folder: ModelFolder) -> ModelFolder | None:
     if not (folder.path / MANIFEST).is_file():
         return None
     source = read_manifest(folder.path).source
-    if source.revision is None and not Path(source.model).expanduser().is_dir():
+    if source.revision is None and not (Path(source.model).is_absolute() and Path(source.model).is_dir()):
         raise NybbleError(f"The checkpoint's source, {source.model}, is not here.", "Give its place with --against.")
     return resolve_model(source.model, source.revision)

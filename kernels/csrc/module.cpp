@@ -35,6 +35,7 @@ std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<std::tupl
 }
 
 void bind(nb::module_& m) {
+  nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
   m.attr("ROW_PADDING") = kTilePanels * kLanes;
   m.def("supported_isas", &supported_isas);

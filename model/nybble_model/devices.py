@@ -99,7 +99,7 @@ def cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBacke
             "Install nybble with pip, which builds them, or pass --backend reference.",
         ) from None
     if ops.detail == "portable":
-        log.warning("This CPU has neither AVX2 nor AVX-512, so the slower portable kernels will run.")
+        log.warning("This CPU has no AVX2, AVX-512 or Arm dot products, so the slower portable kernels will run.")
     return ops
 
 

@@ -24,7 +24,9 @@ def _byte_level_alphabet() -> dict[str, int]:
 def _load(folder: Path) -> Any:
     files = list_files(folder)
     if not files & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
-        raise NybbleError(f"{folder} has no tokenizer.json.", "Copy the tokenizer's files there, or pass --tokenizer.")
+        raise NybbleError(
+            f"{folder} has no tokenizer.json.", "Copy the tokenizer's files there, or serve it with --tokenizer."
+        )
     for name in ("tokenizer.json",) if "tokenizer.json" in files else ("tokenizer.model", "vocab.json"):
         refuse_lfs_pointer(folder / name)
     import transformers  # slow, and only processes that handle text need it

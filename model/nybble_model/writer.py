@@ -27,11 +27,11 @@ class OutputTakenError(NybbleError):
 
 
 @contextlib.contextmanager
-def staged_folder(output: Path, *, resumable: bool = False) -> Iterator[Path]:
+def staged_folder(output: Path, *, journal: str | None = None) -> Iterator[Path]:
     """A hidden folder whose files become `output`, which must be absent or empty, if the block succeeds.
 
-    It starts empty and is removed on failure. A resumable one starts with what the last attempt left, and
-    outlives an interruption or a full disk.
+    It starts empty and is removed on failure. With the name of a `journal`, a file that is not published, it
+    starts with what the last attempt left, and outlives an interruption or a full disk.
     """
     # An existing folder may be a mount point, which a rename cannot replace.
     in_place = output.is_dir()
@@ -44,12 +44,14 @@ def staged_folder(output: Path, *, resumable: bool = False) -> Iterator[Path]:
     try:
         staging.mkdir(parents=True, exist_ok=True)
         with _locked(staging, output):
-            for stale in [*(output / name for name in moved), *(() if resumable else staging.iterdir())]:
+            for name in moved:
+                (output / name).rename(staging / name)
+            for stale in () if journal else staging.iterdir():
                 stale.unlink()
-            keep = resumable
+            keep = bool(journal)
             try:
                 yield staging
-                _publish(staging, output, in_place)
+                _publish(staging, output, in_place, journal)
                 keep = False
             except NybbleError:
                 keep = False
@@ -58,13 +60,15 @@ def staged_folder(output: Path, *, resumable: bool = False) -> Iterator[Path]:
                 if not keep or not list_files(staging):
                     shutil.rmtree(staging, ignore_errors=True)
     except (OSError, SafetensorError) as error:
-        remedy = "Check the free space and the permissions there." + " The same command then resumes." * resumable
+        remedy = "Check the free space and the permissions there." + " The same command then resumes." * bool(journal)
         raise NybbleError(f"Cannot write {output}: {first_line(error)}.", remedy) from None
 
 
 def _half_published(staging: Path, output: Path) -> set[str]:
     """The files that a run had already moved into `output` when it was killed."""
-    if not (staging / _MOVING).is_file() or list_files(staging) == {_MOVING}:
+    if not (staging / _MOVING).is_file() or (
+        "config.json" in list_files(output) and MANIFEST not in list_files(staging)
+    ):
         return set()
     return set((staging / _MOVING).read_text().splitlines()) & list_files(output)
 
@@ -82,13 +86,16 @@ def _locked(staging: Path, output: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _publish(staging: Path, output: Path, in_place: bool) -> None:
-    files = sorted(staging.iterdir(), key=lambda path: (path.name == MANIFEST, path.name == "config.json"))
+def _publish(staging: Path, output: Path, in_place: bool, journal: str | None) -> None:
+    files = [staging / name for name in list_files(staging) - {journal}]
+    files.sort(key=lambda path: (path.name == MANIFEST, path.name == "config.json"))
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())
     if not in_place:
         staging.rename(output)
+        if journal:
+            (output / journal).unlink()
         return
     (staging / _MOVING).write_text("\n".join(path.name for path in files))
     for path in files:  # the two without which no reader opens the folder go last

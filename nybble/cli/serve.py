@@ -102,7 +102,7 @@ def serve(
     )
     if chat_template:
         read_text(chat_template)  # a wrong path is reported now, and not after a long download
-    locate = partial(locate_model, model, revision, options.parse_bits(bits), device)
+    locate = partial(locate_model, model, revision, options.parse_bits(bits), engine.compute, tokenizer)
     if engine.torchrun and engine.torchrun.rank > 0:
         from nybble_server.worker.startup import join_torchrun
 

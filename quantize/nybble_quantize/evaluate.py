@@ -2,25 +2,23 @@
 
 from pathlib import Path
 
-import torch
-
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import Device
 from nybble_model.decoder import Block
 from nybble_model.devices import pick_device
 from nybble_model.errors import NybbleError
-from nybble_model.host import usable_cpus
 from nybble_model.manifest import Evidence
 from nybble_model.sharding import Shard
 from nybble_model.tokenizer import Tokenizer
 from nybble_quantize.corpora import Row
 from nybble_quantize.evidence import Subject, measure
 from nybble_quantize.progress import show_progress
+from nybble_quantize.resources import computing
 from nybble_quantize.stream import Stream, StreamOps
 from nybble_quantize.windows import check_tokens, first_windows
 
 
-@torch.no_grad()
+@computing(None, "Free some, or use fewer --windows or a shorter --seq-len.")
 def evaluate_model(
     candidate: Path,
     original: Path,
@@ -45,7 +43,6 @@ def evaluate_model(
     if len(windows[0]) < 2:
         raise NybbleError(f"{text} has only one token, so there is nothing to predict.", "Give a longer text.")
 
-    torch.set_num_threads(usable_cpus())
     ops, subjects = StreamOps(pick_device(device)), []
     with show_progress(quiet=quiet) as progress:
         progress.begin("Evaluating", sum(model.spec.num_layers for model in models))

@@ -46,24 +46,22 @@ def measure(windows: list[list[int]], subjects: list[Subject], ops: StreamOps, *
         inputs.append(ops.prepare(x, head.transform.to(device)) if head.transform else x)
 
     target_logits = torch.zeros(2, len(targets), device=device)
-    normalizers, bests, best_ids, gaps = [], [], [], []
+    normalizer, best = (torch.full_like(target_logits, -torch.inf, dtype=torch.float64) for _ in range(2))
+    top, gap = torch.zeros_like(target_logits, dtype=torch.int64), torch.zeros_like(normalizer[0])
     for rows in row_chunks((heads[0].shape[0], max(inputs[0].shape)), _CHUNK_LOGITS):
         logits = torch.stack(
             [x @ head.read(rows).to(device).dequantize().T for x, head in zip(inputs, heads, strict=True)]
         )
         inside = (targets >= rows.start) & (targets < rows.stop)
         target_logits[:, inside] = logits[:, inside, targets[inside] - rows.start]
-        best, best_id = logits.max(-1)
-        normalizers.append(logits.logsumexp(-1))
-        bests.append(best)
-        best_ids.append(best_id + rows.start)
-        gaps.append((logits[0].softmax(-1) * (logits[0] - logits[1])).sum(-1))
+        largest, ids = logits.max(-1)
+        top, best = (ids + rows.start).where(largest > best, top), best.maximum(largest)
+        mass = logits.logsumexp(-1).double()
+        normalizer = normalizer.logaddexp(mass)
+        chunk_gap = (logits[0].softmax(-1) * (logits[0] - logits[1])).sum(-1)
+        gap = gap.lerp(chunk_gap.double(), (mass[0] - normalizer[0]).exp())
 
-    by_chunk = torch.stack(normalizers, -1).double()  # [2, tokens, chunks]
-    normalizer = by_chunk.logsumexp(-1)
-    # KL(p || q) = E_p[logit_p - logit_q] - log Z_p + log Z_q
-    kl = (by_chunk[0].softmax(-1) * torch.stack(gaps, -1)).sum(-1) - normalizer[0] + normalizer[1]
-    top = torch.stack(best_ids, -1).gather(-1, torch.stack(bests, -1).argmax(-1, keepdim=True))
+    kl = gap - normalizer[0] + normalizer[1]  # KL(p || q) = E_p[logit_p - logit_q] - log Z_p + log Z_q
     logprobs = target_logits - normalizer
     if not logprobs.isfinite().all():
         raise NybbleError("The model's outputs are not finite on the text.", "Check its weights.")

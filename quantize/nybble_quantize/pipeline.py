@@ -4,7 +4,6 @@ import logging
 import time
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from nybble_kernels.weights import DenseWeight
@@ -14,8 +13,9 @@ from nybble_model.errors import NybbleError
 from nybble_model.folder import ModelFolder
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.nybble import QUANT_METHOD, store_packed
-from nybble_model.host import peak_resident_bytes, usable_cpus
+from nybble_model.host import peak_resident_bytes
 from nybble_model.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
+from nybble_model.tokenizer import Tokenizer
 from nybble_model.writer import ShardWriter, staged_folder
 from nybble_quantize import preflight
 from nybble_quantize.corpora import Row
@@ -27,6 +27,7 @@ from nybble_quantize.journal import JOURNAL, Entry, Journal, open_journal, read_
 from nybble_quantize.progress import Progress, show_progress
 from nybble_quantize.recipe import Recipe
 from nybble_quantize.report import write_reports
+from nybble_quantize.resources import computing
 from nybble_quantize.run import Outcome, Run, Texts
 from nybble_quantize.sensitivity import guessed_sensitivities, measured_sensitivities
 from nybble_quantize.sizing import Sizing
@@ -38,22 +39,32 @@ log = logging.getLogger(__name__)
 _SURVEY_TOKENS = 4096  # of the calibration text, for the backward pass
 
 
-@torch.no_grad()
 def quantize_model(
-    source: ModelFolder, output: Path, recipe: Recipe, *, rows: list[Row] | None = None, quiet: bool = False
+    source: ModelFolder,
+    output: Path,
+    recipe: Recipe,
+    *,
+    rows: list[Row] | None = None,
+    threads: int | None = None,
+    quiet: bool = False,
 ) -> Manifest:
     """`rows` are those of the recipe's calibration text, if the caller has already read them."""
+    with computing(threads, "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."):
+        return _quantize(source, output, recipe, rows, quiet)
+
+
+def _quantize(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row] | None, quiet: bool) -> Manifest:
     started = time.monotonic()
     checkpoint = Checkpoint(source.path)
     if checkpoint.format != "dense":
         raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
     recipe = recipe.resolved(checkpoint.spec)
-    torch.set_num_threads(usable_cpus())
     ops, sizing = StreamOps(pick_device(recipe.device)), Sizing(checkpoint, recipe)
-    texts, calibration, notes = preflight.read_texts(checkpoint, recipe, rows, ops.device)
+    tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
+    texts, calibration, notes = preflight.read_texts(checkpoint, tokenizer, recipe, rows, ops.device)
     preflight.check_memory(checkpoint, recipe, texts, ops.device)
 
-    with staged_folder(output, resumable=True) as folder, show_progress(quiet=quiet) as progress:
+    with staged_folder(output, journal=JOURNAL) as folder, show_progress(quiet=quiet) as progress:
         preflight.check_weights(checkpoint)
         journal = open_journal(folder, run_identity(source, recipe, texts))
         started -= journal.seconds
@@ -93,7 +104,7 @@ def quantize_model(
         sizes = sizing.paper(journal.schemes)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            source=Source(model=source.name, revision=source.revision),
+            source=Source(model=source.name if source.revision else str(source.path), revision=source.revision),
             recipe=RecipeRecord(
                 method=recipe.method,
                 bits=recipe.bits,
@@ -119,7 +130,6 @@ def quantize_model(
         )
         write_reports(folder, manifest, sizes, checkpoint)
         write_manifest(folder, manifest)
-        (folder / JOURNAL).unlink()
     return manifest
 
 

@@ -22,10 +22,10 @@ _HELD_OUT_WINDOW = 256
 
 
 def read_texts(
-    checkpoint: Checkpoint, recipe: Recipe, rows: list[corpora.Row] | None, device: torch.device
+    checkpoint: Checkpoint, tokenizer: Tokenizer, recipe: Recipe, rows: list[corpora.Row] | None, device: torch.device
 ) -> tuple[Texts, CalibrationRecord | None, list[str]]:
     """With the record of the calibration text, and notes of where it falls short."""
-    spec, tokenizer = checkpoint.spec, Tokenizer(checkpoint.folder)
+    spec = checkpoint.spec
     length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
     count = max(1, (recipe.evidence_tokens or affordable_tokens(checkpoint.num_parameters, device)) // length)
     held_out = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=count, length=length)

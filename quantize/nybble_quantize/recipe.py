@@ -91,6 +91,7 @@ class Recipe:
     samples: int | None = None
     seq_len: int | None = None
     device: Device = "auto"
+    tokenizer: str | None = None  # a folder, for a model that has none of its own
     evidence_tokens: int | None = None  # None: as many as the device can afford
     custom_steps: Steps | None = None  # in place of the method's, for ablations
 

@@ -1,6 +1,7 @@
 """What a checkpoint records of its own making, in words."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import format_bytes
@@ -15,7 +16,7 @@ def record_lines(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     source, text, cost = manifest["source"], recipe["calibration"], manifest["cost"]
     size = f"to fit {recipe['fit']}" if recipe["fit"] else f"at --bits {recipe['bits']:g}"
     return [
-        ("Source", source["model"] + (f" at {source['revision']}" if source["revision"] else "")),
+        ("Source", f"{source['model']} at {source['revision']}" if source["revision"] else Path(source["model"]).name),
         ("Method", f"{recipe['method']} {size}, {_WIDTHS[recipe['allocation']]}"),
         ("", f"calibrated on {text['num_tokens']} tokens ({text['text']})" if text else "not calibrated"),
         *([("Overrides", ", ".join(recipe["overrides"]))] if recipe["overrides"] else []),

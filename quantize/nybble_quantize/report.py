@@ -46,7 +46,7 @@ def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: C
     size_line = f"{format_bytes(nbytes)}, {bits:.2f} bits a weight with scales (original {format_bytes(source.nbytes)})"
     facts = {
         "manifest": manifest,
-        "title": f"{Path(manifest.source.model).name or source.folder.name} at {bits:.2f} bits a weight",
+        "title": f"{Path(manifest.source.model).name} at {bits:.2f} bits a weight",
         "lines": [("Size", size_line), *record_lines(msgspec.to_builtins(manifest))],
         "matrices": list(matrices.values()),
         "rows": {row[0].name.removeprefix(layout.in_block(0, "")): row for row in zip(*blocks, strict=True)},

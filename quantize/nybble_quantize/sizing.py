@@ -34,6 +34,8 @@ class Sizing:
         if recipe.target != "nybble":  # those formats keep the tables in 16 bits
             self._fixed = {name: None for name in self._parts if name not in shapes}
         self._fixed |= self._menu.overridden(list(self._parts))
+        if recipe.target == "compressed-tensors" and checkpoint.layout.names.transposed:
+            raise NybbleError("compressed-tensors cannot load GPT-2's layers.", "Use --target gptq.")
         for name, shape in shapes.items():
             if recipe.target == "gptq" and self._fixed.get(name, True) and (shape[0] % 32 or shape[1] % 32):
                 cause = f"The gptq format needs sizes that are multiples of 32, and {name} is {list(shape)}."

@@ -205,7 +205,9 @@ def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tm
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer.Path, "rename", interrupted)
         nybble.quantize(tiny, tmp_path, samples=0, progress=False)
+    monkeypatch.delattr(run, "quantize_matrices")  # nothing may be solved again
     assert nybble.inspect(nybble.quantize(tiny, tmp_path, samples=0, progress=False))["format"] == "nybble"
+    assert not list(tmp_path.glob("*journal*"))
     with pytest.raises(NybbleError, match="already exists"):
         nybble.quantize(tiny, tmp_path, samples=0)
 
@@ -286,6 +288,35 @@ def test_too_little_memory_is_refused_before_the_work(tiny, tmp_path, monkeypatc
     monkeypatch.setattr("nybble_quantize.preflight.free_memory_bytes", lambda: 1000)
     with pytest.raises(NybbleError, match="needs about .* of memory.*--samples"):
         nybble.quantize(tiny, tmp_path / "packed")
+
+
+def test_running_out_of_memory_is_one_message_and_keeps_the_work_and_the_threads(tiny_copy, tmp_path, monkeypatch):
+    torch.set_num_threads(1)
+    with monkeypatch.context() as patch, pytest.raises(NybbleError, match="Memory ran out.*resumes"):
+        patch.setattr(run.Run, "evidence", lambda _: torch.empty(2**60, dtype=torch.uint8))
+        nybble.quantize(tiny_copy, tmp_path / "q", samples=0, progress=False)
+    (tiny_copy / "nohup.out").touch()
+    monkeypatch.delattr(run, "quantize_matrices")
+    assert nybble.quantize(tiny_copy, tmp_path / "q", samples=0, progress=False) and torch.get_num_threads() == 1
+
+
+def test_eval_finds_the_source_from_any_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny)
+    monkeypatch.chdir(nybble.quantize(".", tmp_path / "q", samples=0, progress=False))
+    assert nybble.evaluate(".", windows=1, progress=False)["kl"] > 0.01
+
+
+def test_quantizing_at_load_takes_the_tokenizer_that_was_named(tiny, tiny_copy):
+    (tiny_copy / "tokenizer.json").unlink()
+    assert (
+        LLM(tiny_copy, bits=4, tokenizer=str(tiny)).generate("a", max_tokens=2, ignore_eos=True).finish_reason
+        == "length"
+    )
+
+
+def test_gpt2_is_refused_for_a_target_that_cannot_load_it(tmp_path):
+    with pytest.raises(NybbleError, match="Use --target gptq"):
+        nybble.quantize(save_model(tmp_path / "source", "gpt2"), tmp_path / "q", target="compressed-tensors")
 
 
 def test_nothing_is_quantized_twice(packed, tmp_path):

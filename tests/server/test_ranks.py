@@ -24,6 +24,7 @@ from nybble import LLM
 from nybble.locate import locate_model
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.compute import ComputeConfig
 from nybble_model.decoder import Decoder
 from nybble_model.formats.nybble import store_packed
 from nybble_model.manifest import write_manifest
@@ -124,7 +125,7 @@ def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_company(tiny
 
 @pytest.mark.hub
 def test_smollm2_agrees_with_one_rank():
-    folder = locate_model(SMOL, None, 4, "cpu")
+    folder = locate_model(SMOL, None, 4, ComputeConfig(device="cpu"), None)
     with contextlib.closing(LLM(folder, tensor_parallel_size=2, **EXACT)) as llm:
         ids = llm.tokenizer.encode(held_out_prose())[:60]
         on_processes = torch.tensor(llm.generate(ids, max_tokens=0, echo=True, logprobs=0).logprobs[1:])

@@ -29,7 +29,10 @@ def save_module(model: nn.Module, path: str | Path) -> None:
     tensors = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in model.state_dict().items()}
     draft = Path(f"{path}.draft")
     try:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors makes its file private, whatever the umask
         save_file(tensors, draft, metadata={"nybble": header})
+        draft.chmod(mode)
         draft.replace(path)
     except (OSError, SafetensorError) as error:
         draft.unlink(missing_ok=True)

@@ -168,6 +168,8 @@ class AnswerParser:
         tags = [style.opener, style.closer]
         while (yield from self._reader.copy_until(tags, lambda text: self._emit("reasoning", text))) == style.opener:
             pass
+        for _ in range(2 * self._is_exact):  # the grammar allows two newlines here, which are no part of the answer
+            yield from self._reader.skip("\n")
         self._stray = [] if self._is_exact else tags
         return None
 

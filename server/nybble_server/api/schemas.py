@@ -63,7 +63,8 @@ class Body(BaseModel):
 
     def refuse(self, unsupported: dict[str, tuple[object, ...]]) -> None:
         for name, value in (self.model_extra or {}).items():
-            if value and name in unsupported and value not in unsupported[name]:
+            is_set = value or name == "prompt_logprobs"  # whose 0 asks for the prompt's own scores
+            if is_set and name in unsupported and value not in unsupported[name]:
                 raise RequestError(f"This server does not implement {name}.", "Leave it out.", name)
 
 

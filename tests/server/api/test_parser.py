@@ -77,7 +77,7 @@ def test_reasoning(is_thinking, text, expected):
 
 def test_tags_inside_enforced_json_are_part_of_it():
     answer = json.dumps({"a": f"</think><tool_call>{F}"})
-    parts = parse(f"<think>a</think>{answer}", think=THINK, calls=HERMES, is_exact=True)
+    parts = parse(f"<think>a</think>\n\n{answer}", think=THINK, calls=HERMES, is_exact=True)
     assert parts == [("reasoning", "a"), ("text", answer)]
 
 

@@ -1,0 +1,25 @@
+"""The threads and the memory of a long computation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nybble_model.errors import NybbleError, first_line
+from nybble_model.host import usable_cpus
+
+
+@contextmanager
+def computing(threads: int | None, remedy: str) -> Iterator[None]:
+    """Puts torch's thread count back afterwards. `remedy` is for running out of memory."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or usable_cpus())
+    try:
+        with torch.no_grad():
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise NybbleError(f"Memory ran out ({first_line(error)}).", remedy) from None
+    finally:
+        torch.set_num_threads(before)
