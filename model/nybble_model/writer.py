@@ -66,9 +66,7 @@ def staged_folder(output: Path, *, journal: str | None = None) -> Iterator[Path]
 
 def _half_published(staging: Path, output: Path) -> set[str]:
     """The files that a run had already moved into `output` when it was killed."""
-    if not (staging / _MOVING).is_file() or (
-        "config.json" in list_files(output) and MANIFEST not in list_files(staging)
-    ):
+    if not (staging / _MOVING).is_file() or not list_files(staging) & {"config.json", MANIFEST}:  # those go last
         return set()
     return set((staging / _MOVING).read_text().splitlines()) & list_files(output)
 
