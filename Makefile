@@ -10,8 +10,9 @@ NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*)
 serve: install
 	$(BIN)/nybble serve $(MODEL) $(ARGS)
 
+# Threads that spin while they wait would take the core of the other test process.
 test: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ def locate_model(
     if bits is None:
         return resolve_model(model, revision).path
     tokenizer = tokenizer and str(resolve_tokenizer(tokenizer))
-    recipe = Recipe(samples=0, bits=bits, device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
+    recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
     source = resolve_model(model, revision)
     if read_json_object(source.path / "config.json").get("quantization_config") is not None:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")

@@ -13,7 +13,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["NYBBLE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """One for the whole run, so that its processes quantize SmolLM2 only once."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["NYBBLE_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 
 @pytest.fixture(scope="session")

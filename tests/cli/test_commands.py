@@ -46,11 +46,11 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(tiny):
 def test_quantizing_at_load_is_cached_until_the_source_changes(tiny_copy, tmp_path, monkeypatch):
     monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
 
-    def cached():
-        LLM(tiny_copy, bits=4)
+    def cached(bits=4):
+        LLM(tiny_copy, bits=bits)
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/nybble.json")}
 
-    assert len(first := cached()) == 1 and cached() == first
+    assert len(first := cached()) == 1 and cached(4.0) == first
     edit_json(tiny_copy / "config.json", rms_norm_eps=1e-4)
     assert len(cached()) == 2
 

@@ -32,7 +32,7 @@ from nybble_kernels.triton import ptx
 from nybble_kernels.triton.dequantize import affine_operand, codebook_operand, load_codes, load_group
 from nybble_kernels.triton.layout import PlanarWeight
 from nybble_kernels.triton.numerics import dot, narrow
-from nybble_kernels.triton.tiles import Tiling
+from nybble_kernels.triton.tiles import TILES, Tiling
 
 _SUM_BLOCK = 512
 
@@ -101,11 +101,14 @@ def packed_matmul(x: Tensor, weight: PlanarWeight, bias: Tensor, tiling: Tiling,
     num_splits = ceil_div(weight.num_tiles, split_tiles)
     whole = num_splits == 1
     parts = y if whole else torch.empty((num_splits, M, N), dtype=torch.float32, device=x.device)
+    # Left to choose, NVIDIA's assembler spills a few bytes of the 2-bit loop to stay at 96 registers.
+    is_tight = weight.constants["LOW"] + weight.constants["HIGH"] == 2 and tile == TILES["16x128"]
+    registers = {"maxnreg": 255} if is_tight and ptx.ENABLED else {}
     _matmul[ceil_div(M, tile.tokens), ceil_div(N, tile.outputs), num_splits](
         x, weight.low, weight.high, weight.groups, weight.table, bias, parts.view(x.dtype),
         M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, len(bias) * whole, int(float32 or not whole),
         **weight.constants, FINE_ZEROS=weight.fine_zeros, BLOCK_M=tile.tokens, BLOCK_N=tile.outputs,
-        STAGES=tile.num_stages, num_warps=tile.num_warps, enable_fp_fusion=True,
+        STAGES=tile.num_stages, num_warps=tile.num_warps, enable_fp_fusion=True, **registers,
     )  # fmt: skip
     if not whole:
         _sum_splits[M, ceil_div(N, _SUM_BLOCK)](
