@@ -103,6 +103,8 @@ def plot(
     axes.set_xlim(right=axes.get_xlim()[1] + 10 * bool(peers))
     axes.set(yscale="log", xlabel="Size (MB)", ylabel="KL divergence (lower is better)", title=Path(model).name)
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_locator(plt.LogLocator(subs=(2, 5)))
+    axes.yaxis.set_minor_formatter("{x:g}")
     axes.legend(title="nybble --method", frameon=False, loc="lower right", fontsize=8)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
