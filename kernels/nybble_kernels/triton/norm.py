@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
+from nybble_kernels.triton import ptx
 from nybble_kernels.triton.numerics import narrow
 
 _MIN_BLOCK = 1024
@@ -43,10 +44,12 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: 
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     block = triton.next_power_of_2(len(weight))
     block_runs = max(1, _MIN_BLOCK // block)
+    # Left to choose, NVIDIA's assembler spills a few bytes of a wide row. 16 warps can have 128 registers each.
+    registers = {"maxnreg": 128} if block >= 8192 and ptx.ENABLED else {}
     if y.numel() > 0:
         _norm[len(x), ceil_div(num_runs, block_runs)](
             x, weight, bias, y, num_runs, len(weight), x.stride(0), float(eps),
             CENTER=center, BLOCK_RUNS=block_runs, BLOCK=block,
-            num_warps=min(16, max(4, block // 512)), enable_fp_fusion=True,
+            num_warps=min(16, max(4, block // 512)), enable_fp_fusion=True, **registers,
         )  # fmt: skip
     return y
