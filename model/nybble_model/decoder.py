@@ -5,7 +5,7 @@ The forward methods compute only with the back end's ops, so that it can record 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import Batch
-from nybble_kernels.weights import Weight
 from nybble_model.formats.lazy import ALL, folding_steps
 from nybble_model.layers import Norm, Piece, Positions, Projection
 from nybble_model.layout import ROLES, Role
@@ -74,8 +73,8 @@ class Block:
     def _mlp(self, x: Tensor) -> Tensor:
         return self.projections["down"](self.expand(x))[0]
 
-    def load_projection(self, role: Role, replacements: Mapping[str, Weight] | None = None) -> Projection:
-        """This shard's part of the role's weights: the checkpoint's, or whole matrices from `replacements`."""
+    def load_projection(self, role: Role) -> Projection:
+        """This shard's part of the role's weights, as the checkpoint has them now."""
         checkpoint, shard = self._checkpoint, self._shard
         spec, modules = checkpoint.spec, checkpoint.layout.linears(self._layer, role)
 
@@ -84,7 +83,7 @@ class Block:
         def piece(module: str, rows: slice = ALL, inputs: slice = ALL) -> Piece:
             matrix, bias = checkpoint.matrices[module], checkpoint.vectors.get(f"{module}.bias")
             columns, transform = cut_inputs(down if role == "down" else matrix, inputs)
-            weight = replacements[module].rows(rows) if replacements else matrix.read(rows, columns)
+            weight = matrix.read(rows, columns)
             return Piece(weight, bias.read(rows) if bias and (inputs is ALL or shard.adds_biases) else None, transform)
 
         q, kv = span(shard.heads, spec.head_dim), span(shard.kv_heads, spec.head_dim)

@@ -246,8 +246,7 @@ def paged_attention(
     block_kv = 64 if block_q * block_d <= 4096 else 32
     if cache.keys.dtype == torch.int8:  # these tiles pass through registers, in fp32
         block_kv //= 2
-    # Left to choose, NVIDIA's assembler spills a few bytes to stay at 128 registers.
-    registers = {"maxnreg": 255} if ptx.ENABLED else {}
+    registers = ptx.register_limit(255)
     _attend[grid](
         q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, batch.block_tables,
         num_seqs, q.stride(0), batch.block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,

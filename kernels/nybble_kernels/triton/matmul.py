@@ -101,9 +101,9 @@ def packed_matmul(x: Tensor, weight: PlanarWeight, bias: Tensor, tiling: Tiling,
     num_splits = ceil_div(weight.num_tiles, split_tiles)
     whole = num_splits == 1
     parts = y if whole else torch.empty((num_splits, M, N), dtype=torch.float32, device=x.device)
-    # Left to choose, NVIDIA's assembler spills a few bytes of the 2-bit loop to stay at 96 registers.
+    # The 2-bit loop would spill a few bytes on sm_89.
     is_tight = weight.constants["LOW"] + weight.constants["HIGH"] == 2 and tile == TILES["16x128"]
-    registers = {"maxnreg": 255} if is_tight and ptx.ENABLED else {}
+    registers = ptx.register_limit(255) if is_tight else {}
     _matmul[ceil_div(M, tile.tokens), ceil_div(N, tile.outputs), num_splits](
         x, weight.low, weight.high, weight.groups, weight.table, bias, parts.view(x.dtype),
         M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, len(bias) * whole, int(float32 or not whole),

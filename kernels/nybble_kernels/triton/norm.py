@@ -44,8 +44,8 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: 
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     block = triton.next_power_of_2(len(weight))
     block_runs = max(1, _MIN_BLOCK // block)
-    # Left to choose, NVIDIA's assembler spills a few bytes of a wide row. 16 warps can have 128 registers each.
-    registers = {"maxnreg": 128} if block >= 8192 and ptx.ENABLED else {}
+    # A wide row would spill a few bytes on sm_89. 16 warps can have 128 registers each.
+    registers = ptx.register_limit(128) if block >= 8192 else {}
     if y.numel() > 0:
         _norm[len(x), ceil_div(num_runs, block_runs)](
             x, weight, bias, y, num_runs, len(weight), x.stride(0), float(eps),

@@ -17,6 +17,11 @@ from nybble_kernels.triton.numerics import INTERPRETED, from_bits, to_bits
 ENABLED = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
+def register_limit(count: int) -> dict[str, int]:
+    """Launch options that let a thread use that many. Left to choose, NVIDIA's assembler may spill to use fewer."""
+    return {"maxnreg": count} if ENABLED else {}
+
+
 @triton.jit
 def shift(a, BY: tl.constexpr):
     """a >> BY, or a << -BY. The bits that come in are arbitrary, since they may be a neighbour's."""
