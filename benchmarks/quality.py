@@ -1,13 +1,14 @@
 """Quality for each byte: a sweep over methods and widths with its plot, and the ablation behind `auto`.
 
     python benchmarks/quality.py sweep --calibration VALID.txt --text TEST.txt --work DIR --plot quality.svg
-    python benchmarks/quality.py ablate --calibration VALID.txt --work DIR
+    python benchmarks/quality.py ablate --calibration VALID.txt --text TEST.txt --work DIR
 
-Checkpoints and scores are kept in DIR, so a repeated command only does what is missing. An ablation is scored on the
-built-in held-out text, so that no choice is ever made on the test text.
+Checkpoints and scores are kept in DIR, so a repeated command only does what is missing. Make choices by the last column,
+the built-in held-out text, and never by the test text.
 """
 
 import argparse
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -32,53 +33,49 @@ PEERS = {
 }
 
 GPTQ = Steps(rounding="gptq")
+SCALED = replace(GPTQ, rotate=True, scales="balanced")
 ABLATION = {  # each adds to the one before
     "gptq": (GPTQ, "uniform"),
     "rotation": (replace(GPTQ, rotate=True), "uniform"),
-    "channel scales": (replace(GPTQ, rotate=True, scales="balanced"), "uniform"),
-    "carry": (METHODS["auto"], "uniform"),
-    "widths by the weights": (METHODS["auto"], "weights"),
-    "widths by measurement": (METHODS["auto"], "measured"),
+    "channel scales": (SCALED, "uniform"),
+    "widths by the weights": (SCALED, "weights"),
+    "widths by measurement": (SCALED, "measured"),
 }
 
 
-def made(model: str, folder: Path, recipe: Recipe) -> Path:
-    if not folder.exists():
-        quantize_model(resolve_model(model), folder, recipe, quiet=True)
-    return folder
+def score(args: argparse.Namespace, name: str, recipe: Recipe) -> dict[str, float]:
+    folder, kept = args.work / name, args.work / f"{name}.json"
+    if not kept.exists():
+        if not folder.exists():
+            recipe = replace(recipe, calibration=args.calibration) if recipe.reads_text else recipe
+            quantize_model(resolve_model(args.model), folder, recipe, quiet=True)
+        scores = nybble.evaluate(folder, args.text, progress=False)
+        scores["megabytes"] = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6
+        kept.write_text(json.dumps(scores | {"held_out_kl": read_manifest(folder).evidence.kl}))
+    return json.loads(kept.read_text())
 
 
-def megabytes(folder: Path) -> float:
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6
+def print_row(label: str, s: dict[str, float]) -> None:
+    cells = f"{s['megabytes']:.1f} | {s['kl']:.3f} | {s['perplexity']:.2f} | {s['top1']:.1%} | {s['held_out_kl']:.3f}"
+    print(f"| {label} | {cells} |", flush=True)
 
 
 def sweep(args: argparse.Namespace) -> None:
     curves: dict[str, list[tuple[float, float]]] = {}
-    print("| Method | `--bits` | MB | KL | Perplexity | Top-1 |\n| --- | --- | --- | --- | --- | --- |")
-    for method in args.methods:
-        for bits in args.bits:
+    for method, bits in itertools.product(args.methods, args.bits):
+        name = f"{method}-{bits:g}"
+        if not args.no_run or (args.work / f"{name}.json").exists():
             recipe = Recipe(samples=0, bits=bits) if method == UNCALIBRATED else Recipe(method=method, bits=bits)
-            recipe = replace(recipe, calibration=args.calibration) if recipe.reads_text else recipe
-            folder, kept = args.work / f"{method}-{bits:g}", args.work / f"{method}-{bits:g}.json"
-            if not kept.exists():
-                if args.no_run:
-                    continue
-                scores = nybble.evaluate(made(args.model, folder, recipe), args.text, progress=False)
-                kept.write_text(json.dumps(scores | {"megabytes": megabytes(folder)}))
-            s = json.loads(kept.read_text())
-            curves.setdefault(method, []).append((s["megabytes"], s["kl"]))
-            cells = f"{s['megabytes']:.1f} | {s['kl']:.3f} | {s['perplexity']:.2f} | {s['top1']:.1%}"
-            print(f"| {method} | {bits:g} | {cells} |", flush=True)
+            print_row(f"{method}, {bits:g}", scores := score(args, name, recipe))
+            curves.setdefault(method, []).append((scores["megabytes"], scores["kl"]))
     if args.plot:
         plot(curves, PEERS if args.model == SMOL else {}, args.model, args.plot)
 
 
 def ablate(args: argparse.Namespace) -> None:
-    print("| Step | MB | KL |\n| --- | --- | --- |")
     for name, (steps, allocation) in ABLATION.items():
-        recipe = Recipe(custom_steps=steps, allocation=allocation, calibration=args.calibration, samples=args.samples)
-        folder = made(args.model, args.work / f"ablation {name}", replace(recipe, evidence_tokens=args.held_out))
-        print(f"| {name} | {megabytes(folder):.1f} | {read_manifest(folder).evidence.kl:.3f} |", flush=True)
+        print_row(name, score(args, f"ablation {name}", Recipe(custom_steps=steps, allocation=allocation)))
+    print_row("error carry, which makes it auto", score(args, "auto-4", Recipe()))
 
 
 def plot(
@@ -116,16 +113,15 @@ def main() -> None:
     for command, run in ((sweeping, sweep), (ablating, ablate)):
         command.add_argument("--model", default=SMOL)
         command.add_argument("--calibration", help="default: the built-in corpus")
+        command.add_argument("--text", help="to score on; default: the built-in held-out text")
         command.add_argument("--work", type=Path, required=True)
         command.set_defaults(run=run)
-    sweeping.add_argument("--text", help="to score on; default: the built-in held-out text")
     sweeping.add_argument("--methods", nargs="+", default=[*METHODS, UNCALIBRATED], choices=[*METHODS, UNCALIBRATED])
     sweeping.add_argument("--bits", nargs="+", type=float, default=[3, 4, 5])
     sweeping.add_argument("--no-run", action="store_true", help="show only what is already in DIR")
     sweeping.add_argument("--plot", type=Path, help="needs matplotlib")
-    ablating.add_argument("--samples", type=int, default=16)
-    ablating.add_argument("--held-out", type=int, default=2048, help="tokens")
     args = parser.parse_args()
+    print("| Recipe | MB | KL | Perplexity | Top-1 | KL, built-in text |\n" + "| --- " * 6 + "|")
     args.run(args)
 
 

@@ -11,10 +11,10 @@ from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import LazyWeight
 from nybble_quantize.held import HeldWeight
-from nybble_quantize.methods import round_weights
+from nybble_quantize.methods import round_weights, uses_hessian
 from nybble_quantize.methods.awq import searched_scales
 from nybble_quantize.recipe import Steps
-from nybble_quantize.rotation import balanced_scales, block_size, random_signs, transform_weights
+from nybble_quantize.rotation import balanced_scales, block_size, even_scales, random_signs, transform_weights
 from nybble_quantize.schemes import Scheme
 from nybble_quantize.statistics import Inputs
 
@@ -48,7 +48,8 @@ def choose_transform(samples: list[Tensor], scheme: Scheme, inputs: Inputs, step
     rows = torch.cat([sample / sample.norm().clamp_min(1e-30) for sample in samples])
     scales = torch.ones_like(inputs.energy)
     if steps.scales == "balanced":
-        scales = balanced_scales(inputs.energy, rows.square().sum(0))
+        columns = rows.square().sum(0)
+        scales = even_scales(columns) if uses_hessian(inputs, steps) else balanced_scales(inputs.energy, columns)
     elif steps.scales == "searched":
         scales = searched_scales(rows[:: len(samples)] * math.sqrt(rows.numel()), scheme, inputs)
     if not steps.rotate:
@@ -69,7 +70,7 @@ def quantize_matrices(
     samples = [sample_rows(matrices[name], device) for name in chosen]
     transform = choose_transform(samples, next(iter(chosen.values())), inputs, steps)
     inputs = inputs.transformed(transform)
-    solves = steps.rounding == "gptq" and inputs.hessian is not None
+    solves = uses_hessian(inputs, steps)
 
     for name, scheme in chosen.items():
         shape, packed, loss, total = matrices[name].shape, [], 0.0, 0.0

@@ -24,6 +24,11 @@ def balanced_scales(energy: Tensor, column_energy: Tensor) -> Tensor:
     return (floored(column_energy) / floored(energy)) ** 0.25
 
 
+def even_scales(column_energy: Tensor) -> Tensor:
+    """The same for GPTQ, whose error follows the determinant of the Hessian, and so not any one input's energy."""
+    return floored(column_energy).sqrt()
+
+
 def floored(energy: Tensor) -> Tensor:
     """With a mean near 1 and no value near 0: a channel that looked dead may wake on other text."""
     return energy / energy.mean().clamp_min(1e-30) + 0.01

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Block
-from nybble_model.layers import Norm
 from nybble_model.layout import ROLES
 from nybble_model.manifest import Evidence, Probe
 from nybble_model.sharding import Shard
@@ -60,40 +59,36 @@ class Run:
 
         self._held_out = [Stream(self._texts.held_out, model, self._ops) for model in (self._source, self._model)]
         if self._steps.calibrates:
-            windows, parallel = self._texts.calibration, self._source.spec.parallel_residual
-            original = Stream(windows, self._source, self._ops) if self._steps.carry else None
-            stream = Stream(windows, self._model, self._ops)
-            self._calibration = Calibration(stream, original, self._ops.device, parallel=parallel)
+            original = self._source if self._steps.carry else None
+            self._calibration = Calibration(self._texts.calibration, self._model, original, self._ops)
         if module != self._layout.head:
             self._model.matrices[module] = self._source.matrices[module]
 
     def block(self, outcome: Outcome, layer: int) -> None:
         calibration, device, solves = self._calibration, self._ops.device, not outcome.matrices
-        block = Block(self._ops, self._model, layer, Shard.whole(self._source.spec))
-        self._held_out[0].advance(block)
-        original = copy.copy(block)
-        block.projections = dict(block.projections) if self._steps.carry else block.projections
+        self._held_out[0].advance(self._block(layer))
+        if calibration:
+            calibration.begin(layer)
         for role in ROLES:
             modules = self._layout.linears(layer, role)
             sums = InputSums(self._source.matrices[modules[0]].shape[1], device) if calibration and solves else None
             if calibration:
-                calibration.observe(block, original, role, sums)
+                calibration.observe(role, sums)
             if solves:
                 inputs = sums.finish() if sums else Inputs(energy=guess_energy(self._source, layer, role).to(device))
                 self._solve(modules, inputs, outcome)
                 del inputs  # the next role's Hessian may need the room
             self._model.matrices |= {module: outcome.matrices[module] for module in modules}
-            block.projections[role] = block.load_projection(role)
             if calibration:
-                calibration.advance(block, role)
-        self._held_out[1].advance(block)
+                calibration.advance(role)
+        self._held_out[1].advance(self._block(layer))
         self._model.matrices |= {module: self._source.matrices[module] for module in outcome.matrices}
 
     def head(self, outcome: Outcome) -> None:
         module = self._layout.head
         if not outcome.matrices and module != self._layout.names.embedding:
             if self._calibration:
-                inputs = self._calibration.observe_head(Norm(self._ops, self._source, self._layout.names.final_norm))
+                inputs = self._calibration.observe_head()
             else:
                 inputs = Inputs(energy=guess_table_energy(self._source, module).to(self._ops.device))
             self._solve([module], inputs, outcome)
@@ -105,6 +100,9 @@ class Run:
             for model, stream in zip((self._source, self._model), self._held_out, strict=True)
         ]
         return measure(self._texts.held_out, subjects, self._ops, text=HELD_OUT_NAME)
+
+    def _block(self, layer: int) -> Block:
+        return Block(self._ops, self._model, layer, Shard.whole(self._source.spec))
 
     def _solve(self, modules: list[str], inputs: Inputs, outcome: Outcome) -> None:
         matrices = {module: self._source.matrices[module] for module in modules}

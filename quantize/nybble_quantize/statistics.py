@@ -36,8 +36,8 @@ class Inputs:
 
     @property
     def damping(self) -> float:
-        """The GPTQ paper's 1%, and more where few tokens stand for many inputs."""
-        return 0.01 + len(self.energy) / (4 * self.num_tokens)
+        """More where few tokens stand for many inputs. The GPTQ paper's 1% trusts the calibration text too far."""
+        return 0.06 + len(self.energy) / (4 * self.num_tokens)
 
     def transformed(self, transform: InputTransform | None) -> "Inputs":
         if transform is None:

@@ -1,11 +1,12 @@
 """Windows of text on their way through the model, one block at a time."""
 
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import KVCache
+from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
@@ -28,7 +29,7 @@ class StreamOps(ReferenceBackend):
 class Stream:
     """Holds the hidden states in host memory. Only one batch of them is on the device at a time."""
 
-    def __init__(self, windows: list[list[int]], checkpoint: Checkpoint, ops: StreamOps) -> None:
+    def __init__(self, windows: list[list[int]], checkpoint: Checkpoint, ops: Backend[Any]) -> None:
         self._ops, self._spec = ops, checkpoint.spec
         self._positions = Positions(ops, checkpoint, with_table=True)
         step = max(1, _BATCH_TOKENS // len(windows[0]))

@@ -15,10 +15,14 @@ from nybble_quantize.schemes import Scheme
 from nybble_quantize.statistics import Inputs
 
 
-def round_weights(weight: Tensor, scheme: Scheme, inputs: Inputs, steps: Steps) -> AffineWeight | CodebookWeight:
+def uses_hessian(inputs: Inputs, steps: Steps) -> bool:
     """An embedding has no Hessian unless sensitivities were measured, and without one GPTQ is RTN."""
+    return steps.rounding == "gptq" and inputs.hessian is not None
+
+
+def round_weights(weight: Tensor, scheme: Scheme, inputs: Inputs, steps: Steps) -> AffineWeight | CodebookWeight:
     if scheme.pairs:
         return higgs(weight, scheme)
     if steps.rounding == "hqq":
         return hqq(weight, scheme)
-    return (gptq if steps.rounding == "gptq" and inputs.hessian is not None else rtn)(weight, scheme, inputs)
+    return (gptq if uses_hessian(inputs, steps) else rtn)(weight, scheme, inputs)
