@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Draw
-from nybble_kernels.batch import KV_BLOCK
+from nybble_kernels.batch import KV_BLOCK, make_batch
 from nybble_kernels.cpu.backend import CpuBackend, PanelLayer
 from nybble_kernels.doctor import inputs, timing
 from nybble_kernels.doctor.checks import scaled_error, tolerance
@@ -100,13 +100,13 @@ def time_attention(ops: CpuBackend, model: ModelShape, span: range) -> tuple[int
     """The bytes of one layer's cache up to the end of `span`, and the seconds to attend from its positions."""
     head_dim, num_kv_heads = model.hidden_size // model.num_attention_heads, model.num_key_value_heads
     tables, num_blocks = inputs.shuffled_tables([span.stop])
-    pages = inputs.make_batch([range(KV_BLOCK)] * num_blocks, [[block] for block in range(num_blocks)])
+    pages = make_batch([range(KV_BLOCK)] * num_blocks, [[block] for block in range(num_blocks)])
     filled, kv = (
         ops.new_kv_cache(num_blocks, num_kv_heads, head_dim),
         inputs.randn(num_blocks * KV_BLOCK, num_kv_heads * head_dim),
     )
     ops.attention(kv, kv, kv, filled, pages, scale=1.0, window=None)
-    q, new, batch = inputs.randn(len(span), model.hidden_size), kv[: len(span)], inputs.make_batch([span], tables)
+    q, new, batch = inputs.randn(len(span), model.hidden_size), kv[: len(span)], make_batch([span], tables)
     calls = []
     for _ in range(timing.num_copies(ops.device, filled.nbytes) if len(span) == 1 else 1):
         cache = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)

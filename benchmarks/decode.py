@@ -16,8 +16,8 @@ from random_model import RandomCheckpoint
 from torch import Tensor
 
 from nybble_kernels.backend import Backend, Draw
-from nybble_kernels.batch import BatchSize
-from nybble_kernels.doctor.inputs import make_batch, shuffled_tables
+from nybble_kernels.batch import BatchSize, make_batch
+from nybble_kernels.doctor.inputs import shuffled_tables
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
 from nybble_model.decoder import Decoder
 from nybble_model.sharding import Shard

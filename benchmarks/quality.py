@@ -3,8 +3,8 @@
     python benchmarks/quality.py sweep --calibration VALID.txt --text TEST.txt --work DIR --plot quality.svg
     python benchmarks/quality.py ablate --calibration VALID.txt --text TEST.txt --work DIR
 
-Checkpoints and scores are kept in DIR, so a repeated command only does what is missing. Make choices by the last column,
-the built-in held-out text, and never by the test text.
+Checkpoints and scores are kept in DIR, so a repeated command only does what is missing. Make choices by the last
+column, the built-in held-out text, and never by the test text.
 """
 
 import argparse

@@ -47,7 +47,8 @@ def inspect(
     if (path := Path(model).expanduser()).name == "config.json" and path.is_file():
         model, config_only = path.parent, True
     folder = resolve_model(model, revision, config_only=config_only)
-    from nybble.summary import describe_plan, open_model, summarize
+    from nybble.planning import describe_plan
+    from nybble.summary import open_model, summarize
 
     opened = open_model(folder.path, config_only=config_only)
     wants_plan = device_memory is not None or device != "cuda" or serving != EngineConfig()

@@ -1,13 +1,7 @@
 """Small seeded inputs for the kernel tests, which are those of `nybble doctor`, and a measure of error."""
 
-from nybble_kernels.doctor.inputs import (
-    make_batch,
-    randn,
-    random_affine,
-    random_codebook,
-    random_transform,
-    shuffled_tables,
-)
+from nybble_kernels.batch import make_batch
+from nybble_kernels.doctor.inputs import randn, random_affine, random_codebook, random_transform, shuffled_tables
 
 __all__ = [
     "make_batch",

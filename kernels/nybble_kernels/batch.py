@@ -1,7 +1,10 @@
 """The index tensors that describe one forward pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 KV_BLOCK = 16  # positions in one page of KV memory
@@ -41,3 +44,24 @@ class Batch:
             logit_rows=self.logit_rows[: size.num_logits],
             hidden=None if self.hidden is None else self.hidden[: size.num_tokens],
         )
+
+
+def make_batch(
+    spans: Sequence[range],
+    tables: Sequence[list[int]],
+    token_ids: list[int] | None = None,
+    device: torch.device | str = "cpu",
+) -> Batch:
+    """A batch that computes positions `spans[s]` of sequence s, with logits for all of them."""
+    positions = [p for span in spans for p in span]
+    slots = [t[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for span, t in zip(spans, tables, strict=True) for p in span]
+    width = max(map(len, tables))
+    fields = {
+        "token_ids": token_ids or [0] * len(positions),
+        "positions": positions,
+        "slots": slots,
+        "seq_starts": [0, *accumulate(map(len, spans))],
+        "block_tables": [table + [0] * (width - len(table)) for table in tables],
+        "logit_rows": list(range(len(positions))),
+    }
+    return Batch(**{name: torch.tensor(value, dtype=torch.int32, device=device) for name, value in fields.items()})

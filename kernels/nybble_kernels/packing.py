@@ -4,9 +4,10 @@ A row is one little-endian bit stream: code k fills bits [k * bits, (k + 1) * bi
 with zero codes to a whole number of 32-code blocks, so a block is 4 * bits bytes at every width.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 BLOCK = 32
 WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -16,29 +17,55 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def row_chunks(shape: tuple[int, int], max_weights: int = 1 << 22) -> Iterator[slice]:
+    """Runs of a matrix's rows, which bound the scratch memory of working on a large one."""
+    step = max(1, max_weights // shape[1])
+    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
 def packed_bytes(num_codes: int, bits: int) -> int:
-    return ceil_div(num_codes, BLOCK) * BLOCK * bits // 8
+    return round_up(num_codes, BLOCK) * bits // 8
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """[N, K] uint8, each below 2**bits -> [N, packed_bytes(K, bits)] uint8."""
-    codes = pad(codes, (0, -codes.shape[1] % BLOCK))
-    return _regroup(codes, bits, 8, count_in=8, count_out=bits)
+    padded = codes.new_zeros(len(codes), round_up(codes.shape[1], BLOCK))
+    padded[:, : codes.shape[1]] = codes
+    if bits == 8:
+        return padded
+    if bits == 4:  # the usual width needs no strided pass
+        pairs = padded.view(torch.int16)
+        return pairs.bitwise_or_(pairs >> 4).to(torch.uint8)
+    words = padded.view(torch.int64)
+    for mask, gap in _halves(bits):
+        low = words & mask
+        words.bitwise_xor_(low).bitwise_right_shift_(gap).bitwise_or_(low)
+    return torch.unflatten(padded, 1, (-1, 8))[..., :bits].contiguous().flatten(1)
 
 
 def unpack_codes(packed: Tensor, bits: int, num_codes: int) -> Tensor:
     """The inverse of `pack_codes`."""
-    return _regroup(packed, 8, bits, count_in=bits, count_out=8)[:, :num_codes]
+    if bits == 8:
+        return packed.contiguous()[:, :num_codes]
+    if bits == 4:
+        pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)
+        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[:, :num_codes]
+    codes = packed.new_zeros(len(packed), packed.shape[1] // bits, 8)
+    codes[..., :bits] = packed.unflatten(1, (-1, bits))
+    words = codes.view(torch.int64)
+    for mask, gap in reversed(_halves(bits)):
+        low = words & mask
+        words.bitwise_xor_(low).bitwise_left_shift_(gap).bitwise_or_(low)
+    return codes.flatten(1)[:, :num_codes]
 
 
-def _regroup(fields: Tensor, bits_in: int, bits_out: int, *, count_in: int, count_out: int) -> Tensor:
-    """Cut each run of `count_in` fields into `count_out` fields of another width. Eight codes fill whole bytes."""
-    if bits_in == bits_out:
-        return fields.contiguous()
-    runs = fields.unflatten(1, (-1, count_in))
-    out = runs.new_zeros((*runs.shape[:2], count_out))
-    for i in range(count_in):
-        for j in range(i * bits_in // bits_out, ((i + 1) * bits_in - 1) // bits_out + 1):
-            shift = i * bits_in - j * bits_out
-            out[..., j] |= runs[..., i] << shift if shift >= 0 else runs[..., i] >> -shift
-    return torch.bitwise_and(out, (1 << bits_out) - 1).flatten(1)
+def _halves(bits: int) -> list[tuple[int, int]]:
+    """Eight codes, a byte each, are one 64-bit word. Three steps close the gaps in it: in each pair of runs of 1, 2
+    and then 4 codes, the upper run moves down to the lower. Gives each step's mask of lower runs, and its distance."""
+    return [
+        (sum((1 << run * bits) - 1 << start for start in range(0, 64, 16 * run)), run * (8 - bits)) for run in (1, 2, 4)
+    ]

@@ -11,12 +11,13 @@ import torch
 from nybble_model.errors import NybbleError
 from nybble_model.families import read_layout
 from nybble_model.formats.dense import LazyDense, find_dense
+from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.nybble import QUANT_METHOD, LazyPacked
 from nybble_model.formats.readers import READERS
 from nybble_model.formats.repack import Repacked
 from nybble_model.formats.settings import SIDE_FILES, read_settings
-from nybble_model.formats.tensors import StoredTensor, TensorStore
+from nybble_model.formats.tensors import TensorStore
 from nybble_model.manifest import read_manifest
 from nybble_model.textfiles import read_json_object
 

@@ -14,6 +14,7 @@ from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig, Device, Dtype
 from nybble_model.errors import NybbleError, first_line
+from nybble_model.families.config import stated_dtype
 from nybble_model.host import usable_cpus
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,12 @@ def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> t
     if not sixteen_bit:
         return torch.float32 if checkpoint.spec.fragile_keys else torch.float16
     # fp16 is the more precise, but the arithmetic of a model trained in bf16 can overflow it.
-    trained_in = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    return torch.bfloat16 if trained_in == "bfloat16" else torch.float16
+    return torch.bfloat16 if stated_dtype(checkpoint.config) == "bfloat16" else torch.float16
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator and mmap have no exception type of their own."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
 def count_gpus(config: ComputeConfig) -> int:

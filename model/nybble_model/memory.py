@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.errors import NybbleError
-from nybble_model.sharding import Shard, balance_stages, check_split, make_shard, weight_sizes
+from nybble_model.sharding import Shard, check_split, make_shard
 from nybble_model.sizes import SizedModel
 from nybble_model.spec import ModelSpec
+from nybble_model.stages import balance_stages, weight_sizes
 
 _DRIVER_BYTES = 500_000_000  # an allowance for what CUDA itself takes on a GPU; a server measures it
 _MOST_DEVICES = 1024
@@ -23,7 +24,6 @@ class Workload:
     on_gpu: bool = True
     activation_bytes: int = 2
     kv_bytes: int = 2  # of one element of a key or value
-    kv_scale_bytes: int = 0  # kept beside each head's key, and again beside its value, by an 8-bit cache
     max_model_len: int | None = None  # None: the model's own, or the longest that fits
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
@@ -92,7 +92,7 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
             usable_bytes=usable_bytes[rank],
             weights_bytes=sizes[rank % tensor_size].of(shard.layers.start, shard.layers.stop, **ends),
             working_bytes=workload.max_tokens_per_step * per_token + workload.max_logits_per_step * per_logit_row,
-            kv_block_bytes=KV_BLOCK * kv_bytes_per_token(spec, shard, workload.kv_bytes, workload.kv_scale_bytes),
+            kv_block_bytes=KV_BLOCK * kv_bytes_per_token(spec, shard, workload.kv_bytes),
         )
 
     ranks = [of_rank(rank) for rank in range(len(usable_bytes))]
@@ -108,7 +108,13 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
     )
 
 
-def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int, scale_bytes: int = 0) -> int:
+def usual_kv_bytes(spec: ModelSpec, *, on_gpu: bool) -> int:
+    """Of an element, in the type that `pick_dtype` chooses by itself."""
+    return 4 if spec.fragile_keys and not on_gpu else 2
+
+
+def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> int:
+    scale_bytes = 4 if element_bytes == 1 else 0  # an 8-bit cache has one beside each head's key, and its value
     padded_head_dim = ceil_div(spec.head_dim, 16) * 16
     return 2 * len(shard.layers) * len(shard.kv_heads) * (padded_head_dim * element_bytes + scale_bytes)
 

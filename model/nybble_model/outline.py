@@ -7,9 +7,10 @@ import torch
 from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.families import read_layout
+from nybble_model.families.config import stated_dtype
+from nybble_model.formats.grouping import some_order
 from nybble_model.formats.nybble import QUANT_METHOD
 from nybble_model.formats.readers import READERS
-from nybble_model.formats.repack import some_order
 from nybble_model.formats.settings import read_settings
 from nybble_model.manifest import Layer, read_manifest
 from nybble_model.sizes import SizedMatrix, dense_size, packed_size
@@ -29,7 +30,7 @@ class Outline:
         self.manifest = read_manifest(folder) if self.format == QUANT_METHOD else None
         reader = READERS[self.format](settings.config, layout) if self.format in READERS else None
         # With no type given, transformers would take 32 bits too, unless quantized weights imply 16.
-        dtype = self.config.get("dtype") or self.config.get("torch_dtype") or ("float16" if reader else "float32")
+        dtype = stated_dtype(self.config) or ("float16" if reader else "float32")
         element_bytes = 4 if dtype == "float32" else 2
 
         def matrix(module: str, shape: tuple[int, int]) -> SizedMatrix:

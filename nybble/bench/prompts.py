@@ -3,13 +3,11 @@
 import itertools
 import random
 from collections.abc import Iterator
-from pathlib import Path
 
 from nybble.bench.settings import Endpoint
 from nybble_model.errors import NybbleError
-from nybble_quantize.corpora import DATASET, Row, read_rows
+from nybble_quantize.corpora import Row, is_plain_text, read_rows
 
-_HAVE_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 # With a space before it, each is one token in the usual vocabularies, so that lengths need no tokenizer.
 _WORDS = """
 the of and to in is you that it he was for on are as with his they at be this have from or one had by word but not
@@ -33,7 +31,7 @@ def random_prompts(rng: random.Random, length: int, prefix_length: int, num_pref
 def file_prompts(source: str, endpoint: Endpoint) -> Iterator[Row]:
     """In the file's order, and then again. Plain text has one on each line."""
     rows = read_rows(source)
-    if not source.startswith(DATASET) and Path(source).suffix.lower() not in _HAVE_ROWS:
+    if is_plain_text(source):
         rows = [line for line in str(rows[0]).split("\n") if line.strip()]
     if endpoint == "completions" and not all(isinstance(row, str) for row in rows):
         raise NybbleError(f"{source} holds conversations, which completions cannot take.", "Use --endpoint chat.")

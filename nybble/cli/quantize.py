@@ -8,7 +8,7 @@ from typer import Option
 
 from nybble import checkpoints, quantizing
 from nybble.cli import options
-from nybble.cli.checkpoints import print_summary
+from nybble.cli.summary import print_summary
 from nybble_quantize.recipe import Allocation, Method, Target
 from nybble_quantize.record import quality_lines
 

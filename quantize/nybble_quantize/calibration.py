@@ -49,7 +49,7 @@ class Calibration:
         if ops.device.type == "cpu" and supported_isas()[0] != "portable":
             self._ops = _NativeOps(num_threads=torch.get_num_threads(), kv_dtype=torch.float32)
         self._stream = Stream(windows, model, self._ops)
-        self._original = source and Stream(windows, source, self._ops)
+        self._original = Stream(windows, source, self._ops) if source else None
         self._blocks: dict[Stream, Block] = {}
         self._mlp_sources: dict[Stream, list[Tensor]] = {}
         self._held: list[Tensor] = []  # a writer's inputs, by batch

@@ -19,6 +19,7 @@ DATASET = "dataset:"  # then NAME[:CONFIG[:SPLIT]]
 Row = str | list[dict[str, Any]]  # a text or a conversation
 Records = Iterable[tuple[str, object]]  # each with its place in the file
 
+_HAVE_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _FIELDS = ("text", "messages")
 _FORMS = 'Give plain text, or JSON lines, JSON, CSV or Parquet whose rows have a "text" or "messages" field.'
 _DATASET_ROWS = 10_000  # read from the start of a Hub data set, which may be terabytes
@@ -26,20 +27,23 @@ _DATASET_ROWS = 10_000  # read from the start of a Hub data set, which may be te
 
 def read_rows(source: str | Path) -> list[Row]:
     path = Path(source).expanduser()
-    readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
     records: Records
-    if str(source).startswith(DATASET):
+    if is_plain_text(source):
+        records = [("", read_text(path))]
+    elif str(source).startswith(DATASET):
         records = _dataset(*str(source).removeprefix(DATASET).split(":", 2))
     elif path.suffix.lower() == ".parquet":
         records = _parquet(path)
-    elif reader := readers.get(path.suffix.lower()):
-        records = reader(read_text(path), path)
     else:
-        records = [("", read_text(path))]
+        records = (_json if "json" in path.suffix.lower() else _table)(read_text(path), path)
     rows = (_row(record, f"{source}, {place}") for place, record in records)
     if not (kept := [row for row in rows if (row.strip() if isinstance(row, str) else row)]):
         raise NybbleError(f"{source} holds no text.", _FORMS)
     return kept
+
+
+def is_plain_text(source: str | Path) -> bool:
+    return not str(source).startswith(DATASET) and Path(source).suffix.lower() not in _HAVE_ROWS
 
 
 def short_name(source: str) -> str:

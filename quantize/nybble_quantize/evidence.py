@@ -6,11 +6,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.layers import Norm
 from nybble_model.manifest import Evidence, Probe
-from nybble_quantize.matrices import row_chunks
 from nybble_quantize.stream import StreamOps
 
 _PROBE_TOKENS = 48

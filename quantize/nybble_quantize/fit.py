@@ -3,7 +3,7 @@
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.memory import MemoryPlan, Workload, parse_devices, plan_memory, usable_on
+from nybble_model.memory import MemoryPlan, Workload, parse_devices, plan_memory, usable_on, usual_kv_bytes
 from nybble_model.sizes import SizedModel
 from nybble_quantize.recipe import Fit
 
@@ -54,7 +54,7 @@ def _num_blocks(model: SizedModel, fit: Fit, tensor_size: int) -> int:
         workload = Workload(
             on_gpu=on_gpu,
             activation_bytes=2 if on_gpu else 4,
-            kv_bytes=4 if model.layout.spec.fragile_keys and not on_gpu else 2,
+            kv_bytes=usual_kv_bytes(model.layout.spec, on_gpu=on_gpu),
             max_model_len=_length(model, fit),
             max_num_seqs=fit.max_num_seqs,
         )

@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Block
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.layers import Norm
 from nybble_model.layout import ROLES, Role
 from nybble_model.sharding import Shard
-from nybble_quantize.matrices import row_chunks
 from nybble_quantize.statistics import Inputs, InputSums
 from nybble_quantize.stream import Stream, StreamOps
 

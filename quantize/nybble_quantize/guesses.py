@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.layout import Role
-from nybble_quantize.matrices import row_chunks
 
 
 def guess_energy(checkpoint: Checkpoint, layer: int, role: Role) -> Tensor:

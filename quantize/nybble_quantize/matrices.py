@@ -1,11 +1,12 @@
 """Applies a recipe's steps to stored matrices in chunks of rows, so that even a head needs little memory."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
@@ -22,11 +23,6 @@ CPU = torch.device("cpu")
 _CHUNK_WEIGHTS = 1 << 22
 _SOLVED_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
 _SAMPLED_ROWS = 256  # enough for a layer's error to two digits, and for the sizes of its columns
-
-
-def row_chunks(shape: tuple[int, int], max_weights: int = _CHUNK_WEIGHTS) -> Iterator[slice]:
-    step = max(1, max_weights // shape[1])
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def check_range(name: str, values: Tensor) -> None:

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
@@ -11,7 +12,7 @@ from nybble_model.manifest import CalibrationRecord
 from nybble_model.tokenizer import Tokenizer
 from nybble_quantize import corpora
 from nybble_quantize.evidence import affordable_tokens
-from nybble_quantize.matrices import check_range, row_chunks
+from nybble_quantize.matrices import check_range
 from nybble_quantize.recipe import Recipe
 from nybble_quantize.run import Texts
 from nybble_quantize.windows import calibration_windows, check_tokens, spread_windows

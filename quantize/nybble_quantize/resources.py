@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from nybble_model.devices import is_out_of_memory
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.host import usable_cpus
 
@@ -17,8 +18,8 @@ def computing(threads: int | None, remedy: str) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not is_out_of_memory(error):
             raise
         raise NybbleError(f"Memory ran out ({first_line(error)}).", remedy) from None
     finally:

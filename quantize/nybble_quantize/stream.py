@@ -1,21 +1,20 @@
 """Windows of text on their way through the model, one block at a time."""
 
-from itertools import accumulate
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Backend, KVCache
-from nybble_kernels.batch import KV_BLOCK, Batch
-from nybble_kernels.packing import ceil_div
+from nybble_kernels.batch import KV_BLOCK, Batch, make_batch
+from nybble_kernels.packing import ceil_div, row_chunks
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Block
 from nybble_model.formats.lazy import fold
 from nybble_model.layers import Positions
-from nybble_quantize.matrices import row_chunks
 from nybble_quantize.rotation import transform_inputs
 
 _BATCH_TOKENS = 2048  # enough to hide the cost of dequantizing a weight
@@ -61,16 +60,6 @@ class Stream:
 
 def _make_batch(windows: list[list[int]], device: torch.device) -> Batch:
     """Whole windows, none longer than the first, each in blocks of its own."""
-
-    def tensor(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
-
     width = ceil_div(len(windows[0]), KV_BLOCK)
-    return Batch(
-        token_ids=tensor([token for window in windows for token in window]),
-        positions=tensor([p for window in windows for p in range(len(window))]),
-        slots=tensor([s * width * KV_BLOCK + p for s, window in enumerate(windows) for p in range(len(window))]),
-        seq_starts=tensor([0, *accumulate(map(len, windows))]),
-        block_tables=tensor(list(range(len(windows) * width))).view(-1, width),
-        logit_rows=tensor([]),
-    )
+    tables = [list(range(first, first + width)) for first in range(0, len(windows) * width, width)]
+    return make_batch([range(len(window)) for window in windows], tables, list(chain(*windows)), device)

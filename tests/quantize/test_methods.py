@@ -78,8 +78,8 @@ def test_half_of_the_drift_is_made_up_for(rotate):
     x, weight, mixing = randn(3000, 64), randn(16, 64, seed=1), 0.05 * randn(64, 64, seed=2)
     steps = Steps(rounding="gptq", scales="balanced" if rotate else "none", rotate=rotate, carry=True)
     for drift in ({"input_drift": x @ mixing.T}, {"output_drift": x @ (weight @ mixing).T}):
-        moved = rounded(weight, steps, 8, inputs_of(x, **drift)) - weight
-        assert (moved - 0.5 * weight @ mixing).norm() < 0.06 * moved.norm()
+        moved = rounded(weight, steps, 8, inputs := inputs_of(x, **drift)) - weight
+        assert (moved - 0.5 / (1 + inputs.damping) * weight @ mixing).norm() < 0.06 * moved.norm()
 
 
 def test_the_fast_transform_is_the_kernels():
@@ -105,7 +105,7 @@ def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
     )
     matrices, schemes = {"w": HeldWeight(DenseWeight(randn(4, 64)))}, {"w": Scheme(bits=4, group_size=32)}
     _, errors, notes = quantize_matrices(matrices, schemes, inputs, METHODS["gptq"])
-    assert notes == ["The Hessian of w needed a damping of 12."] and errors["w"] < 1
+    assert notes == ["The Hessian of w needed a damping of 6.2."] and errors["w"] < 1
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -10,15 +10,16 @@ import pytest
 from nybble import NybbleError
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.families import read_layout
-from nybble_model.sharding import WeightSizes, balance_stages, make_shard
+from nybble_model.sharding import make_shard
+from nybble_model.stages import WeightSizes, balance_stages
 from nybble_server.config import EngineConfig, Torchrun
-from nybble_server.worker import startup
+from nybble_server.worker import devices
 from nybble_server.worker.placement import choose_gpus, place
 from nybble_server.worker.survey import Survey
 from tests.models import edit_json
 
 GB = 10**9
-GPU = startup._ANY_GPU
+GPU = devices._ANY_GPU
 
 
 def on_paper(folder, bits=4.25, **sizes):
@@ -90,19 +91,19 @@ def test_the_fewest_cards_that_fit_are_chosen(llama_70b, free, fast_link, settin
 
 
 def test_with_no_flags_the_gpus_are_surveyed_and_the_choice_is_logged(llama_70b, monkeypatch, caplog):
-    monkeypatch.setattr(startup, "count_gpus", lambda _: 4)
-    monkeypatch.setattr(startup, "survey_gpus", lambda _: Survey([22 * GB] * 4, 12e9))
+    monkeypatch.setattr(devices, "count_gpus", lambda _: 4)
+    monkeypatch.setattr(devices, "survey_gpus", lambda _: Survey([22 * GB] * 4, 12e9))
     with caplog.at_level(logging.INFO):
-        assert startup._choose_devices(llama_70b, EngineConfig()) == ([0, 1], 1)
+        assert devices.choose_devices(llama_70b, EngineConfig()) == ([0, 1], 1)
     assert "tensor size 1 by pipeline size 2. Their link is slow (12 GB/s)" in caplog.text
     with pytest.raises(NybbleError, match="8 ranks.*it has 4"):
-        startup._choose_devices(llama_70b, EngineConfig(tensor_parallel_size=8))
+        devices.choose_devices(llama_70b, EngineConfig(tensor_parallel_size=8))
 
 
 def test_a_torchrun_job_defaults_to_a_stage_for_each_node(llama_70b):
     def choose(**sizes):
         job = Torchrun(rank=0, world_size=8, local_rank=0, local_world_size=4, master_addr="localhost")
-        return startup._choose_devices(llama_70b, EngineConfig(torchrun=job, **sizes))[1]
+        return devices.choose_devices(llama_70b, EngineConfig(torchrun=job, **sizes))[1]
 
     assert (choose(), choose(pipeline_parallel_size=8), choose(tensor_parallel_size=2)) == (4, 1, 2)
     with pytest.raises(NybbleError, match="torchrun started 8 ranks"):

@@ -28,7 +28,8 @@ from nybble_model.compute import ComputeConfig
 from nybble_model.decoder import Decoder
 from nybble_model.formats.nybble import store_packed
 from nybble_model.manifest import write_manifest
-from nybble_model.sharding import make_shard, weight_sizes
+from nybble_model.sharding import make_shard
+from nybble_model.stages import weight_sizes
 from nybble_model.writer import ShardWriter
 from nybble_server.engine.grammar import Grammars
 from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error

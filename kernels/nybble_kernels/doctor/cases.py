@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Activation, Backend, Draw
-from nybble_kernels.batch import KV_BLOCK
+from nybble_kernels.batch import KV_BLOCK, make_batch
 from nybble_kernels.doctor import inputs
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS
@@ -90,7 +90,7 @@ def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
     x, y = (_activations(ops, num_tokens, width, seed=seed) for seed in range(2))
     weight, bias = (inputs.randn(width, seed=seed).to(ops.device) for seed in (2, 3))
     transform = inputs.random_transform(width, hadamard=128).to(ops.device)
-    batch = inputs.make_batch([range(num_tokens)], [[0] * num_tokens], device=ops.device)
+    batch = make_batch([range(num_tokens)], [[0] * num_tokens], device=ops.device)
     batch.logit_rows.copy_(batch.logit_rows.flip(0))
     positions, head_dim = batch.positions * 300, _head_dim(width)
     frequencies = torch.logspace(0, -4, head_dim // 2).to(ops.device)
@@ -119,12 +119,12 @@ def _attention(
     allocator.kv_dtype = kv_dtype or ops.kv_dtype
     cache = allocator.new_kv_cache(num_blocks, kv_width // head_dim, head_dim)
     # Only `attention` knows the pages' layout. It fills them cheaply if each is a sequence of its own.
-    pages = inputs.make_batch([range(KV_BLOCK)] * num_blocks, [[b] for b in range(num_blocks)], device=ops.device)
+    pages = make_batch([range(KV_BLOCK)] * num_blocks, [[b] for b in range(num_blocks)], device=ops.device)
     keys, values = (_activations(ops, num_blocks * KV_BLOCK, kv_width, seed=seed) for seed in range(2))
     ops.attention(keys, keys, values, cache, pages, scale=1.0, window=None)
 
     q, k, v = _activations(ops, num_tokens, width + 2 * kv_width, seed=2).split([width, kv_width, kv_width], dim=1)
-    batch = inputs.make_batch(spans, tables, device=ops.device)
+    batch = make_batch(spans, tables, device=ops.device)
     run = partial(ops.attention, q, k, v, cache, batch, scale=head_dim**-0.5, window=window)
     return Call(run, cache.nbytes if num_tokens < PREFILL_TOKENS else None)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight
@@ -68,24 +68,3 @@ def shuffled_tables(lengths: Sequence[int], seed: int = 0) -> tuple[list[list[in
     counts = [ceil_div(length, KV_BLOCK) for length in lengths]
     blocks = random.Random(seed).sample(range(sum(counts)), sum(counts))
     return [[blocks.pop() for _ in range(count)] for count in counts], sum(counts)
-
-
-def make_batch(
-    spans: Sequence[range],
-    tables: Sequence[list[int]],
-    token_ids: list[int] | None = None,
-    device: torch.device | str = "cpu",
-) -> Batch:
-    """A batch that computes positions `spans[s]` of sequence s, with logits for all of them."""
-    positions = [p for span in spans for p in span]
-    slots = [t[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for span, t in zip(spans, tables, strict=True) for p in span]
-    width = max(map(len, tables))
-    fields = {
-        "token_ids": token_ids or [0] * len(positions),
-        "positions": positions,
-        "slots": slots,
-        "seq_starts": [sum(map(len, spans[:s])) for s in range(len(spans) + 1)],
-        "block_tables": [table + [0] * (width - len(table)) for table in tables],
-        "logit_rows": list(range(len(positions))),
-    }
-    return Batch(**{name: torch.tensor(value, dtype=torch.int32, device=device) for name, value in fields.items()})

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Backend
-from nybble_kernels.batch import BatchSize
+from nybble_kernels.batch import BatchSize, make_batch
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.memory import map_bytes
-from nybble_kernels.doctor.inputs import make_batch
 from nybble_kernels.packing import ceil_div
 
 _LAP_S = 0.01

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import Activation, Backend, Draw, KVCache, page_size
 from nybble_kernels.batch import KV_BLOCK, Batch
-from nybble_kernels.packing import BLOCK
+from nybble_kernels.packing import BLOCK, row_chunks
 from nybble_kernels.reference.attention import paged_attention
 from nybble_kernels.reference.sampling import sample
 from nybble_kernels.tables import round_table
@@ -128,9 +128,7 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
             x = round_to_int8(x)
         elif self.int8_activations and isinstance(weight, CodebookWeight) and (rounded := round_table(weight.table)):
             x, weight = round_to_int8(x), replace(weight, table=rounded.values().to(self.device))
-        num_outputs, num_inputs = weight.shape
-        step = max(1, _CHUNK_WEIGHTS // num_inputs)
-        parts = [x @ weight.rows(slice(n, n + step)).dequantize().T for n in range(0, num_outputs, step)]
+        parts = [x @ weight.rows(rows).dequantize().T for rows in row_chunks(weight.shape, _CHUNK_WEIGHTS)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if layer.bias is not None:
             y += layer.bias

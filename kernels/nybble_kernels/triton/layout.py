@@ -28,7 +28,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import BLOCK, ceil_div, unpack_codes
+from nybble_kernels.packing import BLOCK, ceil_div, round_up, row_chunks, unpack_codes
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 
 _MAX_TILE = 128
@@ -92,7 +92,7 @@ class PlanarWeight:
 def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: torch.dtype) -> PlanarWeight:
     """Copy `weight` to `device` in the layout above, for activations of `dtype`."""
     num_outputs, num_inputs = weight.shape
-    width = ceil_div(weight.num_codes, BLOCK) * BLOCK * weight.weights_per_code
+    width = round_up(weight.num_codes, BLOCK) * weight.weights_per_code
     group_size = min(weight.group_size, width)
     bits, table, zeros = weight.bits, None, None
     if isinstance(weight, AffineWeight):
@@ -112,9 +112,7 @@ def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: t
     group_dtype = torch.float16 if zeros is None else torch.int32
     groups = torch.empty((weight.scales.shape[1], num_outputs), dtype=group_dtype, device=device)
 
-    step = max(1, _CHUNK_WEIGHTS // width)
-    for start in range(0, num_outputs, step):
-        rows = slice(start, start + step)
+    for rows in row_chunks((num_outputs, width), _CHUNK_WEIGHTS):
         codes = unpack_codes(weight.codes[rows].to(device), bits, num_tiles * tile_codes)
         codes = codes.unflatten(1, (num_tiles, tile_codes)).transpose(0, 1)
         low[:, rows] = _to_words(codes & (2**low_bits - 1), low_bits)

@@ -1,6 +1,5 @@
 """Times the candidate tiles on the local card, for `nybble doctor --tune`."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from nybble_kernels.packing import ceil_div
+from nybble_kernels.doctor.timing import num_copies, time_calls
 from nybble_kernels.triton import tiles
 from nybble_kernels.triton.backend import PackedLayer, TritonBackend
-from nybble_kernels.triton.graphs import recorder
 from nybble_kernels.weights import Weight
 
 Timer = Callable[[TritonBackend, PackedLayer, int], float]  # seconds to multiply that many tokens
@@ -19,35 +17,15 @@ Timer = Callable[[TritonBackend, PackedLayer, int], float]  # seconds to multipl
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SHORT_TOKENS = (1, tiles.MAX_SHORT)
 _TALL_TOKENS = (tiles.MAX_SMALL_BATCH, 512)
-_CYCLED_BYTES = 256 << 20  # well over any L2 cache, which would otherwise hold the whole weight
 _MAX_COPIES = 256
-_REPEATS = 7
 
 
 def measure(backend: TritonBackend, layer: PackedLayer, num_tokens: int) -> float:
-    """The best time of a graph that multiplies by many copies of the layer, over their number."""
-    weight, on_gpu = layer.weight, backend.device.type == "cuda"
-    x = torch.randn(num_tokens, weight.num_inputs, dtype=backend.dtype, device=backend.device)
-    copies = [
-        replace(layer, weight=weight.clone())
-        for _ in range(min(_MAX_COPIES, ceil_div(_CYCLED_BYTES, weight.nbytes)) if on_gpu else 1)
-    ]
-
-    def multiply() -> None:
-        for copy in copies:
-            backend.linear(x, copy)
-
-    def now() -> float:
-        if on_gpu:
-            torch.cuda.synchronize(backend.device)
-        return time.perf_counter()
-
-    replay, times = recorder(backend.device)(multiply), []
-    for _ in range(_REPEATS if on_gpu else 1):
-        start = now()
-        replay()
-        times.append(now() - start)
-    return min(times) / len(copies)
+    """Over many copies of the layer, since the L2 cache would hold the whole of one."""
+    weight, device = layer.weight, backend.device
+    x = torch.randn(num_tokens, weight.num_inputs, dtype=backend.dtype, device=device)
+    count = min(_MAX_COPIES, num_copies(device, weight.nbytes)) if device.type == "cuda" else 1
+    return time_calls(device, [partial(backend.linear, x, replace(layer, weight=weight.clone())) for _ in range(count)])
 
 
 def tune(

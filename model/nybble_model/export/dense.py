@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.lazy import LazyWeight, fold
@@ -28,8 +29,7 @@ def export_dense(checkpoint: Checkpoint, output: Path, dtype: str) -> None:
 
 def plain(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:
     """[outputs, inputs], with the input transform folded in."""
-    weight, (num_outputs, num_inputs) = matrix.read(), matrix.shape
-    values, step = torch.empty(matrix.shape, dtype=dtype), max(1, (1 << 24) // num_inputs)
-    for rows in (slice(start, start + step) for start in range(0, num_outputs, step)):
-        values[rows] = fold(weight.rows(rows).dequantize(), matrix.transform, num_inputs)
+    weight, values = matrix.read(), torch.empty(matrix.shape, dtype=dtype)
+    for rows in row_chunks(matrix.shape):
+        values[rows] = fold(weight.rows(rows).dequantize(), matrix.transform, matrix.shape[1])
     return values

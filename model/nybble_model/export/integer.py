@@ -14,6 +14,7 @@ from nybble_kernels.weights import AffineWeight, DenseWeight
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export.dense import plain
+from nybble_model.families.config import stated_dtype
 from nybble_model.formats.dense import LazyDense, dense_tensors
 from nybble_model.textfiles import write_json
 from nybble_model.writer import ShardWriter, staged_folder
@@ -81,8 +82,7 @@ class IntegerExport(ABC):
                 for module in layout.matrices(part):
                     tensors |= self.module_tensors(module, element)
                 writer.write(tensors)
-            trained_in = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-            dtype = dtype or ("bfloat16" if trained_in == "bfloat16" else "float16")
+            dtype = dtype or ("bfloat16" if stated_dtype(checkpoint.config) == "bfloat16" else "float16")
             if self.settings_file:
                 write_json(folder / self.settings_file, self.settings())
             changes = {"quantization_config": self.settings(), "dtype": dtype, "torch_dtype": dtype}

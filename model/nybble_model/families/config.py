@@ -115,3 +115,8 @@ class Config:
         if value is None or not 0 < value < math.inf:
             self.reject(name, "it must be a positive number")
         return kind(value)  # type: ignore[call-arg]
+
+
+def stated_dtype(config: Mapping[str, Any]) -> object:
+    """Of the weights, under transformers' name for it or its former one."""
+    return config.get("dtype") or config.get("torch_dtype")

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import DenseWeight
+from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.lazy import ALL
-from nybble_model.formats.tensors import StoredTensor, TensorStore
+from nybble_model.formats.tensors import TensorStore
 from nybble_model.layout import Layout
 
 

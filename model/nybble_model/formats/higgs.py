@@ -15,9 +15,11 @@ from torch import Tensor
 from nybble_kernels.packing import pack_codes
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.families.config import Config
+from nybble_model.formats.files import StoredTensor
+from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.reader import Reader, Shape
-from nybble_model.formats.repack import Grouping, Repacked
-from nybble_model.formats.tensors import StoredTensor, TensorStore
+from nybble_model.formats.repack import Repacked
+from nybble_model.formats.tensors import TensorStore
 from nybble_model.layout import Layout
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -15,9 +15,10 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.weights import DenseWeight
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.families.config import Config
+from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import ALL, LazyWeight
 from nybble_model.formats.reader import Reader, Shape
-from nybble_model.formats.repack import Grouping, Repacked, flat_groups, pack
+from nybble_model.formats.repack import Repacked, flat_groups, pack
 from nybble_model.formats.tensors import FLOATS, TensorStore
 from nybble_model.sizes import SizedMatrix, dense_size
 

@@ -9,8 +9,9 @@ from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, packed_bytes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 from nybble_model.errors import damaged
+from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.lazy import ALL
-from nybble_model.formats.tensors import StoredTensor, TensorStore
+from nybble_model.formats.tensors import TensorStore
 from nybble_model.manifest import Layer, TransformRecord
 from nybble_model.sizes import transform_bytes
 

@@ -1,98 +1,21 @@
-"""From another tool's codes, scales and zeros to the weight types of the kernels. No code is ever rounded again.
-
-Kernels want whole groups of 32 codes that lie side by side. Scattered groups are sorted, and groups of another
-size are padded; the layer's input transform then gathers the inputs to match, with zeros for the padding.
-"""
+"""From another tool's codes, scales and zeros to the weight types of the kernels. No code is ever rounded again."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, pack_codes, packed_bytes, unpack_codes
+from nybble_kernels.packing import BLOCK, ceil_div, pack_codes, packed_bytes, round_up, unpack_codes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 from nybble_model.errors import damaged
+from nybble_model.formats.files import StoredTensor
+from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import ALL
-from nybble_model.formats.tensors import StoredTensor
-from nybble_model.sizes import packed_size
 
 Rows = Callable[[slice], Tensor]  # reads those output rows of something
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Grouping:
-    """How a matrix is stored, which is all that decides its size in memory."""
-
-    shape: tuple[int, int]
-    bits: int  # of one code, 1 to 8
-    group_size: int  # any; the last group may be short
-    has_zeros: bool = False
-    is_codebook: bool = False
-    weights_per_code: int = 1
-    hadamard: int = 1  # the stored matrix is padded to whole blocks
-    order: Tensor | None = None  # [K]: the inputs sorted by group, if that is not their own order
-
-    @property
-    def num_stored(self) -> int:
-        return _round_up(self.shape[1], self.hadamard)
-
-    @property
-    def kernel_bits(self) -> int:
-        return min(width for width in WIDTHS if width >= self.bits)
-
-    @property
-    def kernel_group_size(self) -> int:
-        return _round_up(min(self.group_size, self.num_stored), BLOCK * self.weights_per_code)
-
-    @property
-    def has_one_group(self) -> bool:
-        return self.group_size >= self.num_stored
-
-    @property
-    def is_padded(self) -> bool:
-        return not self.has_one_group and self.kernel_group_size != self.group_size
-
-    @cached_property
-    def sources(self) -> Tensor | None:
-        """The stored column of each of the kernel's, or -1 for padding. None if they are the same."""
-        if not self.is_padded:
-            return self.order
-        columns = torch.arange(self.num_stored) if self.order is None else self.order
-        num_missing, num_added = -len(columns) % self.group_size, self.kernel_group_size - self.group_size
-        groups = pad(pad(columns, (0, num_missing), value=-1).view(-1, self.group_size), (0, num_added), value=-1)
-        return groups.flatten()[: groups.numel() - num_missing - num_added]
-
-    @cached_property
-    def transform(self) -> InputTransform | None:
-        gather = self.sources
-        if self.num_stored > self.shape[1]:
-            gather = pad(torch.arange(self.shape[1]), (0, self.num_stored - self.shape[1]), value=-1)
-        if gather is None and self.hadamard == 1:
-            return None
-        return InputTransform(gather=None if gather is None else gather.int(), hadamard=self.hadamard)
-
-    @property
-    def nbytes(self) -> int:
-        return packed_size(
-            self.shape,
-            self.kernel_bits,
-            self.kernel_group_size,
-            has_zeros=self.has_zeros,
-            is_codebook=self.is_codebook,
-            weights_per_code=self.weights_per_code,
-            transform=self.transform,
-        ).nbytes
-
-    @property
-    def column_step(self) -> int:
-        """Every part of a row that is one group gets a copy of its scale."""
-        step = math.gcd(self.kernel_group_size, 128) if self.has_one_group else self.kernel_group_size
-        return math.lcm(step, self.hadamard)
 
 
 class Repacked:
@@ -147,14 +70,12 @@ class Repacked:
             else:  # numpy gathers bytes several times faster than torch
                 plain = torch.from_numpy(plain.numpy().take(sources[start:stop].clamp(min=0).numpy(), axis=1))
             middle_moves = 0 if grouping.has_zeros else 2 ** (bits - 1) - 2 ** (grouping.bits - 1)
-            codes = _pack(plain + middle_moves if middle_moves else plain, bits)
+            codes = pack_codes(plain + middle_moves if middle_moves else plain, bits)
 
         scales = self._scales(rows)[:, groups]
         gain = self._gain if self._table is None else self._gain_for(scales)
         scales = self._finite((scales if gain == 1 else scales.float() * gain).half().contiguous(), "scales")
-        group_size = (
-            min(group_size, _round_up(stop - start, BLOCK * per_code)) if grouping.has_one_group else group_size
-        )
+        group_size = min(group_size, round_up(stop - start, BLOCK * per_code)) if grouping.has_one_group else group_size
         sizes = {"bits": bits, "group_size": group_size, "num_inputs": stop - start}
         if self._table is not None:
             return CodebookWeight(codes=codes, scales=scales, table=self._table / gain, **sizes)
@@ -183,25 +104,14 @@ def stream(words: Tensor) -> Tensor:
 
 def unpack(streams: Tensor, bits: int, count: int) -> Tensor:
     """Bit streams that need not end on a whole block -> [n, count] uint8."""
-    streams = _fit(streams, packed_bytes(count, bits))
-    if bits != 4:
-        return unpack_codes(streams, bits, count)
-    pairs = streams.to(torch.int16)  # the usual width, without the strided passes of the general routine
-    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[:, :count]
+    return unpack_codes(_fit(streams, packed_bytes(count, bits)), bits, count)
 
 
 def pack(module: str, codes: Tensor, bits: int) -> Tensor:
     """[n, K] uint8 codes, from fields that had room for larger ones -> bit streams."""
     if bits < 8 and codes.numel() and int(codes.max()) >> bits:
         raise damaged(module, f"it has codes of more than {bits} bits")
-    return _pack(codes, bits)
-
-
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    if bits != 4 or codes.shape[1] % BLOCK or not codes.is_contiguous():
-        return pack_codes(codes, bits)
-    pairs = codes.view(torch.int16)
-    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
+    return pack_codes(codes, bits)
 
 
 def transposed(tensor: StoredTensor) -> Rows:
@@ -222,26 +132,5 @@ def flat_groups(read: Callable[[], Tensor], shape: tuple[int, int], size: int) -
     return lambda rows: read().flatten()[(torch.arange(num_rows)[rows, None] * width + starts) // size]
 
 
-def group_order(module: str, group_index: Tensor, group_size: int) -> Tensor | None:
-    """From each input's group, as act-order checkpoints store it, to a Grouping's `order`."""
-    plain = torch.arange(len(group_index)) // group_size
-    if torch.equal(group_index.long(), plain):
-        return None
-    groups, order = group_index.long().sort(stable=True)
-    if not torch.equal(groups, plain):
-        raise damaged(module, f"its g_idx does not put its inputs into groups of {group_size}")
-    return order
-
-
-@cache
-def some_order(num_inputs: int) -> Tensor:
-    """Stands in for an act-order permutation when there are no weights to read it from."""
-    return torch.randperm(num_inputs, generator=torch.Generator().manual_seed(0))
-
-
 def _fit(streams: Tensor, nbytes: int) -> Tensor:
     return pad(streams, (0, nbytes - streams.shape[1])) if streams.shape[1] != nbytes else streams.contiguous()
-
-
-def _round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

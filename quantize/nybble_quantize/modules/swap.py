@@ -119,9 +119,10 @@ def _observe(model: nn.Module, linears: Mapping[str, nn.Linear], batches: Iterab
         for layer in linears.values():
             cleanup.enter_context(layer.register_forward_pre_hook(record))
         for batch in batches:
-            model(**batch) if isinstance(batch, Mapping) else model(
-                *batch if isinstance(batch, tuple | list) else [batch]
-            )
+            if isinstance(batch, Mapping):
+                model(**batch)
+            else:
+                model(*batch if isinstance(batch, tuple | list) else [batch])
     if not sums:
         raise NybbleError("The calibration batches reached no linear layer.", "Give at least one, or None.")
     if unseen := [name for name in linears if name not in sums]:

@@ -9,9 +9,10 @@ from functools import partial
 
 from nybble_server.api.choice import Choice
 from nybble_server.api.conventions import HERMES, CallStyle, Conventions, ThinkStyle
+from nybble_server.api.decoding import read_json
 from nybble_server.api.grammars import Grammar
 from nybble_server.api.parser import AnswerParser
-from nybble_server.api.schemas import ChatBody, Conversation, Json, Message, Tool, ToolCall, join_text, read_json
+from nybble_server.api.schemas import ChatBody, Conversation, Json, Message, Tool, ToolCall, join_text
 from nybble_server.api.served import ServedModel
 from nybble_server.engine.params import RequestError
 

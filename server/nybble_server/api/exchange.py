@@ -12,10 +12,11 @@ from starlette.types import Receive, Scope, Send
 from nybble_server.api.chat import Chat
 from nybble_server.api.choice import Choice
 from nybble_server.api.client import Generation
+from nybble_server.api.decoding import read_json
 from nybble_server.api.errors import HUNG_UP, ApiError
 from nybble_server.api.gate import Record
 from nybble_server.api.replies import Context, Reply
-from nybble_server.api.schemas import Json, read_json
+from nybble_server.api.schemas import Json
 from nybble_server.api.service import Service
 
 T = TypeVar("T")

@@ -49,7 +49,7 @@ class Metrics(Collector):
         slow = self._slow = prometheus.CollectorRegistry()
         self._slow_text: bytes | None = None
         self._ready: Ready | None = None
-        self._load = Load(0, 0, 0, 0)
+        self._load = Load()
         self._memory: list[Memory] = []
         self._num_prompt_tokens = self._num_generated = 0
         self._ends = dict.fromkeys(("stop", "length", "abort", "error"), 0)

@@ -6,22 +6,16 @@ while it waits, so any split of the text gives the same result. What only looks 
 
 import json
 import re
-from collections.abc import Callable, Collection, Generator
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
 from nybble_server.api.conventions import CALL_ID, CallStyle, ThinkStyle
-from nybble_server.api.stops import start_of_partial
+from nybble_server.api.cursor import Cursor, Waits
 
-T = TypeVar("T")
-Waits = Generator[None, None, T]
-Sink = Callable[[str], object]
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
 _SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"[\w.:/-]*")
-_SCALAR = re.compile(r"[\w.+-]*")
-_IN_STRING = re.compile(r'[^"\\]*')
-_IN_VALUE = re.compile(r'[^"{}\[\]<]*')
 
 
 class Part(NamedTuple):
@@ -29,92 +23,6 @@ class Part(NamedTuple):
 
     kind: Kind
     text: str
-
-
-class _Reader:
-    def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
-        self.taken: list[str] | None = None  # what has been read, while it is not yet known what it is
-
-    def add(self, text: str, *, final: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, final
-
-    def take(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += len(text)
-        if self.taken is not None:
-            self.taken.append(text)
-        return text
-
-    def peek(self) -> Waits[str]:
-        """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._text[self._at : self._at + 1]
-
-    def skip(self, word: str) -> Waits[bool]:
-        while len(ahead := self._text[self._at : self._at + len(word)]) < len(word):
-            if self._ended or not word.startswith(ahead):
-                break
-            yield
-        return ahead == word and bool(self.take(len(word)))
-
-    def copy(self, run: re.Pattern[str], sink: Sink) -> Waits[None]:
-        while True:
-            found = run.match(self._text, self._at)
-            assert found is not None
-            sink(self.take(found.end() - self._at))
-            if self._at < len(self._text) or self._ended:
-                return
-            yield
-
-    def read(self, run: re.Pattern[str]) -> Waits[str]:
-        pieces: list[str] = []
-        yield from self.copy(run, pieces.append)
-        return "".join(pieces)
-
-    def copy_until(self, markers: list[str], sink: Sink) -> Waits[str | None]:
-        """Reads the marker too, and returns it. No marker may hold another."""
-        while True:
-            rest = self._text[self._at :]
-            if found := [(start, marker) for marker in markers if (start := rest.find(marker)) >= 0]:
-                start, marker = min(found)
-                sink(self.take(start))
-                return self.take(len(marker))
-            held = [] if self._ended else [start_of_partial(rest, marker) for marker in markers]
-            sink(self.take(min(held, default=len(rest))))
-            if self._ended:
-                return None
-            yield
-
-    def copy_json(self, sink: Sink) -> Waits[None]:
-        """One value, by its quotes and brackets alone. A tag outside a string ends one that was left open."""
-        if (yield from self.peek()) not in ('"', "{", "["):
-            yield from self.copy(_SCALAR, sink)
-            return
-        depth = 0
-        while (char := (yield from self.peek())) not in ("", "<"):
-            sink(self.take(1))
-            if char == '"':
-                yield from self._copy_rest_of_string(sink)
-            depth += (char in "{[") - (char in "}]")
-            if depth == 0:
-                return
-            yield from self.copy(_IN_VALUE, sink)
-
-    def read_json(self) -> Waits[str]:
-        pieces: list[str] = []
-        yield from self.copy_json(pieces.append)
-        return "".join(pieces)
-
-    def _copy_rest_of_string(self, sink: Sink) -> Waits[None]:
-        while True:
-            yield from self.copy(_IN_STRING, sink)
-            sink(char := self.take(1))
-            if char != "\\":
-                return
-            yield from self.peek()
-            sink(self.take(1))
 
 
 class AnswerParser:
@@ -134,90 +42,90 @@ class AnswerParser:
         self._space = ""  # held, since white space next to a call is only layout
         self._stray: list[str] = []
         self._parts: list[Part] = []
-        self._reader = _Reader()
+        self._cursor = Cursor()
         self._steps = self._parse()
 
     def feed(self, text: str, *, final: bool = False) -> list[Part]:
-        self._reader.add(text, final=final)
+        self._cursor.add(text, final=final)
         next(self._steps, None)
         parts, self._parts = self._parts, []
         return parts
 
     def _parse(self) -> Waits[None]:
-        reader, style = self._reader, self._calls
+        cursor, style = self._cursor, self._calls
         if self._think:
             yield from self._reasoning(self._think)
         if style and (style.is_bare or self._is_exact):
-            self._text((yield from reader.read(_SPACE)))
-            if style.is_bare and (yield from reader.peek()) == "{":
+            self._text((yield from cursor.read(_SPACE)))
+            if style.is_bare and (yield from cursor.peek()) == "{":
                 yield from self._call_group(style, "")
-            elif self._is_exact and (yield from reader.skip(style.marker)):
+            elif self._is_exact and (yield from cursor.skip(style.marker)):
                 yield from self._call_group(style, style.marker)
         watched = [style.marker] if style and (self._num_calls or not self._is_exact) else []
-        while marker := (yield from reader.copy_until(watched + self._stray, self._text)):
+        while marker := (yield from cursor.copy_until(watched + self._stray, self._text)):
             if style and marker == style.marker:
                 yield from self._call_group(style, marker)
         self._emit("text", "" if self._num_calls else self._space)
 
     def _reasoning(self, style: ThinkStyle) -> Waits[None]:
-        space = yield from self._reader.read(_SPACE)
-        if not (yield from self._reader.skip(style.opener)):
+        space = yield from self._cursor.read(_SPACE)
+        if not (yield from self._cursor.skip(style.opener)):
             if not self._is_thinking:
                 return self._text(space)
             self._emit("reasoning", space)
         tags = [style.opener, style.closer]
-        while (yield from self._reader.copy_until(tags, lambda text: self._emit("reasoning", text))) == style.opener:
+        while (yield from self._cursor.copy_until(tags, lambda text: self._emit("reasoning", text))) == style.opener:
             pass
         for _ in range(2 * self._is_exact):  # the grammar allows two newlines here, which are no part of the answer
-            yield from self._reader.skip("\n")
+            yield from self._cursor.skip("\n")
         self._stray = [] if self._is_exact else tags
         return None
 
     def _call_group(self, style: CallStyle, marker: str) -> Waits[None]:
         """What follows one marker: a call, or several with commas or semicolons between them."""
-        reader, num_before = self._reader, self._num_calls
-        reader.taken = [marker]
-        yield from reader.read(_SPACE)
-        if style.name_end and (yield from reader.peek()) not in ("[", "{"):
+        cursor, num_before = self._cursor, self._num_calls
+        cursor.taken = [marker]
+        yield from cursor.read(_SPACE)
+        if style.name_end and (yield from cursor.peek()) not in ("[", "{"):
             yield from self._named_call(style)
         else:
-            is_list = yield from reader.skip("[")
+            is_list = yield from cursor.skip("[")
             while (yield from self._json_call(is_marked=bool(marker))):
-                reader.taken = []
-                yield from reader.read(_SPACE)
-                if not ((yield from reader.skip(",")) or (yield from reader.skip(";"))):
+                cursor.taken = []
+                yield from cursor.read(_SPACE)
+                if not ((yield from cursor.skip(",")) or (yield from cursor.skip(";"))):
                     break
             if self._num_calls > num_before:
                 for ending in ("]" * is_list, style.closer):
-                    yield from reader.read(_SPACE)
-                    if ending and (yield from reader.skip(ending)):
-                        reader.taken = []
-        unused, reader.taken = reader.taken or [], None
+                    yield from cursor.read(_SPACE)
+                    if ending and (yield from cursor.skip(ending)):
+                        cursor.taken = []
+        unused, cursor.taken = cursor.taken or [], None
         self._text("".join(unused))
 
     def _named_call(self, style: CallStyle) -> Waits[None]:
-        name = yield from self._reader.read(_NAME)
-        if (yield from self._reader.skip(CALL_ID)):
-            yield from self._reader.read(_NAME)
-        if name and (yield from self._reader.skip(style.name_end)):
+        name = yield from self._cursor.read(_NAME)
+        if (yield from self._cursor.skip(CALL_ID)):
+            yield from self._cursor.read(_NAME)
+        if name and (yield from self._cursor.skip(style.name_end)):
             self._begin_call(name)
-            yield from self._reader.read(_SPACE)
+            yield from self._cursor.read(_SPACE)
             if not (yield from self._stream_arguments()):
                 self._arguments("{}")
 
     def _json_call(self, *, is_marked: bool) -> Waits[bool]:
         """Arguments are streamed once the name is known. Without a marker, only a known name makes a call."""
-        reader, name, early, has_arguments = self._reader, None, "", False
-        yield from reader.read(_SPACE)
+        cursor, name, early, has_arguments = self._cursor, None, "", False
+        yield from cursor.read(_SPACE)
         separator = "{"
-        while (yield from reader.skip(separator)):
+        while (yield from cursor.skip(separator)):
             separator = ","
-            yield from reader.read(_SPACE)
-            key = _string((yield from reader.read_json()))
-            yield from reader.read(_SPACE)
-            if key is None or not (yield from reader.skip(":")):
+            yield from cursor.read(_SPACE)
+            key = _string((yield from cursor.read_json()))
+            yield from cursor.read(_SPACE)
+            if key is None or not (yield from cursor.skip(":")):
                 break
-            yield from reader.read(_SPACE)
+            yield from cursor.read(_SPACE)
             is_arguments = key in ("arguments", "parameters") and not has_arguments
             if is_arguments and name and not early:
                 if not is_marked:
@@ -226,7 +134,7 @@ class AnswerParser:
                 if not (yield from self._stream_arguments()):
                     self._arguments("{}")
             elif key == "name" and name is None:
-                name = _string((yield from reader.read_json()))
+                name = _string((yield from cursor.read_json()))
                 if not name or not (is_marked or name in self._names):
                     return False
                 if is_marked or early:
@@ -234,29 +142,29 @@ class AnswerParser:
                     self._arguments(early)
                     has_arguments = bool(early)
             elif is_arguments:
-                early = _as_arguments((yield from reader.read_json()))
+                early = _as_arguments((yield from cursor.read_json()))
             elif is_marked or name or key == "type":
-                yield from reader.read_json()
+                yield from cursor.read_json()
             else:
                 return False  # ordinary JSON, which need not be held back any longer
-            yield from reader.read(_SPACE)
+            yield from cursor.read(_SPACE)
         if not name or not (is_marked or has_arguments):
             return False
         if not has_arguments:
             self._arguments("{}")
-        yield from reader.skip("}")
+        yield from cursor.skip("}")
         return True
 
     def _stream_arguments(self) -> Waits[bool]:
-        if (yield from self._reader.peek()) in ("{", "["):
-            yield from self._reader.copy_json(self._arguments)
+        if (yield from self._cursor.peek()) in ("{", "["):
+            yield from self._cursor.copy_json(self._arguments)
             return True
-        self._arguments(text := _as_arguments((yield from self._reader.read_json())))
+        self._arguments(text := _as_arguments((yield from self._cursor.read_json())))
         return bool(text)
 
     def _begin_call(self, name: str) -> None:
         self._num_calls += 1
-        self._space, self._reader.taken = "", None
+        self._space, self._cursor.taken = "", None
         if self._is_wanted:
             self._emit("call", name)
 

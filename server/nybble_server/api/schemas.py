@@ -6,10 +6,10 @@ Ranges are checked in served.py.
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from nybble_server.api import grammars
+from nybble_server.api.decoding import read_json
 from nybble_server.api.served import Options
 from nybble_server.engine.params import MAX_LOGPROBS, RequestError, check_between
 
@@ -17,8 +17,6 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 
-MAX_DEPTH = 64
-MAX_CONTAINERS = 500_000
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_DETOKENIZE_IDS = 1 << 18
@@ -31,26 +29,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("functions", "suffix", "audio", "prediction", "web_search_options", "chat_template"), ()),
     **dict.fromkeys(("use_beam_search", "prompt_logprobs", "allowed_token_ids", "bad_words", "prompt_embeds"), ()),
 }
-
-
-def read_json(data: bytes | bytearray) -> Any:
-    """Nothing after this has to fear deep recursion."""
-    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
-        raise RequestError(f"The request body opens more than {MAX_CONTAINERS} brackets.", "Send less at once.")
-    too_deep = RequestError(f"The request body is nested more than {MAX_DEPTH} deep.", "Flatten it.")
-    try:
-        level = [value := pydantic_core.from_json(data)]
-    except ValueError as error:
-        if "recursion" in str(error):
-            raise too_deep from None
-        raise RequestError(f"The request body is not valid JSON: {error}.", "Send a JSON object, in UTF-8.") from None
-    if not isinstance(value, dict):
-        raise RequestError("The request body is not a JSON object.", "Send one.")
-    for _ in range(MAX_DEPTH):
-        inside = (node.values() if isinstance(node, dict) else node for node in level)
-        if not (level := [child for children in inside for child in children if isinstance(child, (dict, list))]):
-            return value
-    raise too_deep
 
 
 class Body(BaseModel):

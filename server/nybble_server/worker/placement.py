@@ -112,12 +112,10 @@ def _within(plan: MemoryPlan, most_bytes: int, max_model_len: int | None) -> Mem
 def _place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
-    is_int8 = config.compute.kv_cache_dtype == "int8"
     workload = Workload(
         on_gpu=numerics.on_gpu,
         activation_bytes=numerics.activation_bytes,
-        kv_bytes=1 if is_int8 else numerics.kv_bytes,
-        kv_scale_bytes=4 * is_int8,
+        kv_bytes=1 if config.compute.kv_cache_dtype == "int8" else numerics.kv_bytes,
         max_model_len=config.max_model_len,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,

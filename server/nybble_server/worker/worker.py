@@ -10,6 +10,7 @@ import torch
 from nybble_kernels.backend import Backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Decoder
+from nybble_model.devices import is_out_of_memory
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.host import release_freed_memory
 from nybble_model.sharding import make_shard
@@ -87,8 +88,7 @@ class Worker:
         try:
             yield
         except (MemoryError, RuntimeError, OSError) as error:
-            # torch's CPU allocator and mmap have no exception type of their own.
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             raise NybbleError(
                 f"Rank {self._rank} ran out of memory on {self._ops.device} {when} ({first_line(error)}).",

@@ -1,0 +1,70 @@
+"""What `inspect` reports of the devices that would serve a checkpoint."""
+
+from typing import Any
+
+from nybble_kernels.batch import KV_BLOCK
+from nybble_kernels.packing import ceil_div
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.errors import NybbleError
+from nybble_model.memory import (
+    RankMemory,
+    Workload,
+    parse_devices,
+    plan_memory,
+    usable_on,
+    usual_kv_bytes,
+)
+from nybble_model.outline import Outline
+from nybble_model.sharding import check_split
+from nybble_server.config import EngineConfig
+
+_UNLIMITED = 1 << 60
+
+
+def describe_plan(
+    model: Checkpoint | Outline, serving: EngineConfig, device_memory: str | None, *, on_gpu: bool
+) -> dict[str, Any]:
+    """With no `device_memory`, each device's needs are given, and whatever depends on its size is None."""
+    sizes = [] if device_memory is None else parse_devices("--device-memory", device_memory)
+    num_stages = serving.pipeline_parallel_size
+    tensor_size = serving.tensor_parallel_size or max(1, len(sizes) // (num_stages or 1))
+    num_stages = num_stages or max(1, len(sizes) // tensor_size)
+    check_split(model.spec, tensor_size, num_stages)
+    if len(sizes) not in (0, 1, tensor_size * num_stages):
+        raise NybbleError(
+            f"--device-memory gives {len(sizes)} devices, which the parallel sizes do not multiply to.",
+            "Make --tensor-parallel-size times --pipeline-parallel-size equal that, or give one device's size.",
+        )
+    usable = usable_on(sizes[0], serving.gpu_memory_utilization, on_gpu=on_gpu) if sizes else _UNLIMITED
+    workload = Workload(
+        on_gpu=on_gpu,
+        activation_bytes=2 if on_gpu else 4,
+        kv_bytes=1 if serving.compute.kv_cache_dtype == "int8" else usual_kv_bytes(model.spec, on_gpu=on_gpu),
+        max_model_len=serving.max_model_len,
+        max_num_seqs=serving.max_num_seqs,
+    )
+    plan = plan_memory(model, workload, tensor_size, [usable] * (tensor_size * num_stages))
+    context = plan.max_model_len or model.spec.max_position_embeddings
+
+    def of_rank(rank: RankMemory) -> dict[str, Any]:
+        return {
+            "first_layer": rank.shard.layers.start,
+            "num_layers": len(rank.shard.layers),
+            "num_heads": len(rank.shard.heads),
+            "weights_bytes": rank.weights_bytes,
+            "working_bytes": rank.working_bytes,
+            "kv_bytes_per_context": ceil_div(context, KV_BLOCK) * rank.kv_block_bytes,
+            "kv_room_bytes": rank.spare_bytes if sizes else None,
+        }
+
+    return {
+        "device": "cuda" if on_gpu else "cpu",
+        "tensor_parallel_size": tensor_size,
+        "pipeline_parallel_size": num_stages,
+        "device_bytes": sizes[0] if sizes else None,
+        "usable_bytes": usable if sizes else None,
+        "max_model_len": context,
+        "kv_tokens": plan.kv_tokens if sizes else None,
+        "fits": plan.fits if sizes else None,
+        "ranks": [of_rank(rank) for rank in plan.ranks],
+    }
