@@ -13,6 +13,8 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import charts
+
 import nybble
 from nybble_model.hub import resolve_model
 from nybble_model.manifest import read_manifest
@@ -81,29 +83,22 @@ def ablate(args: argparse.Namespace) -> None:
 def plot(
     curves: dict[str, list[tuple[float, float]]], peers: dict[str, tuple[float, float]], model: str, path: Path
 ) -> None:
-    import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
-    plt.rcParams |= {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "nybble",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
-    figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
-    for method, points in curves.items():
-        label = "auto --samples 0" if method == UNCALIBRATED else method
-        axes.plot(*zip(*sorted(points), strict=True), "o-", label=label, linewidth=3 if method == "auto" else 1.2)
-    for name, point in peers.items():
-        axes.plot(*point, "x", color="dimgray")
-        axes.annotate(name, point, xytext=(6, -3), textcoords="offset points", fontsize=8, color="dimgray")
-    axes.margins(x=0.04)
-    axes.set_xlim(right=axes.get_xlim()[1] + 10 * bool(peers))
-    axes.set(yscale="log", xlabel="Size (MB)", ylabel="KL divergence (lower is better)", title=Path(model).name)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_locator(plt.LogLocator(subs=(2, 5)))
-    axes.yaxis.set_minor_formatter("{x:g}")
-    axes.legend(title="nybble --method", frameon=False, loc="lower right", fontsize=8)
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    with charts.drawing(path, size=(8, 4.4)) as (axes,):
+        for method, points in curves.items():
+            label = "auto --samples 0" if method == UNCALIBRATED else method
+            axes.plot(*zip(*sorted(points), strict=True), "o-", label=label, linewidth=3 if method == "auto" else 1.2)
+        for name, point in peers.items():
+            axes.plot(*point, "x", color="dimgray")
+            axes.annotate(name, point, xytext=(6, -3), textcoords="offset points", fontsize=8, color="dimgray")
+        axes.margins(x=0.04)
+        axes.set_xlim(right=axes.get_xlim()[1] + 10 * bool(peers))
+        axes.set(yscale="log", xlabel="Size (MB)", ylabel="KL divergence (lower is better)", title=Path(model).name)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
+        axes.yaxis.set_minor_formatter("{x:g}")
+        axes.legend(title="nybble --method", frameon=False, loc="lower right", fontsize=8)
 
 
 def main() -> None:

@@ -81,10 +81,13 @@ def _logit_noise(x: Tensor, head: LazyWeight) -> tuple[Tensor, Tensor, Tensor]:
     The noise is u - p * sum(u) with u = sqrt(p) * (random signs), whose covariance is diag(p) - p p.T.
     """
     chunks = list(row_chunks((head.shape[0], max(x.shape)), _CHUNK_LOGITS))
-    by_chunk = [(x @ head.read(rows).to(x.device).dequantize().T).logsumexp(1, keepdim=True) for rows in chunks]
-    normalizer = torch.stack(by_chunk).logsumexp(0)
+    # Nothing is kept for each chunk: small blocks left between the large ones would make the heap grow by gigabytes.
+    normalizer = torch.full_like(x[:, :1], -torch.inf)
+    for rows in chunks:
+        logits = x @ head.read(rows).to(x.device).dequantize().T
+        torch.logaddexp(normalizer, logits.logsumexp(1, keepdim=True), out=normalizer)
     generator = torch.Generator().manual_seed(0)
-    drawn, mean, frequencies = torch.zeros_like(x), torch.zeros_like(x), []
+    drawn, mean, frequencies = torch.zeros_like(x), torch.zeros_like(x), torch.empty(head.shape[0])
     total, doubt = torch.zeros_like(normalizer), torch.ones_like(normalizer)
     for rows in chunks:
         weight = head.read(rows).to(x.device).dequantize()
@@ -94,9 +97,9 @@ def _logit_noise(x: Tensor, head: LazyWeight) -> tuple[Tensor, Tensor, Tensor]:
         drawn.addmm_(u, weight)
         mean.addmm_(p, weight)
         total += u.sum(1, keepdim=True)
-        frequencies.append(p.sum(0).cpu())
+        frequencies[rows] = p.sum(0).cpu()
         doubt -= p.square_().sum(1, keepdim=True)
-    return drawn - total * mean, doubt.clamp_min(0), torch.cat(frequencies)
+    return drawn - total * mean, doubt.clamp_min(0), frequencies
 
 
 def _through_block(

@@ -13,7 +13,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.folder import ModelFolder
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.nybble import QUANT_METHOD, store_packed
-from nybble_model.host import peak_resident_bytes
+from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
 from nybble_model.tokenizer import Tokenizer
 from nybble_model.writer import ShardWriter, staged_folder
@@ -88,6 +88,7 @@ def _quantize(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row]
             else:
                 run.head(outcome)
             entry = _write(writer, checkpoint, part, outcome)
+            release_freed_memory()
             if not replayed:
                 journal.entries.append(entry)
                 journal.seconds = time.monotonic() - started
