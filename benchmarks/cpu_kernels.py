@@ -27,26 +27,26 @@ MAX_PRODUCTS = 2e10  # in a lap. More would only repeat work that arithmetic bou
 
 
 class Kind(NamedTuple):
-    make: Callable[[int, int], Weight]
+    make: Callable[..., Weight]
+    group_size: int | None = None  # None: the usual one for the model
     hadamard: int = 1
     gathers: bool = False
 
 
-def affine(bits: int, group_size: int, zeros: bool = False) -> Callable[[int, int], Weight]:
-    return partial(inputs.random_affine, bits=bits, group_size=group_size, zeros=zeros)
-
-
-def codebook(bits: int, group_size: int, pairs: bool = False) -> Callable[[int, int], Weight]:
-    return partial(inputs.random_codebook, bits=bits, group_size=group_size, pairs=pairs)
+def affine(bits: int, zeros: bool = False) -> Callable[..., Weight]:
+    return partial(inputs.random_affine, bits=bits, zeros=zeros)
 
 
 KINDS = {
-    "4": Kind(affine(4, 64)),
-    "4-rotated": Kind(affine(4, 64), hadamard=64),
-    "4-act-order": Kind(affine(4, 128, zeros=True), gathers=True),
-    **{str(bits): Kind(affine(bits, 64)) for bits in (2, 3, 5, 6, 8)},
-    "nf4": Kind(codebook(4, 64)),
-    **{f"higgs-{bits}": Kind(codebook(2 * bits, 256, pairs=True), hadamard=512) for bits in (2, 3, 4)},
+    "4": Kind(affine(4)),
+    "4-rotated": Kind(affine(4), hadamard=64),
+    "4-act-order": Kind(affine(4, zeros=True), 128, gathers=True),
+    **{str(bits): Kind(affine(bits)) for bits in (2, 3, 5, 6, 8)},
+    "nf4": Kind(partial(inputs.random_codebook, bits=4), 64),
+    **{
+        f"higgs-{bits}": Kind(partial(inputs.random_codebook, bits=2 * bits, pairs=True), 256, 512)
+        for bits in (2, 3, 4)
+    },
 }
 
 
@@ -74,12 +74,14 @@ def project(ops: CpuBackend, x: Tensor, transform: InputTransform | None, layer:
 def time_block(ops: CpuBackend, model: ModelShape, kind: Kind, counts: list[int]) -> tuple[int, list[float]]:
     """The bytes of a block's four projections, and their seconds for each count of tokens, transforms included."""
     projections = []
+    group_size = kind.group_size or (64 if model.hidden_size < 2048 else 128)  # as the quantizer chooses
     reference = ReferenceBackend(int8_activations=ops.int8_activations)
     for num_outputs, num_inputs in model.linears():
         transform = None
         if kind.gathers or kind.hadamard > 1:
             transform = inputs.random_transform(num_inputs, permute=kind.gathers, hadamard=kind.hadamard)
-        few = kind.make(NUM_DISTINCT_ROWS, transform.width(num_inputs) if transform else num_inputs)
+        width = transform.width(num_inputs) if transform else num_inputs
+        few = kind.make(NUM_DISTINCT_ROWS, width, group_size=group_size)
         for x in (inputs.randn(num_tokens, few.shape[1]) for num_tokens in counts):
             error = scaled_error(ops.linear(x, ops.load(few)), reference.linear(x, reference.load(few)))
             assert error <= tolerance(x.dtype), f"a matmul of {len(x)} tokens is wrong by {error}"

@@ -12,11 +12,12 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
+from collections import defaultdict
 from collections.abc import Iterator
+from http.client import HTTPConnection
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 
 import psutil
 
@@ -130,8 +131,8 @@ def steps() -> None:
 
 
 def overhead() -> None:
-    """A step's time outside the model and the native sampler, up to the bytes that go to the HTTP process."""
-    engine, inside = start(), []
+    """One stream's time outside the model and the native sampler: over HTTP, and from an engine here, in turns."""
+    engine, inside = start(num_speculative_tokens=0), []
     worker = engine.workers._worker
 
     def timed(call):
@@ -143,25 +144,28 @@ def overhead() -> None:
         return wrapper
 
     worker._forward, worker._ops.sample = timed(worker._forward), timed(worker._ops.sample)
-    for _ in range(args.rounds):
-        inside.clear()
-        _, times = run(engine, ask(noise(16), 200, temperature=1.0))
-        total = times[-1] - times[0]
-        outside = total - sum(inside[2:])
-        print(f"step {total / 199 * 1e3:.2f} ms, of it Python {outside / 199 * 1e6:.0f} us, {outside / total:.1%}")
+    shares: dict[str, list[float]] = defaultdict(list)
+    body = {"max_tokens": 128, "temperature": 0, "ignore_eos": True, "stream": True}
+    with serving("--num-speculative-tokens", "0") as (port, _):
+        for _ in range(10 * args.rounds):
+            inside.clear()
+            seconds = {"Python and scheduling": run(engine, ask(prompt := noise(16), 128))[1][-1]}
+            for name, is_lazy in (("with HTTP", True), ("with a client on the same cores too", False)):
+                start_s = time.perf_counter()
+                post(port, "completions", body | {"prompt": prompt, "cache_salt": name}, is_lazy=is_lazy)
+                seconds[name] = time.perf_counter() - start_s
+            for name, total_s in seconds.items():
+                shares[name].append(1 - sum(inside) / total_s)
+    for name, values in shares.items():
+        low, middle, high = quantiles(values)
+        print(f"{name}: {middle:.1%} (quartiles {low:.1%} and {high:.1%})")
 
 
-def http() -> None:
-    """One stream over HTTP and from an engine in this process, in turns. The client shares the cores too."""
-    engine, options = start(num_speculative_tokens=0), {"temperature": 0, "ignore_eos": True, "stream": True}
-    pairs = []
-    with serving("--num-speculative-tokens", "0") as (url, _):
-        for _ in range(3 * args.rounds):
-            prompt, start_s = noise(16), time.perf_counter()
-            post(f"{url}/completions", prompt=prompt, max_tokens=128, **options)
-            pairs.append((time.perf_counter() - start_s, run(engine, ask(prompt, 128))[1][-1]))
-    share = median(1 - direct / served for served, direct in pairs)
-    print(f"{128 / median(served for served, _ in pairs):.0f} tokens/s over HTTP, which takes {share:.1%} of the time")
+def sampling() -> None:
+    engine, ways = start(num_speculative_tokens=0), ({}, {"temperature": 0.8, "top_p": 0.95})
+    prompt = Tokenizer(args.model).encode(args.text.read_text()[:400])[:16]
+    pairs = [[run(engine, ask(prompt, 64, **way))[1][-1] for way in ways] for _ in range(10 * args.rounds)]
+    print(f"temperature with top-p takes {median(b / a - 1 for a, b in pairs):+.1%} of greedy decoding's time")
 
 
 def stall() -> None:
@@ -226,28 +230,33 @@ def launch() -> None:
 
 
 @contextlib.contextmanager
-def serving(*flags: str) -> Iterator[tuple[str, psutil.Process]]:
+def serving(*flags: str) -> Iterator[tuple[int, psutil.Process]]:
     """A server that has given its first answer."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    url, command = f"http://127.0.0.1:{port}/v1", [sys.executable, "-m", "nybble", "serve", args.model, *flags]
+    command = [sys.executable, "-m", "nybble", "serve", args.model, *flags]
     with subprocess.Popen([*command, "--port", str(port)], stderr=subprocess.DEVNULL) as server:
         try:
             while True:
                 assert server.poll() is None, "The server ended. Run it by itself to see why."
                 with contextlib.suppress(OSError):
-                    post(f"{url}/chat/completions", messages=[{"role": "user", "content": "Hello"}], max_tokens=1)
+                    post(port, "chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
                     break
                 time.sleep(0.05)
-            yield url, psutil.Process(server.pid)
+            yield port, psutil.Process(server.pid)
         finally:
             server.terminate()
 
 
-def post(url: str, **body: object) -> bytes:
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
-    with urllib.request.urlopen(request) as response:
-        return response.read()
+def post(port: int, route: str, body: dict[str, object], *, is_lazy: bool = False) -> None:
+    """A lazy client sleeps until the answer is whole, so it takes no more of these cores than a remote one would."""
+    with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", f"/v1/{route}", json.dumps(body), {"Connection": "close"})
+        if is_lazy:
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1 << 20)
+        response = connection.getresponse()
+        if not response.read() or response.status != 200:
+            raise OSError(f"The server answered {response.status}.")
 
 
 def memory_mb(pid: int) -> tuple[float, ...]:
@@ -256,7 +265,7 @@ def memory_mb(pid: int) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    figures = {f.__name__: f for f in (prefix, speculation, steps, overhead, http, stall, streams, kv8, launch)}
+    figures = {f.__name__: f for f in (prefix, speculation, steps, overhead, sampling, stall, streams, kv8, launch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a folder with a chat model")
     parser.add_argument("figures", nargs="*", help=f"of {', '.join(figures)}; default: all")

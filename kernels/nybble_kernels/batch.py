@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +11,7 @@ from torch import Tensor
 KV_BLOCK = 16  # positions in one page of KV memory
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class BatchSize:
+class BatchSize(NamedTuple):
     num_tokens: int
     num_seqs: int
     num_logits: int

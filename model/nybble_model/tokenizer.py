@@ -49,6 +49,7 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b"null"
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in str(json.loads(decoder)) else None
+        self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
         self.eos_token_id: int | None = self._wrapped.eos_token_id
         self.added_ids: dict[str, int] = {token.content: id_ for id_, token in self._added.items()}
@@ -84,6 +85,11 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to the middle of a text, which may be part of a character."""
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._find_bytes(token_id)
+        return known
+
+    def _find_bytes(self, token_id: int) -> bytes:
         piece = self.spelling(token_id)
         if self._alphabet is None and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])

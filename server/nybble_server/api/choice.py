@@ -28,7 +28,7 @@ class TextOptions:
             raise RequestError("stop has an empty string, too long a string or too many.", remedy, "stop")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Token:
     id: int
     offset: int  # characters of the choice's text before it

@@ -1,13 +1,13 @@
 """Carries one request from its body to its last byte."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
 
 from nybble_server.api.chat import Chat
 from nybble_server.api.choice import Choice
@@ -29,9 +29,32 @@ _INLINE_BYTES = 4096
 _INLINE_DELTAS = 256
 
 
-class _EventStream(StreamingResponse):
+class _EventStream(Response):
+    """A step leaves the CPU's caches cold, so each layer that a token passes costs microseconds. This skips them."""
+
+    def __init__(self, reply: Reply, generation: Generation) -> None:
+        self._reply, self._generation = reply, generation
+        self.status_code, self.media_type = 200, "text/event-stream"
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.stream_response(send)  # we watch for the client's hanging up ourselves
+        reply, record = self._reply, Record.of(scope)
+
+        def body(data: bytes, *, more: bool = True) -> Message:
+            return {"type": "http.response.body", "body": data, "more_body": more}
+
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        try:
+            if opening := reply.opening():
+                await send(body(opening))
+            async for deltas in self._generation:
+                await record.send(body(b"".join(map(reply.events, deltas))))
+            ending = reply.closing()
+        except ApiError as error:
+            ending = reply.failing(error)
+        finally:
+            _note(record, reply, self._generation)
+        await send(body(ending, more=False))
 
 
 class Exchanges:
@@ -66,8 +89,7 @@ class Exchanges:
         # All that can be refused is refused by now, before a stream's 200 goes out.
         await generation.wait_for_start()
         if reply.is_streamed:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return _EventStream(_events(reply, generation, record), media_type="text/event-stream", headers=headers)
+            return _EventStream(reply, generation)
         try:
             deltas = [delta async for batch in generation for delta in batch]
         finally:
@@ -105,19 +127,6 @@ def _check_total_size(choices: list[Choice]) -> None:
     if (total := sum(len(choice.request.prompt) + shared for choice in choices)) > MAX_SEQUENCE_ITEMS:
         message = f"The request's {len(choices)} sequences hold {total} tokens, biases and characters of schema."
         raise ApiError(413, f"{message} Split it into requests of at most {MAX_SEQUENCE_ITEMS}.")
-
-
-async def _events(reply: Reply, generation: Generation, record: Record) -> AsyncIterator[bytes]:
-    try:
-        if opening := reply.opening():
-            yield opening
-        async for deltas in generation:
-            yield b"".join(map(reply.events, deltas))
-        yield reply.closing()
-    except ApiError as error:
-        yield reply.failing(error)
-    finally:
-        _note(record, reply, generation)
 
 
 def _note(record: Record, reply: Reply, generation: Generation) -> None:

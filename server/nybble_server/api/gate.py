@@ -32,6 +32,7 @@ class Record:
 
     request_id: str
     arrived_s: float
+    send: Send  # the server's own, without the layers around it
     fields: dict[str, object] = field(default_factory=dict)
 
     @staticmethod
@@ -57,7 +58,7 @@ class Gate:
         headers, path = Headers(scope=scope), scope["path"]
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
-        record = scope["nybble.record"] = Record(request_id, time.monotonic())
+        record = scope["nybble.record"] = Record(request_id, time.monotonic(), send)
         status = 500
 
         async def send_with_id(message: Message) -> None:

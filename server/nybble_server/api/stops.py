@@ -14,6 +14,8 @@ class StopScanner:
         Of several, the one that is completed first wins, however the text was split. One that is
         completed while not `armed` does not count.
         """
+        if not self._stops:
+            return text, None
         old, text = len(self._held), self._held + text
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops if armed)
         if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:

@@ -2,13 +2,13 @@
 
 import time
 from collections import deque
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 
 import msgspec
 
 from nybble_server.engine.grammar import Grammars
 from nybble_server.engine.messages import Abort, ToEngine, Update
-from nybble_server.engine.plan import Plan, Result, Workers
+from nybble_server.engine.plan import Pending, Plan, Workers
 from nybble_server.engine.scheduler import Scheduler
 
 _COMPILE_WAIT_S = 0.005  # with nothing else to do; new requests are not read meanwhile
@@ -17,7 +17,7 @@ _COMPILE_WAIT_S = 0.005  # with nothing else to do; new requests are not read me
 class Engine:
     def __init__(self, workers: Workers, scheduler: Scheduler, grammars: Grammars) -> None:
         self.workers, self.scheduler, self._grammars = workers, scheduler, grammars
-        self._in_flight: deque[tuple[Plan, Future[list[Result]]]] = deque()
+        self._in_flight: deque[tuple[Plan, Pending]] = deque()
 
     def receive(self, message: ToEngine) -> None:
         if isinstance(message, Abort):

@@ -1,6 +1,5 @@
 """What the engine and its workers exchange. All of it is plain data."""
 
-from concurrent.futures import Future
 from typing import Protocol
 
 import msgspec
@@ -92,16 +91,23 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     peak_bytes: int
 
 
+class Pending(Protocol):
+    """A plan that has been submitted, such as a Future."""
+
+    def result(self) -> list[Result]:
+        """Waits until it has run."""
+
+
 class Workers(Protocol):
     """One worker or many."""
 
     @property
     def limits(self) -> Limits: ...
 
-    def submit(self, plan: Plan) -> Future[list[Result]]:
+    def submit(self, plan: Plan) -> Pending:
         """Plans run in the order in which they were submitted, and are read before this returns."""
 
     def memory(self) -> list[Memory]:
-        """Like a plan's future, raises NybbleError once a worker has failed."""
+        """Like a plan's result, raises NybbleError once a worker has failed."""
 
     def close(self) -> None: ...

@@ -107,7 +107,7 @@ class Scheduler:
         max_seqs = math.ceil(min(len(self._sequences), limits.max_num_seqs) / limits.max_plans_in_flight)
         budget = _Budget(max_seqs, limits.max_tokens_per_step, limits.max_logits_per_step)
         streams = self._plan_streams(budget)
-        plan = streams + self._plan_prompts(budget, now_s)
+        plan = streams + self._plan_prompts(budget, now_s) if len(streams) < len(self._sequences) else streams
         if streams and self._policy.max_draft_tokens:
             self._add_drafts(streams, budget, sum(len(work.token_ids) for work in plan))
         return plan
@@ -141,6 +141,8 @@ class Scheduler:
 
     def sweep(self, now_s: float) -> list[Output]:
         """Queues the requests whose grammar is ready, and fails those with a bad one or past their deadline."""
+        if not self._waiting and not self.compiling:
+            return []
         outputs = []
         unstarted = [sequence for sequence in self._waiting if sequence.started_s is None]
         for request_id, future in list(self.compiling.items()):

@@ -1,9 +1,6 @@
 """One rank's weights and KV memory, and the running of a plan on them."""
 
-import contextlib
-from collections.abc import Iterator
-from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -43,13 +40,15 @@ class Worker:
         self.limits = limits = placement.limits
         self._shard = shard = make_shard(checkpoint, placement.tensor_size, placement.boundaries, rank)
         self._meter = MemoryMeter(ops.device)
-        with self._reporting_memory("while loading"):
+        try:
             decoder = Decoder(ops, checkpoint, shard, peers.all_reduce if peers and placement.tensor_size > 1 else None)
             caches = decoder.new_kv_caches(limits.num_blocks)
             shape = (limits.max_tokens_per_step, self._spec.hidden_size)
             hidden = None if shard.has_embedding else torch.zeros(shape, dtype=ops.dtype, device=ops.device)
             self._inputs = Inputs(limits, ops.device, hidden, split_drafts=ops.name == "triton")
             self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
+        except Exception as error:
+            self._fail(error, "while loading")
         release_freed_memory()
 
         self._weights_bytes = decoder.nbytes
@@ -60,7 +59,7 @@ class Worker:
     def run(self, plan: Plan) -> list[Result] | None:
         """Only the first rank of the last stage has results."""
         size, peers = self._inputs.write(plan), self._peers
-        with self._reporting_memory(f"in a step of {size.num_tokens} tokens"):
+        try:
             if peers and (hidden := self._inputs.buffers.hidden) is not None:
                 peers.receive_into(hidden[: size.num_tokens])
             output = self._forward(size)
@@ -70,6 +69,8 @@ class Worker:
                 return None
             logits = peers.gather_logits(output, self._spec.vocab_size) if peers else output
             return None if logits is None else pick_tokens(self._ops, logits, plan)
+        except Exception as error:
+            self._fail(error, f"in a step of {size.num_tokens} tokens")
 
     def memory(self) -> Memory:
         used_bytes, peak_bytes = self._meter.used_and_peak_bytes()
@@ -83,17 +84,20 @@ class Worker:
             peak_bytes=peak_bytes,
         )
 
-    @contextlib.contextmanager
-    def _reporting_memory(self, when: str) -> Iterator[None]:
-        try:
-            yield
-        except (MemoryError, RuntimeError, OSError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise NybbleError(
-                f"Rank {self._rank} ran out of memory on {self._ops.device} {when} ({first_line(error)}).",
-                "Lower --gpu-memory-utilization or --max-num-batched-tokens, or use fewer bits or more devices.",
-            ) from None
+    def _fail(self, error: Exception, when: str) -> NoReturn:
+        if not is_out_of_memory(error):
+            raise error
+        raise NybbleError(
+            f"Rank {self._rank} ran out of memory on {self._ops.device} {when} ({first_line(error)}).",
+            "Lower --gpu-memory-utilization or --max-num-batched-tokens, or use fewer bits or more devices.",
+        ) from None
+
+
+class _Finished(list[Result]):
+    """A Future's locks would take a percent of a small model's step."""
+
+    def result(self) -> list[Result]:
+        return self
 
 
 class LocalWorker:
@@ -102,12 +106,10 @@ class LocalWorker:
     def __init__(self, worker: Worker) -> None:
         self._worker, self.limits = worker, worker.limits
 
-    def submit(self, plan: Plan) -> Future[list[Result]]:
-        future: Future[list[Result]] = Future()
+    def submit(self, plan: Plan) -> _Finished:
         results = self._worker.run(plan)
         assert results is not None
-        future.set_result(results)
-        return future
+        return _Finished(results)
 
     def memory(self) -> list[Memory]:
         return [self._worker.memory()]
