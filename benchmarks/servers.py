@@ -23,6 +23,7 @@ from nybble.bench.client import Client, open_session
 from nybble.bench.settings import Target, api_root
 from nybble_model.errors import NybbleError
 
+TOKEN_IDS = range(300, 30_000)  # ordinary ones in the usual vocabularies
 REST_S = 0.25  # for the other server's threads to stop spinning
 
 
@@ -63,7 +64,7 @@ async def tokens_per_s(url: str, workload: Workload, prompts: list[list[int]]) -
 
 
 def one_round(urls: list[str], workload: Workload) -> list[float]:
-    prompts = [random.choices(range(300, 30_000), k=workload.prompt) for _ in range(workload.streams)]
+    prompts = [random.choices(TOKEN_IDS, k=workload.prompt) for _ in range(workload.streams)]
     return [asyncio.run(tokens_per_s(url, workload, prompts)) for url in urls]
 
 

@@ -1,15 +1,19 @@
-"""Each benchmark at toy size on the CPU, without the packages that a bare GPU machine lacks."""
+"""The benchmarks at toy size on the CPU. Those for a GPU run without the packages that a bare GPU machine lacks."""
 
+import importlib
+import json
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from nybble_kernels.doctor import timing
 from nybble_kernels.doctor.inputs import random_affine
+from tests.processes import serving
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 LAUNCHER = """
@@ -50,6 +54,22 @@ def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys
     rows = [tuple(line.split()[:2]) for line in lines if "%" in line]
     assert rows == [(name, count) for name in ("4", "4-act-order", "higgs-2", "float16", "int8") for count in "13"]
     assert lines[-1].startswith("temperature 0.8, top-p 0.95")
+
+
+def test_servers_saves_every_round_and_refuses_a_server_that_does_less_work(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    servers, saved = importlib.import_module("servers"), tmp_path / "rounds.json"
+    monkeypatch.setattr(servers, "TOKEN_IDS", range(10, 300))
+    monkeypatch.setattr(servers, "REST_S", 0)
+    with serving(tiny, "--threads", 1, "--max-model-len", 128) as server:
+        flags = ["servers.py", "run", "--ours", server.url, "--peer", server.url, "--rounds", "2", "--save", str(saved)]
+        monkeypatch.setattr(sys, "argv", [*flags, "--workloads", "16 streams"])
+        servers.main()
+        assert capsys.readouterr().out.splitlines()[-1].startswith("| 16 × 64 → 64 |")
+        assert [len(pair) for pair in json.loads(saved.read_text())["16 streams"]] == [2, 2]
+        monkeypatch.setattr(sys, "argv", [*flags, "--workloads", "decoding"])
+        with pytest.raises(SystemExit, match=r"reports \(16, 112\) tokens"):
+            servers.main()
 
 
 def test_the_gpu_call_of_torch_int4_has_the_shapes_that_torch_expects(monkeypatch):

@@ -217,6 +217,7 @@ def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tm
     [("auto", "llama"), ("auto", "gpt2"), ("awq", "gpt_neox"), ("higgs", "qwen3")],
 )
 def test_every_tensor_follows_the_active_block_to_a_second_device(tmp_path, monkeypatch, method, family):
+    monkeypatch.setattr("nybble_quantize.calibration.supported_isas", lambda: ["portable"])  # torch on the host too
     source, settings = save_model(tmp_path / "source", family, num_hidden_layers=1), settings_for(method)
     nybble.quantize(source, tmp_path / "host", device="cpu", **settings)
     monkeypatch.setattr("nybble_quantize.pipeline.pick_device", lambda _: second_device.DEVICE)
@@ -224,6 +225,23 @@ def test_every_tensor_follows_the_active_block_to_a_second_device(tmp_path, monk
         nybble.quantize(source, tmp_path / "device", **settings)
     assert mode.num_ops_there > 1000
     assert nybble.evaluate(tmp_path / "device", against=tmp_path / "host", windows=1, progress=False)["kl"] < 1e-6
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2"])
+def test_calibration_sees_the_same_inputs_on_the_native_kernels_as_in_torch(tmp_path, monkeypatch, family):
+    source, solve, hessians = save_model(tmp_path / "source", family), run.quantize_matrices, []
+
+    def watched(matrices, schemes, inputs, steps):
+        hessians[-1] += [] if inputs.hessian is None else [inputs.hessian.clone()]
+        return solve(matrices, schemes, inputs, steps)
+
+    monkeypatch.setattr(run, "quantize_matrices", watched)
+    for isa in ("any other", "portable"):
+        monkeypatch.setattr("nybble_quantize.calibration.supported_isas", lambda isa=isa: [isa])
+        hessians.append([])
+        nybble.quantize(source, tmp_path / isa, bits=8, allocation="uniform", **FEW)
+    gaps = [float((native - plain).norm() / plain.norm()) for native, plain in zip(*hessians, strict=True)]
+    assert len(gaps) >= 8 and 0 < max(gaps) < 0.05
 
 
 def test_a_finished_block_leaves_nothing_in_memory(tmp_path, monkeypatch):

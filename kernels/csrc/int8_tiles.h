@@ -1,0 +1,184 @@
+// The innermost loops of matmul_int8.h: a few panels times a few tokens, for each kind of codes.
+#pragma once
+#include "rounding.h"
+
+namespace NYBBLE_MODULE {
+
+// The ways in which a block of kStored vectors becomes 8 * kParts quads of operands for Dot<kBits>.
+
+template <int Bits>
+struct AffineCodes {
+  static constexpr int kStored = Bits, kParts = 1, kBits = Bits;
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) { return Dot<Bits>::prepare(read_quad<Bits>(block, quad)); }
+};
+
+template <int Bits>
+struct SingleCodes {
+  static constexpr int kStored = Bits, kParts = 1, kBits = table_bits(Bits);
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) { return look_up<Bits>(*table, read_quad<Bits>(block, quad)); }
+};
+
+template <int Bits>
+struct PairCodes {  // two quads in a row share their look-up, once unrolled
+  static constexpr int kStored = Bits, kParts = 2, kBits = table_bits(Bits);
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) {
+    return look_up_pairs<Bits>(*table, read_quad<Bits>(block, quad / 2))[quad % 2];
+  }
+};
+
+template <int Bits>
+struct SpreadCodes {  // what `spread` has made of any of the others
+  static constexpr int kStored = 8, kParts = 1, kBits = Bits;
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) { return read<Words>(block + quad * kBytes); }
+};
+
+// The same whole groups of a few panels. The last group may be short.
+struct Stretch {
+  const uint8_t* data;
+  Index stride;  // bytes from one panel to the next
+  Index num_blocks, per_group;
+  bool has_zeros;
+  const ByteTable* table;
+  Index prefetch_bytes;  // how far ahead to fetch; 0 if they are in the cache
+
+  Index header_bytes() const { return has_zeros ? kBytes : kBytes / 2; }
+};
+
+template <int NumBytes>
+INLINE void prefetch(const uint8_t* from) {
+  UNROLL for (int i = 0; i < NumBytes; i += 64) __builtin_prefetch(from + i);
+}
+
+// Where a tile's outputs go, and what they start from: the bias, nothing (null), or y itself.
+struct Outputs {
+  float* y;
+  const float* start;
+  Index y_stride, start_stride;  // from one token to the next
+  Index gap;                     // from one panel to the next
+};
+
+// Multiplies P panels by T tokens.
+template <class Codes, int P, int T>
+void int8_tile(const Stretch& stretch, const RoundedBlock* x, const Outputs& out) {
+  using Product = Dot<Codes::kBits>;
+  constexpr bool is_spread = std::is_same_v<Codes, SpreadCodes<Codes::kBits>>;
+  const Stretch w = stretch;
+  const bool prefetches = !is_spread && w.prefetch_bytes;
+  const uint8_t* stream = w.data;
+  Floats total[P][T];
+  UNROLL for (int p = 0; p < P; ++p) {
+    UNROLL for (int t = 0; t < T; ++t) total[p][t] = out.start ? load(out.start + t * out.start_stride + p * out.gap) : Floats{};
+  }
+
+  for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_group) {
+    const uint8_t* header = stream;
+    stream += is_spread ? kBytes : w.header_bytes();
+    Floats sums[P][T];
+    UNROLL for (int p = 0; p < P; ++p) {
+      UNROLL for (int t = 0; t < T; ++t) sums[p][t] = splat(x[t].correction);
+    }
+    if (w.has_zeros) {
+      UNROLL for (int p = 0; p < P; ++p) {
+        const Floats zeros = read_zeros(header + p * w.stride) - float(Product::kOffset);
+        UNROLL for (int t = 0; t < T; ++t) sums[p][t] *= zeros;
+      }
+    }
+
+    for (Index b = std::min(w.per_group, blocks_left); b > 0; --b, stream += Codes::kStored * kBytes) {
+      if (prefetches) {
+        UNROLL for (int p = 0; p < P; ++p) prefetch<Codes::kStored * kBytes>(stream + p * w.stride + w.prefetch_bytes);
+      }
+      UNROLL for (int part = 0; part < Codes::kParts; ++part, x += T) {
+        Ints dots[P][T] = {}, run[P][T] = {};
+        UNROLL for (int quad = 0; quad < 8; ++quad) {
+          Words codes[P];
+          UNROLL for (int p = 0; p < P; ++p) codes[p] = Codes::quad(stream + p * w.stride, 8 * part + quad, w.table);
+          UNROLL for (int t = 0; t < T; ++t) {
+            const Words inputs = Words{} + read<uint32_t>(x[t].values + 4 * quad);
+            UNROLL for (int p = 0; p < P; ++p) {
+              run[p][t] = in_order(Product::add(run[p][t], codes[p], inputs));
+              if ((quad + 1) % Product::kRun == 0) dots[p][t] = in_order(dots[p][t] + Product::widen(run[p][t])), run[p][t] = Ints{};
+            }
+          }
+        }
+        UNROLL for (int t = 0; t < T; ++t) {
+          UNROLL for (int p = 0; p < P; ++p) sums[p][t] = fused(to_floats(dots[p][t]), splat(x[t].step), sums[p][t]);
+        }
+      }
+    }
+
+    UNROLL for (int p = 0; p < P; ++p) {
+      if (prefetches && Codes::kStored * kBytes % 64 == 0) __builtin_prefetch(header + p * w.stride + w.prefetch_bytes);
+      const Floats scales = read_scales(header + p * w.stride);
+      UNROLL for (int t = 0; t < T; ++t) total[p][t] = fused(sums[p][t], scales, total[p][t]);
+    }
+  }
+
+  const Outputs to = out;  // a copy, which the stores cannot change
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int p = 0; p < P; ++p) store(to.y + t * to.y_stride + p * to.gap, total[p][t]);
+  }
+}
+
+// A copy of kIntPanels panels with a byte for each weight, in the calling thread's scratch memory.
+template <class Codes>
+Stretch spread(const Stretch& stretch) {
+  const Stretch w = stretch;
+  const Index num_blocks = w.num_blocks * Codes::kParts, header_bytes = w.header_bytes();
+  const Index stride = ceil_div(w.num_blocks, w.per_group) * kBytes + num_blocks * 8 * kBytes;
+  uint8_t* copy = scratch<uint8_t, Stretch>(kIntPanels * stride);
+  for (int p = 0; p < kIntPanels; ++p) {
+    const uint8_t* in = w.data + p * w.stride;
+    uint8_t* out = copy + p * stride;
+    for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_group) {
+      store(out, read<Words>(in));  // a header is at most this long, and codes stay aligned
+      in += header_bytes, out += kBytes;
+      for (Index b = std::min(w.per_group, blocks_left); b > 0; --b, in += Codes::kStored * kBytes) {
+        prefetch<Codes::kStored * kBytes>(in + w.prefetch_bytes);
+        UNROLL for (int quad = 0; quad < 8 * Codes::kParts; quad += 2, out += 2 * kBytes) {
+          const Words first = Codes::quad(in, quad, w.table), second = Codes::quad(in, quad + 1, w.table);
+          store(out, first), store(out + kBytes, second);
+        }
+      }
+    }
+  }
+  return {copy, stride, num_blocks, w.per_group * Codes::kParts, w.has_zeros, nullptr, 0};
+}
+
+using IntTile = void (*)(const Stretch&, const RoundedBlock*, const Outputs&);
+using IntTiles = std::array<IntTile, kIntTokens>;  // by number of tokens, less one
+
+// All that is compiled for one kind of codes. Where it has no tile for packed codes, they are spread.
+struct IntKernels {
+  IntTile decode;
+  IntTiles packed, on_bytes;
+  Stretch (*spread)(const Stretch&);
+};
+
+template <class Codes, int... Less>
+IntTiles int8_tiles(std::integer_sequence<int, Less...>) {
+  return {int8_tile<Codes, kIntPanels, Less + 1>...};
+}
+
+template <class Codes, bool Packed>
+IntKernels int8_kernels() {
+  using Product = Dot<Codes::kBits>;
+  constexpr std::make_integer_sequence<int, kIntTokens> heights;
+  IntKernels kernels{nullptr, {}, int8_tiles<SpreadCodes<Product::kWidest>>(heights), spread<Codes>};
+  if constexpr (Codes::kStored <= 4 || Packed) kernels.decode = int8_tile<Codes, kTilePanels, 1>;  // wider look-ups would spill
+  if constexpr (Packed) kernels.packed = int8_tiles<Codes>(heights);
+  return kernels;
+}
+
+inline IntKernels int8_kernels_for(const Panels& w) {
+  IntKernels kernels;
+  with_bits(w.bits, [&](auto bits) {
+    constexpr int Bits = decltype(bits)::value;
+    kernels = !w.table                  ? int8_kernels<AffineCodes<Bits>, true>()
+              : w.weights_per_code == 1 ? int8_kernels<SingleCodes<Bits>, Bits == 4>()  // NF4 and FP4
+                                        : int8_kernels<PairCodes<Bits>, false>();
+  });
+  return kernels;
+}
+
+}  // namespace NYBBLE_MODULE
