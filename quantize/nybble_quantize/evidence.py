@@ -6,15 +6,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.layers import Norm
 from nybble_model.manifest import Evidence, Probe
+from nybble_quantize.matrices import vocabulary_chunks
 from nybble_quantize.stream import StreamOps
 
 _PROBE_TOKENS = 48
-_CHUNK_LOGITS = 1 << 21
 _CPU_BUDGET_FLOPS = 3e12  # about half a minute on two cores
 MAX_TOKENS = 8192
 
@@ -48,7 +47,7 @@ def measure(windows: list[list[int]], subjects: list[Subject], ops: StreamOps, *
     target_logits = torch.zeros(2, len(targets), device=device)
     normalizer, best = (torch.full_like(target_logits, -torch.inf, dtype=torch.float64) for _ in range(2))
     top, gap = torch.zeros_like(target_logits, dtype=torch.int64), torch.zeros_like(normalizer[0])
-    for rows in row_chunks((heads[0].shape[0], max(inputs[0].shape)), _CHUNK_LOGITS):
+    for rows in vocabulary_chunks(heads[0], inputs[0]):
         logits = torch.stack(
             [x @ head.read(rows).to(device).dequantize().T for x, head in zip(inputs, heads, strict=True)]
         )

@@ -13,17 +13,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.decoder import Block
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.layers import Norm
 from nybble_model.layout import ROLES, Role
 from nybble_model.sharding import Shard
+from nybble_quantize.matrices import vocabulary_chunks
 from nybble_quantize.statistics import Inputs, InputSums
 from nybble_quantize.stream import Stream, StreamOps
-
-_CHUNK_LOGITS = 1 << 21
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,16 +78,14 @@ def _logit_noise(x: Tensor, head: LazyWeight) -> tuple[Tensor, Tensor, Tensor]:
 
     The noise is u - p * sum(u) with u = sqrt(p) * (random signs), whose covariance is diag(p) - p p.T.
     """
-    chunks = list(row_chunks((head.shape[0], max(x.shape)), _CHUNK_LOGITS))
-    # Nothing is kept for each chunk: small blocks left between the large ones would make the heap grow by gigabytes.
     normalizer = torch.full_like(x[:, :1], -torch.inf)
-    for rows in chunks:
+    for rows in vocabulary_chunks(head, x):
         logits = x @ head.read(rows).to(x.device).dequantize().T
         torch.logaddexp(normalizer, logits.logsumexp(1, keepdim=True), out=normalizer)
     generator = torch.Generator().manual_seed(0)
     drawn, mean, frequencies = torch.zeros_like(x), torch.zeros_like(x), torch.empty(head.shape[0])
     total, doubt = torch.zeros_like(normalizer), torch.ones_like(normalizer)
-    for rows in chunks:
+    for rows in vocabulary_chunks(head, x):
         weight = head.read(rows).to(x.device).dequantize()
         p = (x @ weight.T).sub_(normalizer).clamp_min_(-40).exp_()  # subnormal numbers would be slow
         signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8).to(x.device) * 2 - 1

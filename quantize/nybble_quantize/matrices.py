@@ -1,7 +1,7 @@
 """Applies a recipe's steps to stored matrices in chunks of rows, so that even a head needs little memory."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import LazyWeight
+from nybble_model.host import release_freed_memory
 from nybble_quantize.held import HeldWeight
 from nybble_quantize.methods import round_weights, uses_hessian
 from nybble_quantize.methods.awq import searched_scales
@@ -21,8 +22,17 @@ from nybble_quantize.statistics import Inputs
 
 CPU = torch.device("cpu")
 _CHUNK_WEIGHTS = 1 << 22
+_CHUNK_LOGITS = 1 << 21
 _SOLVED_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
 _SAMPLED_ROWS = 256  # enough for a layer's error to two digits, and for the sizes of its columns
+
+
+def vocabulary_chunks(head: LazyWeight, x: Tensor) -> Iterator[slice]:
+    """Runs of the head's rows whose logits for x take a few megabytes."""
+    for index, rows in enumerate(row_chunks((head.shape[0], max(x.shape)), _CHUNK_LOGITS), 1):
+        yield rows
+        if index % 8 == 0:  # glibc may find no place for the next logits among the freed ones, and keep gigabytes
+            release_freed_memory()
 
 
 def check_range(name: str, values: Tensor) -> None:

@@ -143,7 +143,7 @@ def test_fit_gives_the_largest_checkpoint_with_which_a_server_holds_the_load(tin
 
 
 def test_the_evidence_and_eval_are_what_transformers_measures(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble_quantize.evidence._CHUNK_LOGITS", 1 << 17)  # several chunks of this small vocabulary
+    monkeypatch.setattr("nybble_quantize.matrices._CHUNK_LOGITS", 1 << 17)  # several chunks of this small vocabulary
     checkpoint, tokenizer = nybble.quantize(tiny, tmp_path / "packed", **FEW), Tokenizer(tiny)
     dense = nybble.export(checkpoint, tmp_path / "dense")
     windows = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=4, length=256)
