@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import harness
@@ -71,8 +72,8 @@ def project(ops: CpuBackend, x: Tensor, transform: InputTransform | None, layer:
     return ops.linear(ops.prepare(x, transform) if transform else x, layer)
 
 
-def time_block(ops: CpuBackend, model: ModelShape, kind: Kind, counts: list[int]) -> tuple[int, list[float]]:
-    """The bytes of a block's four projections, and their seconds for each count of tokens, transforms included."""
+def load_block(ops: CpuBackend, model: ModelShape, kind: Kind, counts: list[int]) -> tuple[int, Callable[[int], float]]:
+    """The bytes of a block's four projections, and what times them for a count of tokens, transforms included."""
     projections = []
     group_size = kind.group_size or (64 if model.hidden_size < 2048 else 128)  # as the quantizer chooses
     reference = ReferenceBackend(int8_activations=ops.int8_activations)
@@ -89,13 +90,14 @@ def time_block(ops: CpuBackend, model: ModelShape, kind: Kind, counts: list[int]
 
     nbytes, num_weights = sum(weight.nbytes for *_, weight in projections), sum(n * k for n, k in model.linears())
     blocks = [[ops.load(weight) for *_, weight in projections] for _ in range(timing.num_copies(ops.device, nbytes))]
-    times = []
-    for num_tokens in counts:
+
+    def seconds(num_tokens: int) -> float:
         starts = [partial(project, ops, inputs.randn(num_tokens, k), transform) for k, transform, _ in projections]
         used = blocks[: max(1, int(MAX_PRODUCTS / num_weights / num_tokens))]
         calls = [partial(start, layer) for block in used for start, layer in zip(starts, block, strict=True)]
-        times.append(len(starts) * timing.time_ops(ops, calls, num_tokens))
-    return nbytes, times
+        return len(starts) * timing.time_ops(ops, calls, num_tokens)
+
+    return nbytes, seconds
 
 
 def time_attention(ops: CpuBackend, model: ModelShape, span: range) -> tuple[int, float]:
@@ -124,6 +126,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=harness.positive, nargs="+", default=[1, 16, 256], help="in a step")
     parser.add_argument("--context", type=harness.positive, default=2048, help="positions before the attending tokens")
     parser.add_argument("--activations", choices=["int8", "float"], default="int8", help="of packed layers")
+    parser.add_argument("--rounds", type=harness.positive, default=5, help="in each of which every kind has a turn")
     parser.add_argument("--threads", type=harness.positive, default=torch.get_num_threads(), help="to compute on")
     args = parser.parse_args()
     model = SHAPES[args.model]
@@ -133,23 +136,20 @@ def main() -> None:
     except ImportError:
         sys.exit("Error: the native CPU kernels are not built. Run `make install`, and use .venv/bin/python.")
     print(f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.model} shapes", flush=True)
-    # A shared machine's limits drift, so they are measured between the kinds too, and the highest count.
-    roofs, blocks = [measure_roofline(ops, args.threads)], {}
-    for name in args.kinds:
-        blocks[name] = time_block(new_backend(), model, KINDS[name], args.tokens)  # whose memory goes with it
+    blocks = {name: load_block(ops, model, KINDS[name], args.tokens) for name in args.kinds}
+    roofs, times = [], {(name, num_tokens): [] for name in blocks for num_tokens in args.tokens}
+    for _ in range(args.rounds):  # a shared machine's limits drift from one second to the next
         roofs.append(measure_roofline(ops, args.threads))
-    roof = Roofline(*map(max, zip(*roofs, strict=True)))
+        for (name, num_tokens), laps in times.items():
+            laps.append(blocks[name][1](num_tokens))
+    roof = Roofline(*map(median, zip(*roofs, strict=True)))
     print(f"Roofline: {roof.bytes_per_s / 1e9:.1f} GB/s of memory, {roof.operations_per_s / 1e9:.0f} GOP/s on bytes")
 
     print(f"\n{'Projections of a block':24}{COLUMNS}  Speed against the first")
-    first: list[float] = []
-    for name, (nbytes, times) in blocks.items():
-        first = first or times
-        for num_tokens, seconds, first_s in zip(args.tokens, times, first, strict=True):
-            operations = 2 * num_tokens * sum(n * k for n, k in model.linears())
-            print(
-                f"{name:24}{num_tokens:6}{roof.cells(seconds, nbytes, operations)}{first_s / seconds:7.2f}x", flush=True
-            )
+    for (name, num_tokens), laps in times.items():
+        cells = roof.cells(median(laps), blocks[name][0], 2 * num_tokens * sum(n * k for n, k in model.linears()))
+        speed = median(first / own for first, own in zip(times[args.kinds[0], num_tokens], laps, strict=True))
+        print(f"{name:24}{num_tokens:6}{cells}{speed:7.2f}x", flush=True)
 
     print(f"\n{f'Attention after {args.context}':24}{COLUMNS}")
     in_floats = roof._replace(operations_per_s=roof.operations_per_s / 4)  # a vector has a quarter as many

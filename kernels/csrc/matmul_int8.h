@@ -36,11 +36,13 @@ class IntProduct {
     zero_ = w.has_zeros ? 1 : w.table ? shared_zero(table_bits(w.bits)) - w.table->offset : shared_zero(w.bits);
 
     // A column is kTilePanels panels. Where memory is the bound, it has one from each quarter of the weight, so that the
-    // next column continues the same streams: the hardware's prefetcher gives up on short ones.
+    // next column continues the same streams: the hardware's prefetcher gives up on short ones. The quarters are an odd
+    // number of panels long, and a last column takes what is left. Streams a large power of two apart would compete for
+    // the same cache sets, which cost a 7B model's 4-bit layers 15% on Zen 3.
     num_columns_ = w.num_panels() / kTilePanels, panel_bytes_ = w.panel_bytes();
-    gap_ = is_prefill ? 1 : num_columns_;
+    quarter_ = is_prefill ? 0 : (num_columns_ - 1) | 1;
     task_columns_ = is_prefill ? std::clamp<Index>(num_columns_ / (16 * num_threads), 1, 4) : ceil_div(kTaskBytes, kTilePanels * panel_bytes_ * num_tokens);
-    whole_ = {w.data, gap_ * panel_bytes_, w.num_blocks(), w.blocks_per_group(), w.has_zeros, w.table ? &w.table->rounded : nullptr, kL1Bytes / 32};
+    whole_ = {w.data, panel_bytes_, w.num_blocks(), w.blocks_per_group(), w.has_zeros, w.table ? &w.table->rounded : nullptr, kL1Bytes / 32};
 
     // Spread weights stay in half of L1 while the tokens pass by, and those tokens' inputs in half of L2 while the panels do.
     auto even_share = [](Index count, Index most) { return ceil_div(count, ceil_div(count, most)); };
@@ -63,7 +65,8 @@ class IntProduct {
     for (Index first = 0; first < num_tokens_; first += span_) {
       for (Index block = 0, offset = 0; block < whole_.num_blocks; block += depth_, offset += depth_bytes_) {
         for (Index column = task * task_columns_; column < std::min(num_columns_, (task + 1) * task_columns_); ++column) {
-          for (Index p = 0; p < kTilePanels; p += tile_panels_) multiply(column * (gap_ == 1 ? kTilePanels : 1) + p * gap_, block, offset, first);
+          const Index panel = column < quarter_ ? column : column * kTilePanels, gap = column < quarter_ ? quarter_ : 1;
+          for (Index p = 0; p < kTilePanels; p += tile_panels_) multiply(panel + p * gap, gap, block, offset, first);
         }
       }
     }
@@ -73,15 +76,15 @@ class IntProduct {
   Index height(Index token) const { return std::min<Index>(kIntTokens, num_tokens_ - token); }
   RoundedBlock* inputs(Index token, Index block) const { return rounded_ + (token * whole_.num_blocks + block * height(token)) * parts_; }
 
-  // One tile's panels, for depth_ blocks from `block`, which is `offset` bytes into each, by span_ tokens from `first`.
-  void multiply(Index panel, Index block, Index offset, Index first) const {
+  // One tile's panels, `gap` apart, for depth_ blocks from `block`, which is `offset` bytes into each, by span_ tokens from `first`.
+  void multiply(Index panel, Index gap, Index block, Index offset, Index first) const {
     Stretch stretch = whole_;
-    stretch.data += panel * panel_bytes_ + offset, stretch.num_blocks = std::min(depth_, whole_.num_blocks - block);
+    stretch.data += panel * panel_bytes_ + offset, stretch.stride *= gap, stretch.num_blocks = std::min(depth_, whole_.num_blocks - block);
     if (spread_) stretch = spread_(stretch);
     const float* bias = bias_ ? bias_ + panel * kLanes : nullptr;
     for (Index token = first; token < std::min(num_tokens_, first + span_); token += kIntTokens, stretch.prefetch_bytes = 0) {
       float* y = y_[token] + panel * kLanes;
-      tiles_[height(token) - 1](stretch, inputs(token, block), {y, block ? y : bias, y_.stride, block ? y_.stride : 0, gap_ * kLanes});
+      tiles_[height(token) - 1](stretch, inputs(token, block), {y, block ? y : bias, y_.stride, block ? y_.stride : 0, gap * kLanes});
     }
   }
 
@@ -91,7 +94,7 @@ class IntProduct {
   Stretch whole_;
   Stretch (*spread_)(const Stretch&);
   IntTiles tiles_;
-  Index num_tokens_, tile_panels_, parts_, num_columns_, task_columns_, panel_bytes_, gap_, depth_, depth_bytes_, span_;
+  Index num_tokens_, tile_panels_, parts_, num_columns_, task_columns_, panel_bytes_, quarter_, depth_, depth_bytes_, span_;
   float unit_, zero_;
 };
 

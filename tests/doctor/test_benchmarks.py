@@ -46,7 +46,7 @@ def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys
     monkeypatch.setattr(timing, "uncached_bytes", lambda device: 1 << 20)
     monkeypatch.setattr(timing, "_MAX_LAPS", 1)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1"
+    flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1 --rounds 2"
     monkeypatch.setattr(sys, "argv", ["cpu_kernels.py", *flags.split()])
     runpy.run_path(str(BENCHMARKS / "cpu_kernels.py"), run_name="__main__")
     timing.memory_bandwidth.cache_clear()
