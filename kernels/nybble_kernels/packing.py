@@ -11,6 +11,7 @@ from torch import Tensor
 
 BLOCK = 32
 WIDTHS = (2, 3, 4, 5, 6, 8)
+CHUNK_WEIGHTS = 1 << 22
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -21,7 +22,7 @@ def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 
 
-def row_chunks(shape: tuple[int, int], max_weights: int = 1 << 22) -> Iterator[slice]:
+def row_chunks(shape: tuple[int, int], max_weights: int = CHUNK_WEIGHTS) -> Iterator[slice]:
     """Runs of a matrix's rows, which bound the scratch memory of working on a large one."""
     step = max(1, max_weights // shape[1])
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nybble_kernels.batch import KV_BLOCK
-from nybble_kernels.packing import ceil_div
+from nybble_kernels.packing import round_up
 from nybble_model.errors import NybbleError
 from nybble_model.sharding import Shard, check_split, make_shard
 from nybble_model.sizes import SizedModel
@@ -115,7 +115,7 @@ def usual_kv_bytes(spec: ModelSpec, *, on_gpu: bool) -> int:
 
 def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> int:
     scale_bytes = 4 if element_bytes == 1 else 0  # an 8-bit cache has one beside each head's key, and its value
-    padded_head_dim = ceil_div(spec.head_dim, 16) * 16
+    padded_head_dim = round_up(spec.head_dim, 16)
     return 2 * len(shard.layers) * len(shard.kv_heads) * (padded_head_dim * element_bytes + scale_bytes)
 
 

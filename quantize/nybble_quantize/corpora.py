@@ -19,7 +19,8 @@ DATASET = "dataset:"  # then NAME[:CONFIG[:SPLIT]]
 Row = str | list[dict[str, Any]]  # a text or a conversation
 Records = Iterable[tuple[str, object]]  # each with its place in the file
 
-_HAVE_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_HAVE_ROWS = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
 _FIELDS = ("text", "messages")
 _FORMS = 'Give plain text, or JSON lines, JSON, CSV or Parquet whose rows have a "text" or "messages" field.'
 _DATASET_ROWS = 10_000  # read from the start of a Hub data set, which may be terabytes
@@ -35,7 +36,7 @@ def read_rows(source: str | Path) -> list[Row]:
     elif path.suffix.lower() == ".parquet":
         records = _parquet(path)
     else:
-        records = (_json if "json" in path.suffix.lower() else _table)(read_text(path), path)
+        records = (_json if path.suffix.lower() in _JSON_SUFFIXES else _table)(read_text(path), path)
     rows = (_row(record, f"{source}, {place}") for place, record in records)
     if not (kept := [row for row in rows if (row.strip() if isinstance(row, str) else row)]):
         raise NybbleError(f"{source} holds no text.", _FORMS)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import row_chunks
+from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
@@ -21,7 +21,6 @@ from nybble_quantize.schemes import Scheme
 from nybble_quantize.statistics import Inputs
 
 CPU = torch.device("cpu")
-_CHUNK_WEIGHTS = 1 << 22
 _CHUNK_LOGITS = 1 << 21
 _SOLVED_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
 _SAMPLED_ROWS = 256  # enough for a layer's error to two digits, and for the sizes of its columns
@@ -80,7 +79,7 @@ def quantize_matrices(
 
     for name, scheme in chosen.items():
         shape, packed, loss, total = matrices[name].shape, [], 0.0, 0.0
-        for rows in row_chunks(shape, max(_CHUNK_WEIGHTS, solves * _SOLVED_ROWS * shape[1])):
+        for rows in row_chunks(shape, max(CHUNK_WEIGHTS, solves * _SOLVED_ROWS * shape[1])):
             weight = transform_weights(matrices[name].read(rows).to(device).dequantize(), transform)
             weight = inputs.carried(weight, rows)
             rounded = round_weights(weight, scheme, inputs, steps)

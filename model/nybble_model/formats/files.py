@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.errors import NybbleError, first_line
 
 _DTYPES = {
@@ -47,8 +48,7 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def chunks(self) -> Iterator[Tensor]:
-        step = max(1, (1 << 23) // math.prod(self.shape[1:]))
-        return (self.read(slice(row, row + step)) for row in range(0, self.shape[0], step))
+        return map(self.read, row_chunks((self.shape[0], math.prod(self.shape[1:])), 1 << 23))
 
     def read(self, *index: slice) -> Tensor:
         return self.file.read(self, index)
