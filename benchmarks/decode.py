@@ -19,8 +19,8 @@ from nybble_kernels.backend import Backend, Draw
 from nybble_kernels.batch import BatchSize, make_batch
 from nybble_kernels.doctor.inputs import shuffled_tables
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
-from nybble_model.decoder import Decoder
-from nybble_model.sharding import Shard
+from nybble_model.nn.decoder import Decoder
+from nybble_model.planning.sharding import Shard
 
 if TYPE_CHECKING:
     from nybble_model.checkpoint import Checkpoint

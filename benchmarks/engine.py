@@ -22,7 +22,7 @@ from statistics import fmean, median, quantiles
 import psutil
 
 from nybble_model.compute import ComputeConfig
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Abort, Output, Request, frame

@@ -16,8 +16,8 @@ from pathlib import Path
 import charts
 
 import nybble
-from nybble_model.hub import resolve_model
-from nybble_model.manifest import read_manifest
+from nybble_model.storage.hub import resolve_model
+from nybble_model.storage.manifest import read_manifest
 from nybble_quantize.pipeline import quantize_model
 from nybble_quantize.recipe import METHODS, Recipe, Steps
 

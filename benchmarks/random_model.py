@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble_kernels.doctor.inputs import random_affine
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.weights import AffineWeight
-from nybble_model.families import read_layout
+from nybble_model.architecture.families import read_layout
 from nybble_model.formats.lazy import ALL
 
 

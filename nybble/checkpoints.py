@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from nybble_model.compute import ComputeConfig, KvCacheDtype
 from nybble_model.errors import check_choice
-from nybble_model.hub import resolve_model
+from nybble_model.storage.hub import resolve_model
 from nybble_server.config import EngineConfig
 
 ExportFormat = Literal["dense", "gptq", "compressed-tensors"]

@@ -10,8 +10,8 @@ from typing import Any, overload
 from nybble.locate import locate_model
 from nybble_model.compute import Activations, BackendName, ComputeConfig, Device, Dtype, KvCacheDtype
 from nybble_model.errors import NybbleError
-from nybble_model.hub import resolve_tokenizer
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.storage.hub import resolve_tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.choice import Choice, Delta
 from nybble_server.api.served import Options, ServedModel
 from nybble_server.config import EngineConfig

@@ -9,8 +9,8 @@ from pathlib import Path
 from nybble_kernels.cache import cache_root
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
-from nybble_model.folder import MANIFEST
-from nybble_model.hub import resolve_model, resolve_tokenizer
+from nybble_model.storage.folder import MANIFEST
+from nybble_model.storage.hub import resolve_model, resolve_tokenizer
 from nybble_model.textfiles import read_json_object
 from nybble_quantize.identity import run_identity
 from nybble_quantize.recipe import Recipe
@@ -32,7 +32,7 @@ def locate_model(
     folder = cache_root() / f"{name}-{bits:g}bit-{run_identity(source, replace(recipe, device='auto'))[:12]}"
     log.info("Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
     while not (folder / MANIFEST).is_file():
-        from nybble_model.writer import OutputTakenError
+        from nybble_model.storage.writer import OutputTakenError
         from nybble_quantize.pipeline import quantize_model
 
         try:

@@ -6,7 +6,8 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
-from nybble_model.memory import (
+from nybble_model.outline import Outline
+from nybble_model.planning.memory import (
     RankMemory,
     Workload,
     parse_devices,
@@ -14,8 +15,7 @@ from nybble_model.memory import (
     usable_on,
     usual_kv_bytes,
 )
-from nybble_model.outline import Outline
-from nybble_model.sharding import check_split
+from nybble_model.planning.sharding import check_split
 from nybble_server.config import EngineConfig
 
 _UNLIMITED = 1 << 60

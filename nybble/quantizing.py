@@ -11,9 +11,9 @@ import msgspec
 
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
-from nybble_model.folder import MANIFEST, ModelFolder
-from nybble_model.hub import resolve_model
-from nybble_model.manifest import read_manifest
+from nybble_model.storage.folder import MANIFEST, ModelFolder
+from nybble_model.storage.hub import resolve_model
+from nybble_model.storage.manifest import read_manifest
 from nybble_quantize import corpora
 from nybble_quantize.recipe import Allocation, Fit, Method, Recipe, Target
 

@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.folder import list_files, weight_candidates
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
-from nybble_model.memory import (
+from nybble_model.outline import Outline
+from nybble_model.planning.memory import (
     kv_bytes_per_token,
     usual_kv_bytes,
 )
-from nybble_model.outline import Outline
-from nybble_model.sharding import Shard
-from nybble_model.sizes import SizedMatrix
+from nybble_model.planning.sharding import Shard
+from nybble_model.planning.sizes import SizedMatrix
+from nybble_model.storage.folder import list_files, weight_candidates
 
 
 def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch
 
+from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError
-from nybble_model.families import read_layout
 from nybble_model.formats.dense import LazyDense, find_dense
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.nybble import QUANT_METHOD, LazyPacked
-from nybble_model.formats.readers import READERS
+from nybble_model.formats.registry import READERS
 from nybble_model.formats.repack import Repacked
-from nybble_model.formats.settings import SIDE_FILES, read_settings
-from nybble_model.formats.tensors import TensorStore
-from nybble_model.manifest import read_manifest
+from nybble_model.storage.manifest import read_manifest
+from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
+from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.weight_files import StoredTensor
 from nybble_model.textfiles import read_json_object
 
 log = logging.getLogger(__name__)

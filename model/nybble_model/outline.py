@@ -5,15 +5,15 @@ from pathlib import Path
 import torch
 
 from nybble_kernels.transform import InputTransform
+from nybble_model.architecture.config import stated_dtype
+from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError, damaged
-from nybble_model.families import read_layout
-from nybble_model.families.config import stated_dtype
 from nybble_model.formats.grouping import some_order
 from nybble_model.formats.nybble import QUANT_METHOD
-from nybble_model.formats.readers import READERS
-from nybble_model.formats.settings import read_settings
-from nybble_model.manifest import Layer, read_manifest
-from nybble_model.sizes import SizedMatrix, dense_size, packed_size
+from nybble_model.formats.registry import READERS
+from nybble_model.planning.sizes import SizedMatrix, dense_size, packed_size
+from nybble_model.storage.manifest import Layer, read_manifest
+from nybble_model.storage.quantization_config import read_settings
 from nybble_model.textfiles import read_json_object
 
 _WIDEST = 1 << 20  # far above any model; a damaged width would exhaust memory

@@ -49,7 +49,7 @@ def doctor(
 def _local_backends(device: compute.Device, backend: BackendName, num_threads: int) -> list["Backend[Any]"]:
     import torch
 
-    from nybble_model.devices import count_gpus, cpu_backend, triton_backend
+    from nybble_model.backends import count_gpus, cpu_backend, triton_backend
 
     num_gpus = count_gpus(compute.ComputeConfig(device=device, backend=backend))
     places = [torch.device("cuda", index) for index in range(num_gpus)]

@@ -15,11 +15,11 @@ from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.native import supported_isas
 from nybble_kernels.reference.backend import PlainLayer, ReferenceBackend
 from nybble_kernels.weights import DenseWeight, Weight
+from nybble_model.architecture.layout import Role
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Block
-from nybble_model.layers import Norm
-from nybble_model.layout import Role
-from nybble_model.sharding import Shard
+from nybble_model.nn.decoder import Block
+from nybble_model.nn.layers import Norm
+from nybble_model.planning.sharding import Shard
 from nybble_quantize.statistics import Inputs, InputSums
 from nybble_quantize.stream import Stream, StreamOps
 

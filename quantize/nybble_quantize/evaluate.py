@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import Device
-from nybble_model.decoder import Block
-from nybble_model.devices import pick_device
 from nybble_model.errors import NybbleError
-from nybble_model.manifest import Evidence
-from nybble_model.sharding import Shard
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.nn.decoder import Block
+from nybble_model.planning.sharding import Shard
+from nybble_model.storage.manifest import Evidence
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.corpora import Row
 from nybble_quantize.evidence import Subject, measure
 from nybble_quantize.progress import show_progress

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
-from nybble_model.layers import Norm
-from nybble_model.manifest import Evidence, Probe
+from nybble_model.nn.layers import Norm
+from nybble_model.storage.manifest import Evidence, Probe
 from nybble_quantize.matrices import vocabulary_chunks
 from nybble_quantize.stream import StreamOps
 

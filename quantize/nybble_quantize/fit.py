@@ -3,8 +3,8 @@
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.memory import MemoryPlan, Workload, parse_devices, plan_memory, usable_on, usual_kv_bytes
-from nybble_model.sizes import SizedModel
+from nybble_model.planning.memory import MemoryPlan, Workload, parse_devices, plan_memory, usable_on, usual_kv_bytes
+from nybble_model.planning.sizes import SizedModel
 from nybble_quantize.recipe import Fit
 
 _PROCESS_BYTES = 500_000_000  # on a CPU: Python and torch in the engine, and the HTTP process

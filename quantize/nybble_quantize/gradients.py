@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nybble_model.architecture.layout import ROLES, Role
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Block
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.layers import Norm
-from nybble_model.layout import ROLES, Role
-from nybble_model.sharding import Shard
+from nybble_model.nn.decoder import Block
+from nybble_model.nn.layers import Norm
+from nybble_model.planning.sharding import Shard
 from nybble_quantize.matrices import vocabulary_chunks
 from nybble_quantize.statistics import Inputs, InputSums
 from nybble_quantize.stream import Stream, StreamOps

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
+from nybble_model.architecture.layout import Role
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.layout import Role
 
 
 def guess_energy(checkpoint: Checkpoint, layer: int, role: Role) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight
 from nybble_model.formats.lazy import ALL
-from nybble_model.manifest import Layer
+from nybble_model.storage.manifest import Layer
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import hashlib
 from importlib.metadata import version
 
-from nybble_model.folder import ModelFolder, list_files, tokenizer_files
+from nybble_model.storage.folder import ModelFolder, list_files, tokenizer_files
 
 
 def run_identity(source: ModelFolder, *settings: object) -> str:

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nybble_model.formats.tensors import checksum
-from nybble_model.manifest import Layer
+from nybble_model.storage.manifest import Layer
+from nybble_model.storage.tensor_store import checksum
 from nybble_quantize.schemes import Scheme
 
 log = logging.getLogger(__name__)

@@ -7,16 +7,16 @@ from pathlib import Path
 from torch import Tensor
 
 from nybble_kernels.weights import DenseWeight
+from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.devices import pick_device
 from nybble_model.errors import NybbleError
-from nybble_model.folder import ModelFolder
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.nybble import QUANT_METHOD, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
-from nybble_model.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
-from nybble_model.tokenizer import Tokenizer
-from nybble_model.writer import ShardWriter, staged_folder
+from nybble_model.storage.folder import ModelFolder
+from nybble_model.storage.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
+from nybble_model.storage.writer import ShardWriter, staged_folder
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize import preflight
 from nybble_quantize.corpora import Row
 from nybble_quantize.fit import serving_flags

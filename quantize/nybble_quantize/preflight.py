@@ -8,8 +8,8 @@ from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
-from nybble_model.manifest import CalibrationRecord
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.storage.manifest import CalibrationRecord
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize import corpora
 from nybble_quantize.evidence import affordable_tokens
 from nybble_quantize.matrices import check_range

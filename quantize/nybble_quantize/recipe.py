@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
-from nybble_model.spec import ModelSpec
 
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]

@@ -10,8 +10,8 @@ import msgspec
 
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import format_bytes
-from nybble_model.manifest import Manifest
-from nybble_model.sizes import SizedModel
+from nybble_model.planning.sizes import SizedModel
+from nybble_model.storage.manifest import Manifest
 from nybble_quantize.record import record_lines
 from nybble_quantize.schemes import parts_of
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from nybble_model.devices import is_out_of_memory
+from nybble_model.backends import is_out_of_memory
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.host import usable_cpus
 

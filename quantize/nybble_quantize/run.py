@@ -4,11 +4,11 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Block
-from nybble_model.layout import ROLES
-from nybble_model.manifest import Evidence, Probe
-from nybble_model.sharding import Shard
+from nybble_model.nn.decoder import Block
+from nybble_model.planning.sharding import Shard
+from nybble_model.storage.manifest import Evidence, Probe
 from nybble_quantize.calibration import Calibration
 from nybble_quantize.corpora import HELD_OUT_NAME
 from nybble_quantize.evidence import Subject, measure

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
-from nybble_model.layout import Layout
 from nybble_quantize.recipe import WHOLE_BITS, Override, Recipe
 
 Part = Literal["block", "tied", "embedding", "head"]

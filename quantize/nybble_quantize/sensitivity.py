@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
+from nybble_model.architecture.layout import ROLES, Role
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.layout import ROLES, Role
 from nybble_quantize.gradients import Curvature
 from nybble_quantize.guesses import guess_energy, guess_table_energy
 from nybble_quantize.matrices import choose_transform, sample_rows

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 
 from nybble_kernels.transform import InputTransform
+from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
-from nybble_model.layout import ROLES
-from nybble_model.sizes import PaperModel, SizedMatrix, packed_size
+from nybble_model.planning.sizes import PaperModel, SizedMatrix, packed_size
 from nybble_quantize.allocation import allocate
 from nybble_quantize.fit import check_fits, serving_flags
 from nybble_quantize.recipe import Recipe

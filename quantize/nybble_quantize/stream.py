@@ -12,9 +12,9 @@ from nybble_kernels.packing import ceil_div, row_chunks
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Block
 from nybble_model.formats.lazy import fold
-from nybble_model.layers import Positions
+from nybble_model.nn.decoder import Block
+from nybble_model.nn.layers import Positions
 from nybble_quantize.rotation import transform_inputs
 
 _BATCH_TOKENS = 2048  # enough to hide the cost of dequantizing a weight

@@ -4,9 +4,9 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
-from nybble_model.spec import ModelSpec
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.corpora import Row
 
 _PIECE_CHARACTERS = 8  # for each token of a window, so that a piece of a long text fills about two windows

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nybble_kernels.cpu.backend import CpuBackend
-from nybble_model.decoder import Decoder
-from nybble_model.families import read_layout
-from nybble_model.sharding import make_shard
+from nybble_model.architecture.families import read_layout
+from nybble_model.nn.decoder import Decoder
+from nybble_model.planning.sharding import make_shard
 from tests.builders import make_batch
 
 FIXTURES = Path(__file__).parents[2].parent / "shared" / "fixtures"

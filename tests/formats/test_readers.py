@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 import nybble
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Decoder
 from nybble_model.export.dense import plain
+from nybble_model.nn.decoder import Decoder
 from nybble_model.outline import Outline
-from nybble_model.sharding import make_shard
-from nybble_model.stages import weight_sizes
+from nybble_model.planning.sharding import make_shard
+from nybble_model.planning.stages import weight_sizes
 from tests.formats import samples as s
 from tests.formats.cases import BNB, CASES, write_case
 from tests.formats.samples import DOWN, Q, edit_tensors, logprobs, write_sample

@@ -9,7 +9,7 @@ import torch
 from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.writer import staged_folder
+from nybble_model.storage.writer import staged_folder
 from tests.models import edit_json
 
 SHARD = "model-00002-of-00004.safetensors"

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nybble import LLM, NybbleError
-from nybble_model.families import read_layout
+from nybble_model.architecture.families import read_layout
 from tests.models import SMOL, edit_json, held_out_prose, logprob_gap, random_ids, save_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

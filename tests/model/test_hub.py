@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from nybble import NybbleError
-from nybble_model.hub import resolve_model
+from nybble_model.storage.hub import resolve_model
 from tests.models import save_model
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
@@ -68,7 +68,7 @@ def hub(tmp_path):
         def resolve(name, revision=None, config_only=False, **variables):
             """In a process of its own, because the client reads its settings on import."""
             code = (
-                "from nybble_model.hub import NybbleError, resolve_model\n"
+                "from nybble_model.storage.hub import NybbleError, resolve_model\n"
                 f"try: print(resolve_model({name!r}, {revision!r}, config_only={config_only}).revision)\n"
                 "except NybbleError as error: print(error)"
             )

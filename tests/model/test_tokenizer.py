@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers, processors
 
 from nybble import NybbleError
-from nybble_model.hub import resolve_model
-from nybble_model.templates import ChatTemplate
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.storage.hub import resolve_model
+from nybble_model.text.chat_template import ChatTemplate
+from nybble_model.text.tokenizer import Tokenizer
 from tests.models import SMOL, held_out_prose
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from nybble import NybbleError
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.corpora import read_rows
 from nybble_quantize.windows import calibration_windows
 from tests.models import held_out_prose

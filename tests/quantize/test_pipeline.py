@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import nybble
 from nybble import LLM, NybbleError
 from nybble_kernels.packing import WIDTHS
-from nybble_model import writer
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.storage import writer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize import corpora, run
 from nybble_quantize.recipe import METHODS
 from nybble_quantize.windows import spread_windows

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 from nybble import NybbleError
 from nybble_kernels.batch import BatchSize
 from nybble_model.compute import ComputeConfig
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.grammar import Grammars
 from nybble_server.engine.messages import Request

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from nybble import NybbleError
+from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.families import read_layout
-from nybble_model.sharding import make_shard
-from nybble_model.stages import WeightSizes, balance_stages
+from nybble_model.planning.sharding import make_shard
+from nybble_model.planning.stages import WeightSizes, balance_stages
 from nybble_server.config import EngineConfig, Torchrun
 from nybble_server.worker import devices
 from nybble_server.worker.placement import choose_gpus, place

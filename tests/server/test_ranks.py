@@ -25,12 +25,12 @@ from nybble.locate import locate_model
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
-from nybble_model.decoder import Decoder
 from nybble_model.formats.nybble import store_packed
-from nybble_model.manifest import write_manifest
-from nybble_model.sharding import make_shard
-from nybble_model.stages import weight_sizes
-from nybble_model.writer import ShardWriter
+from nybble_model.nn.decoder import Decoder
+from nybble_model.planning.sharding import make_shard
+from nybble_model.planning.stages import weight_sizes
+from nybble_model.storage.manifest import write_manifest
+from nybble_model.storage.writer import ShardWriter
 from nybble_server.engine.grammar import Grammars
 from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error
 from tests.company import check_same_bits

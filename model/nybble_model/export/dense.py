@@ -9,7 +9,7 @@ from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.lazy import LazyWeight, fold
-from nybble_model.writer import ShardWriter, staged_folder
+from nybble_model.storage.writer import ShardWriter, staged_folder
 
 
 def export_dense(checkpoint: Checkpoint, output: Path, dtype: str) -> None:

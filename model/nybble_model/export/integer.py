@@ -11,13 +11,13 @@ from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_kernels.weights import AffineWeight, DenseWeight
+from nybble_model.architecture.config import stated_dtype
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export.dense import plain
-from nybble_model.families.config import stated_dtype
 from nybble_model.formats.dense import LazyDense, dense_tensors
+from nybble_model.storage.writer import ShardWriter, staged_folder
 from nybble_model.textfiles import write_json
-from nybble_model.writer import ShardWriter, staged_folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

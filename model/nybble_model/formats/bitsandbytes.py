@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes, unpack_codes
+from nybble_model.architecture.config import Config
 from nybble_model.errors import damaged
-from nybble_model.families.config import Config
 from nybble_model.formats.fp8 import WEIGHT_ONLY
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, flat_groups
-from nybble_model.formats.tensors import FLOATS, INTEGERS, TensorStore
+from nybble_model.storage.tensor_store import FLOATS, INTEGERS, TensorStore
 
 _USUAL_BLOCK = 64  # config.json does not record it
 

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, damaged
-from nybble_model.families.config import Config
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.fp8 import WEIGHT_ONLY, find_blocks, find_fp8, fp8_grouping
 from nybble_model.formats.grouping import Grouping, group_order, some_order
 from nybble_model.formats.reader import Reader, Shape, matches
 from nybble_model.formats.repack import Repacked, Rows, by_blocks, pack, stream, unpack
-from nybble_model.formats.settings import CT_FORMATS
-from nybble_model.formats.tensors import INTEGERS, TensorStore
-from nybble_model.layout import Layout
+from nybble_model.storage.quantization_config import CT_FORMATS
+from nybble_model.storage.tensor_store import INTEGERS, TensorStore
+from nybble_model.storage.weight_files import StoredTensor
 
 
 class CompressedTensors(Reader):

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
 from nybble_model.errors import damaged
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, by_blocks
-from nybble_model.formats.tensors import TensorStore
+from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.weight_files import StoredTensor
 
 WEIGHT_ONLY = "The checkpoint also quantizes {}. nybble uses only its weights, so its outputs differ a little."
 _GAIN = 256  # moved from the table, which reaches 448, to the scales, which would be too small for fp16

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
+from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
-from nybble_model.families.config import Config
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.grouping import Grouping, group_order, some_order
 from nybble_model.formats.reader import Reader, Shape, matches
 from nybble_model.formats.repack import Repacked, Rows, stream, transposed, unpack
-from nybble_model.formats.tensors import INTEGERS, TensorStore
+from nybble_model.storage.tensor_store import INTEGERS, TensorStore
+from nybble_model.storage.weight_files import StoredTensor
 
 WIDTHS = (2, 3, 4, 8)
 

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from nybble_kernels.packing import BLOCK, WIDTHS, round_up
 from nybble_kernels.transform import InputTransform
 from nybble_model.errors import damaged
-from nybble_model.sizes import packed_size
+from nybble_model.planning.sizes import packed_size
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import pack_codes
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, damaged
-from nybble_model.families.config import Config
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked
-from nybble_model.formats.tensors import TensorStore
-from nybble_model.layout import Layout
+from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.weight_files import StoredTensor
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FIRST_PAIR = (-2.50, 0.18)  # of the standard grid at 4 bits and p = 2

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.weights import DenseWeight
+from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
-from nybble_model.families.config import Config
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import ALL, LazyWeight
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, flat_groups, pack
-from nybble_model.formats.tensors import FLOATS, TensorStore
-from nybble_model.sizes import SizedMatrix, dense_size
+from nybble_model.planning.sizes import SizedMatrix, dense_size
+from nybble_model.storage.tensor_store import FLOATS, TensorStore
 
 _PACKINGS = {  # the bits of a field, the fields in an element, and its type
     "8bit_u8": (8, 1, torch.uint8),

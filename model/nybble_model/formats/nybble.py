@@ -9,11 +9,11 @@ from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, packed_bytes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 from nybble_model.errors import damaged
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.lazy import ALL
-from nybble_model.formats.tensors import TensorStore
-from nybble_model.manifest import Layer, TransformRecord
-from nybble_model.sizes import transform_bytes
+from nybble_model.planning.sizes import transform_bytes
+from nybble_model.storage.manifest import Layer, TransformRecord
+from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.weight_files import StoredTensor
 
 QUANT_METHOD = "nybble"
 

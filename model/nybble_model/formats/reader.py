@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import regex
 
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, first_line
-from nybble_model.families.config import Config
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.formats.tensors import TensorStore
-from nybble_model.layout import Layout
-from nybble_model.sizes import SizedMatrix
+from nybble_model.planning.sizes import SizedMatrix
+from nybble_model.storage.tensor_store import TensorStore
 
 Shape = tuple[int, int]
 _LONGEST_PATTERN = 100_000

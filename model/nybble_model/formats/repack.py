@@ -11,9 +11,9 @@ from nybble_kernels.packing import BLOCK, ceil_div, pack_codes, packed_bytes, ro
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 from nybble_model.errors import damaged
-from nybble_model.formats.files import StoredTensor
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import ALL
+from nybble_model.storage.weight_files import StoredTensor
 
 Rows = Callable[[slice], Tensor]  # reads those output rows of something
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice, first_line
-from nybble_model.manifest import FORMAT_VERSION, Layer
+from nybble_model.storage.manifest import FORMAT_VERSION, Layer
 from nybble_quantize.held import restore_packed
 from nybble_quantize.modules.linear import PackedLinear
 from nybble_quantize.modules.swap import M, swapping

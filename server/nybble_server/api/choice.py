@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.stops import StopScanner
 from nybble_server.engine.messages import FinishReason, Output, Request
 from nybble_server.engine.params import RequestError

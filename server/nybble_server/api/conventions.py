@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nybble_model.errors import check_choice
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

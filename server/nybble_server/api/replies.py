@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.chat import PreparedChat
 from nybble_server.api.choice import Choice, Delta
 from nybble_server.api.errors import ApiError

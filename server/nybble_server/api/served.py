@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from nybble_model.errors import NybbleError
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_model.textfiles import read_json_object
-from nybble_model.tokenizer import Tokenizer
 from nybble_server.api import grammars
 from nybble_server.api.choice import Choice, TextOptions
 from nybble_server.engine.messages import Ready, Request

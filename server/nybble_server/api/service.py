@@ -11,8 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
-from nybble_model.hub import resolve_tokenizer
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.storage.hub import resolve_tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.chat import Chat
 from nybble_server.api.client import EngineClient, Generation, Notice
 from nybble_server.api.conventions import choose_conventions

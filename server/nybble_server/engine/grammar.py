@@ -9,7 +9,7 @@ import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from nybble_model.errors import NybbleError
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine import trial
 from nybble_server.engine.messages import Failure
 

@@ -4,7 +4,7 @@ import math
 from statistics import fmean
 
 from nybble_model.errors import NybbleError
-from nybble_model.manifest import Probe
+from nybble_model.storage.manifest import Probe
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Request
 from nybble_server.engine.params import SamplingParams

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+from nybble_model.backends import count_gpus
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.devices import count_gpus
 from nybble_model.errors import NybbleError
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Numerics

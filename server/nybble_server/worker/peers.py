@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_model.sharding import share
+from nybble_model.planning.sharding import share
 
 
 class Peers:

@@ -10,7 +10,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.memory import MemoryPlan, Workload, plan_memory
+from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics
 from nybble_server.engine.scheduler import Policy

@@ -15,9 +15,9 @@ from pathlib import Path
 import msgspec
 import torch.distributed as dist
 
+from nybble_model.backends import make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
-from nybble_model.devices import make_backend
 from nybble_model.errors import NybbleError
 from nybble_server.config import LogFormat
 from nybble_server.engine.messages import Failed

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import msgspec
 
+from nybble_model.backends import count_gpus, make_backend
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.devices import count_gpus, make_backend
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.hub import resolve_tokenizer
-from nybble_model.sharding import check_split
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.planning.sharding import check_split
+from nybble_model.storage.hub import resolve_tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup

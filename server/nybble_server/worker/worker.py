@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 import torch
 
 from nybble_kernels.backend import Backend
+from nybble_model.backends import is_out_of_memory
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Decoder
-from nybble_model.devices import is_out_of_memory
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.host import release_freed_memory
-from nybble_model.sharding import make_shard
+from nybble_model.nn.decoder import Decoder
+from nybble_model.planning.sharding import make_shard
 from nybble_server.engine.plan import Memory, Numerics, Plan, Result
 from nybble_server.worker.inputs import Inputs
 from nybble_server.worker.meter import MemoryMeter

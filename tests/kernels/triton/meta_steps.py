@@ -12,8 +12,8 @@ import nybble
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.decoder import Decoder
-from nybble_model.sharding import Shard
+from nybble_model.nn.decoder import Decoder
+from nybble_model.planning.sharding import Shard
 from tests.builders import random_codebook, random_transform
 from tests.kernels.triton.binaries import AbsentGPU
 from tests.models import VOCAB, save_model

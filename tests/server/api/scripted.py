@@ -15,7 +15,7 @@ import openai
 import transformers
 import uvicorn
 
-from nybble_model.tokenizer import Tokenizer
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.routes import make_app
 from nybble_server.api.service import Service
 from nybble_server.config import HttpConfig

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError
-from nybble_model.families.config import Config
 from nybble_model.textfiles import read_json_object
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")  # of AutoGPTQ and AutoAWQ, before transformers read them

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import Batch
+from nybble_model.architecture.layout import ROLES, Role
 from nybble_model.formats.lazy import ALL, folding_steps
-from nybble_model.layers import Norm, Piece, Positions, Projection
-from nybble_model.layout import ROLES, Role
-from nybble_model.sharding import Shard, cut_inputs, sort_inputs, span
+from nybble_model.nn.layers import Norm, Piece, Positions, Projection
+from nybble_model.planning.sharding import Shard, cut_inputs, sort_inputs, span
 
 if TYPE_CHECKING:  # the benchmarks run the decoder without the libraries that the readers need
     from nybble_model.checkpoint import Checkpoint

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import ALL
-from nybble_model.sizes import PaperMatrix, SizedMatrix, SizedModel
-from nybble_model.spec import ModelSpec
+from nybble_model.planning.sizes import PaperMatrix, SizedMatrix, SizedModel
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nybble_model.errors import NybbleError, first_line
-from nybble_model.folder import MANIFEST, list_files, tokenizer_files
-from nybble_model.formats.tensors import checksum
+from nybble_model.storage.folder import MANIFEST, list_files, tokenizer_files
+from nybble_model.storage.tensor_store import checksum
 from nybble_model.textfiles import write_json
 
 _STAGING = ".nybble-partial"

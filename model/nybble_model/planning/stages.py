@@ -9,9 +9,9 @@ from functools import cache
 from itertools import accumulate
 
 from nybble_kernels.transform import InputTransform
-from nybble_model.layout import Role
-from nybble_model.sharding import Shard, cut_inputs, sort_inputs, span
-from nybble_model.sizes import SizedModel
+from nybble_model.architecture.layout import Role
+from nybble_model.planning.sharding import Shard, cut_inputs, sort_inputs, span
+from nybble_model.planning.sizes import SizedModel
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

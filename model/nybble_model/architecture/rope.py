@@ -6,8 +6,8 @@ beside an optional `rope_scaling`, whose kind was under `type` and later under `
 
 import math
 
-from nybble_model.families.config import Config
-from nybble_model.spec import Rotary
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.spec import Rotary
 
 
 def read_rotary(config: Config, head_dim: int, *, theta: float, fraction: float | None = None) -> Rotary:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nybble_model.errors import NybbleError
-from nybble_model.folder import list_files, weight_entry, weight_files
-from nybble_model.formats.files import COPY_AGAIN, PickleFile, SafetensorsFile, StoredTensor
-from nybble_model.formats.settings import Settings
+from nybble_model.storage.folder import list_files, weight_entry, weight_files
+from nybble_model.storage.quantization_config import Settings
+from nybble_model.storage.weight_files import COPY_AGAIN, PickleFile, SafetensorsFile, StoredTensor
 from nybble_model.textfiles import refuse_lfs_pointer
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)

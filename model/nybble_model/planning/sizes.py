@@ -7,7 +7,7 @@ from typing import Protocol
 
 from nybble_kernels.packing import ceil_div, packed_bytes
 from nybble_kernels.transform import InputTransform
-from nybble_model.layout import Layout
+from nybble_model.architecture.layout import Layout
 
 
 class SizedMatrix(Protocol):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import round_up
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
-from nybble_model.sharding import Shard, check_split, make_shard
-from nybble_model.sizes import SizedModel
-from nybble_model.spec import ModelSpec
-from nybble_model.stages import balance_stages, weight_sizes
+from nybble_model.planning.sharding import Shard, check_split, make_shard
+from nybble_model.planning.sizes import SizedModel
+from nybble_model.planning.stages import balance_stages, weight_sizes
 
 _DRIVER_BYTES = 500_000_000  # an allowance for what CUDA itself takes on a GPU; a server measures it
 _MOST_DEVICES = 1024

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError, first_line
-from nybble_model.families import read_layout
-from nybble_model.folder import (
+from nybble_model.storage.folder import (
     MANIFEST,
     ModelFolder,
     list_files,
@@ -16,7 +16,7 @@ from nybble_model.folder import (
     weight_entry,
     weight_files,
 )
-from nybble_model.formats.settings import HQQ_PICKLE, SIDE_FILES, read_settings
+from nybble_model.storage.quantization_config import HQQ_PICKLE, SIDE_FILES, read_settings
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nybble_model.spec import ModelSpec
+from nybble_model.architecture.spec import ModelSpec
 
 # The linear layers of a block, grouped by the input that they share, in the order in which they run.
 Role = Literal["qkv", "out", "up", "down"]

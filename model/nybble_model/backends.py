@@ -11,10 +11,10 @@ import torch
 from nybble_kernels.backend import Backend
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_model.architecture.config import stated_dtype
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig, Device, Dtype
 from nybble_model.errors import NybbleError, first_line
-from nybble_model.families.config import stated_dtype
 from nybble_model.host import usable_cpus
 
 log = logging.getLogger(__name__)

@@ -1,8 +1,8 @@
 """GPT-2."""
 
-from nybble_model.families.config import Config
-from nybble_model.layout import Layout, Names
-from nybble_model.spec import ModelSpec
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.layout import Layout, Names
+from nybble_model.architecture.spec import ModelSpec
 
 NAMES = Names(
     prefix="transformer.",

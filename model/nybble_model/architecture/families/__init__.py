@@ -7,10 +7,10 @@ torch and most of transformers, which takes longer than loading a small model.
 from collections.abc import Callable
 from pathlib import Path
 
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.families import gpt2, gpt_neox, llama, qwen
+from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
-from nybble_model.families import gpt2, gpt_neox, llama, qwen
-from nybble_model.families.config import Config
-from nybble_model.layout import Layout
 from nybble_model.textfiles import read_json_object
 
 FAMILIES: dict[str, Callable[[Config], Layout]] = {

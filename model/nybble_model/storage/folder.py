@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
-from nybble_model.formats.settings import HQQ_PICKLE, Settings
+from nybble_model.storage.quantization_config import HQQ_PICKLE, Settings
 from nybble_model.textfiles import read_json_object
 
 MANIFEST = "nybble.json"

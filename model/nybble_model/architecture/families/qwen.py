@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nybble_model.families.config import Config
-from nybble_model.families.llama import NAMES, llama_like, windows_by_type
-from nybble_model.layout import Layout
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.families.llama import NAMES, llama_like, windows_by_type
+from nybble_model.architecture.layout import Layout
 
 
 def _windows(config: Config) -> tuple[int | None, ...]:

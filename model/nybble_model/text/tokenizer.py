@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError, first_line
-from nybble_model.folder import list_files
-from nybble_model.templates import ChatTemplate, TemplateFault
+from nybble_model.storage.folder import list_files
+from nybble_model.text.chat_template import ChatTemplate, TemplateFault
 from nybble_model.textfiles import read_text, refuse_lfs_pointer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from nybble_model.errors import NybbleError
-from nybble_model.folder import MANIFEST
+from nybble_model.storage.folder import MANIFEST
 from nybble_model.textfiles import read_json_object, write_json
 
 FORMAT_VERSION = 1

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from nybble_model.families.config import Config
-from nybble_model.families.rope import context_length, read_rotary
-from nybble_model.layout import Layout, Names
-from nybble_model.spec import ModelSpec
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.layout import Layout, Names
+from nybble_model.architecture.rope import context_length, read_rotary
+from nybble_model.architecture.spec import ModelSpec
 
 NAMES = Names(
     prefix="model.",

@@ -1,0 +1,1 @@
+"""The decoder and its sublayers, written once against the ops of a back end."""

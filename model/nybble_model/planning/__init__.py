@@ -1,0 +1,1 @@
+"""What each device holds, worked out from sizes alone: shards, pipeline stages and memory."""

@@ -1,0 +1,1 @@
+"""Models on the Hub and on disk: their files, tensors and manifest."""
