@@ -18,8 +18,9 @@ import charts
 import nybble
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.manifest import read_manifest
-from nybble_quantize.pipeline import quantize_model
-from nybble_quantize.recipe import METHODS, Recipe, Steps
+from nybble_quantize.job.pipeline import quantize_model
+from nybble_quantize.job.recipe import METHODS, Recipe
+from nybble_quantize.methods.steps import Steps
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNCALIBRATED = "auto-no-text"

@@ -9,8 +9,8 @@ from nybble.quantizing import evaluate, quantize
 from nybble_model.errors import NybbleError
 
 if TYPE_CHECKING:
-    from nybble_quantize.modules.files import load_module, save_module
-    from nybble_quantize.modules.swap import quantize_module
+    from nybble_quantize.torch_modules.files import load_module, save_module
+    from nybble_quantize.torch_modules.swap import quantize_module
 
 __all__ = [
     "LLM",
@@ -31,4 +31,4 @@ _NEED_TORCH = {"quantize_module": "swap", "save_module": "files", "load_module":
 def __getattr__(name: str) -> object:
     if name not in _NEED_TORCH:
         raise AttributeError(f"module 'nybble' has no attribute {name!r}")
-    return getattr(import_module(f"nybble_quantize.modules.{_NEED_TORCH[name]}"), name)
+    return getattr(import_module(f"nybble_quantize.torch_modules.{_NEED_TORCH[name]}"), name)

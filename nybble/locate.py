@@ -12,8 +12,8 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.folder import MANIFEST
 from nybble_model.storage.hub import resolve_model, resolve_tokenizer
 from nybble_model.textfiles import read_json_object
-from nybble_quantize.identity import run_identity
-from nybble_quantize.recipe import Recipe
+from nybble_quantize.job.identity import run_identity
+from nybble_quantize.job.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def locate_model(
     log.info("Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
     while not (folder / MANIFEST).is_file():
         from nybble_model.storage.writer import OutputTakenError
-        from nybble_quantize.pipeline import quantize_model
+        from nybble_quantize.job.pipeline import quantize_model
 
         try:
             quantize_model(source, folder, recipe, threads=compute.threads)

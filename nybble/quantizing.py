@@ -14,8 +14,8 @@ from nybble_model.errors import NybbleError, check_choice, check_positive
 from nybble_model.storage.folder import MANIFEST, ModelFolder
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.manifest import read_manifest
-from nybble_quantize import corpora
-from nybble_quantize.recipe import Allocation, Fit, Method, Recipe, Target
+from nybble_quantize.data import corpora
+from nybble_quantize.job.recipe import Allocation, Fit, Method, Recipe, Target
 
 
 def quantize(
@@ -57,7 +57,7 @@ def quantize(
     )
     rows = None if calibration is None else corpora.read_rows(calibration)  # before a long download
     source, output = resolve_model(model, revision), Path(output).expanduser()
-    from nybble_quantize.pipeline import quantize_model
+    from nybble_quantize.job.pipeline import quantize_model
 
     quantize_model(source, output, recipe, rows=rows, quiet=not progress)
     return output
@@ -84,7 +84,7 @@ def evaluate(
     rows = corpora.read_rows(corpora.HELD_OUT if text is None else text)
     candidate = resolve_model(model, revision)
     original = _recorded_source(candidate) if against is None else resolve_model(against)
-    from nybble_quantize.evaluate import evaluate_model
+    from nybble_quantize.job.evaluation import evaluate_model
 
     name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
     folders = candidate.path, (original or candidate).path

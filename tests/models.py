@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from nybble_quantize import corpora
+from nybble_quantize.data import corpora
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 400

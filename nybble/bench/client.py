@@ -12,7 +12,7 @@ import msgspec
 
 from nybble.bench.settings import Target
 from nybble_model.errors import NybbleError, first_line
-from nybble_quantize.corpora import Row
+from nybble_quantize.data.corpora import Row
 
 _MAX_LINE_BYTES = 1 << 20
 _OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nybble.bench.settings import Endpoint
 from nybble_model.errors import NybbleError
-from nybble_quantize.corpora import Row, is_plain_text, read_rows
+from nybble_quantize.data.corpora import Row, is_plain_text, read_rows
 
 # With a space before it, each is one token in the usual vocabularies, so that lengths need no tokenizer.
 _WORDS = """

@@ -15,7 +15,7 @@ from nybble.bench.results import Report, Stage, summarize
 from nybble.bench.settings import MAX_REQUESTS, Load, Target
 from nybble.bench.sweep import highest_rate, next_rate
 from nybble_model.errors import NybbleError
-from nybble_quantize.corpora import Row
+from nybble_quantize.data.corpora import Row
 
 
 async def run(

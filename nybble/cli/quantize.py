@@ -9,8 +9,8 @@ from typer import Option
 from nybble import checkpoints, quantizing
 from nybble.cli import options
 from nybble.cli.summary import print_summary
-from nybble_quantize.recipe import Allocation, Method, Target
-from nybble_quantize.record import quality_lines
+from nybble_quantize.job.recipe import Allocation, Method, Target
+from nybble_quantize.quality.summary_lines import quality_lines
 
 _FORMS = "Text, JSON lines, JSON, CSV, Parquet, or dataset:NAME[:CONFIG[:SPLIT]]."
 

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from nybble_model.errors import format_bytes
-from nybble_quantize.record import record_lines
+from nybble_quantize.quality.summary_lines import record_lines
 
 
 def print_summary(summary: dict[str, Any]) -> None:

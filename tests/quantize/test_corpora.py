@@ -11,8 +11,8 @@ from pyarrow import parquet
 
 from nybble import NybbleError
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize.corpora import read_rows
-from nybble_quantize.windows import calibration_windows
+from nybble_quantize.data.corpora import read_rows
+from nybble_quantize.data.windows import calibration_windows
 from tests.models import held_out_prose
 
 CHAT = [{"role": "user", "content": "b"}]

@@ -7,16 +7,18 @@ import torch
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import DenseWeight
+from nybble_model.formats.in_memory import HeldWeight
 from nybble_model.formats.lazy import fold
-from nybble_quantize.allocation import allocate
-from nybble_quantize.held import HeldWeight
-from nybble_quantize.matrices import quantize_matrices
+from nybble_quantize.allocation.knapsack import allocate
+from nybble_quantize.allocation.schemes import Menu
+from nybble_quantize.calibration.rotation import transform_inputs
+from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.job.recipe import METHODS, Recipe
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.recipe import METHODS, Recipe, Steps
-from nybble_quantize.rotation import transform_inputs
-from nybble_quantize.schemes import Menu, Scheme
-from nybble_quantize.statistics import Inputs, InputSums
+from nybble_quantize.methods.scheme import Scheme
+from nybble_quantize.methods.solver import quantize_matrices
+from nybble_quantize.methods.steps import Steps
 from tests.builders import randn, random_transform
 
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import nybble
 from nybble import NybbleError
-from nybble_quantize.modules.attention import Attention
-from nybble_quantize.modules.linear import PackedLinear
+from nybble_quantize.torch_modules.attention import Attention
+from nybble_quantize.torch_modules.linear import PackedLinear
 from tests.builders import randn
 
 

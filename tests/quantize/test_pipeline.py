@@ -14,8 +14,8 @@ from nybble_kernels.packing import WIDTHS
 from nybble_model.storage import writer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize import corpora, run
-from nybble_quantize.recipe import METHODS
-from nybble_quantize.windows import spread_windows
+from nybble_quantize.data.windows import spread_windows
+from nybble_quantize.job.recipe import METHODS
 from tests.models import SHAPES, held_out_prose, logprob_gap, random_ids, save_model, transformers_logprobs
 from tests.quantize import second_device
 
@@ -24,7 +24,7 @@ FEW = {"samples": 4, "seq_len": 64, "progress": False}
 
 @pytest.fixture(autouse=True)
 def _little_evidence(monkeypatch):
-    monkeypatch.setattr("nybble_quantize.evidence.MAX_TOKENS", 1024)
+    monkeypatch.setattr("nybble_quantize.quality.evidence.MAX_TOKENS", 1024)
 
 
 def settings_for(method):
@@ -143,7 +143,9 @@ def test_fit_gives_the_largest_checkpoint_with_which_a_server_holds_the_load(tin
 
 
 def test_the_evidence_and_eval_are_what_transformers_measures(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble_quantize.matrices._CHUNK_LOGITS", 1 << 17)  # several chunks of this small vocabulary
+    monkeypatch.setattr(
+        "nybble_quantize.methods.solver._CHUNK_LOGITS", 1 << 17
+    )  # several chunks of this small vocabulary
     checkpoint, tokenizer = nybble.quantize(tiny, tmp_path / "packed", **FEW), Tokenizer(tiny)
     dense = nybble.export(checkpoint, tmp_path / "dense")
     windows = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=4, length=256)
@@ -217,10 +219,12 @@ def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tm
     [("auto", "llama"), ("auto", "gpt2"), ("awq", "gpt_neox"), ("higgs", "qwen3")],
 )
 def test_every_tensor_follows_the_active_block_to_a_second_device(tmp_path, monkeypatch, method, family):
-    monkeypatch.setattr("nybble_quantize.calibration.supported_isas", lambda: ["portable"])  # torch on the host too
+    monkeypatch.setattr(
+        "nybble_quantize.calibration.calibrator.supported_isas", lambda: ["portable"]
+    )  # torch on the host too
     source, settings = save_model(tmp_path / "source", family, num_hidden_layers=1), settings_for(method)
     nybble.quantize(source, tmp_path / "host", device="cpu", **settings)
-    monkeypatch.setattr("nybble_quantize.pipeline.pick_device", lambda _: second_device.DEVICE)
+    monkeypatch.setattr("nybble_quantize.job.pipeline.pick_device", lambda _: second_device.DEVICE)
     with second_device.SecondDevice() as mode:
         nybble.quantize(source, tmp_path / "device", **settings)
     assert mode.num_ops_there > 1000
@@ -237,7 +241,7 @@ def test_calibration_sees_the_same_inputs_on_the_native_kernels_as_in_torch(tmp_
 
     monkeypatch.setattr(run, "quantize_matrices", watched)
     for isa in ("any other", "portable"):
-        monkeypatch.setattr("nybble_quantize.calibration.supported_isas", lambda isa=isa: [isa])
+        monkeypatch.setattr("nybble_quantize.calibration.calibrator.supported_isas", lambda isa=isa: [isa])
         hessians.append([])
         nybble.quantize(source, tmp_path / isa, bits=8, allocation="uniform", **FEW)
     gaps = [float((native - plain).norm() / plain.norm()) for native, plain in zip(*hessians, strict=True)]
@@ -303,7 +307,7 @@ def test_bad_settings_are_refused(tiny, tmp_path, settings, message):
 
 
 def test_too_little_memory_is_refused_before_the_work(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble_quantize.preflight.free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("nybble_quantize.job.preflight.free_memory_bytes", lambda: 1000)
     with pytest.raises(NybbleError, match="needs about .* of memory.*--samples"):
         nybble.quantize(tiny, tmp_path / "packed")
 

@@ -6,13 +6,13 @@ Rows are independent, so a caller may pass them in any chunks.
 from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_quantize.calibration.statistics import Inputs
 from nybble_quantize.methods.gptq import gptq
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.hqq import hqq
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.recipe import Steps
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs
+from nybble_quantize.methods.scheme import Scheme
+from nybble_quantize.methods.steps import Steps
 
 
 def uses_hessian(inputs: Inputs, steps: Steps) -> bool:

@@ -6,10 +6,10 @@ scales are an input transform, so they need no earlier layer to fold into. Round
 
 from torch import Tensor
 
+from nybble_quantize.calibration.rotation import floored
+from nybble_quantize.calibration.statistics import Inputs
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.rotation import floored
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs
+from nybble_quantize.methods.scheme import Scheme
 
 
 def searched_scales(weight: Tensor, scheme: Scheme, inputs: Inputs) -> Tensor:

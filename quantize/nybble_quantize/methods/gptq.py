@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight
-from nybble_quantize.grid import fit_grid
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs
+from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.methods.grid import fit_grid
+from nybble_quantize.methods.scheme import Scheme
 
 _SPAN = 64  # inputs whose errors reach the later ones in a single matmul
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_kernels.weights import CodebookWeight
-from nybble_quantize.grid import SMALLEST_SCALE, grouped
-from nybble_quantize.schemes import Scheme
+from nybble_quantize.methods.grid import SMALLEST_SCALE, grouped
+from nybble_quantize.methods.scheme import Scheme
 
 _REACH = 4.0  # standard deviations that the map covers
 _CELLS = 512  # along each side of it

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight
-from nybble_quantize.grid import full_range, grid_by_chunks, round_to
-from nybble_quantize.schemes import Scheme
+from nybble_quantize.methods.grid import full_range, grid_by_chunks, round_to
+from nybble_quantize.methods.scheme import Scheme
 
 _NORM = 0.7
 _PENALTIES = [10 * 1.01**step for step in range(20)]

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight
-from nybble_quantize.grid import fit_grid
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs
+from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.methods.grid import fit_grid
+from nybble_quantize.methods.scheme import Scheme
 
 
 def rtn(weight: Tensor, scheme: Scheme, inputs: Inputs) -> AffineWeight:

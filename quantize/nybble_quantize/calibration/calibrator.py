@@ -20,8 +20,8 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.decoder import Block
 from nybble_model.nn.layers import Norm
 from nybble_model.planning.sharding import Shard
-from nybble_quantize.statistics import Inputs, InputSums
-from nybble_quantize.stream import Stream, StreamOps
+from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.stream import Stream, StreamOps
 
 _WRITERS = ("out", "down")  # the roles whose outputs are added to the residual stream
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError
-from nybble_quantize.rotation import transform_inputs
+from nybble_quantize.calibration.rotation import transform_inputs
 
 _STRIP = 256
 _CARRY = 0.5  # the share of the drift that is made up for; the whole of it overfits the calibration text

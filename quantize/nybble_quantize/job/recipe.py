@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
+from nybble_quantize.methods.steps import Steps
 
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]
@@ -14,24 +15,6 @@ Target = Literal["nybble", "gptq", "compressed-tensors"]
 
 WHOLE_BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128, 256, 512, 1024)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Steps:
-    """What is done to each layer. A method is a choice of these."""
-
-    rounding: Literal["rtn", "hqq", "gptq", "higgs"]
-    scales: Literal["none", "balanced", "searched"] = "none"  # of the input channels
-    rotate: bool = False
-    carry: bool = False  # make up for the error of the layers before
-
-    @property
-    def calibrates(self) -> bool:
-        return self.rounding == "gptq" or self.scales == "searched" or self.carry
-
-    @property
-    def transforms(self) -> bool:
-        return self.rotate or self.scales != "none"
 
 
 METHODS: dict[Method, Steps] = {

@@ -10,12 +10,12 @@ from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
 from nybble_model.storage.manifest import CalibrationRecord
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize import corpora
-from nybble_quantize.evidence import affordable_tokens
-from nybble_quantize.matrices import check_range
-from nybble_quantize.recipe import Recipe
-from nybble_quantize.run import Texts
-from nybble_quantize.windows import calibration_windows, check_tokens, spread_windows
+from nybble_quantize.data import corpora
+from nybble_quantize.data.windows import calibration_windows, check_tokens, spread_windows
+from nybble_quantize.job.layer_quantizer import Texts
+from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.methods.solver import check_range
+from nybble_quantize.quality.evidence import affordable_tokens
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from nybble_kernels.weights import DenseWeight
 from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice
-from nybble_quantize.held import HeldWeight
-from nybble_quantize.matrices import check_range, quantize_matrices
-from nybble_quantize.modules.attention import Attention, plain_linear
-from nybble_quantize.modules.linear import PackedLinear
-from nybble_quantize.recipe import WHOLE_BITS, Recipe
-from nybble_quantize.schemes import Menu
-from nybble_quantize.statistics import Inputs, InputSums
+from nybble_model.formats.in_memory import HeldWeight
+from nybble_quantize.allocation.schemes import Menu
+from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.job.recipe import WHOLE_BITS, Recipe
+from nybble_quantize.methods.solver import check_range, quantize_matrices
+from nybble_quantize.torch_modules.attention import Attention, plain_linear
+from nybble_quantize.torch_modules.linear import PackedLinear
 
 log = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.formats.in_memory import HeldWeight
 from nybble_model.nn.decoder import Block
 from nybble_model.planning.sharding import Shard
 from nybble_model.storage.manifest import Evidence, Probe
-from nybble_quantize.calibration import Calibration
-from nybble_quantize.corpora import HELD_OUT_NAME
-from nybble_quantize.evidence import Subject, measure
-from nybble_quantize.guesses import guess_energy, guess_table_energy
-from nybble_quantize.held import HeldWeight
-from nybble_quantize.matrices import quantize_matrices
-from nybble_quantize.recipe import Steps
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs, InputSums
-from nybble_quantize.stream import Stream, StreamOps
+from nybble_quantize.calibration.calibrator import Calibration
+from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
+from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.data.corpora import HELD_OUT_NAME
+from nybble_quantize.methods.scheme import Scheme
+from nybble_quantize.methods.solver import quantize_matrices
+from nybble_quantize.methods.steps import Steps
+from nybble_quantize.quality.evidence import Subject, measure
 
 
 @dataclass(slots=True)

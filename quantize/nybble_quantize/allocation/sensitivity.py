@@ -13,14 +13,14 @@ from torch import Tensor
 from nybble_kernels.packing import row_chunks
 from nybble_model.architecture.layout import ROLES, Role
 from nybble_model.checkpoint import Checkpoint
-from nybble_quantize.gradients import Curvature
-from nybble_quantize.guesses import guess_energy, guess_table_energy
-from nybble_quantize.matrices import choose_transform, sample_rows
+from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
+from nybble_quantize.calibration.gradients import Curvature
+from nybble_quantize.calibration.rotation import transform_weights
+from nybble_quantize.calibration.statistics import Inputs
 from nybble_quantize.methods import round_weights
-from nybble_quantize.recipe import Steps
-from nybble_quantize.rotation import transform_weights
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs
+from nybble_quantize.methods.scheme import Scheme
+from nybble_quantize.methods.solver import choose_transform, sample_rows
+from nybble_quantize.methods.steps import Steps
 
 _TRIED_ROWS = 64
 # Without text: the relative cost of the same relative error, in all the blocks' matrices of a role together

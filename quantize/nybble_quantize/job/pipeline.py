@@ -11,28 +11,28 @@ from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import dense_tensors
+from nybble_model.formats.in_memory import HeldWeight, restore_packed
 from nybble_model.formats.nybble import QUANT_METHOD, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
 from nybble_model.storage.writer import ShardWriter, staged_folder
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize import preflight
-from nybble_quantize.corpora import Row
-from nybble_quantize.fit import serving_flags
-from nybble_quantize.gradients import measure_curvatures
-from nybble_quantize.held import HeldWeight, restore_packed
-from nybble_quantize.identity import run_identity
-from nybble_quantize.journal import JOURNAL, Entry, Journal, open_journal, read_shard
-from nybble_quantize.progress import Progress, show_progress
-from nybble_quantize.recipe import Recipe
-from nybble_quantize.report import write_reports
-from nybble_quantize.resources import computing
-from nybble_quantize.run import Outcome, Run, Texts
-from nybble_quantize.sensitivity import guessed_sensitivities, measured_sensitivities
-from nybble_quantize.sizing import Sizing
-from nybble_quantize.statistics import Inputs
-from nybble_quantize.stream import StreamOps
+from nybble_quantize.allocation.allocator import Sizing
+from nybble_quantize.allocation.fit import serving_flags
+from nybble_quantize.allocation.sensitivity import guessed_sensitivities, measured_sensitivities
+from nybble_quantize.calibration.gradients import measure_curvatures
+from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.calibration.stream import StreamOps
+from nybble_quantize.data.corpora import Row
+from nybble_quantize.job import preflight
+from nybble_quantize.job.identity import run_identity
+from nybble_quantize.job.journal import JOURNAL, Entry, Journal, open_journal, read_shard
+from nybble_quantize.job.layer_quantizer import Outcome, Run, Texts
+from nybble_quantize.job.progress import Progress, show_progress
+from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.job.resources import computing
+from nybble_quantize.quality.report import write_reports
 
 log = logging.getLogger(__name__)
 

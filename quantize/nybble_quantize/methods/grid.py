@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from nybble_kernels.packing import pack_codes
 from nybble_kernels.weights import AffineWeight
-from nybble_quantize.schemes import Scheme
+from nybble_quantize.methods.scheme import Scheme
 
 SMALLEST_SCALE = 2.0**-24  # fp16's least positive value, so that all-zero groups divide safely
 _CHUNK_WEIGHTS = 1 << 16  # on a CPU a search then runs inside the cache

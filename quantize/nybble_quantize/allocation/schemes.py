@@ -1,26 +1,17 @@
 """The ways in which a matrix can be stored, and which of them a recipe allows."""
 
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
-from nybble_quantize.recipe import WHOLE_BITS, Override, Recipe
+from nybble_quantize.job.recipe import WHOLE_BITS, Override, Recipe
+from nybble_quantize.methods.scheme import Scheme
 
 Part = Literal["block", "tied", "embedding", "head"]
 
 _LEAST_BITS: dict[Part, int] = {"block": 2, "tied": 8, "embedding": 4, "head": 6}  # in the plain recipe
 _MOST_PAIR_BITS = 4  # the code of a pair is at most a byte
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Scheme:
-    bits: int  # of one code
-    group_size: int
-    has_zeros: bool = False
-    pairs: bool = False  # each code names a point of a grid of two weights
-    signed: bool = True  # whether scales may be negative
 
 
 class Menu:

@@ -15,7 +15,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.lazy import fold
 from nybble_model.nn.decoder import Block
 from nybble_model.nn.layers import Positions
-from nybble_quantize.rotation import transform_inputs
+from nybble_quantize.calibration.rotation import transform_inputs
 
 _BATCH_TOKENS = 2048  # enough to hide the cost of dequantizing a weight
 

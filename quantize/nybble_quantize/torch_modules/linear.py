@@ -11,13 +11,13 @@ from nybble_kernels.backend import Backend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight
 from nybble_model.backends import cpu_backend, triton_backend
+from nybble_model.formats.in_memory import HeldWeight, restore_packed
 from nybble_model.formats.lazy import fold
 from nybble_model.formats.nybble import store_packed
 from nybble_model.host import usable_cpus
 from nybble_model.storage.manifest import Layer
-from nybble_quantize.grid import Grid
-from nybble_quantize.held import HeldWeight, restore_packed
-from nybble_quantize.schemes import Scheme
+from nybble_quantize.methods.grid import Grid
+from nybble_quantize.methods.scheme import Scheme
 
 
 @dataclass(frozen=True, slots=True)

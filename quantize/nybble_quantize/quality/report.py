@@ -12,8 +12,8 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import format_bytes
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.storage.manifest import Manifest
-from nybble_quantize.record import record_lines
-from nybble_quantize.schemes import parts_of
+from nybble_quantize.allocation.schemes import parts_of
+from nybble_quantize.quality.summary_lines import record_lines
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,7 +5,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.planning.memory import MemoryPlan, Workload, parse_devices, plan_memory, usable_on, usual_kv_bytes
 from nybble_model.planning.sizes import SizedModel
-from nybble_quantize.recipe import Fit
+from nybble_quantize.job.recipe import Fit
 
 _PROCESS_BYTES = 500_000_000  # on a CPU: Python and torch in the engine, and the HTTP process
 _SMALLEST_GPU_BYTES = 4_000_000_000

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nybble_model.storage.manifest import Layer
 from nybble_model.storage.tensor_store import checksum
-from nybble_quantize.schemes import Scheme
+from nybble_quantize.methods.scheme import Scheme
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from nybble_model.formats.lazy import LazyWeight
 from nybble_model.nn.decoder import Block
 from nybble_model.nn.layers import Norm
 from nybble_model.planning.sharding import Shard
-from nybble_quantize.matrices import vocabulary_chunks
-from nybble_quantize.statistics import Inputs, InputSums
-from nybble_quantize.stream import Stream, StreamOps
+from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.calibration.vocabulary import vocabulary_chunks
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,12 @@ from nybble_model.nn.decoder import Block
 from nybble_model.planning.sharding import Shard
 from nybble_model.storage.manifest import Evidence
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize.corpora import Row
-from nybble_quantize.evidence import Subject, measure
-from nybble_quantize.progress import show_progress
-from nybble_quantize.resources import computing
-from nybble_quantize.stream import Stream, StreamOps
-from nybble_quantize.windows import check_tokens, first_windows
+from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.data.corpora import Row
+from nybble_quantize.data.windows import check_tokens, first_windows
+from nybble_quantize.job.progress import show_progress
+from nybble_quantize.job.resources import computing
+from nybble_quantize.quality.evidence import Subject, measure
 
 
 @computing(None, "Free some, or use fewer --windows or a shorter --seq-len.")

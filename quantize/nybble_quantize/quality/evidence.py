@@ -10,8 +10,8 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.nn.layers import Norm
 from nybble_model.storage.manifest import Evidence, Probe
-from nybble_quantize.matrices import vocabulary_chunks
-from nybble_quantize.stream import StreamOps
+from nybble_quantize.calibration.stream import StreamOps
+from nybble_quantize.calibration.vocabulary import vocabulary_chunks
 
 _PROBE_TOKENS = 48
 _CPU_BUDGET_FLOPS = 3e12  # about half a minute on two cores

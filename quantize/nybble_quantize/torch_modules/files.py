@@ -11,10 +11,10 @@ from torch import nn
 
 from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice, first_line
+from nybble_model.formats.in_memory import restore_packed
 from nybble_model.storage.manifest import FORMAT_VERSION, Layer
-from nybble_quantize.held import restore_packed
-from nybble_quantize.modules.linear import PackedLinear
-from nybble_quantize.modules.swap import M, swapping
+from nybble_quantize.torch_modules.linear import PackedLinear
+from nybble_quantize.torch_modules.swap import M, swapping
 
 
 class _Header(msgspec.Struct):

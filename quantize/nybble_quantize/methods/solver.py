@@ -1,7 +1,7 @@
 """Applies a recipe's steps to stored matrices in chunks of rows, so that even a head needs little memory."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,28 +10,24 @@ from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
+from nybble_model.formats.in_memory import HeldWeight
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.host import release_freed_memory
-from nybble_quantize.held import HeldWeight
+from nybble_quantize.calibration.rotation import (
+    balanced_scales,
+    block_size,
+    even_scales,
+    random_signs,
+    transform_weights,
+)
+from nybble_quantize.calibration.statistics import Inputs
 from nybble_quantize.methods import round_weights, uses_hessian
 from nybble_quantize.methods.awq import searched_scales
-from nybble_quantize.recipe import Steps
-from nybble_quantize.rotation import balanced_scales, block_size, even_scales, random_signs, transform_weights
-from nybble_quantize.schemes import Scheme
-from nybble_quantize.statistics import Inputs
+from nybble_quantize.methods.scheme import Scheme
+from nybble_quantize.methods.steps import Steps
 
 CPU = torch.device("cpu")
-_CHUNK_LOGITS = 1 << 21
 _SOLVED_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
 _SAMPLED_ROWS = 256  # enough for a layer's error to two digits, and for the sizes of its columns
-
-
-def vocabulary_chunks(head: LazyWeight, x: Tensor) -> Iterator[slice]:
-    """Runs of the head's rows whose logits for x take a few megabytes."""
-    for index, rows in enumerate(row_chunks((head.shape[0], max(x.shape)), _CHUNK_LOGITS), 1):
-        yield rows
-        if index % 8 == 0:  # glibc may find no place for the next logits among the freed ones, and keep gigabytes
-            release_freed_memory()
 
 
 def check_range(name: str, values: Tensor) -> None:

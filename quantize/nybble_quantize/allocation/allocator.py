@@ -10,12 +10,13 @@ from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.planning.sizes import PaperModel, SizedMatrix, packed_size
-from nybble_quantize.allocation import allocate
-from nybble_quantize.fit import check_fits, serving_flags
-from nybble_quantize.recipe import Recipe
-from nybble_quantize.rotation import block_size
-from nybble_quantize.schemes import Menu, Scheme, parts_of
-from nybble_quantize.sensitivity import typical_error
+from nybble_quantize.allocation.fit import check_fits, serving_flags
+from nybble_quantize.allocation.knapsack import allocate
+from nybble_quantize.allocation.schemes import Menu, parts_of
+from nybble_quantize.allocation.sensitivity import typical_error
+from nybble_quantize.calibration.rotation import block_size
+from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.methods.scheme import Scheme
 
 Schemes = dict[str, Scheme | None]  # by module; None leaves a matrix as it is
 

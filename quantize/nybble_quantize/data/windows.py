@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize.corpora import Row
+from nybble_quantize.data.corpora import Row
 
 _PIECE_CHARACTERS = 8  # for each token of a window, so that a piece of a long text fills about two windows
 

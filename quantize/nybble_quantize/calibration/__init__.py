@@ -1,0 +1,1 @@
+"""Runs text through the decoder, a layer at a time, and gathers statistics and gradients."""

@@ -1,0 +1,1 @@
+"""Calibration and evaluation text, and the windows of tokens cut from it."""

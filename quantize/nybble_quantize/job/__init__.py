@@ -1,0 +1,1 @@
+"""One quantization from start to end: its recipe, main loop, journal and progress."""

@@ -1,0 +1,22 @@
+"""The steps that a method applies to each matrix."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Steps:
+    """What is done to each layer. A method is a choice of these."""
+
+    rounding: Literal["rtn", "hqq", "gptq", "higgs"]
+    scales: Literal["none", "balanced", "searched"] = "none"  # of the input channels
+    rotate: bool = False
+    carry: bool = False  # make up for the error of the layers before
+
+    @property
+    def calibrates(self) -> bool:
+        return self.rounding == "gptq" or self.scales == "searched" or self.carry
+
+    @property
+    def transforms(self) -> bool:
+        return self.rotate or self.scales != "none"
