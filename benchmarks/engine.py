@@ -26,8 +26,8 @@ from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Abort, Output, Request, frame
-from nybble_server.engine.params import SamplingParams
 from nybble_server.engine.plan import Work
+from nybble_server.engine.sampling_params import SamplingParams
 
 CODE = '''def moving_average(values, window):
     """Return the mean of each run of consecutive values."""
@@ -43,7 +43,7 @@ CODE = '''def moving_average(values, window):
 
 
 def start(compute: ComputeConfig | None = None, **settings: object) -> Engine:
-    from nybble_server.worker.startup import start_engine
+    from nybble_server.worker.startup.loader import start_engine
 
     return start_engine(args.model, EngineConfig(compute=compute or ComputeConfig(), **settings))[0]
 

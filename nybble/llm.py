@@ -12,10 +12,10 @@ from nybble_model.compute import Activations, BackendName, ComputeConfig, Device
 from nybble_model.errors import NybbleError
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.api.choice import Choice, Delta
-from nybble_server.api.served import Options, ServedModel
 from nybble_server.config import EngineConfig
 from nybble_server.engine.messages import Abort, Output
+from nybble_server.text.detokenizer import Choice, Delta
+from nybble_server.text.request_builder import Options, ServedModel
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -88,7 +88,7 @@ class LLM:
             verify=verify,
         )
         folder = locate_model(model, revision, bits, config.compute, config.tokenizer)
-        from nybble_server.worker.startup import start_engine
+        from nybble_server.worker.startup.loader import start_engine
 
         template = None if chat_template is None else Path(chat_template)
         self.tokenizer = Tokenizer(resolve_tokenizer(tokenizer) if tokenizer else folder, template)

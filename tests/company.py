@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
 from nybble_server.engine.messages import Abort, Request
-from nybble_server.engine.params import SamplingParams
+from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.engine.scheduler import Policy, Scheduler
 from tests.models import VOCAB
 

@@ -10,7 +10,7 @@ from nybble.cli import options
 from nybble.locate import locate_model
 from nybble_model.compute import ComputeConfig
 from nybble_model.textfiles import read_text
-from nybble_server.api.server import serve as run_server
+from nybble_server.api.http.launch import serve as run_server
 from nybble_server.config import EngineConfig, HttpConfig, LogFormat, Torchrun
 from nybble_server.logs import configure_logging
 
@@ -104,7 +104,7 @@ def serve(
         read_text(chat_template)  # a wrong path is reported now, and not after a long download
     locate = partial(locate_model, model, revision, options.parse_bits(bits), engine.compute, tokenizer)
     if engine.torchrun and engine.torchrun.rank > 0:
-        from nybble_server.worker.startup import join_torchrun
+        from nybble_server.worker.startup.loader import join_torchrun
 
         join_torchrun(locate(), engine)
     else:

@@ -13,9 +13,9 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import WeightSizes, balance_stages
 from nybble_server.config import EngineConfig, Torchrun
-from nybble_server.worker import devices
-from nybble_server.worker.placement import choose_gpus, place
-from nybble_server.worker.survey import Survey
+from nybble_server.worker.startup import gpu_choice as devices
+from nybble_server.worker.startup.gpu_survey import Survey
+from nybble_server.worker.startup.placement import choose_gpus, place
 from tests.models import edit_json
 
 GB = 10**9

@@ -31,7 +31,7 @@ from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import weight_sizes
 from nybble_model.storage.manifest import write_manifest
 from nybble_model.storage.writer import ShardWriter
-from nybble_server.engine.grammar import Grammars
+from nybble_server.engine.grammar_matcher import Grammars
 from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error
 from tests.company import check_same_bits
 from tests.models import SHAPES, SMOL, VOCAB, held_out_prose, random_ids, save_model, transformers_logprobs
@@ -121,7 +121,11 @@ def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_company(tiny
         check_same_bits(llm._engine.workers, Grammars(lambda: llm.tokenizer, VOCAB), seed=2, num_requests=7)
     for ours, theirs in zip(together, expected, strict=True):
         assert ours.token_ids == theirs.token_ids and ours.logprobs[1:] == pytest.approx(theirs.logprobs[1:], abs=1e-3)
-    assert not [child for child in psutil.Process().children() if "nybble_server.worker.rank" in child.cmdline()]
+    assert not [
+        child
+        for child in psutil.Process().children()
+        if "nybble_server.worker.distributed.rank_process" in child.cmdline()
+    ]
 
 
 @pytest.mark.hub
@@ -154,7 +158,9 @@ def test_the_triton_back_end_runs_on_ranks_in_the_interpreter(packed, monkeypatc
 
 def ranks_of(server):
     family = psutil.Process(server.process.pid).children(recursive=True)
-    return sorted((p for p in family if "nybble_server.worker.rank" in p.cmdline()), key=lambda p: p.pid), family
+    return sorted(
+        (p for p in family if "nybble_server.worker.distributed.rank_process" in p.cmdline()), key=lambda p: p.pid
+    ), family
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 
 from nybble_server.engine.drafts import Ask, PromptLookup
 from nybble_server.engine.messages import Abort, Request, ToEngine, Unframer, frame
-from nybble_server.engine.params import SamplingParams
 from nybble_server.engine.plan import Limits, Result, Score
+from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.engine.scheduler import Scheduler
 from tests.company import Oracle, policy
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nybble_server.api.stops import StopScanner
+from nybble_server.text.stop_strings import StopScanner
 
 
 @given(

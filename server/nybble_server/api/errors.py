@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from nybble_model.errors import NybbleError
-from nybble_server.engine.params import RequestError
+from nybble_server.engine.sampling_params import RequestError
 
 HUNG_UP = 499  # nginx's code; nobody is there to read it
 

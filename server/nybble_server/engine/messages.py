@@ -5,8 +5,8 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from nybble_server.engine.params import SamplingParams
 from nybble_server.engine.plan import Limits, Memory, Score
+from nybble_server.engine.sampling_params import SamplingParams
 
 T = TypeVar("T")
 

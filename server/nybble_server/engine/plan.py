@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from nybble_server.engine.params import SamplingParams
+from nybble_server.engine.sampling_params import SamplingParams
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,6 +17,12 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     num_blocks: int
     block_size: int
     max_plans_in_flight: int = 1  # one for each pipeline stage
+
+
+class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    tensor_size: int
+    boundaries: list[int]  # of the stages' layers
+    limits: Limits
 
 
 class Work(msgspec.Struct, kw_only=True, array_like=True):

@@ -7,7 +7,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.manifest import Probe
 from nybble_server.engine.core import Engine
 from nybble_server.engine.messages import Request
-from nybble_server.engine.params import SamplingParams
+from nybble_server.engine.sampling_params import SamplingParams
 
 # Mean absolute difference in log-probability. A false alarm takes down a healthy fleet, so these are
 # several times what rounding causes in the touchiest models; a wrong kernel is off by several nats.

@@ -15,9 +15,9 @@ from operator import attrgetter
 
 import msgspec
 
-from nybble_server.engine.blocks import BlockPool, PrefixKeys
+from nybble_server.engine.block_pool import BlockPool, PrefixKeys
 from nybble_server.engine.drafts import Ask, Drafter
-from nybble_server.engine.grammar import Guide
+from nybble_server.engine.grammar_matcher import Guide
 from nybble_server.engine.messages import Failure, Load, Output, Request
 from nybble_server.engine.plan import Limits, Plan, Result, Work
 from nybble_server.engine.sequence import Sequence

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from nybble_server.engine.blocks import PrefixKeys
-from nybble_server.engine.grammar import Guide
+from nybble_server.engine.block_pool import PrefixKeys
+from nybble_server.engine.grammar_matcher import Guide
 from nybble_server.engine.messages import Failure, Output, Request
 from nybble_server.engine.plan import Result, Score, Work
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Backend, Draw
-from nybble_server.engine.params import SamplingParams
 from nybble_server.engine.plan import Plan, Result, Score, Work
+from nybble_server.engine.sampling_params import SamplingParams
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)

@@ -16,8 +16,8 @@ import transformers
 import uvicorn
 
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.api.routes import make_app
-from nybble_server.api.service import Service
+from nybble_server.api.http.app import make_app
+from nybble_server.api.http.lifecycle import Service
 from nybble_server.config import HttpConfig
 from nybble_server.engine import messages as m
 from nybble_server.engine.plan import Limits, Memory

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nybble_server.api.conventions import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
-from nybble_server.api.parser import AnswerParser
+from nybble_server.text.answer_parser import AnswerParser
+from nybble_server.text.conventions import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
 
 STYLES = [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS]
 F = '{"name": "f", "arguments": {"a": 1}}'

@@ -1,0 +1,1 @@
+"""The web application: routes, authentication, limits, metrics and the chat page."""

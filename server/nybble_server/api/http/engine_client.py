@@ -1,0 +1,161 @@
+"""The HTTP process's end of the link to the engine."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import cast
+
+from nybble_server.api.errors import ApiError
+from nybble_server.api.http.metrics import Metrics, Timing
+from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Unframer, Update, frame
+from nybble_server.text.detokenizer import Choice, Delta
+
+MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
+
+_STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
+
+Notice = Located | Ready | Failed | Exception | None  # None: the link has closed
+
+
+class Generation:
+    """The choices of one HTTP request. Iterating gives their deltas, all that have come so far at a time."""
+
+    def __init__(self, choices: list[Choice], arrived_s: float) -> None:
+        self.choices, self.arrived_s = choices, arrived_s
+        self.has_started = False
+        self.error: ApiError | None = None
+        self.finish_reasons: list[str] = []
+        self._unread: list[Delta] = []
+        self._news = asyncio.Event()
+        self._is_writing = False  # others can see this only while a write waits for the client
+
+    @property
+    def is_left_unread(self) -> bool:
+        return self._is_writing and len(self._unread) > MAX_UNREAD_TOKENS
+
+    def start(self) -> None:
+        self.has_started = True
+        self._news.set()
+
+    def add(self, delta: Delta) -> None:
+        self._unread.append(delta)
+        if delta.finish_reason:
+            self.finish_reasons.append(delta.finish_reason)
+        self._news.set()
+
+    def fail(self, error: ApiError) -> None:
+        if self.is_left_unread:
+            self._unread = []
+        self.error = error
+        self._news.set()
+
+    async def wait_for_start(self) -> None:
+        await self._news.wait()
+        if self.error:
+            raise self.error
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while self._unread or len(self.finish_reasons) < len(self.choices):
+            if self._unread:
+                deltas, self._unread, self._is_writing = self._unread, [], True
+                yield deltas
+                self._is_writing = False
+            elif self.error:
+                raise self.error
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+
+@dataclass(slots=True)
+class _Open:
+    generation: Generation
+    choice: Choice
+    timing: Timing
+
+
+class EngineClient(asyncio.Protocol):
+    """Text and metrics are worked out as tokens arrive, whether or not anyone is reading them.
+
+    A protocol and not a stream reader, which would cost every token a timer and another turn of the event loop.
+    """
+
+    _transport: asyncio.Transport
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._unframer: Unframer[FromEngine] = Unframer(FromEngine)
+        self._heard_s = time.monotonic()
+        self.notices: asyncio.Queue[Notice] = asyncio.Queue()
+        self._open: dict[int, _Open] = {}
+        self.generations: set[Generation] = set()  # those that the engine has work for
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self._heard_s
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.notices.put_nowait(None if isinstance(exc, ConnectionError) else exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_s = time.monotonic()
+        for message in self._unframer.feed(data):
+            if isinstance(message, Update):
+                self._receive(message, self._heard_s)
+            else:
+                self.notices.put_nowait(message)
+
+    def submit(self, generation: Generation) -> None:
+        self.generations.add(generation)
+        for choice in generation.choices:
+            self._open[choice.request.id] = _Open(generation, choice, Timing(generation.arrived_s))
+        self._transport.write(b"".join(frame(choice.request) for choice in generation.choices))
+
+    def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:
+        """End whatever is left of it. With no `reason`, it counts as refused and not as finished."""
+        if generation in self.generations:
+            self.generations.remove(generation)
+            for choice in generation.choices:
+                if choice.request.id in self._open:
+                    self._close(choice.request.id, reason, abort=True)
+            generation.fail(error)
+
+    def cancel_all(self, error: ApiError) -> None:
+        for generation in list(self.generations):
+            self.cancel(generation, error, "error")
+
+    def _receive(self, update: Update, now_s: float) -> None:
+        self._metrics.record_step(update)
+        for request_id in update.started:
+            if entry := self._open.get(request_id):
+                entry.generation.start()
+        for output in update.outputs:
+            if entry := self._open.get(output.id):  # otherwise it crossed our abort
+                self._deliver(entry, output, now_s)
+
+    def _deliver(self, entry: _Open, output: Output, now_s: float) -> None:
+        generation = entry.generation
+        if failure := output.failure:
+            error = ApiError(_STATUSES[failure.kind], f"{failure.cause} {failure.remedy}", code=failure.kind)
+            self.cancel(generation, error, "error" if generation.has_started else None)
+            return
+        self._metrics.record_output(entry.timing, entry.choice.request, output, now_s)
+        generation.add(delta := entry.choice.advance(output))
+        if delta.finish_reason:
+            self._close(output.id, delta.finish_reason, abort=output.finish_reason is None)
+            if len(generation.finish_reasons) == len(generation.choices):
+                self.generations.remove(generation)
+        elif generation.is_left_unread:
+            message = f"The client left more than {MAX_UNREAD_TOKENS} tokens unread. Read the stream as it comes."
+            self.cancel(generation, ApiError(408, message, code="slow_reader"), "abort")
+
+    def _close(self, request_id: int, reason: str | None, *, abort: bool) -> None:
+        entry = self._open.pop(request_id)
+        if reason:
+            self._metrics.record_end(entry.timing, entry.choice, reason, time.monotonic())
+        if abort and not self._transport.is_closing():
+            self._transport.write(frame(Abort(request_id)))

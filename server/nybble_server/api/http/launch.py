@@ -1,0 +1,63 @@
+"""Starts the two processes of a server, and stops them together."""
+
+import errno
+import multiprocessing
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from nybble_model.errors import NybbleError
+from nybble_server.config import EngineConfig, HttpConfig
+from nybble_server.engine_process import run_engine
+from nybble_server.text.conventions import check_parser_names
+
+_EXIT_TIMEOUT_S = 3
+_SEND_TIMEOUT_S = 60
+
+
+def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: HttpConfig) -> None:
+    """Serve until a signal comes. `locate` runs in the engine's process, so it must be picklable."""
+    check_parser_names(http_config.tool_call_parser, http_config.reasoning_parser)
+    ours, theirs = socket.socketpair()
+    with _listen(http_config.host, http_config.port) as listener, ours:
+        engine = multiprocessing.get_context("spawn").Process(target=run_engine, args=(theirs, locate, engine_config))
+        with theirs:
+            engine.start()
+        try:
+            from nybble_server.api.http.uvicorn_server import (
+                run_http,  # the web stack loads while the engine imports torch
+            )
+
+            asked_to_stop = run_http(listener, ours, http_config)
+        finally:
+            ours.close()
+            engine.terminate()
+            engine.join(_EXIT_TIMEOUT_S)
+            engine.kill()
+            engine.join()
+    if asked_to_stop:
+        return
+    if engine.exitcode == -signal.SIGKILL:
+        raise NybbleError(
+            "The engine was killed, most likely by the OS for lack of memory.",
+            "Lower --gpu-memory-utilization or --max-model-len, or use fewer bits.",
+        )
+    raise NybbleError(f"The engine ended with status {engine.exitcode}.", "Any lines above this one say why.")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before anything slow, so that a busy port is reported at once."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise NybbleError(
+                f"Port {port} on {host} is in use.", "Stop what uses it, or pass another --port."
+            ) from None
+        raise NybbleError(f"Cannot listen on {host}:{port}: {error}.", "Check --host and --port.") from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and end if their client takes nothing for so long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SEND_TIMEOUT_S * 1000)
+    return listener

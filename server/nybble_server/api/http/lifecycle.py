@@ -1,0 +1,149 @@
+"""The server's life: loading, ready, draining or failed."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from nybble_model.errors import NybbleError
+from nybble_model.storage.hub import resolve_tokenizer
+from nybble_model.text.tokenizer import Tokenizer
+from nybble_server.api.errors import ApiError
+from nybble_server.api.http.engine_client import EngineClient, Generation, Notice
+from nybble_server.api.http.metrics import Metrics
+from nybble_server.config import HttpConfig
+from nybble_server.engine.messages import Failed, Located, Ready
+from nybble_server.text.chat_prompt import Chat
+from nybble_server.text.conventions import choose_conventions
+from nybble_server.text.request_builder import ServedModel
+
+log = logging.getLogger(__name__)
+
+_STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gives it up
+
+
+class Service:
+    def __init__(self, config: HttpConfig, url: str) -> None:
+        self.config, self._url = config, url
+        self.metrics = Metrics(config.served_model_name)
+        self.client = EngineClient(self.metrics)
+        self.version = version("nybble")
+        self.started = int(time.time())
+        self.draining = False
+        self._chat: Chat | None = None
+        self._max_open = self._num_preparing = 0
+        self._stopped = self._closed = False
+
+    @property
+    def num_open(self) -> int:
+        """Requests that are being prepared, wait or run."""
+        return self._num_preparing + len(self.client.generations)
+
+    def check_live(self) -> None:
+        if self._stopped:
+            raise ApiError(503, "The engine has stopped.")
+        if self._chat and self.client.silent_s > self.config.step_timeout_s:
+            raise ApiError(503, f"The engine has finished no step for {self.config.step_timeout_s:g} seconds.")
+
+    def ready_chat(self) -> Chat:
+        self.check_live()
+        if self.draining:
+            raise _shutting_down()
+        if self._chat is None:
+            raise ApiError(503, "The model is still loading. Try again when /readyz answers 200.", code="loading")
+        return self._chat
+
+    def check_room(self) -> None:
+        self.ready_chat()
+        if self.num_open >= self._max_open:
+            raise ApiError(429, f"The queue is full, with {self.num_open} open requests. Try again.", code="queue_full")
+
+    def check_model_name(self, name: object) -> None:
+        if name and isinstance(name, str) and name != (served := self.config.served_model_name):
+            message = f"The model {name[:200]!r} is not served here. Use {served!r}, or leave it out."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Chat]:
+        """Holds a place for a request while it is prepared. `submit` must follow without an await."""
+        self.check_room()
+        self._num_preparing += 1
+        try:
+            yield self.ready_chat()
+        finally:
+            self._num_preparing -= 1
+
+    def submit(self, generation: Generation, num_samples: int) -> None:
+        self.check_live()
+        if self._closed:
+            raise _shutting_down()
+        # Choices start in order. A deadline for the later ones would refuse a large batch when half of it is done.
+        generation.choices[0].request.queue_timeout_s = self.config.queue_timeout_s
+        self.metrics.record_request(num_samples)
+        self.client.submit(generation)
+
+    def close(self) -> None:
+        """End the requests that the drain has no time left for."""
+        self._closed = True
+        if self.num_open:
+            log.warning("Ending the requests that did not finish within --shutdown-timeout (%d).", self.num_open)
+            self.client.cancel_all(_shutting_down())
+
+    async def follow(self, link: socket.socket) -> None:
+        """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs."""
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.create_unix_connection(lambda: self.client, sock=link)
+        reason = "The engine stopped before this request was finished."
+        try:
+            while message := await self._next_notice():
+                match message:
+                    case Located():
+                        folder = Path(message.folder)
+                        tokenizer = await asyncio.to_thread(self._load_tokenizer, folder)
+                    case Ready():
+                        self._turn_ready(ServedModel(folder, tokenizer, message), message)
+                    case Failed():
+                        raise NybbleError(message.cause, message.remedy)
+                    case Exception():
+                        raise message
+        except NybbleError as error:
+            reason = error.cause
+            raise
+        finally:
+            self._stopped = True
+            transport.close()
+            self.client.cancel_all(ApiError(500, reason, code="engine_stopped"))
+
+    async def _next_notice(self) -> Notice:
+        while not self._chat or self.client.silent_s < self.config.step_timeout_s + _STUCK_GRACE_S:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    return await self.client.notices.get()
+        cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
+        raise NybbleError(cause, "If a step can really take that long, raise --step-timeout.")
+
+    def _load_tokenizer(self, folder: Path) -> Tokenizer:
+        if self.config.tokenizer:
+            folder = resolve_tokenizer(self.config.tokenizer)
+        return Tokenizer(folder, self.config.chat_template)
+
+    def _turn_ready(self, model: ServedModel, ready: Ready) -> None:
+        self.metrics.set_model(ready, self.version)
+        conventions = choose_conventions(model.tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
+        self._chat = Chat(model, conventions)
+        self._max_open = ready.limits.max_num_seqs + self.config.max_queued_requests
+        gc.freeze()  # or a full collection would walk all that we have imported, in the middle of a stream
+        if not model.tokenizer.has_chat_template:
+            log.warning("The model has no chat template, so chat requests need --chat-template FILE.")
+        else:
+            log.info("%s", conventions)
+        log.info("Ready: serving %s at %s/v1", self.config.served_model_name, self._url)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Try another replica.", code="shutting_down")

@@ -1,0 +1,240 @@
+"""The Prometheus metrics, under our names and vLLM's. docs/metrics.md describes each."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from nybble_server.engine.messages import Load, Output, Ready, Request, Update
+from nybble_server.engine.plan import Memory
+from nybble_server.text.detokenizer import Choice
+
+# Bucket bounds. Those of a vllm: histogram are vLLM's, since dashboards name them.
+_FIRST_TOKEN_S = ".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640"
+_BETWEEN_TOKENS_S = ".001 .0025 .005 .0075 .01 .015 .025 .05 .075 .1 .15 .25 .5 1 2.5 5 10 40"
+_REQUEST_S = ".01 .05 .1 .3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 60 120 240 480 960 1920"
+_VLLM_TOKEN_S = ".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80"
+_VLLM_REQUEST_S = ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680"
+_STEP_TOKENS = "1 8 16 32 64 128 256 512 1024 2048 4096 8192 16384"
+
+_REJECTIONS = ("queue_full", "queue_timeout", "shutting_down")
+# A step leaves the CPU's caches cold, so histograms take many values at once for little more than one would cost.
+_MAX_UNOBSERVED = 128
+
+Observe = Callable[[float], None]
+
+
+@dataclass(slots=True)
+class Timing:
+    """One sequence's moments."""
+
+    arrived_s: float
+    queued_s: float = 0
+    first_token_s: float | None = None
+    last_token_s: float = 0
+
+
+class Metrics(Collector):
+    """A token costs few calls here, because counters and gauges are only read when someone asks.
+
+    Gateways ask 20 times a second, so the histograms that change once a request are rendered only if they have.
+    """
+
+    def __init__(self, model_name: str) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._vllm_labels = {"model_name": model_name, "engine": "0"}
+        live = self._live = prometheus.CollectorRegistry()
+        slow = self._slow = prometheus.CollectorRegistry()
+        self._slow_text: bytes | None = None
+        self._ready: Ready | None = None
+        self._load = Load()
+        self._memory: list[Memory] = []
+        self._num_prompt_tokens = self._num_generated = 0
+        self._ends = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self._rejections = dict.fromkeys(_REJECTIONS, 0)
+        self._step_sizes: list[int] = []
+        self._gaps_s: list[float] = []
+        live.register(self)
+        prometheus.ProcessCollector(registry=live)
+        self._info = prometheus.Info("nybble", "The model, and the back end that runs it.", registry=slow)
+        text = "Requests answered with an error before they ran."
+        self._refusals = prometheus.Counter("nybble_request_refusals", text, ["status"], registry=live)
+
+        def both(name: str, text: str, ours: str, theirs: str) -> Observe:
+            return self._histograms(text, {f"nybble_{name}_seconds": ours, f"vllm:{name}_seconds": theirs})
+
+        def vllm(name: str, text: str, bounds: str = _VLLM_REQUEST_S) -> Observe:
+            return self._histograms(text, {f"vllm:{name}": bounds})
+
+        text = "From arrival to the first token."
+        self._first_token = both("time_to_first_token", text, _FIRST_TOKEN_S, _FIRST_TOKEN_S + " 2560")
+        self._queue = both("request_queue_time", "Waiting for a first step.", _FIRST_TOKEN_S, _VLLM_REQUEST_S)
+        self._whole = both("e2e_request_latency", "From arrival to the end, aborts too.", _REQUEST_S, _VLLM_REQUEST_S)
+        self._prefill = vllm("request_prefill_time_seconds", "From the queue to the first token.")
+        self._decode = vllm("request_decode_time_seconds", "From the first token to the last.")
+        self._inference = vllm("request_inference_time_seconds", "From the queue to the last token.")
+        self._per_token = vllm("request_time_per_output_token_seconds", "The mean gap of a sequence.", _VLLM_TOKEN_S)
+        self._samples = vllm("request_params_n", "Samples asked of each prompt.", "1 2 5 10 20")
+        gaps = {
+            "nybble_inter_token_latency_seconds": _BETWEEN_TOKENS_S,
+            "vllm:inter_token_latency_seconds": _VLLM_TOKEN_S,
+            "vllm:time_per_output_token_seconds": _VLLM_TOKEN_S,
+        }
+        self._gap = self._histograms("From one token to the next.", gaps, is_live=True)
+        self._step = self._histograms("Tokens in a step.", {"vllm:iteration_tokens_total": _STEP_TOKENS}, is_live=True)
+
+    def set_model(self, ready: Ready, version: str) -> None:
+        self._ready, self._slow_text = ready, None
+        self._info.info({"model_name": self._vllm_labels["model_name"], "version": version, **ready.labels})
+        sizes = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
+        bounds = " ".join(str(size) for size in sizes if size <= ready.limits.max_model_len)
+        self._prompt_size = self._histograms("Tokens in a prompt.", {"vllm:request_prompt_tokens": bounds})
+        self._answer_size = self._histograms("Tokens in an answer.", {"vllm:request_generation_tokens": bounds})
+        self._max_tokens = self._histograms("Tokens allowed in an answer.", {"vllm:request_params_max_tokens": bounds})
+
+    def record_request(self, num_samples: int) -> None:
+        self._samples(num_samples)
+        self._slow_text = None
+
+    def record_refusal(self, status: int, code: str | None) -> None:
+        self._refusals.labels(status).inc()
+        if code in self._rejections:
+            self._rejections[code] += 1
+
+    def record_step(self, update: Update) -> None:
+        self._load, self._memory = update.load, update.memory or self._memory
+        if update.num_step_tokens:
+            self._step_sizes.append(update.num_step_tokens)
+            if len(self._step_sizes) + len(self._gaps_s) > _MAX_UNOBSERVED:
+                self._observe_steps()
+
+    def record_output(self, timing: Timing, request: Request, output: Output, now_s: float) -> None:
+        if timing.first_token_s is None:
+            timing.first_token_s, timing.queued_s = now_s, output.queued_s or 0
+            self._first_token(now_s - timing.arrived_s)
+            self._queue(timing.queued_s)
+            self._num_prompt_tokens += len(request.prompt)
+            self._slow_text = None
+        elif output.token_id is not None:
+            self._gaps_s.append(now_s - timing.last_token_s)
+        self._num_generated += output.token_id is not None
+        timing.last_token_s = now_s
+
+    def record_end(self, timing: Timing, choice: Choice, reason: str, now_s: float) -> None:
+        self._ends[reason] += 1
+        self._whole(now_s - timing.arrived_s)
+        self._slow_text = None
+        if timing.first_token_s is None:
+            return
+        prefill_s = max(0, timing.first_token_s - timing.arrived_s - timing.queued_s)
+        decode_s = timing.last_token_s - timing.first_token_s
+        self._prefill(prefill_s)
+        self._decode(decode_s)
+        self._inference(prefill_s + decode_s)
+        if choice.num_generated > 1:
+            self._per_token(decode_s / (choice.num_generated - 1))
+        self._prompt_size(len(choice.request.prompt))
+        self._answer_size(choice.num_generated)
+        self._max_tokens(choice.request.params.max_tokens)
+
+    def render(self) -> bytes:
+        self._observe_steps()
+        if self._slow_text is None:
+            self._slow_text = prometheus.generate_latest(self._slow)
+        return prometheus.generate_latest(self._live) + self._slow_text
+
+    def collect(self) -> Iterator[Metric]:
+        load, limits = self._load, self._ready.limits if self._ready else None
+        usage = load.num_used_blocks / limits.num_blocks if limits else 0
+        capacity = limits.num_blocks * limits.block_size if limits else 0
+        for names, text, value in [
+            ("nybble_requests_running vllm:num_requests_running", "Sequences in the batch.", load.num_running),
+            ("nybble_requests_waiting vllm:num_requests_waiting", "Sequences in the queue.", load.num_waiting),
+            (
+                "nybble_kv_cache_usage_ratio vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc",
+                "The share of KV blocks in use, 0 to 1.",
+                usage,
+            ),
+            ("nybble_kv_cache_capacity_tokens", "Tokens that the KV cache can hold.", capacity),
+            ("nybble_prompt_tokens_total vllm:prompt_tokens_total", "Prompt tokens.", self._num_prompt_tokens),
+            ("nybble_generation_tokens_total vllm:generation_tokens_total", "Tokens generated.", self._num_generated),
+            ("nybble_preemptions_total vllm:num_preemptions_total", "Sequences set aside.", load.num_preemptions),
+            (
+                "nybble_prefix_cache_queries_total vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
+                "Prompt tokens looked up in the prefix cache.",
+                load.num_queried_tokens,
+            ),
+            (
+                "nybble_prefix_cache_hits_total vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total",
+                "Prompt tokens found in the prefix cache.",
+                load.num_hit_tokens,
+            ),
+            ("vllm:spec_decode_num_drafts_total", "Drafts checked.", load.num_drafts),
+            ("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted.", load.num_draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", load.num_accepted_tokens),
+        ]:
+            for name in names.split():
+                yield _family(name, text, [(self._labels(name), value)])
+
+        for name, label in (
+            ("nybble_requests_total", "finish_reason"),
+            ("vllm:request_success_total", "finished_reason"),
+        ):
+            ends = [(self._labels(name) | {label: reason}, count) for reason, count in self._ends.items()]
+            yield _family(name, "Sequences that have ended.", ends)
+        model = {"model_name": self._vllm_labels["model_name"]}
+        rejections = [(model | {"reason": reason}, count) for reason, count in self._rejections.items()]
+        yield _family("vllm:admission_rejections_total", "Requests turned away for load or shutdown.", rejections)
+        yield from self._collect_memory()
+        if self._ready and limits:
+            settings = {
+                "engine": "0",
+                "block_size": limits.block_size,
+                "num_gpu_blocks": limits.num_blocks,
+                "enable_prefix_caching": self._ready.prefix_caching,
+                "cache_dtype": self._ready.labels["kv_cache_dtype"],
+            }
+            labels = {name: str(value) for name, value in settings.items()}
+            yield _family("vllm:cache_config_info", "The KV cache's settings.", [(labels, 1)])
+
+    def _observe_steps(self) -> None:
+        for size in self._step_sizes:
+            self._step(size)
+        for gap_s in self._gaps_s:
+            self._gap(gap_s)
+        self._step_sizes, self._gaps_s = [], []
+
+    def _collect_memory(self) -> Iterator[Metric]:
+        uses, peaks = [], []
+        for memory in self._memory:
+            place = {"rank": str(memory.rank), "device": memory.device}
+            by_use = {"weights": memory.weights_bytes, "kv": memory.kv_bytes, "other": memory.other_bytes}
+            uses += [(place | {"use": use}, nbytes) for use, nbytes in by_use.items()]
+            peaks.append((place, memory.peak_bytes))
+        yield _family("nybble_memory_bytes", "Memory by use; the sum is the OS's or driver's.", uses)
+        yield _family("nybble_memory_peak_bytes", "The most memory in use so far.", peaks)
+
+    def _labels(self, name: str) -> dict[str, str]:
+        return self._vllm_labels if name.startswith("vllm:") else {}
+
+    def _histograms(self, text: str, bounds_by_name: dict[str, str], *, is_live: bool = False) -> Observe:
+        observers = []
+        for name, bounds in bounds_by_name.items():
+            labels, registry = self._labels(name), self._live if is_live else self._slow
+            histogram = prometheus.Histogram(name, text, labels, buckets=bounds.split(), registry=registry)
+            observers.append((histogram.labels(**labels) if labels else histogram).observe)
+
+        def observe(value: float) -> None:
+            for observer in observers:
+                observer(value)
+
+        return observe
+
+
+def _family(name: str, text: str, samples: Iterable[tuple[dict[str, str], float]]) -> Metric:
+    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text)
+    for labels, value in samples:
+        family.add_sample(name, labels, value)
+    return family

@@ -1,0 +1,1 @@
+"""The request and reply shapes of each API that the server speaks."""

@@ -1,0 +1,79 @@
+"""The engine's process: it steps for as long as there is work, and ends when the HTTP process does."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nybble_model.errors import NybbleError
+from nybble_server.config import EngineConfig
+from nybble_server.engine.messages import Failed, Located, ToEngine, Unframer, Update, frame
+from nybble_server.logs import configure_logging
+
+if TYPE_CHECKING:  # the HTTP process imports this file before it can start the engine's
+    from nybble_server.engine.core import Engine
+
+_HEARTBEAT_S = 1.0
+_MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model's step
+
+
+def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineConfig) -> None:
+    """`locate` gives the model's folder, and may take long to download or quantize it."""
+    configure_logging(config.log_format)
+    # Ctrl-C reaches the whole process group, but it is the HTTP process that decides when to stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinding removes a half-written checkpoint
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        try:
+            folder = locate()
+            link.sendall(frame(Located(str(folder))))
+            gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
+            from nybble_server.worker.startup.loader import start_engine  # imports torch, which the parent must not
+
+            engine, ready = start_engine(folder, config)
+            with contextlib.closing(engine.workers):
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
+                gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
+                gc.enable()
+                link.sendall(frame(Update(outputs=[], load=engine.scheduler.load, memory=engine.workers.memory())))
+                link.sendall(frame(ready))
+                _serve(engine, link)
+        except NybbleError as error:
+            link.sendall(frame(Failed(error.cause, error.remedy)))
+            sys.exit(1)
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(3)
+    os._exit(1)  # it is stuck in a step, and nobody is left to kill it
+
+
+def _serve(engine: "Engine", link: socket.socket) -> None:
+    unframer: Unframer[ToEngine] = Unframer(ToEngine)
+    measured_s = 0.0
+    while True:
+        timeout_s = _HEARTBEAT_S if engine.scheduler.is_idle else 0
+        while select.select([link], [], [], timeout_s)[0]:
+            if not (data := link.recv(1 << 16)):
+                return
+            for message in unframer.feed(data):
+                engine.receive(message)
+            timeout_s = 0
+        update = engine.step()
+        if engine.scheduler.is_idle or time.monotonic() - measured_s > _MEMORY_INTERVAL_S:
+            update.memory, measured_s = engine.workers.memory(), time.monotonic()
+        link.sendall(frame(update))

@@ -1,0 +1,108 @@
+"""Turns one sequence's tokens into text, as they arrive."""
+
+import codecs
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from nybble_model.text.tokenizer import Tokenizer
+from nybble_server.engine.messages import FinishReason, Output, Request
+from nybble_server.engine.plan import Score
+from nybble_server.engine.sampling_params import RequestError
+from nybble_server.text.stop_strings import StopScanner
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextOptions:
+    stop: tuple[str, ...]
+    include_stop: bool
+    skip_special_tokens: bool
+    echo: bool
+    kept_ids: Collection[int] = ()  # special tokens that a parser must see
+
+    def __post_init__(self) -> None:
+        if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
+            remedy = f"Send at most {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters each."
+            raise RequestError("stop has an empty string, too long a string or too many.", remedy, "stop")
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    offset: int  # characters of the choice's text before it
+    score: Score | None
+    shown: bool = True  # false for end and special tokens that are left out of the text
+
+
+@dataclass(slots=True)
+class Delta:
+    """A stretch of one choice."""
+
+    index: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)  # echoed ones too
+    num_generated: int = 0
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    @staticmethod
+    def join(deltas: list["Delta"]) -> "Delta":
+        last = deltas[-1]
+        text, tokens = "".join(d.text for d in deltas), [token for d in deltas for token in d.tokens]
+        return Delta(
+            last.index, text, tokens, sum(d.num_generated for d in deltas), last.finish_reason, last.stop_reason
+        )
+
+
+class Choice:
+    def __init__(self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer) -> None:
+        self.index, self.request = index, request
+        self._options, self._tokenizer = options, tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # holds back half a character
+        self._stops = StopScanner(options.stop, include_stop=options.include_stop)
+        self._num_chars = 0
+        self.num_generated = self.num_cached = 0
+
+    def advance(self, output: Output) -> Delta:
+        """If the delta is finished and the output was not, a stop string ended it: the caller aborts the request."""
+        delta = Delta(self.index, finish_reason=output.finish_reason)
+        self.num_cached += output.num_cached_tokens
+        if self._options.echo and self.num_generated == 0:
+            self._echo(delta, output.prompt_scores)
+
+        text = ""
+        if (token_id := output.token_id) is not None:
+            self.num_generated += 1
+            delta.num_generated = 1
+            is_special = token_id in self._tokenizer.special_ids
+            if output.finish_reason == "stop" and not is_special:
+                delta.stop_reason = token_id
+            is_cut = output.finish_reason == "stop" and not self._options.include_stop
+            is_skipped = is_special and self._options.skip_special_tokens and token_id not in self._options.kept_ids
+            shown = not (is_cut or is_skipped)
+            delta.tokens.append(Token(token_id, self._num_chars, output.score, shown))
+            if shown:
+                text = self._decode(self._tokenizer.token_bytes(token_id))
+        if output.finish_reason:
+            text += self._decode(b"", final=True)
+
+        text, stop = self._stops.feed(text, armed=self.num_generated >= self.request.params.min_tokens)
+        if stop is not None:
+            delta.finish_reason, delta.stop_reason = "stop", stop
+        delta.text += text + (self._stops.flush() if delta.finish_reason else "")
+        return delta
+
+    def _echo(self, delta: Delta, scores: list[Score] | None) -> None:
+        pieces = []
+        for position, data in enumerate(self._tokenizer.prompt_bytes(self.request.prompt)):
+            score = scores[position - 1] if scores and position else None
+            delta.tokens.append(Token(self.request.prompt[position], self._num_chars, score))
+            pieces.append(self._decode(data))
+        delta.text = "".join(pieces)
+
+    def _decode(self, data: bytes, *, final: bool = False) -> str:
+        text = self._utf8.decode(data, final)
+        self._num_chars += len(text)
+        return text

@@ -1,0 +1,1 @@
+"""Runs a model on several ranks, each in a process of its own."""

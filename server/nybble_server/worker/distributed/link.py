@@ -1,0 +1,74 @@
+"""The connection between the engine and a rank in another process, which may be on another machine.
+
+    rank    Hello            Heartbeat ...         Done ...
+    engine        Placement                Step ...          Stop
+
+Tensors do not pass here; peers.py carries those. A rank whose link closes without Stop exits at once.
+"""
+
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+from nybble_server.engine.messages import Failed, Unframer, frame
+from nybble_server.engine.plan import Memory, Numerics, Placement, Plan, Result
+
+T = TypeVar("T")
+
+TOKEN_BYTES = 32
+
+
+class Address(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    token: bytes  # sent first, so that nothing else that finds the port is taken for a rank
+
+
+class Hello(msgspec.Struct, tag=True, kw_only=True):
+    rank: int
+    usable_bytes: int
+    numerics: Numerics
+    fingerprint: str  # of its checkpoint
+
+
+class Heartbeat(msgspec.Struct, tag=True):
+    """The first says that the rank has loaded."""
+
+    memory: Memory
+
+
+class Done(msgspec.Struct, tag=True):
+    results: list[Result]
+
+
+class Step(msgspec.Struct, tag=True):
+    plan: Plan
+
+
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
+FromRank = Hello | Heartbeat | Done | Failed
+ToRank = Placement | Step | Stop
+
+
+class Link(Generic[T]):
+    def __init__(self, connection: socket.socket, kinds: object) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # a machine that vanishes closes nothing
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 30_000)
+        self.connection = connection
+        self._unframer: Unframer[T] = Unframer(kinds)
+        self._sending = threading.Lock()
+
+    def send(self, message: msgspec.Struct) -> None:
+        with self._sending:
+            self.connection.sendall(frame(message))
+
+    def __iter__(self) -> Iterator[T]:
+        while data := self.connection.recv(1 << 16):
+            yield from self._unframer.feed(data)

@@ -1,0 +1,142 @@
+"""A rank's process: it joins the job, loads its shard and runs the engine's plans."""
+
+import contextlib
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import torch.distributed as dist
+
+from nybble_model.backends import make_backend
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.compute import ComputeConfig
+from nybble_model.errors import NybbleError
+from nybble_server.config import LogFormat
+from nybble_server.engine.messages import Failed
+from nybble_server.engine.plan import Placement
+from nybble_server.logs import configure_logging
+from nybble_server.worker.collectives import Peers
+from nybble_server.worker.distributed.link import Address, Done, Heartbeat, Hello, Link, Step, Stop, ToRank
+from nybble_server.worker.memory_meter import MemoryMeter
+from nybble_server.worker.model_runner import Worker, describe
+
+log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __name__ is __main__ here
+
+_HEARTBEAT_S = 0.5
+
+
+class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    compute: ComputeConfig
+    memory_share: float
+    verify: bool
+    log_format: LogFormat
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    gpu: int | None
+    rendezvous: str  # a torch.distributed URL
+    engine: Address | None  # None: rank 0 will publish it
+
+
+def run_rank(setup: RankSetup) -> None:
+    """Ends the process: with status 0 when the engine says stop, and 1 if anything fails anywhere."""
+    for stop in (signal.SIGINT, signal.SIGTERM) if setup.engine else ():
+        signal.signal(stop, signal.SIG_IGN)
+    inbox: queue.SimpleQueue[Placement | Step] = queue.SimpleQueue()
+    link = _connect(setup.engine, inbox) if setup.engine else None  # first, so that we never outlive the engine
+    store, _, _ = next(dist.rendezvous(setup.rendezvous, setup.rank, setup.world_size))
+    store = dist.PrefixStore(f"nybble/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if setup.rank == 0:
+        store.set("engine", msgspec.json.encode(setup.engine).decode())
+    link = link or _connect(msgspec.json.decode(store.get("engine"), type=Address), inbox)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)  # open requests finish first, and then the engine says stop
+    try:
+        worker = _load(setup, store, link, inbox)
+        gc.freeze()
+        threading.Thread(target=_beat, args=(link, worker), daemon=True).start()
+        while isinstance(step := inbox.get(), Step):
+            if (results := worker.run(step.plan)) is not None:
+                link.send(Done(results))
+    except NybbleError as error:
+        with contextlib.suppress(OSError):
+            link.send(Failed(error.cause, error.remedy))
+        time.sleep(1)  # until the engine has read it: exiting would fail the peers' collectives first
+    except Exception:
+        time.sleep(1)  # if it was a peer that died, the engine names it and ends us before this is logged
+        log.exception("Rank %d failed.", setup.rank)
+    os._exit(1)  # an orderly exit would wait for peers that may be gone
+
+
+def _load(
+    setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: "queue.SimpleQueue[Placement | Step]"
+) -> Worker:
+    checkpoint = Checkpoint(Path(setup.folder), quiet=True)
+    ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
+    on_gpu = setup.gpu is not None
+    usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / (1 if on_gpu else setup.local_world_size))
+    numerics = describe(ops, checkpoint)
+    link.send(Hello(rank=setup.rank, usable_bytes=usable_bytes, numerics=numerics, fingerprint=checkpoint.fingerprint))
+
+    placement = inbox.get()
+    assert isinstance(placement, Placement)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=setup.rank,
+        world_size=setup.world_size,
+        device_id=ops.device if on_gpu else None,  # NCCL then connects now, and not inside a graph capture
+    )
+    peers = Peers(placement.tensor_size)
+    if setup.verify:
+        checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
+    return Worker(ops, checkpoint, placement, setup.rank, peers)
+
+
+def _connect(engine: Address, inbox: "queue.SimpleQueue[Placement | Step]") -> Link[ToRank]:
+    try:
+        connection = socket.create_connection((engine.host, engine.port))
+    except OSError as error:
+        cause = f"Cannot reach the engine at {engine.host}:{engine.port} ({error})."
+        raise NybbleError(cause, "Let the nodes reach each other on any TCP port, and see rank 0's log.") from None
+    connection.sendall(engine.token)
+    link: Link[ToRank] = Link(connection, ToRank)
+
+    def listen() -> None:
+        """In a thread of its own, so that it can end a rank that is stuck in a collective."""
+        with contextlib.suppress(OSError):
+            for message in link:
+                if isinstance(message, Stop):
+                    os._exit(0)
+                inbox.put(message)
+        log.error("The engine has gone, so this rank stops. Rank 0's log says why.")
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return link
+
+
+def _beat(link: Link[ToRank], worker: Worker) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            link.send(Heartbeat(worker.memory()))
+            time.sleep(_HEARTBEAT_S)
+
+
+if __name__ == "__main__":
+    own_setup = msgspec.json.decode(sys.stdin.buffer.read(), type=RankSetup)
+    configure_logging(own_setup.log_format)
+    try:
+        run_rank(own_setup)
+    except NybbleError:
+        sys.exit(1)  # the engine that started us is gone, and has said why

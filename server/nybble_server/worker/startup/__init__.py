@@ -1,0 +1,1 @@
+"""Places a model on devices, loads it and checks it."""

@@ -1,0 +1,56 @@
+"""Decides which of this machine's GPUs the ranks run on."""
+
+import logging
+from collections.abc import Sequence
+
+from nybble_model.backends import count_gpus
+from nybble_model.checkpoint import Checkpoint
+from nybble_model.errors import NybbleError
+from nybble_server.config import EngineConfig
+from nybble_server.engine.plan import Numerics
+from nybble_server.worker.startup.gpu_survey import FAST_LINK_BYTES_PER_S, survey_gpus
+from nybble_server.worker.startup.placement import choose_gpus
+
+log = logging.getLogger(__name__)
+
+# Enough to choose GPUs by: both 16-bit types take the same room.
+_ANY_GPU = Numerics(backend="", hardware="", on_gpu=True, activations="", activation_bytes=2, kv_dtype="", kv_bytes=2)
+
+
+def choose_devices(checkpoint: Checkpoint, config: EngineConfig) -> tuple[Sequence[int | None], int]:
+    """The GPU of each rank that we start (None for the CPU), and the tensor size. torchrun starts its own."""
+    tensor_size, num_stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    if job := config.torchrun:
+        tensor_size = tensor_size or (max(1, job.world_size // num_stages) if num_stages else job.local_world_size)
+        if tensor_size * (num_stages or job.world_size // tensor_size) != job.world_size:
+            cause = f"torchrun started {job.world_size} ranks, which the parallel sizes do not multiply to."
+            raise NybbleError(cause, "Make --tensor-parallel-size times --pipeline-parallel-size equal that.")
+        return [], tensor_size
+
+    num_gpus, num_ranks = count_gpus(config.compute), (tensor_size or 1) * (num_stages or 1)
+    if not num_gpus:
+        return [None] * num_ranks, tensor_size or 1
+    if tensor_size or num_stages or num_gpus == 1:
+        check_gpus(num_ranks, num_gpus)
+        return range(num_ranks), tensor_size or 1
+    survey = survey_gpus(config.gpu_memory_utilization)
+    fast_link = survey.link_bytes_per_s >= FAST_LINK_BYTES_PER_S
+    gpus, tensor_size = choose_gpus(checkpoint, config, _ANY_GPU, survey.usable_bytes, fast_link=fast_link)
+    log.info(
+        "Chose GPUs %s of %d, the fewest that fit: tensor size %d by pipeline size %d. Their link is %s (%.0f GB/s).",
+        gpus,
+        num_gpus,
+        tensor_size,
+        len(gpus) // tensor_size,
+        "fast" if fast_link else "slow",
+        survey.link_bytes_per_s / 1e9,
+    )
+    return gpus, tensor_size
+
+
+def check_gpus(num_ranks: int, num_gpus: int) -> None:
+    if num_ranks > num_gpus:
+        raise NybbleError(
+            f"{num_ranks} ranks on this machine need a GPU each, but it has {num_gpus}.",
+            f"Run at most {num_gpus} here, and use torchrun to add machines.",
+        )
