@@ -7,12 +7,12 @@ import torch
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import DenseWeight
-from nybble_model.formats.in_memory import HeldWeight
+from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import fold
 from nybble_quantize.allocation.knapsack import allocate
-from nybble_quantize.allocation.schemes import Menu
+from nybble_quantize.allocation.schemes import SchemeOptions
 from nybble_quantize.calibration.rotation import transform_inputs
-from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.job.recipe import METHODS, Recipe
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.rtn import rtn
@@ -23,7 +23,7 @@ from tests.builders import randn, random_transform
 
 
 def inputs_of(x, **drifts):
-    sums = InputSums(x.shape[1], x.device)
+    sums = StatisticsAccumulator(x.shape[1], x.device)
     for rows in torch.arange(len(x)).split(300):
         sums.add(x[rows], **{name: drift[rows] for name, drift in drifts.items()})
     return sums.finish()
@@ -35,8 +35,8 @@ def correlated_inputs(num_tokens, width):
 
 def rounded(weight, steps, bits, inputs, group_size=64):
     """Dequantized, in the space of the original."""
-    scheme = Menu(Recipe(custom_steps=steps, group_size=group_size), 0, []).plain(bits)
-    held = quantize_matrices({"w": HeldWeight(DenseWeight(weight))}, {"w": scheme}, inputs, steps)[0]["w"]
+    scheme = SchemeOptions(Recipe(custom_steps=steps, group_size=group_size), 0, []).plain(bits)
+    held = quantize_matrices({"w": InMemoryWeight(DenseWeight(weight))}, {"w": scheme}, inputs, steps)[0]["w"]
     return fold(held.weight.dequantize(), held.transform, weight.shape[1])
 
 
@@ -49,7 +49,7 @@ def min_max_error(weight, bits):
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_the_searches_beat_a_grid_from_minimum_to_maximum(bits):
-    weight, even = randn(32, 256), Inputs(energy=torch.ones(256))
+    weight, even = randn(32, 256), InputStatistics(energy=torch.ones(256))
     plain = min_max_error(weight, bits)
     with_zeros, without = (rtn(weight, Scheme(bits=bits, group_size=64, has_zeros=z), even) for z in (True, False))
     assert (with_zeros.dequantize() - weight).norm() < 0.99 * plain.norm()
@@ -70,7 +70,7 @@ def test_calibrated_methods_lose_less_of_the_output_than_rtn(bits):
     losses = {
         method: (x @ (rounded(weight, METHODS[method], bits, inputs) - weight).T).norm()
         for method in ("rtn", "awq", "gptq", "auto")
-        for inputs in [Inputs(energy=torch.ones(200)) if method == "rtn" else inputs_of(x)]
+        for inputs in [InputStatistics(energy=torch.ones(200)) if method == "rtn" else inputs_of(x)]
     }
     assert losses["awq"] < 0.7 * losses["rtn"] and max(losses["gptq"], losses["auto"]) < 0.55 * losses["rtn"]
 
@@ -100,12 +100,12 @@ def test_the_factor_inverts_the_damped_hessian_in_order_of_energy():
 
 
 def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
-    inputs = Inputs(
+    inputs = InputStatistics(
         energy=torch.ones(64),
         hessian=1.5 * torch.eye(64).roll(1, 0).add(torch.eye(64).roll(-1, 0)) + torch.eye(64),
         num_tokens=9999,
     )
-    matrices, schemes = {"w": HeldWeight(DenseWeight(randn(4, 64)))}, {"w": Scheme(bits=4, group_size=32)}
+    matrices, schemes = {"w": InMemoryWeight(DenseWeight(randn(4, 64)))}, {"w": Scheme(bits=4, group_size=32)}
     _, errors, notes = quantize_matrices(matrices, schemes, inputs, METHODS["gptq"])
     assert notes == ["The Hessian of w needed a damping of 6.2."] and errors["w"] < 1
 
@@ -115,7 +115,7 @@ def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
 def test_degenerate_weights_and_inputs_stay_finite_and_close(method, x):
     rows = [torch.zeros(100), torch.full((100,), 0.37), randn(100) * 1e-12, 5 + randn(100) * 1e-3, -randn(100).abs()]
     for weight, bits in itertools.product((torch.stack(rows), torch.zeros(3, 100)), (2, 4, 8)):
-        inputs = inputs_of(x) if METHODS[method].calibrates else Inputs(energy=torch.zeros(100))
+        inputs = inputs_of(x) if METHODS[method].calibrates else InputStatistics(energy=torch.zeros(100))
         error = (rounded(weight, METHODS[method], bits, inputs) - weight).norm(dim=1)
         assert error[0] == 0 and (error <= 0.7 * weight.norm(dim=1) + 1e-6).all()
 

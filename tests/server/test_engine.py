@@ -16,10 +16,10 @@ from nybble_kernels.batch import BatchSize
 from nybble_model.compute import ComputeConfig
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
-from nybble_server.engine.grammar_matcher import Grammars
+from nybble_server.engine.grammar_matcher import GrammarCompiler
 from nybble_server.engine.messages import Request
 from nybble_server.engine.sampling_params import SamplingParams
-from nybble_server.worker.input_buffers import Inputs
+from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.startup.loader import start_engine
 from tests.company import GRAMMARS, check_same_bits, drive
 from tests.models import VOCAB, random_ids, save_model
@@ -36,7 +36,7 @@ def engine(packed):
 
 @pytest.fixture(scope="module")
 def grammars(packed):
-    return Grammars(partial(Tokenizer, packed), VOCAB)
+    return GrammarCompiler(partial(Tokenizer, packed), VOCAB)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_an_8_bit_cache_holds_more_in_the_same_bytes_scores_nearly_alike_and_kee
 
 
 def test_drafts_laid_out_for_a_cuda_graph_keep_its_shape_and_the_answers(packed, grammars, monkeypatch):
-    class Splitting(Inputs):
+    class Splitting(InputBuffers):
         def __init__(self, *arguments, split_drafts):
             super().__init__(*arguments, split_drafts=True)
 
@@ -88,7 +88,7 @@ def test_drafts_laid_out_for_a_cuda_graph_keep_its_shape_and_the_answers(packed,
             return size
 
     sizes = []
-    monkeypatch.setattr("nybble_server.worker.model_runner.Inputs", Splitting)
+    monkeypatch.setattr("nybble_server.worker.model_runner.InputBuffers", Splitting)
     check_same_bits(start(packed, max_num_seqs=5).workers, grammars, seed=5)
     assert sizes and all(
         size == BatchSize(num_tokens=(n := size.num_tokens), num_seqs=n, num_logits=n) for size in sizes

@@ -13,7 +13,7 @@ from nybble_model.storage.manifest import Layer
 
 
 @dataclass(frozen=True, slots=True)
-class HeldWeight:
+class InMemoryWeight:
     weight: Weight
     transform: InputTransform | None = None
 
@@ -34,7 +34,7 @@ class HeldWeight:
         return self.weight.rows(rows)
 
 
-def restore_packed(module: str, layer: Layer, tensors: Mapping[str, Tensor], num_inputs: int) -> HeldWeight:
+def restore_packed(module: str, layer: Layer, tensors: Mapping[str, Tensor], num_inputs: int) -> InMemoryWeight:
     """The inverse of `store_packed`, for what this quantizer writes. Raises KeyError or ValueError on a misfit."""
     codes, scales, record = tensors[f"{module}.codes"], tensors[f"{module}.scales"], layer.transform
     sizes = {"bits": layer.bits, "group_size": layer.group_size, "num_inputs": num_inputs}
@@ -45,8 +45,8 @@ def restore_packed(module: str, layer: Layer, tensors: Mapping[str, Tensor], num
     else:
         weight = CodebookWeight(codes=codes, scales=scales, table=tensors[f"{module}.table"], **sizes)
     if record is None:
-        return HeldWeight(weight)
+        return InMemoryWeight(weight)
     transform = InputTransform(scale=(scale := tensors[f"{module}.input_scale"]), hadamard=record.hadamard)
     if (scale.shape, scale.dtype) != ((num_inputs,), torch.float32) or num_inputs % record.hadamard:
         raise ValueError(f"{module} has a transform of another width")
-    return HeldWeight(weight, transform)
+    return InMemoryWeight(weight, transform)

@@ -12,7 +12,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.planning.sizes import PaperModel, SizedMatrix, packed_size
 from nybble_quantize.allocation.fit import check_fits, serving_flags
 from nybble_quantize.allocation.knapsack import allocate
-from nybble_quantize.allocation.schemes import Menu, parts_of
+from nybble_quantize.allocation.schemes import SchemeOptions, parts_of
 from nybble_quantize.allocation.sensitivity import typical_error
 from nybble_quantize.calibration.rotation import block_size
 from nybble_quantize.job.recipe import Recipe
@@ -23,13 +23,13 @@ Schemes = dict[str, Scheme | None]  # by module; None leaves a matrix as it is
 _BISECTIONS = 12
 
 
-class Sizing:
+class Allocator:
     """Making one refuses settings that cannot work, before anything slow is done."""
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe) -> None:
         self._checkpoint, self._recipe, self._parts = checkpoint, recipe, parts_of(checkpoint.layout)
         shapes = {name: checkpoint.matrices[name].shape for name, part in self._parts.items() if part == "block"}
-        self._menu = Menu(recipe, checkpoint.spec.hidden_size, [shape[1] for shape in shapes.values()])
+        self._menu = SchemeOptions(recipe, checkpoint.spec.hidden_size, [shape[1] for shape in shapes.values()])
         self.reference = self._menu.plain(4)
         self._fixed: Schemes = {}
         if recipe.target != "nybble":  # those formats keep the tables in 16 bits

@@ -14,7 +14,7 @@ _LEAST_BITS: dict[Part, int] = {"block": 2, "tied": 8, "embedding": 4, "head": 6
 _MOST_PAIR_BITS = 4  # the code of a pair is at most a byte
 
 
-class Menu:
+class SchemeOptions:
     """The schemes of one recipe for one model."""
 
     def __init__(self, recipe: Recipe, width: int, input_widths: list[int]) -> None:

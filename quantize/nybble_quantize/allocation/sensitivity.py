@@ -16,7 +16,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
 from nybble_quantize.calibration.gradients import Curvature
 from nybble_quantize.calibration.rotation import transform_weights
-from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods import round_weights
 from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.solver import choose_transform, sample_rows
@@ -31,7 +31,7 @@ _HEAD_PRIOR, _EMBEDDING_PRIOR = 15, 1.5
 
 def measured_sensitivities(
     checkpoint: Checkpoint, curvatures: Iterable[dict[str, Curvature]], reference: Scheme, steps: Steps
-) -> tuple[dict[str, float], Inputs]:
+) -> tuple[dict[str, float], InputStatistics]:
     """In nats. Also returns the statistics by which the embedding should be rounded."""
     sensitivities, generator = {}, torch.Generator().manual_seed(0)
     for shared in curvatures:
@@ -57,7 +57,10 @@ def guessed_sensitivities(checkpoint: Checkpoint, reference: Scheme, steps: Step
     layout, num_layers = checkpoint.layout, checkpoint.spec.num_layers
 
     def errors(priors: dict[str, float], energy: Tensor) -> dict[str, float]:
-        inputs, samples = Inputs(energy=energy), [sample_rows(checkpoint.matrices[m], energy.device) for m in priors]
+        inputs, samples = (
+            InputStatistics(energy=energy),
+            [sample_rows(checkpoint.matrices[m], energy.device) for m in priors],
+        )
         transform = choose_transform(samples, reference, inputs, steps)
         inputs, found = inputs.transformed(transform), {}
         for (module, prior), sample in zip(priors.items(), samples, strict=True):
@@ -87,5 +90,5 @@ def typical_error(scheme: Scheme, steps: Steps) -> float:
     weight = torch.randn(64, 1024, generator=generator)
     if not steps.rotate:
         weight *= (0.3 * torch.randn(weight.shape, generator=generator)).exp()
-    rounded = round_weights(weight, scheme, Inputs(energy=torch.ones(weight.shape[1])), steps)
+    rounded = round_weights(weight, scheme, InputStatistics(energy=torch.ones(weight.shape[1])), steps)
     return float((rounded.dequantize() - weight).square().mean())

@@ -20,7 +20,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.decoder import Block
 from nybble_model.nn.layers import Norm
 from nybble_model.planning.sharding import Shard
-from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream, StreamOps
 
 _WRITERS = ("out", "down")  # the roles whose outputs are added to the residual stream
@@ -64,7 +64,7 @@ class Calibration:
             # With a parallel residual the MLP reads the block's input, and not attention's result.
             self._mlp_sources[stream] = [x.clone() if spec.parallel_residual else x for x in stream.states]
 
-    def observe(self, role: Role, sums: InputSums | None) -> None:
+    def observe(self, role: Role, sums: StatisticsAccumulator | None) -> None:
         """Add the role's inputs to `sums`, which a step that is only replayed does not need."""
         for index in range(len(self._stream.states)):
             x = self._inputs(self._stream, role, index)
@@ -93,9 +93,9 @@ class Calibration:
         if role == "down":
             self._blocks.clear()
 
-    def observe_head(self) -> Inputs:
+    def observe_head(self) -> InputStatistics:
         norm = Norm(self._ops, self._model, self._model.layout.names.final_norm)
-        sums = InputSums(len(norm.weight), self._device)
+        sums = StatisticsAccumulator(len(norm.weight), self._device)
         for index, state in enumerate(self._stream.states):
             x = norm(state.to(self._device))
             if self._original:

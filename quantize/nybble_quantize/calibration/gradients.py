@@ -19,7 +19,7 @@ from nybble_model.formats.lazy import LazyWeight
 from nybble_model.nn.decoder import Block
 from nybble_model.nn.layers import Norm
 from nybble_model.planning.sharding import Shard
-from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream, StreamOps
 from nybble_quantize.calibration.vocabulary import vocabulary_chunks
 
@@ -29,7 +29,7 @@ class Curvature:
     """An error D in a matrix costs about `gain` * sum over n of `rows[n]` * `inputs.output_energy(D)[n]`."""
 
     rows: Tensor  # [N] on the CPU; adds up to 1
-    inputs: Inputs
+    inputs: InputStatistics
     gain: float
 
 
@@ -52,7 +52,7 @@ def measure_curvatures(
             normed = Norm(ops, checkpoint, layout.names.final_norm)(last)
         noise, doubt, frequencies = _logit_noise(normed.detach(), checkpoint.matrices[layout.head])
         gradients = list(torch.autograd.grad(normed, last, noise)[0].cpu().split([len(x) for x in stream.states]))
-        sums = InputSums(spec.hidden_size, device)
+        sums = StatisticsAccumulator(spec.hidden_size, device)
         sums.add(normed.detach() * doubt.sqrt())
 
         for layer in reversed(range(spec.num_layers)):
@@ -61,13 +61,13 @@ def measure_curvatures(
             yield from _through_block(checkpoint, layer, stream, gradients, ops)
             tick()
 
-    def table(sums: InputSums, rows: Tensor) -> Curvature:
+    def table(sums: StatisticsAccumulator, rows: Tensor) -> Curvature:
         gain = sums.total() / num_tokens / 2
         return Curvature(rows / rows.sum(), sums.finish(), gain)
 
     if not spec.tie_word_embeddings:
         yield {layout.head: table(sums, frequencies)}
-        sums = InputSums(spec.hidden_size, device)
+        sums = StatisticsAccumulator(spec.hidden_size, device)
     # A row's error matters as often as its token occurs, both where it is read and where it is predicted.
     sums.add(torch.cat(gradients).to(device))
     yield {layout.names.embedding: table(sums, frequencies)}
@@ -140,7 +140,7 @@ def _through_block(
         yield {
             module: Curvature(
                 (rows[module] / rows[module].sum().clamp_min(1e-30)).cpu(),
-                Inputs(energy=energies[module]),
+                InputStatistics(energy=energies[module]),
                 1 / len(stream.hidden) / 2,
             )
             for module in layout.linears(layer, role)

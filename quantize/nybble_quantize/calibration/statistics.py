@@ -22,7 +22,7 @@ class Factor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class InputStatistics:
     """Sums over tokens, in units where the mean energy is 1. Without calibration there is only a guess at `energy`.
 
     Drift is what the original model has and the quantized one so far lacks.
@@ -39,20 +39,20 @@ class Inputs:
         """More where few tokens stand for many inputs. The GPTQ paper's 1% trusts the calibration text too far."""
         return 0.06 + len(self.energy) / (4 * self.num_tokens)
 
-    def transformed(self, transform: InputTransform | None) -> "Inputs":
+    def transformed(self, transform: InputTransform | None) -> "InputStatistics":
         if transform is None:
             return self
         if self.hessian is None:
             energy = self.energy if transform.scale is None else self.energy * transform.scale.square()
             blocks = energy.view(-1, transform.hadamard)
-            return Inputs(energy=blocks.mean(1, keepdim=True).expand_as(blocks).flatten())
+            return InputStatistics(energy=blocks.mean(1, keepdim=True).expand_as(blocks).flatten())
         hessian = transform_inputs(transform_inputs(self.hessian, transform).T, transform)
         unit = hessian.diagonal().mean().clamp_min(1e-30)
         before, after = (
             None if drift is None else transform_inputs(drift, transform).div_(unit)
             for drift in (self.input_drift, self.output_drift)
         )
-        return Inputs(
+        return InputStatistics(
             energy=hessian.div_(unit).diagonal(),
             hessian=hessian,
             input_drift=None if before is None else transform_inputs(before.T, transform).T,
@@ -94,8 +94,8 @@ class Inputs:
         raise NybbleError("The model's activations overflow on the calibration text.", "Use --samples 0.")
 
 
-class InputSums:
-    """Gathers `Inputs`, a batch at a time. Every argument is [num_tokens, width] fp32."""
+class StatisticsAccumulator:
+    """Gathers `InputStatistics`, a batch at a time. Every argument is [num_tokens, width] fp32."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._upper = torch.zeros(width, width, device=device)
@@ -103,7 +103,7 @@ class InputSums:
         self._num_tokens = 0
 
     def add(self, x: Tensor, **drifts: Tensor) -> None:
-        """`drifts` are named as in `Inputs`."""
+        """`drifts` are named as in `InputStatistics`."""
         self._num_tokens += len(x)
         for k in range(0, x.shape[1], _STRIP):  # the matrix is symmetric, so only strips from the diagonal on
             self._upper[k : k + _STRIP, k:].addmm_(x[:, k : k + _STRIP].T, x[:, k:])
@@ -114,11 +114,11 @@ class InputSums:
         """The mean energy so far, which `finish` divides by."""
         return float(self._upper.diagonal().mean())
 
-    def finish(self) -> Inputs:
+    def finish(self) -> InputStatistics:
         """Hands over its memory, so nothing can be added after this."""
         unit = max(self.total(), 1e-30)
         hessian, drifts = self._upper.div_(unit), {name: drift.div_(unit) for name, drift in self._drifts.items()}
         del self._upper, self._drifts
         for k in range(_STRIP, len(hessian), _STRIP):
             hessian[k : k + _STRIP, :k] = hessian[:k, k : k + _STRIP].T
-        return Inputs(energy=hessian.diagonal(), hessian=hessian, num_tokens=self._num_tokens, **drifts)
+        return InputStatistics(energy=hessian.diagonal(), hessian=hessian, num_tokens=self._num_tokens, **drifts)

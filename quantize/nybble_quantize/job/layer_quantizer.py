@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.formats.in_memory import HeldWeight
+from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.nn.decoder import Block
 from nybble_model.planning.sharding import Shard
 from nybble_model.storage.manifest import Evidence, Probe
 from nybble_quantize.calibration.calibrator import Calibration
 from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
-from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream, StreamOps
 from nybble_quantize.data.corpora import HELD_OUT_NAME
 from nybble_quantize.methods.scheme import Scheme
@@ -25,7 +25,7 @@ from nybble_quantize.quality.evidence import Subject, measure
 class Outcome:
     """Of one step. One that arrives already filled, from an earlier run, is replayed and not solved again."""
 
-    matrices: dict[str, HeldWeight] = field(default_factory=dict)
+    matrices: dict[str, InMemoryWeight] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -49,11 +49,11 @@ class Run:
         self._model.matrices = dict(source.matrices)
         self._calibration: Calibration | None = None
 
-    def embedding(self, outcome: Outcome, measured: Inputs | None) -> None:
+    def embedding(self, outcome: Outcome, measured: InputStatistics | None) -> None:
         """`measured` is what the sensitivities' backward pass saw of the table, if there was one."""
         module = self._layout.names.embedding
         if not outcome.matrices:
-            guess = Inputs(energy=guess_table_energy(self._source, module).to(self._ops.device))
+            guess = InputStatistics(energy=guess_table_energy(self._source, module).to(self._ops.device))
             self._solve([module], measured if measured and self._steps.calibrates else guess, outcome)
         self._model.matrices |= outcome.matrices
 
@@ -71,11 +71,19 @@ class Run:
             calibration.begin(layer)
         for role in ROLES:
             modules = self._layout.linears(layer, role)
-            sums = InputSums(self._source.matrices[modules[0]].shape[1], device) if calibration and solves else None
+            sums = (
+                StatisticsAccumulator(self._source.matrices[modules[0]].shape[1], device)
+                if calibration and solves
+                else None
+            )
             if calibration:
                 calibration.observe(role, sums)
             if solves:
-                inputs = sums.finish() if sums else Inputs(energy=guess_energy(self._source, layer, role).to(device))
+                inputs = (
+                    sums.finish()
+                    if sums
+                    else InputStatistics(energy=guess_energy(self._source, layer, role).to(device))
+                )
                 self._solve(modules, inputs, outcome)
                 del inputs  # the next role's Hessian may need the room
             self._model.matrices |= {module: outcome.matrices[module] for module in modules}
@@ -90,7 +98,7 @@ class Run:
             if self._calibration:
                 inputs = self._calibration.observe_head()
             else:
-                inputs = Inputs(energy=guess_table_energy(self._source, module).to(self._ops.device))
+                inputs = InputStatistics(energy=guess_table_energy(self._source, module).to(self._ops.device))
             self._solve([module], inputs, outcome)
         self._model.matrices |= outcome.matrices
 
@@ -104,7 +112,7 @@ class Run:
     def _block(self, layer: int) -> Block:
         return Block(self._ops, self._model, layer, Shard.whole(self._source.spec))
 
-    def _solve(self, modules: list[str], inputs: Inputs, outcome: Outcome) -> None:
+    def _solve(self, modules: list[str], inputs: InputStatistics, outcome: Outcome) -> None:
         matrices = {module: self._source.matrices[module] for module in modules}
         held, errors, notes = quantize_matrices(matrices, self._schemes, inputs, self._steps)
         outcome.matrices |= held

@@ -11,18 +11,18 @@ from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import dense_tensors
-from nybble_model.formats.in_memory import HeldWeight, restore_packed
+from nybble_model.formats.in_memory import InMemoryWeight, restore_packed
 from nybble_model.formats.nybble import QUANT_METHOD, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
 from nybble_model.storage.writer import ShardWriter, staged_folder
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize.allocation.allocator import Sizing
+from nybble_quantize.allocation.allocator import Allocator
 from nybble_quantize.allocation.fit import serving_flags
 from nybble_quantize.allocation.sensitivity import guessed_sensitivities, measured_sensitivities
 from nybble_quantize.calibration.gradients import measure_curvatures
-from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.calibration.stream import StreamOps
 from nybble_quantize.data.corpora import Row
 from nybble_quantize.job import preflight
@@ -59,7 +59,7 @@ def _quantize(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row]
     if checkpoint.format != "dense":
         raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
     recipe = recipe.resolved(checkpoint.spec)
-    ops, sizing = StreamOps(pick_device(recipe.device)), Sizing(checkpoint, recipe)
+    ops, sizing = StreamOps(pick_device(recipe.device)), Allocator(checkpoint, recipe)
     tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
     texts, calibration, notes = preflight.read_texts(checkpoint, tokenizer, recipe, rows, ops.device)
     preflight.check_memory(checkpoint, recipe, texts, ops.device)
@@ -138,12 +138,12 @@ def _plan(
     journal: Journal,
     checkpoint: Checkpoint,
     recipe: Recipe,
-    sizing: Sizing,
+    sizing: Allocator,
     texts: Texts,
     ops: StreamOps,
     folder: Path,
     progress: Progress,
-) -> Inputs | None:
+) -> InputStatistics | None:
     """Fill in the journal's schemes and sensitivities. Returns what was measured of the embedding, if anything."""
     table_inputs = None
     if recipe.allocation == "measured":
@@ -167,7 +167,7 @@ def _write(writer: ShardWriter, checkpoint: Checkpoint, part: int | str, outcome
     tensors: dict[str, Tensor] = {name: checkpoint.vectors[name].read() for name in vectors}
     matrices = dict(outcome.matrices)
     if part == "embedding" and (positions := layout.names.position_embedding):
-        matrices[positions] = HeldWeight(checkpoint.matrices[positions].read())
+        matrices[positions] = InMemoryWeight(checkpoint.matrices[positions].read())
     for module, matrix in matrices.items():
         if isinstance(matrix.weight, DenseWeight):
             tensors |= dense_tensors(layout, module, matrix.weight.values)
@@ -184,6 +184,6 @@ def _recall(checkpoint: Checkpoint, folder: Path, entry: Entry) -> Outcome:
     for module in entry.errors:
         matrix, layer = checkpoint.matrices[module], entry.layers.get(module)
         outcome.matrices[module] = (
-            restore_packed(module, layer, tensors, matrix.shape[1]) if layer else HeldWeight(matrix.read())
+            restore_packed(module, layer, tensors, matrix.shape[1]) if layer else InMemoryWeight(matrix.read())
         )
     return outcome

@@ -1,7 +1,7 @@
 """GPTQ: round one input at a time, and let the inputs not yet rounded make up for its error.
 
 Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers" (2022).
-Inputs go in order of energy (act-order), but the grid is fixed beforehand (static groups), so the result
+InputStatistics go in order of energy (act-order), but the grid is fixed beforehand (static groups), so the result
 is stored in the natural order and needs no permutation at run time.
 """
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight
-from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.grid import fit_grid
 from nybble_quantize.methods.scheme import Scheme
 
 _SPAN = 64  # inputs whose errors reach the later ones in a single matmul
 
 
-def gptq(weight: Tensor, scheme: Scheme, inputs: Inputs) -> AffineWeight:
+def gptq(weight: Tensor, scheme: Scheme, inputs: InputStatistics) -> AffineWeight:
     order, upper = inputs.factor.order, inputs.factor.upper
     pivots = upper.diagonal()
     # After compensation, an error e at input k costs (e / pivot[k]) ** 2.

@@ -10,7 +10,7 @@ from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import stack_rows
 from nybble_model.errors import NybbleError
-from nybble_model.formats.in_memory import HeldWeight
+from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import LazyWeight
 from nybble_quantize.calibration.rotation import (
     balanced_scales,
@@ -19,7 +19,7 @@ from nybble_quantize.calibration.rotation import (
     random_signs,
     transform_weights,
 )
-from nybble_quantize.calibration.statistics import Inputs
+from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods import round_weights, uses_hessian
 from nybble_quantize.methods.awq import searched_scales
 from nybble_quantize.methods.scheme import Scheme
@@ -42,7 +42,9 @@ def sample_rows(matrix: LazyWeight, device: torch.device) -> Tensor:
     return matrix.read(slice(0, None, max(1, matrix.shape[0] // _SAMPLED_ROWS))).to(device).dequantize()
 
 
-def choose_transform(samples: list[Tensor], scheme: Scheme, inputs: Inputs, steps: Steps) -> InputTransform | None:
+def choose_transform(
+    samples: list[Tensor], scheme: Scheme, inputs: InputStatistics, steps: Steps
+) -> InputTransform | None:
     """One transform for the matrices that share an input, given some rows of each. All count alike."""
     if not steps.transforms:
         return None
@@ -59,12 +61,12 @@ def choose_transform(samples: list[Tensor], scheme: Scheme, inputs: Inputs, step
 
 
 def quantize_matrices(
-    matrices: Mapping[str, LazyWeight], schemes: Mapping[str, Scheme | None], inputs: Inputs, steps: Steps
-) -> tuple[dict[str, HeldWeight], dict[str, float], list[str]]:
+    matrices: Mapping[str, LazyWeight], schemes: Mapping[str, Scheme | None], inputs: InputStatistics, steps: Steps
+) -> tuple[dict[str, InMemoryWeight], dict[str, float], list[str]]:
     """For matrices that share an input: the results, their relative RMS errors, and where the recipe had to be bent."""
     device = inputs.energy.device
     chosen = {name: scheme for name in matrices if (scheme := schemes[name])}
-    results = {name: HeldWeight(matrix.read()) for name, matrix in matrices.items() if name not in chosen}
+    results = {name: InMemoryWeight(matrix.read()) for name, matrix in matrices.items() if name not in chosen}
     errors = dict.fromkeys(matrices, 0.0)
     if not chosen:
         return results, errors, []
@@ -83,7 +85,7 @@ def quantize_matrices(
             measured = slice(0, None, max(1, shape[0] // _SAMPLED_ROWS))
             loss += float(inputs.output_energy(rounded.rows(measured).dequantize() - weight[measured]).sum())
             total += float(inputs.output_energy(weight[measured]).sum())
-        results[name] = HeldWeight(stack_rows(packed), transform and transform.to(CPU))
+        results[name] = InMemoryWeight(stack_rows(packed), transform and transform.to(CPU))
         errors[name] = math.sqrt(loss / (total or 1))
     bent = solves and inputs.factor.damping > inputs.damping
     notes = [f"The Hessian of {next(iter(chosen))} needed a damping of {inputs.factor.damping:.2g}."] if bent else []

@@ -11,7 +11,7 @@ from nybble_kernels.backend import Backend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight
 from nybble_model.backends import cpu_backend, triton_backend
-from nybble_model.formats.in_memory import HeldWeight, restore_packed
+from nybble_model.formats.in_memory import InMemoryWeight, restore_packed
 from nybble_model.formats.lazy import fold
 from nybble_model.formats.nybble import store_packed
 from nybble_model.host import usable_cpus
@@ -37,7 +37,7 @@ def _backend(device: torch.device, is_bfloat16: bool, int8: bool) -> Backend[Any
 class PackedLinear(nn.Module):
     """Stands in for nn.Linear. It is repacked for a device when its first input arrives there."""
 
-    def __init__(self, held: HeldWeight, bias: nn.Parameter | None, like: Tensor, *, int8: bool) -> None:
+    def __init__(self, held: InMemoryWeight, bias: nn.Parameter | None, like: Tensor, *, int8: bool) -> None:
         """`like` has the type and device of the weight that this replaces. `int8`: a CPU rounds the inputs."""
         super().__init__()
         self.out_features, self.in_features = held.shape
@@ -63,7 +63,7 @@ class PackedLinear(nn.Module):
         assert isinstance(self._held.weight, AffineWeight)
         return store_packed("", self._held.weight, self._held.transform)[0]
 
-    def held(self) -> HeldWeight:
+    def held(self) -> InMemoryWeight:
         """In the layout of a checkpoint. On a CPU only the kernels' copy of the codes is kept, so it is read back."""
         weight = self._held.weight
         assert isinstance(weight, AffineWeight)

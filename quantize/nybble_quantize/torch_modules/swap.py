@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from nybble_kernels.weights import DenseWeight
 from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice
-from nybble_model.formats.in_memory import HeldWeight
-from nybble_quantize.allocation.schemes import Menu
-from nybble_quantize.calibration.statistics import Inputs, InputSums
+from nybble_model.formats.in_memory import InMemoryWeight
+from nybble_quantize.allocation.schemes import SchemeOptions
+from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.job.recipe import WHOLE_BITS, Recipe
 from nybble_quantize.methods.solver import check_range, quantize_matrices
 from nybble_quantize.torch_modules.attention import Attention, plain_linear
@@ -46,16 +46,16 @@ def quantize_module(
         linears = swap.linears()
         if not linears:
             raise NybbleError("The model has no dense linear layers.", "Give a model that has not been quantized.")
-        menu = Menu(recipe, 0, [])
+        menu = SchemeOptions(recipe, 0, [])
         schemes = dict.fromkeys(linears, menu.plain(bits)) | menu.overridden(list(linears))
         linears = {name: layer for name, layer in linears.items() if schemes[name]}
         for name, layer in linears.items():
             check_range(f"{name}.weight", layer.weight)
         sums = {} if calibration is None else _observe(swap.root, linears, calibration)
         for name, layer in linears.items():
-            guess = Inputs(energy=torch.ones(layer.in_features, device=layer.weight.device))
+            guess = InputStatistics(energy=torch.ones(layer.in_features, device=layer.weight.device))
             inputs = sums.pop(name).finish() if name in sums else guess
-            dense = {name: HeldWeight(DenseWeight(layer.weight))}
+            dense = {name: InMemoryWeight(DenseWeight(layer.weight))}
             held = quantize_matrices(dense, schemes, inputs, recipe.steps)[0][name]
             swap.replace(layer, PackedLinear(held, layer.bias, layer.weight, int8=activations != "float"))
     return cast(M, swap.root)
@@ -102,14 +102,16 @@ def swapping(model: nn.Module) -> Iterator[Swap]:
         undo.pop_all()
 
 
-def _observe(model: nn.Module, linears: Mapping[str, nn.Linear], batches: Iterable[Any]) -> dict[str, InputSums]:
-    sums: dict[str, InputSums] = {}
+def _observe(
+    model: nn.Module, linears: Mapping[str, nn.Linear], batches: Iterable[Any]
+) -> dict[str, StatisticsAccumulator]:
+    sums: dict[str, StatisticsAccumulator] = {}
     names = {id(layer): name for name, layer in linears.items()}
 
     def record(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         x, name = arguments[0].reshape(-1, arguments[0].shape[-1]).float(), names[id(layer)]
         if len(x):
-            sums[name] = sums.get(name) or InputSums(x.shape[1], x.device)
+            sums[name] = sums.get(name) or StatisticsAccumulator(x.shape[1], x.device)
             sums[name].add(x)
 
     with ExitStack() as cleanup:

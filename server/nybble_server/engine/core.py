@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 import msgspec
 
-from nybble_server.engine.grammar_matcher import Grammars
+from nybble_server.engine.grammar_matcher import GrammarCompiler
 from nybble_server.engine.messages import Abort, ToEngine, Update
 from nybble_server.engine.plan import Pending, Plan, Workers
 from nybble_server.engine.scheduler import Scheduler
@@ -15,7 +15,7 @@ _COMPILE_WAIT_S = 0.005  # with nothing else to do; new requests are not read me
 
 
 class Engine:
-    def __init__(self, workers: Workers, scheduler: Scheduler, grammars: Grammars) -> None:
+    def __init__(self, workers: Workers, scheduler: Scheduler, grammars: GrammarCompiler) -> None:
         self.workers, self.scheduler, self._grammars = workers, scheduler, grammars
         self._in_flight: deque[tuple[Plan, Pending]] = deque()
 

@@ -20,7 +20,7 @@ _REMEDY = "Correct or simplify the schema."
 _UNUSED_END = "<|nybble unused end|>"
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in its grammar. Bit t of a mask, counted from its first byte's lowest, allows token t."""
 
     def __init__(self, compiled: LLMatcher, drawable: int) -> None:
@@ -32,7 +32,7 @@ class Guide:
         self.mask = self._compute_mask()  # None once the grammar is complete or has failed
         self._may_be_empty = compiled.is_accepting()
 
-    def fork(self, stop_token_ids: Sequence[int]) -> "Guide":
+    def fork(self, stop_token_ids: Sequence[int]) -> "GrammarMatcher":
         """Of a guide that stays at the start. They share the matcher, which may be large, until the fork moves."""
         guide = copy.copy(self)
         guide._stops, guide._tokens = sum(1 << token for token in set(stop_token_ids)), []
@@ -85,7 +85,7 @@ class Guide:
         return allowed.to_bytes((self._drawable | self._stops).bit_length() // 8 + 1, "little")
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles in a thread, so that steps go on. The tokenizer is loaded when the first grammar comes."""
 
     def __init__(self, load_tokenizer: Callable[[], Tokenizer], vocab_size: int) -> None:
@@ -93,10 +93,10 @@ class Grammars:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammars")
         self._compile = functools.lru_cache(_NUM_KEPT)(self._compile_anew)
 
-    def guide(self, grammar: str, stop_token_ids: Sequence[int]) -> Future[Guide | Failure]:
+    def guide(self, grammar: str, stop_token_ids: Sequence[int]) -> Future[GrammarMatcher | Failure]:
         return self._thread.submit(self._guide, grammar, stop_token_ids)
 
-    def _guide(self, grammar: str, stop_token_ids: Sequence[int]) -> Guide | Failure:
+    def _guide(self, grammar: str, stop_token_ids: Sequence[int]) -> GrammarMatcher | Failure:
         try:
             compiled = self._compile(grammar)
         except NybbleError as error:
@@ -105,12 +105,12 @@ class Grammars:
             return Failure("grammar", f"The grammar cannot be compiled here: {error}.", "Send the request without it.")
         return compiled if isinstance(compiled, Failure) else compiled.fork(stop_token_ids)
 
-    def _compile_anew(self, grammar: str) -> Guide | Failure:
+    def _compile_anew(self, grammar: str) -> GrammarMatcher | Failure:
         if not trial.compiles_within_limits(grammar):
             limits = f"{trial.MAX_CPU_S} seconds or {trial.MAX_BYTES >> 30} GiB"
             return Failure("grammar", f"The grammar nests too deeply, or compiling it takes over {limits}.", _REMEDY)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        guide = Guide(matcher, ((1 << self._vocab_size) - 1) & ~(1 << self._tokenizer.eos_token))
+        guide = GrammarMatcher(matcher, ((1 << self._vocab_size) - 1) & ~(1 << self._tokenizer.eos_token))
         return guide.failure or guide
 
     @functools.cached_property

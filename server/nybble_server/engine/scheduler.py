@@ -17,7 +17,7 @@ import msgspec
 
 from nybble_server.engine.block_pool import BlockPool, PrefixKeys
 from nybble_server.engine.drafts import Ask, Drafter
-from nybble_server.engine.grammar_matcher import Guide
+from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.messages import Failure, Load, Output, Request
 from nybble_server.engine.plan import Limits, Plan, Result, Work
 from nybble_server.engine.sequence import Sequence
@@ -59,7 +59,7 @@ class Scheduler:
         self._pool = BlockPool(limits.num_blocks, limits.block_size, policy.num_kept_blocks)
         self._arrivals = itertools.count()
         self._sequences: dict[int, Sequence] = {}  # each is in one of the next three
-        self.compiling: dict[int, Future[Guide | Failure]] = {}
+        self.compiling: dict[int, Future[GrammarMatcher | Failure]] = {}
         self._waiting: list[Sequence] = []  # in order
         self._running: list[Sequence] = []  # in order
         self._started: list[int] = []
@@ -75,7 +75,7 @@ class Scheduler:
         waiting = len(self._sequences) - running
         return msgspec.structs.replace(self._totals, num_running=running, num_waiting=waiting, num_used_blocks=used)
 
-    def add(self, request: Request, now_s: float, guide: Future[Guide | Failure] | None = None) -> None:
+    def add(self, request: Request, now_s: float, guide: Future[GrammarMatcher | Failure] | None = None) -> None:
         # One full context always fits in the pool, so no accepted request can block the queue for ever.
         assert 0 < len(request.prompt) <= self._limits.max_model_len - request.params.max_tokens
         keys = PrefixKeys(request.cache_salt, self._limits.block_size)

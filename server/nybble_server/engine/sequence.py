@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from nybble_server.engine.block_pool import PrefixKeys
-from nybble_server.engine.grammar_matcher import Guide
+from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.messages import Failure, Output, Request
 from nybble_server.engine.plan import Result, Score, Work
 
@@ -20,7 +20,7 @@ class Sequence:
     order: tuple[int, int]  # priority, then arrival; the least goes first
     arrived_s: float
     started_s: float | None = None
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
     num_computed: int = 0  # those in flight too
     num_in_flight: int = 0  # plans
     num_cached_tokens: int = 0  # at its first start

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from nybble_model.planning.sharding import share
 
 
-class Peers:
+class Collectives:
     def __init__(self, tensor_size: int) -> None:
         """Every rank of the job must call this, since all of them create each stage's group."""
         self._rank, self._size = dist.get_rank(), tensor_size

@@ -10,7 +10,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_server.engine.plan import Limits, Plan
 
 
-class Inputs:
+class InputBuffers:
     """All fields share one buffer, block tables last, so that a step needs a single short upload."""
 
     def __init__(self, limits: Limits, device: torch.device, hidden: Tensor | None, *, split_drafts: bool) -> None:

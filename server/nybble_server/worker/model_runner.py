@@ -12,8 +12,8 @@ from nybble_model.host import release_freed_memory
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import make_shard
 from nybble_server.engine.plan import Memory, Numerics, Placement, Plan, Result
-from nybble_server.worker.collectives import Peers
-from nybble_server.worker.input_buffers import Inputs
+from nybble_server.worker.collectives import Collectives
+from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.sampler import pick_tokens
 
@@ -31,9 +31,14 @@ def describe(ops: Backend[Any], checkpoint: Checkpoint) -> Numerics:
     )
 
 
-class Worker:
+class ModelRunner:
     def __init__(
-        self, ops: Backend[Any], checkpoint: Checkpoint, placement: Placement, rank: int = 0, peers: Peers | None = None
+        self,
+        ops: Backend[Any],
+        checkpoint: Checkpoint,
+        placement: Placement,
+        rank: int = 0,
+        peers: Collectives | None = None,
     ) -> None:
         self._ops, self._rank, self._peers, self._spec = ops, rank, peers, checkpoint.spec
         self.limits = limits = placement.limits
@@ -44,7 +49,7 @@ class Worker:
             caches = decoder.new_kv_caches(limits.num_blocks)
             shape = (limits.max_tokens_per_step, self._spec.hidden_size)
             hidden = None if shard.has_embedding else torch.zeros(shape, dtype=ops.dtype, device=ops.device)
-            self._inputs = Inputs(limits, ops.device, hidden, split_drafts=ops.name == "triton")
+            self._inputs = InputBuffers(limits, ops.device, hidden, split_drafts=ops.name == "triton")
             self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
         except Exception as error:
             self._fail(error, "while loading")
@@ -102,7 +107,7 @@ class _Finished(list[Result]):
 class LocalWorker:
     """`Workers` for a single rank, which runs in the engine's own process."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: ModelRunner) -> None:
         self._worker, self.limits = worker, worker.limits
 
     def submit(self, plan: Plan) -> _Finished:

@@ -15,7 +15,7 @@ from nybble_model.errors import NybbleError
 from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
 from nybble_server.api.http.exchange import Exchanges
 from nybble_server.api.http.lifecycle import Service
-from nybble_server.api.http.middleware import Gate, Record, error_response
+from nybble_server.api.http.middleware import AuthMiddleware, Record, error_response
 from nybble_server.api.protocols.messages import CountBody, MessagesBody, MessagesReply
 from nybble_server.api.protocols.replies import ChatReply, CompletionReply, Context, Reply
 from nybble_server.api.protocols.responses import ResponsesBody, ResponsesReply
@@ -129,7 +129,7 @@ def make_app(service: Service) -> ASGIApp:
     routes += [Route(path, handler) for path, handler in gets.items()]
     failures = (ApiError, NybbleError, ValidationError, HTTPException, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, refuse))
-    return Gate(app, service.config.api_key, {*posts, *gets}, _OPEN_PATHS)
+    return AuthMiddleware(app, service.config.api_key, {*posts, *gets}, _OPEN_PATHS)
 
 
 def _complete(fields: Json, chat: Chat, context: Context) -> Reply:

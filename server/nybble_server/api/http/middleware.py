@@ -49,7 +49,7 @@ def error_response(scope: Scope, error: ApiError) -> Response:
     return JSONResponse(body, error.status, _HEADERS.get(error.status, {}) | closing)
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, api_key: str | None, paths: Collection[str], open_paths: Collection[str]) -> None:
         self._app, self._paths, self._open_paths = app, paths, open_paths
         self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))

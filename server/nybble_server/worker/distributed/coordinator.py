@@ -34,7 +34,7 @@ SILENCE_S = 10  # twenty missed heartbeats
 _RESTART = "See the log of its machine, check that machine's memory, and start the server again."
 
 
-class Ranks:
+class RankCoordinator:
     """Use: `spawn` the local ranks, `greet` all of them, `load`, then `submit`. Always `close`."""
 
     limits: Limits

@@ -23,10 +23,10 @@ from nybble_server.config import LogFormat
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
 from nybble_server.logs import configure_logging
-from nybble_server.worker.collectives import Peers
+from nybble_server.worker.collectives import Collectives
 from nybble_server.worker.distributed.link import Address, Done, Heartbeat, Hello, Link, Step, Stop, ToRank
 from nybble_server.worker.memory_meter import MemoryMeter
-from nybble_server.worker.model_runner import Worker, describe
+from nybble_server.worker.model_runner import ModelRunner, describe
 
 log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __name__ is __main__ here
 
@@ -80,7 +80,7 @@ def run_rank(setup: RankSetup) -> None:
 
 def _load(
     setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: "queue.SimpleQueue[Placement | Step]"
-) -> Worker:
+) -> ModelRunner:
     checkpoint = Checkpoint(Path(setup.folder), quiet=True)
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
@@ -97,10 +97,10 @@ def _load(
         world_size=setup.world_size,
         device_id=ops.device if on_gpu else None,  # NCCL then connects now, and not inside a graph capture
     )
-    peers = Peers(placement.tensor_size)
+    peers = Collectives(placement.tensor_size)
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
-    return Worker(ops, checkpoint, placement, setup.rank, peers)
+    return ModelRunner(ops, checkpoint, placement, setup.rank, peers)
 
 
 def _connect(engine: Address, inbox: "queue.SimpleQueue[Placement | Step]") -> Link[ToRank]:
@@ -126,7 +126,7 @@ def _connect(engine: Address, inbox: "queue.SimpleQueue[Placement | Step]") -> L
     return link
 
 
-def _beat(link: Link[ToRank], worker: Worker) -> None:
+def _beat(link: Link[ToRank], worker: ModelRunner) -> None:
     with contextlib.suppress(OSError):
         while True:
             link.send(Heartbeat(worker.memory()))

@@ -19,16 +19,16 @@ from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
-from nybble_server.engine.grammar_matcher import Grammars
+from nybble_server.engine.grammar_matcher import GrammarCompiler
 from nybble_server.engine.messages import Ready
 from nybble_server.engine.plan import Numerics, Workers
 from nybble_server.engine.probe import COARSE_TOLERANCE, FINE_TOLERANCE, replay_probe
 from nybble_server.engine.scheduler import Scheduler
-from nybble_server.worker.distributed.coordinator import Ranks
+from nybble_server.worker.distributed.coordinator import RankCoordinator
 from nybble_server.worker.distributed.link import Address, Hello
 from nybble_server.worker.distributed.rank_process import RankSetup, run_rank
 from nybble_server.worker.memory_meter import MemoryMeter
-from nybble_server.worker.model_runner import LocalWorker, Worker, describe
+from nybble_server.worker.model_runner import LocalWorker, ModelRunner, describe
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, place
 
@@ -44,13 +44,13 @@ def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
         if config.torchrun or len(gpus) > 1:
             world_size = config.torchrun.world_size if config.torchrun else len(gpus)
             check_split(checkpoint.spec, tensor_size, world_size // tensor_size)
-            workers = Ranks(world_size, config.torchrun.master_addr if config.torchrun else "localhost")
+            workers = RankCoordinator(world_size, config.torchrun.master_addr if config.torchrun else "localhost")
             on_failure.callback(workers.close)
             numerics = _start_ranks(workers, checkpoint, config, gpus, tensor_size)
         else:
             workers, numerics = _start_local(checkpoint, config, gpus[0])
         scheduler = Scheduler(workers.limits, choose_policy(config, workers.limits, numerics), PromptLookup())
-        grammars = Grammars(partial(_load_tokenizer, folder, config.tokenizer), checkpoint.spec.vocab_size)
+        grammars = GrammarCompiler(partial(_load_tokenizer, folder, config.tokenizer), checkpoint.spec.vocab_size)
         engine = Engine(workers, scheduler, grammars)
         if checkpoint.manifest and config.verify:
             is_coarse = numerics.activations == "int8" or numerics.kv_dtype in ("bfloat16", "int8")
@@ -94,11 +94,11 @@ def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) 
     )
     if config.verify:
         checkpoint.verify_checksums()
-    return LocalWorker(Worker(ops, checkpoint, placement)), numerics
+    return LocalWorker(ModelRunner(ops, checkpoint, placement)), numerics
 
 
 def _start_ranks(
-    ranks: Ranks, checkpoint: Checkpoint, config: EngineConfig, gpus: Sequence[int | None], tensor_size: int
+    ranks: RankCoordinator, checkpoint: Checkpoint, config: EngineConfig, gpus: Sequence[int | None], tensor_size: int
 ) -> Numerics:
     with tempfile.TemporaryDirectory(prefix="nybble-") as meeting_place:
         if config.torchrun:
