@@ -11,9 +11,9 @@ import nybble
 from nybble import NybbleError
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.dense import plain
-from tests.formats import samples as s
-from tests.formats.cases import write_case
-from tests.formats.samples import DOWN, FIXTURES, Q, needs_fixtures, write_sample
+from tests.model.formats import samples as s
+from tests.model.formats.cases import write_case
+from tests.model.formats.samples import DOWN, FIXTURES, Q, needs_fixtures, write_sample
 
 BOTH = ["gptq-v2", "gptq-2-borrowed-zeros", "gptq-rows-symmetric", "gptq-short-last-group", "awq-gemm", "ct-8"]
 

@@ -14,9 +14,9 @@ import nybble
 from nybble import NybbleError
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.dense import plain
-from tests.formats import samples as s
-from tests.formats.cases import write_case
-from tests.formats.samples import DOWN, Q, edit_tensors
+from tests.model.formats import samples as s
+from tests.model.formats.cases import write_case
+from tests.model.formats.samples import DOWN, Q, edit_tensors
 from tests.models import edit_json
 
 GPTQ, AWQ, CT, FP8 = "gptq-4-act-order", "awq-gemm", "ct-act-order", "fp8"

@@ -13,7 +13,7 @@ from nybble.cli import app
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.planning.memory import parse_devices
 from nybble_model.planning.sharding import cut_inputs
-from tests.formats import samples as s
+from tests.model.formats import samples as s
 
 HEADS = {"num_attention_heads": 40, "num_key_value_heads": 8}
 

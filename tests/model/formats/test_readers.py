@@ -16,9 +16,9 @@ from nybble_model.nn.decoder import Decoder
 from nybble_model.outline import Outline
 from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import weight_sizes
-from tests.formats import samples as s
-from tests.formats.cases import BNB, CASES, write_case
-from tests.formats.samples import DOWN, Q, edit_tensors, logprobs, write_sample
+from tests.model.formats import samples as s
+from tests.model.formats.cases import BNB, CASES, write_case
+from tests.model.formats.samples import DOWN, Q, edit_tensors, logprobs, write_sample
 from tests.models import edit_json
 
 IDS = list(range(3, 96, 7))

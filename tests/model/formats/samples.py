@@ -19,7 +19,7 @@ from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import make_shard
 from tests.builders import make_batch
 
-FIXTURES = Path(__file__).parents[2].parent / "shared" / "fixtures"
+FIXTURES = Path(__file__).parents[3].parent / "shared" / "fixtures"
 needs_fixtures = pytest.mark.skipif(not FIXTURES.is_dir(), reason="../shared/fixtures is absent")
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
 FLUTE_SIZES = {"hidden_size": 512, "intermediate_size": 512, "num_key_value_heads": 4}

@@ -13,7 +13,7 @@ import torch
 from nybble import LLM
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.outline import Outline
-from tests.formats.samples import FIXTURES, logprobs, needs_fixtures
+from tests.model.formats.samples import FIXTURES, logprobs, needs_fixtures
 
 pytestmark = needs_fixtures
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))

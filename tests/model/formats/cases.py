@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from tests.formats import samples as s
+from tests.model.formats import samples as s
 
 ODD = {"hidden_size": 80, "intermediate_size": 168}
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
