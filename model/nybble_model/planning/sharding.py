@@ -17,7 +17,6 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
-from nybble_model.formats.lazy import ALL
 from nybble_model.planning.sizes import PaperMatrix, SizedMatrix, SizedModel
 
 
@@ -126,7 +125,7 @@ def cut_inputs(matrix: SizedMatrix, inputs: slice) -> tuple[slice, InputTransfor
     """
     start, stop, _ = inputs.indices(matrix.shape[1])
     if stop - start == matrix.shape[1]:
-        return ALL, matrix.transform
+        return slice(None), matrix.transform
     whole = matrix.transform or InputTransform()
     sources = torch.arange(matrix.shape[1], dtype=torch.int32) if whole.gather is None else whole.gather
     owned = (sources >= start) & (sources < stop)

@@ -13,8 +13,9 @@ from nybble import LLM, NybbleError
 from nybble_kernels.packing import WIDTHS
 from nybble_model.storage import writer
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize import corpora, run
+from nybble_quantize.data import corpora
 from nybble_quantize.data.windows import spread_windows
+from nybble_quantize.job import layer_quantizer as run
 from nybble_quantize.job.recipe import METHODS
 from tests.models import SHAPES, held_out_prose, logprob_gap, random_ids, save_model, transformers_logprobs
 from tests.quantize import second_device

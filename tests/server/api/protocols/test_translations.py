@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nybble_server.api import anthropic as messages_api
-from nybble_server.api import responses as responses_api
+from nybble_server.api.protocols import messages as messages_api
+from nybble_server.api.protocols import responses as responses_api
 from tests.processes import request
 from tests.server.api.scripted import scripted
 
