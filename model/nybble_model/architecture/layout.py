@@ -26,6 +26,7 @@ class Names:
     qk_norms: tuple[str, ...] = ()
     qkv_per_head: bool = False  # one qkv module with rows (head, part, channel) and not (part, head, channel)
     transposed: bool = False  # a block's dense matrices are stored [K, N]
+    skippable: tuple[str, ...] = ()  # fnmatch patterns of tensors that the files may hold and nothing reads
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ NAMES = Names(
     mlp_norm="ln_2",
     linears={"qkv": ("attn.c_attn",), "out": ("attn.c_proj",), "up": ("mlp.c_fc",), "down": ("mlp.c_proj",)},
     transposed=True,
+    skippable=("*.attn.bias", "*.attn.masked_bias"),
 )
 
 

@@ -20,6 +20,7 @@ NAMES = Names(
         "down": ("mlp.dense_4h_to_h",),
     },
     qkv_per_head=True,
+    skippable=("*.attention.bias", "*.attention.masked_bias", "*.rotary_emb.inv_freq"),
 )
 
 

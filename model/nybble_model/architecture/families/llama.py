@@ -21,6 +21,7 @@ NAMES = Names(
         "up": ("mlp.gate_proj", "mlp.up_proj"),
         "down": ("mlp.down_proj",),
     },
+    skippable=("*.rotary_emb.inv_freq",),
 )
 
 
