@@ -145,7 +145,7 @@ def test_fit_gives_the_largest_checkpoint_with_which_a_server_holds_the_load(tin
 
 def test_the_evidence_and_eval_are_what_transformers_measures(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "nybble_quantize.methods.solver._CHUNK_LOGITS", 1 << 17
+        "nybble_quantize.calibration.vocabulary._CHUNK_LOGITS", 1 << 17
     )  # several chunks of this small vocabulary
     checkpoint, tokenizer = nybble.quantize(tiny, tmp_path / "packed", **FEW), Tokenizer(tiny)
     dense = nybble.export(checkpoint, tmp_path / "dense")
