@@ -12,6 +12,7 @@ from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.weights import AffineWeight
 from nybble_model.architecture.families import read_layout
 from nybble_model.formats.lazy import ALL
+from nybble_model.storage.folder import read_config
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class RandomCheckpoint:
 
     def __init__(self, folder: Path) -> None:
         """`folder` holds only a config.json."""
-        layout = self.layout = read_layout(folder)
+        layout = self.layout = read_layout(read_config(folder))
         self.spec = layout.spec
         shapes = {name: shape for part in layout.parts() for name, shape in layout.matrices(part).items()}
         self.matrices = {name: _matrix(shape, 6 if name == layout.head else 4) for name, shape in shapes.items()}

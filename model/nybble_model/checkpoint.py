@@ -15,11 +15,11 @@ from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.nybble import QUANT_METHOD, LazyPacked
 from nybble_model.formats.registry import READERS
 from nybble_model.formats.repack import Repacked
+from nybble_model.storage.folder import read_config
 from nybble_model.storage.manifest import read_manifest
 from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
 from nybble_model.storage.tensor_store import TensorStore
 from nybble_model.storage.weight_files import StoredTensor
-from nybble_model.textfiles import read_json_object
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ class Checkpoint:
     def __init__(self, folder: Path, *, quiet: bool = False) -> None:
         """The `notes` are logged as warnings, unless `quiet`."""
         self.folder = folder
-        self.layout = read_layout(folder)
-        self.config = read_json_object(folder / "config.json")
+        self.config = read_config(folder)
+        self.layout = read_layout(self.config)
         settings = read_settings(folder)
         self.format = settings.method
         self.manifest = read_manifest(folder) if self.format == QUANT_METHOD else None

@@ -12,9 +12,9 @@ from nybble_model.formats.grouping import some_order
 from nybble_model.formats.nybble import QUANT_METHOD
 from nybble_model.formats.registry import READERS
 from nybble_model.planning.sizes import SizedMatrix, dense_size, packed_size
+from nybble_model.storage.folder import read_config
 from nybble_model.storage.manifest import Layer, read_manifest
 from nybble_model.storage.quantization_config import read_settings
-from nybble_model.textfiles import read_json_object
 
 _WIDEST = 1 << 20  # far above any model; a damaged width would exhaust memory
 
@@ -23,8 +23,9 @@ class Outline:
     """It has those of a Checkpoint's attributes that need no weights."""
 
     def __init__(self, folder: Path) -> None:
-        layout = self.layout = read_layout(folder)
-        self.spec, self.config = layout.spec, read_json_object(folder / "config.json")
+        self.config = read_config(folder)
+        layout = self.layout = read_layout(self.config)
+        self.spec = layout.spec
         settings = read_settings(folder)
         self.format = settings.method
         self.manifest = read_manifest(folder) if self.format == QUANT_METHOD else None

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nybble_model.errors import NybbleError
 from nybble_model.storage.quantization_config import HQQ_PICKLE, Settings
@@ -25,6 +26,13 @@ class ModelFolder:
     path: Path
     name: str  # what the user called it
     revision: str | None = None  # the Hub's commit
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The contents of a model folder's config.json."""
+    if not (folder / "config.json").is_file():
+        raise NybbleError(f"{folder} has no config.json.", "Give the folder of a model in Hugging Face format.")
+    return read_json_object(folder / "config.json")
 
 
 def tokenizer_files(available: Collection[str]) -> list[str]:

@@ -11,6 +11,7 @@ from nybble_model.storage.folder import (
     MANIFEST,
     ModelFolder,
     list_files,
+    read_config,
     tokenizer_files,
     weight_candidates,
     weight_entry,
@@ -32,7 +33,7 @@ def resolve_model(model: str | Path, revision: str | None = None, *, config_only
         if "config.json" not in available:
             raise NybbleError(f"{model} has no config.json.", "Use a model in Hugging Face format.")
         folder = fetch(["config.json", *SIDE_FILES])
-        read_layout(folder)
+        read_layout(read_config(folder))
         settings = read_settings(folder, has_hqq_pickle=HQQ_PICKLE in available)
         if config_only:
             return fetch(["config.json", MANIFEST])
@@ -42,7 +43,7 @@ def resolve_model(model: str | Path, revision: str | None = None, *, config_only
 
     folder = _resolve(str(model), revision, download, marker="config.json")
     _refuse_gguf(model, list_files(folder.path))
-    read_layout(folder.path)
+    read_layout(read_config(folder.path))
     return folder
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from nybble import LLM, NybbleError
 from nybble_model.architecture.families import read_layout
+from nybble_model.storage.folder import read_config
 from tests.models import SMOL, edit_json, held_out_prose, logprob_gap, random_ids, save_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -103,7 +104,7 @@ def test_real_models_match_transformers(model):
 def test_a_config_that_we_cannot_honour_is_refused_by_name(tiny_copy, changes, message):
     edit_json(tiny_copy / "config.json", **changes)
     with pytest.raises(NybbleError, match=message):
-        read_layout(tiny_copy)
+        read_layout(read_config(tiny_copy))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_neox", "gpt2"])
@@ -114,7 +115,7 @@ def test_no_value_of_a_config_field_gives_a_traceback(family, tmp_path):
         for value in (None, -1, 0, 1, 1.5, 10**9, 10**15, "x", [], [[]], {}, {"rope_type": 3}, True):
             path.write_text(json.dumps(fields | {name: value}))
             try:
-                read_layout(tmp_path)
+                read_layout(read_config(tmp_path))
             except NybbleError:
                 num_refused += 1
     assert num_refused > 50

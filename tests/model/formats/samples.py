@@ -205,8 +205,7 @@ def higgs_settings(bits=4, p=2, group=64, hadamard=128, template=None):
 def write_config(folder, settings, family="llama", **sizes):
     folder.mkdir(exist_ok=True)
     config = {"model_type": family, "vocab_size": 96, "num_hidden_layers": 1, "dtype": "float16"} | SIZES | sizes
-    (folder / "config.json").write_text(json.dumps(config))
-    layout = read_layout(folder)
+    layout = read_layout(config)
     if settings and "tune_metadata" in settings:
         modules = (module for layer in layout.parts()[:-1] for module in layout.matrices(layer))
         settings = settings | {"tune_metadata": dict.fromkeys(modules, settings["tune_metadata"])}

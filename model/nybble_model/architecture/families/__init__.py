@@ -4,14 +4,13 @@ Defaults are those of transformers' config classes. We do not load those classes
 torch and most of transformers, which takes longer than loading a small model.
 """
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.families import gpt2, gpt_neox, llama, qwen
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
-from nybble_model.textfiles import read_json_object
 
 FAMILIES: dict[str, Callable[[Config], Layout]] = {
     "llama": llama.llama,
@@ -23,10 +22,9 @@ FAMILIES: dict[str, Callable[[Config], Layout]] = {
 }
 
 
-def read_layout(folder: Path) -> Layout:
-    if not (folder / "config.json").is_file():
-        raise NybbleError(f"{folder} has no config.json.", "Give the folder of a model in Hugging Face format.")
-    config = Config(read_json_object(folder / "config.json"))
+def read_layout(fields: Mapping[str, Any]) -> Layout:
+    """The layout of the model that the contents of a config.json describe."""
+    config = Config(fields)
     model_type = config.get("model_type", str, None)
     if model_type not in FAMILIES:
         raise NybbleError(

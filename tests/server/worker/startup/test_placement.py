@@ -12,6 +12,7 @@ from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import WeightSizes, balance_stages
+from nybble_model.storage.folder import read_config
 from nybble_server.config import EngineConfig, Torchrun
 from nybble_server.worker.startup import gpu_choice as devices
 from nybble_server.worker.startup.gpu_survey import Survey
@@ -25,7 +26,7 @@ GPU = devices._ANY_GPU
 def on_paper(folder, bits=4.25, **sizes):
     """A checkpoint of any size, with no weights behind it."""
     edit_json(folder / "config.json", head_dim=..., **sizes)
-    layout = read_layout(folder)
+    layout = read_layout(read_config(folder))
     matrices = {
         name: SimpleNamespace(shape=(n, k), nbytes=int(n * k * bits / 8), column_step=128, transform=None)
         for part in layout.parts()
