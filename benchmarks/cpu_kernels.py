@@ -109,13 +109,13 @@ def time_attention(ops: CpuBackend, model: ModelShape, span: range) -> tuple[int
         ops.new_kv_cache(num_blocks, num_kv_heads, head_dim),
         inputs.randn(num_blocks * KV_BLOCK, num_kv_heads * head_dim),
     )
-    ops.attention(kv, kv, kv, filled, pages, scale=1.0, window=None)
+    ops.attention(kv, kv, kv, filled, pages, group=0, scale=1.0, window=None)
     q, new, batch = inputs.randn(len(span), model.hidden_size), kv[: len(span)], make_batch([span], tables)
     calls = []
     for _ in range(timing.num_copies(ops.device, filled.nbytes) if len(span) == 1 else 1):
         cache = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)
         cache.keys.copy_(filled.keys), cache.values.copy_(filled.values)
-        calls.append(partial(ops.attention, q, new, new, cache, batch, scale=head_dim**-0.5, window=None))
+        calls.append(partial(ops.attention, q, new, new, cache, batch, group=0, scale=head_dim**-0.5, window=None))
     return filled.nbytes, timing.time_ops(ops, calls, len(span))
 
 

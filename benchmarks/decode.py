@@ -54,8 +54,10 @@ def time_nybble(ops: Backend[Any], config: Any, args: Namespace) -> tuple[float,
     def run() -> float:
         tokens, start = [0] * args.batch, now(ops.device)
         for step in steps:
-            for name in ("positions", "slots", "seq_starts", "block_tables", "logit_rows"):
-                getattr(buffers, name).copy_(getattr(step, name))
+            buffers.positions.copy_(step.positions)
+            buffers.seq_starts.copy_(step.seq_starts)  # capturing may have overwritten this and the next
+            buffers.logit_rows.copy_(step.logit_rows)
+            buffers.page_tables[0].slots.copy_(step.page_tables[0].slots)
             buffers.token_ids.copy_(torch.tensor(tokens, dtype=torch.int32))
             tokens = ops.sample(replay(size), [GREEDY] * args.batch)
             assert min(tokens) >= 0, "the logits are not finite"

@@ -75,6 +75,7 @@ void bind(nb::module_& m) {
       .def("run", &Program::run, without_gil)
       .def("linear", &Program::linear)
       .def("add", &Program::add)
+      .def("scale", &Program::scale)
       .def("activate", &Program::activate)
       .def("rotate", &Program::rotate)
       .def("embed", [](Program& p, Address ids, const Panels& table, Index first_id, Rows out) {

@@ -53,6 +53,10 @@ class Program {
     each_row(out, [=](Index row) { add_row(x[row], y[row], out[row], out.width); });
   }
 
+  void scale(Rows x, float factor, Rows out) {
+    each_row(out, [=](Index row) { scale_row(x[row], factor, out[row], out.width); });
+  }
+
   void norm(Rows x, const float* weight, const float* bias, Index span, float eps, bool center, Rows out) {
     each_row(out, [=](Index row) {
       for (Index i = 0; i < out.width; i += span) norm_row(x[row] + i, weight, bias, eps, center, out[row] + i, span);

@@ -12,6 +12,10 @@ inline void add_row(const float* x, const float* y, float* out, Index width) {
   for (Index i = 0; i < width; ++i) out[i] = x[i] + y[i];
 }
 
+inline void scale_row(const float* x, float factor, float* out, Index width) {
+  for (Index i = 0; i < width; ++i) out[i] = x[i] * factor;
+}
+
 // Those stages of a Hadamard transform of `size` that stay within a vector.
 template <int Half = 1>
 INLINE Floats butterflies_in_lanes(Floats x, Index size) {

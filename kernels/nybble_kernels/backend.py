@@ -69,6 +69,9 @@ class Backend(ABC, Generic[L]):
     dtype: torch.dtype
     kv_dtype: torch.dtype  # a float type, or int8
     int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits, and tables as tables.py says
+    # Whether steps of one token a sequence have a faster path of their own, with other sums than a prompt's.
+    # Draft tokens then stay on that path if each is laid out as a sequence, on the blocks that it shares.
+    has_decode_graphs: bool = False
 
     @property
     def detail(self) -> str:
@@ -96,7 +99,12 @@ class Backend(ABC, Generic[L]):
         """x @ weight.T + bias. With `float32` the result is not rounded to `dtype`."""
 
     @abstractmethod
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x + y, for tensors of one shape."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """x times a constant, such as an embedding or residual multiplier."""
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
@@ -116,10 +124,20 @@ class Backend(ABC, Generic[L]):
 
     @abstractmethod
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         """Write k and v to the cache, then attend causally over it, to the last `window` positions if given.
 
+        The cache belongs to cache group `group`, so `batch.page_tables[group]` says where positions lie in it.
         Query head h reads KV head h // (num_heads // num_kv_heads).
         """
 

@@ -12,9 +12,28 @@ KV_BLOCK = 16  # positions in one page of KV memory
 
 
 class BatchSize(NamedTuple):
+    """How much of a batch's buffers one step uses."""
+
     num_tokens: int
     num_seqs: int
     num_logits: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PageTable:
+    """Where a batch's keys and values lie in the pages of one cache group.
+
+    Position p of sequence s is cached at offset p % KV_BLOCK of block block_tables[s, p // KV_BLOCK].
+    Two kinds of entry are stale, and their pages may hold anything: those past a sequence's end and,
+    under a sliding window, those of pages wholly before the window of the sequence's first new token.
+    """
+
+    slots: Tensor  # [num_tokens]; block * KV_BLOCK + offset
+    block_tables: Tensor  # [num_seqs, max_blocks], with any row stride
+
+    def first(self, size: BatchSize) -> "PageTable":
+        """Views of the part of these buffers that a step of `size` uses."""
+        return PageTable(slots=self.slots[: size.num_tokens], block_tables=self.block_tables[: size.num_seqs])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,25 +41,29 @@ class Batch:
     """New tokens of several sequences, laid end to end. Indices are int32, and all is on the back end's device.
 
     Sequence s owns rows seq_starts[s] to seq_starts[s + 1] (at least one), at consecutive positions.
-    Its position p is cached at offset p % KV_BLOCK of block block_tables[s, p // KV_BLOCK].
     """
 
     token_ids: Tensor  # [num_tokens]
     positions: Tensor  # [num_tokens]
-    slots: Tensor  # [num_tokens]; block * KV_BLOCK + offset
     seq_starts: Tensor  # [num_seqs + 1]
-    block_tables: Tensor  # [num_seqs, max_blocks]; entries past a sequence's end are stale
+    page_tables: tuple[PageTable, ...]  # one for each cache group
     logit_rows: Tensor  # [num_logits]; the rows whose logits are wanted
     hidden: Tensor | None = None  # [num_tokens, hidden_size] activations from the pipeline stage before, if any
+
+    @property
+    def size(self) -> BatchSize:
+        """The size of a step that uses all of these tensors."""
+        return BatchSize(
+            num_tokens=len(self.token_ids), num_seqs=len(self.seq_starts) - 1, num_logits=len(self.logit_rows)
+        )
 
     def first(self, size: BatchSize) -> "Batch":
         """Views of the part of these buffers that a step of `size` uses."""
         return Batch(
             token_ids=self.token_ids[: size.num_tokens],
             positions=self.positions[: size.num_tokens],
-            slots=self.slots[: size.num_tokens],
             seq_starts=self.seq_starts[: size.num_seqs + 1],
-            block_tables=self.block_tables[: size.num_seqs],
+            page_tables=tuple(table.first(size) for table in self.page_tables),
             logit_rows=self.logit_rows[: size.num_logits],
             hidden=None if self.hidden is None else self.hidden[: size.num_tokens],
         )
@@ -51,17 +74,29 @@ def make_batch(
     tables: Sequence[list[int]],
     token_ids: list[int] | None = None,
     device: torch.device | str = "cpu",
+    *,
+    num_groups: int = 1,
 ) -> Batch:
-    """A batch that computes positions `spans[s]` of sequence s, with logits for all of them."""
-    positions = [p for span in spans for p in span]
-    slots = [t[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for span, t in zip(spans, tables, strict=True) for p in span]
-    width = max(map(len, tables))
-    fields = {
-        "token_ids": token_ids or [0] * len(positions),
-        "positions": positions,
-        "slots": slots,
-        "seq_starts": [0, *accumulate(map(len, spans))],
-        "block_tables": [table + [0] * (width - len(table)) for table in tables],
-        "logit_rows": list(range(len(positions))),
-    }
-    return Batch(**{name: torch.tensor(value, dtype=torch.int32, device=device) for name, value in fields.items()})
+    """A batch that computes positions `spans[s]` of sequence s, with logits for all of them.
+
+    `tables[s]` lists the blocks of sequence s, which are the same in every cache group.
+    """
+
+    def indices(values: Sequence[int] | list[list[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    positions: list[int] = []
+    slots: list[int] = []
+    for span, table in zip(spans, tables, strict=True):
+        positions += span
+        slots += [table[position // KV_BLOCK] * KV_BLOCK + position % KV_BLOCK for position in span]
+    max_blocks = max(len(table) for table in tables)
+    padded_tables = [table + [0] * (max_blocks - len(table)) for table in tables]
+    page_table = PageTable(slots=indices(slots), block_tables=indices(padded_tables))
+    return Batch(
+        token_ids=indices(token_ids or [0] * len(positions)),
+        positions=indices(positions),
+        seq_starts=indices([0, *accumulate(len(span) for span in spans)]),
+        page_tables=(page_table,) * num_groups,
+        logit_rows=indices(range(len(positions))),
+    )

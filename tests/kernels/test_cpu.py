@@ -16,6 +16,7 @@ from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.tables import round_table
 from nybble_kernels.weights import AffineWeight, DenseWeight
 from tests.builders import (
+    as_second_group,
     make_batch,
     randn,
     random_affine,
@@ -23,6 +24,7 @@ from tests.builders import (
     random_transform,
     relative_error,
     shuffled_tables,
+    without_pages_before_window,
 )
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -183,6 +185,7 @@ def test_rowwise_ops(native, width):
     positions, frequencies = torch.arange(300, dtype=torch.int32) * 100, 0.5 ** torch.arange(width // 3)
     calls = [
         lambda ops: ops.add(x, y),
+        lambda ops: ops.scale(x, 0.22),
         lambda ops: ops.norm(x, weight, None, eps=1e-5, center=False),
         lambda ops: ops.norm(x, weight, bias, eps=1e-2, center=True),
         lambda ops: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.2), width),
@@ -194,10 +197,13 @@ def test_rowwise_ops(native, width):
 
 
 def attend_in_steps(ops, lengths, steps, heads, window):
-    """Each sequence's outputs, computed `steps[i][s]` tokens at a time in a cache full of NaN."""
+    """Each sequence's outputs, computed `steps[i][s]` tokens at a time in a cache full of NaN.
+
+    The block after the last stays NaN. The other cache group names it, and so do the entries that left the window.
+    """
     num_heads, num_kv_heads, head_dim = heads
     tables, num_blocks = shuffled_tables(lengths)
-    cache = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)
+    cache = ops.new_kv_cache(num_blocks + 1, num_kv_heads, head_dim)
     for pages in (cache.keys, cache.values):
         pages.view(torch.uint8).fill_(0xFF)  # NaN in every float type
     widths = [num_heads * head_dim, num_kv_heads * head_dim, num_kv_heads * head_dim]
@@ -205,9 +211,10 @@ def attend_in_steps(ops, lengths, steps, heads, window):
     done, outputs = [0] * len(lengths), [[] for _ in lengths]
     for counts in steps:
         spans = {s: range(done[s], done[s] + count) for s, count in enumerate(counts) if count}
-        batch = make_batch(list(spans.values()), [tables[s] for s in spans])
+        held = [without_pages_before_window(tables[s], span, window, num_blocks) for s, span in spans.items()]
+        batch = as_second_group(make_batch(list(spans.values()), held), num_blocks)
         qkv = torch.cat([inputs[s][span.start : span.stop] for s, span in spans.items()]).split(widths, dim=1)
-        out = ops.attention(*qkv, cache, batch, scale=head_dim**-0.5, window=window)
+        out = ops.attention(*qkv, cache, batch, group=1, scale=head_dim**-0.5, window=window)
         for (s, span), part in zip(spans.items(), out.split([len(span) for span in spans.values()]), strict=True):
             outputs[s].append(part)
             done[s] = span.stop
@@ -234,6 +241,16 @@ def test_a_context_split_among_threads_has_the_bits_of_one_pass(native, window, 
     chunked = attend_in_steps(ours, lengths, steps, heads, window)
     assert relative_error(chunked, attend_in_steps(reference, lengths, [lengths], heads, window)) < ROUNDING
     assert torch.equal(chunked, attend_in_steps(ours, lengths, [lengths], heads, window))
+
+
+@pytest.mark.parametrize("window", [1, 16, 17, 40])
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.int8])
+def test_pages_that_left_the_window_do_not_reach_the_result(native, window, kv_dtype):
+    lengths, heads = [300, 60], (2, 1, 16)
+    steps = [(30, 47), (1, 1), (1, 1), (40, 1), (199, 9), (1, 0), (28, 1)]
+    for ops in backends(native, kv_dtype=kv_dtype):
+        whole = attend_in_steps(ops, lengths, [lengths], heads, window)  # in one step, no page has left
+        assert relative_error(attend_in_steps(ops, lengths, steps, heads, window), whole) < ROUNDING
 
 
 def test_an_8_bit_cache_has_the_stated_size_and_is_close_to_a_float_one(native):

@@ -92,7 +92,7 @@ def test_dense_matmul(run, dtype):
 def test_attention(run, kv_dtype):
     q, k, v = randn(270, 96).split([48, 24, 24], dim=1)
     reference, batch = ReferenceBackend(kv_dtype=kv_dtype), make_batch([range(270)], [list(range(17))])
-    expected = reference.attention(q, k, v, reference.new_kv_cache(17, 1, 24), batch, scale=0.2, window=None)
+    expected = reference.attention(q, k, v, reference.new_kv_cache(17, 1, 24), batch, group=0, scale=0.2, window=None)
     actual = run("attention", q, 48, (24, 24, format_number(FORMATS[kv_dtype]), 24), (k, v))
     assert relative_error(actual, expected) < ROUNDING
 

@@ -119,6 +119,9 @@ class CpuBackend(Backend[PanelLayer]):
         assert x.shape == y.shape
         return self._op("add", x.shape, self._rows(x), self._rows(y))
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._op("scale", x.shape, self._rows(x), factor)
+
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
         assert x.shape[1] % len(weight) == 0 and (bias is None or bias.shape == weight.shape)
         vectors = _address(weight, torch.float32), _address(bias, torch.float32)
@@ -138,19 +141,29 @@ class CpuBackend(Backend[PanelLayer]):
         return self._op("rotate", x.shape, self._rows(x), self._rows(angles), head_dim)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         assert k.shape == v.shape == (len(q), cache.keys.shape[1] * cache.head_dim) and q.shape[1] % k.shape[1] == 0
-        indices = (batch.positions, batch.slots, batch.seq_starts, batch.block_tables)
+        pages = batch.page_tables[group]
+        indices = (batch.positions, pages.slots, batch.seq_starts, pages.block_tables[0])
         return self._op(
             "attention",
             q.shape,
             *map(self._rows, (q, k, v)),
             self._format(cache.keys.dtype),
-            *(_address(pages, cache.keys.dtype) for pages in (cache.keys, cache.values)),
+            *(_address(part, cache.keys.dtype) for part in (cache.keys, cache.values)),
             cache.head_dim,
             *(_address(index, torch.int32) for index in indices),
-            batch.block_tables.shape[1],
+            pages.block_tables.stride(0),
             scale,
             window or 2**31,
         )

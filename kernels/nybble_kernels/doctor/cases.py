@@ -50,7 +50,7 @@ def cases(width: int) -> Iterator[Case]:
     for name in ("affine 4-bit", "codebook 4-bit, pairs", "dense"):
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]()))
     activations = (f"activate {kind}" for kind in get_args(Activation))
-    for name in ("prepare", "add", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
+    for name in ("prepare", "add", "scale", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
         yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
     contexts = [width // 2 - 37 * s * width // 1024 for s in range(4)]
     steps, chunk = [range(c, c + 1) for c in contexts], [range(width // 4, width // 4 + PREFILL_TOKENS)]
@@ -97,6 +97,7 @@ def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
     runs: dict[str, Callable[[], Tensor]] = {
         "prepare": lambda: ops.prepare(x, transform),
         "add": lambda: ops.add(x, y),
+        "scale": lambda: ops.scale(x, 0.22),
         "norm rms": lambda: ops.norm(x, weight, None, eps=1e-5, center=False),
         "norm layer": lambda: ops.norm(x, weight, bias, eps=1e-5, center=True),
         "rotary": lambda: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.1), head_dim),
@@ -121,11 +122,11 @@ def _attention(
     # Only `attention` knows the pages' layout. It fills them cheaply if each is a sequence of its own.
     pages = make_batch([range(KV_BLOCK)] * num_blocks, [[b] for b in range(num_blocks)], device=ops.device)
     keys, values = (_activations(ops, num_blocks * KV_BLOCK, kv_width, seed=seed) for seed in range(2))
-    ops.attention(keys, keys, values, cache, pages, scale=1.0, window=None)
+    ops.attention(keys, keys, values, cache, pages, group=0, scale=1.0, window=None)
 
     q, k, v = _activations(ops, num_tokens, width + 2 * kv_width, seed=2).split([width, kv_width, kv_width], dim=1)
     batch = make_batch(spans, tables, device=ops.device)
-    run = partial(ops.attention, q, k, v, cache, batch, scale=head_dim**-0.5, window=window)
+    run = partial(ops.attention, q, k, v, cache, batch, group=0, scale=head_dim**-0.5, window=window)
     return Call(run, cache.nbytes if num_tokens < PREFILL_TOKENS else None)
 
 

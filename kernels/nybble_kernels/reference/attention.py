@@ -36,24 +36,33 @@ def read_pages(pages: Tensor, head_dim: int) -> Tensor:
     return torch.mul(*split_pages(pages, head_dim)) if pages.dtype == torch.int8 else pages.float()
 
 
+def _read_positions(pages: Tensor, block_table: Tensor, span: range, head_dim: int) -> Tensor:
+    """[1, KV heads, len(span), head_dim] fp32: one sequence's keys or values. No other page is read."""
+    blocks = block_table[span.start // KV_BLOCK : ceil_div(span.stop, KV_BLOCK)].long()
+    by_head = read_pages(pages[blocks], head_dim).transpose(0, 1).flatten(1, 2)
+    skipped = span.start % KV_BLOCK
+    return by_head[None, :, skipped : skipped + len(span)]
+
+
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, group: int, scale: float, window: int | None
 ) -> Tensor:
+    """`Backend.attention`, with an fp32 result."""
+    page_table = batch.page_tables[group]
     q, k, v = (x.unflatten(1, (-1, cache.head_dim)) for x in (q, k, v))  # [num_tokens, heads, head_dim]
-    write_pages(cache.keys, batch.slots, k)
-    write_pages(cache.values, batch.slots, v)
+    write_pages(cache.keys, page_table.slots, k)
+    write_pages(cache.values, page_table.slots, v)
 
     outputs = []
-    for table, (start, end) in zip(batch.block_tables, pairwise(batch.seq_starts.tolist()), strict=True):
+    for block_table, (start, end) in zip(page_table.block_tables, pairwise(batch.seq_starts.tolist()), strict=True):
         positions = batch.positions[start:end]
         length = int(positions[-1]) + 1
-        blocks = table[: ceil_div(length, KV_BLOCK)].long()
-        keys, values = (  # [1, KV heads, length, head_dim]
-            read_pages(pages[blocks], cache.head_dim).transpose(0, 1).flatten(1, 2)[None, :, :length]
-            for pages in (cache.keys, cache.values)
-        )
-        age = positions[:, None] - torch.arange(length, device=q.device)
-        visible = (age >= 0) & (age < (window or length))
+        reach = window or length
+        span = range(max(0, int(positions[0]) + 1 - reach), length)  # what any of the new tokens can see
+        keys = _read_positions(cache.keys, block_table, span, cache.head_dim)
+        values = _read_positions(cache.values, block_table, span, cache.head_dim)
+        age = positions[:, None] - torch.arange(span.start, span.stop, device=q.device)
+        visible = (age >= 0) & (age < reach)
         queries = q[start:end].transpose(0, 1)[None].float()
         out = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
         outputs.append(out[0].transpose(0, 1).flatten(1))

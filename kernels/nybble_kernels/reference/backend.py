@@ -62,6 +62,9 @@ class TorchOps:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
         runs = torch.unflatten(x.float(), 1, (-1, len(weight)))
         if center:
@@ -135,6 +138,15 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
         return y if float32 else y.to(self.dtype)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
-        return paged_attention(q, k, v, cache, batch, scale=scale, window=window).to(self.dtype)
+        return paged_attention(q, k, v, cache, batch, group=group, scale=scale, window=window).to(self.dtype)

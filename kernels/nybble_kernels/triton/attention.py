@@ -213,44 +213,47 @@ def _merge(
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, group: int, scale: float, window: int | None
 ) -> Tensor:
     """As `Backend.attention`, for q, k and v of one 16-bit type, with adjacent columns."""
-    num_tokens, num_seqs, kv_heads, head_dim = len(q), len(batch.block_tables), cache.keys.shape[1], cache.head_dim
+    slots, block_tables = batch.page_tables[group].slots, batch.page_tables[group].block_tables
+    num_tokens, num_seqs = len(q), len(block_tables)
+    kv_heads, head_dim = cache.keys.shape[1], cache.head_dim
     heads = q.shape[1] // head_dim
-    group, window = heads // kv_heads, window or _NO_WINDOW
-    assert k.shape == v.shape == (num_tokens, kv_heads * head_dim) and q.shape[1] == group * k.shape[1]
+    heads_per_kv = heads // kv_heads
+    window = window or _NO_WINDOW
+    assert k.shape == v.shape == (num_tokens, kv_heads * head_dim) and q.shape[1] == heads_per_kv * k.shape[1]
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     if num_tokens == 0:
         return out
     block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
     shared = {"D": head_dim, "BLOCK_D": block_d, "enable_fp_fusion": True}
     _store[num_tokens, kv_heads](
-        k, v, cache.keys, cache.values, batch.slots, k.stride(0), v.stride(0),
+        k, v, cache.keys, cache.values, slots, k.stride(0), v.stride(0),
         D=head_dim, BLOCK_D=block_d, PAGE=KV_BLOCK, num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
 
-    max_length = batch.block_tables.shape[1] * KV_BLOCK
+    max_length = block_tables.shape[1] * KV_BLOCK
     part_size = ceil_div(max_length, _MAX_PARTS * _PART_STEP) * _PART_STEP
     max_parts = ceil_div(max_length, part_size)
     if num_tokens == num_seqs:
         block_q = 16  # a tall tile would stay empty
-        programs = num_seqs * ceil_div(group, block_q)
+        programs = num_seqs * ceil_div(heads_per_kv, block_q)
         grid = programs, kv_heads, min(max_parts, ceil_div(_TARGET_PROGRAMS, programs * kv_heads))
         parts = torch.empty((num_tokens, heads, max_parts, head_dim), dtype=torch.float32, device=q.device)
         masses = torch.empty((num_tokens, heads, max_parts), dtype=torch.float32, device=q.device)
     else:
         block_q, parts, masses = 64, out, None
-        grid = num_tokens * group // block_q + num_seqs, kv_heads, 1
+        grid = num_tokens * heads_per_kv // block_q + num_seqs, kv_heads, 1
     # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
     block_kv = 64 if block_q * block_d <= 4096 else 32
     if cache.keys.dtype == torch.int8:  # these tiles pass through registers, in fp32
         block_kv //= 2
     registers = ptx.register_limit(255)
     _attend[grid](
-        q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, batch.block_tables,
-        num_seqs, q.stride(0), batch.block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,
-        GROUP=group, **shared, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
+        q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, block_tables,
+        num_seqs, q.stride(0), block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,
+        GROUP=heads_per_kv, **shared, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
         num_warps=4 if block_d <= 128 else 8, num_stages=2, **registers,
     )  # fmt: skip
     if masses is not None:

@@ -54,6 +54,7 @@ class TritonBackend(TorchOps, Backend[Layer]):
 
     name = "triton"
     int8_activations = False
+    has_decode_graphs = True
 
     def __init__(self, device: torch.device | str, *, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = torch.device(device)
@@ -110,11 +111,20 @@ class TritonBackend(TorchOps, Backend[Layer]):
             return rotate(self._operand(x), angles.contiguous(), head_dim)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         q, k, v = (self._operand(x) for x in (q, k, v))
         with torch.cuda.device_of(q):
-            return paged_attention(q, k, v, cache, batch, scale=scale, window=window)
+            return paged_attention(q, k, v, cache, batch, group=group, scale=scale, window=window)
 
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
         return CapturedSteps(forward, buffers, recorder(self.device))

@@ -54,8 +54,8 @@ class CapturedSteps:
     def __init__(self, forward: Callable[[Batch], Tensor], buffers: Batch, record: Recorder) -> None:
         self._forward, self._buffers = forward, buffers
         max_tokens, max_logits = len(buffers.token_ids), len(buffers.logit_rows)
-        self._buckets = buckets(min(len(buffers.block_tables), max_tokens, max(1, max_logits)))
-        self._counting = torch.arange(max_tokens + 1, dtype=torch.int32, device=buffers.slots.device)
+        self._buckets = buckets(min(buffers.size.num_seqs, max_tokens, max(1, max_logits)))
+        self._counting = torch.arange(max_tokens + 1, dtype=torch.int32, device=buffers.positions.device)
         if buffers.hidden is not None:
             buffers.hidden.zero_()
 
@@ -87,7 +87,8 @@ class CapturedSteps:
         """Token ids may stay stale, since `embed` takes any."""
         buffers = self._buffers
         buffers.positions[start:end].fill_(-1)
-        buffers.slots[start:end].fill_(-1)
+        for table in buffers.page_tables:
+            table.slots[start:end].fill_(-1)
         for counts in (buffers.seq_starts[start : end + 1], buffers.logit_rows[start:end]):
             counts.copy_(self._counting[start : start + len(counts)])
 

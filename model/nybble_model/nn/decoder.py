@@ -63,7 +63,7 @@ class Block:
         if angles is not None:
             q, k = ops.rotate(q, angles, spec.head_dim), ops.rotate(k, angles, spec.head_dim)
         scale, window = spec.attention_scales[self._layer], spec.sliding_windows[self._layer]
-        return ops.attention(q, k, v, cache, batch, scale=scale, window=window)
+        return ops.attention(q, k, v, cache, batch, group=0, scale=scale, window=window)
 
     def expand(self, x: Tensor) -> Tensor:
         """From the residual stream to the input of the "down" projection, in the order of `sort_inputs`."""

@@ -54,7 +54,8 @@ class Stream:
     def context(self, index: int) -> tuple[Tensor | None, KVCache, Batch]:
         """What a block needs beside the hidden states of that batch."""
         batch, spec = self._batches[index], self._spec
-        cache = self._ops.new_kv_cache(batch.block_tables.numel(), spec.num_key_value_heads, spec.head_dim)
+        num_blocks = batch.page_tables[0].block_tables.numel()
+        cache = self._ops.new_kv_cache(num_blocks, spec.num_key_value_heads, spec.head_dim)
         return self._positions.angles(batch.positions), cache, batch
 
 

@@ -5,7 +5,7 @@ from array import array
 import torch
 from torch import Tensor
 
-from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
+from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize, PageTable
 from nybble_kernels.packing import ceil_div
 from nybble_server.engine.plan import Limits, Plan
 
@@ -33,11 +33,10 @@ class InputBuffers:
         self.buffers = Batch(
             token_ids=token_ids,
             positions=positions,
-            slots=slots,
             seq_starts=seq_starts,
             logit_rows=logit_rows,
             hidden=hidden,
-            block_tables=block_tables.view(-1, self._table_width),
+            page_tables=(PageTable(slots=slots, block_tables=block_tables.view(-1, self._table_width)),),
         )
 
     def write(self, plan: Plan) -> BatchSize:

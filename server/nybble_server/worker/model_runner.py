@@ -49,7 +49,7 @@ class ModelRunner:
             caches = decoder.new_kv_caches(limits.num_blocks)
             shape = (limits.max_tokens_per_step, self._spec.hidden_size)
             hidden = None if shard.has_embedding else torch.zeros(shape, dtype=ops.dtype, device=ops.device)
-            self._inputs = InputBuffers(limits, ops.device, hidden, split_drafts=ops.name == "triton")
+            self._inputs = InputBuffers(limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
             self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
         except Exception as error:
             self._fail(error, "while loading")

@@ -1,16 +1,23 @@
 """`attention` against the reference. Run by test_kernels.py."""
 
-from dataclasses import asdict
+from dataclasses import replace
 
 import pytest
 import torch
 
-from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.reference.attention import write_pages
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.triton import attention
 from nybble_kernels.triton.backend import TritonBackend
-from tests.builders import make_batch, randn, relative_error, shuffled_tables
+from tests.builders import (
+    as_second_group,
+    make_batch,
+    randn,
+    relative_error,
+    shuffled_tables,
+    without_pages_before_window,
+)
 
 MIXED = [range(70, 71), range(0, 37), range(15, 16), range(60, 83), range(0, 1)]
 DECODING = [range(0, 1), range(15, 16), range(16, 17), range(130, 131)]
@@ -25,7 +32,7 @@ def check_attention(device, dtype, guarded):
         ours, theirs = (b.new_kv_cache(num_blocks, num_kv_heads, head_dim) for b in (backend, reference))
 
         # Every slot is NaN but those of the earlier positions.
-        past = make_batch([range(span.start) for span in spans], tables).slots.long()
+        past = make_batch([range(span.start) for span in spans], tables).page_tables[0].slots.long()
         for seed, (our_pages, their_pages) in enumerate([(ours.keys, theirs.keys), (ours.values, theirs.values)]):
             contents = randn(len(past), num_kv_heads, head_dim, seed=seed).to(dtype)
             write_pages(their_pages, past, contents)
@@ -33,15 +40,21 @@ def check_attention(device, dtype, guarded):
 
         batch = make_batch(spans, tables)
         widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
-        qkv = (gain * randn(len(batch.slots), sum(widths), seed=2)).to(dtype)
+        qkv = (gain * randn(len(batch.positions), sum(widths), seed=2)).to(dtype)
         settings = {"scale": head_dim**-0.5, "window": window}
-        expected = reference.attention(*qkv.split(widths, dim=1), theirs, batch, **settings)
+        expected = reference.attention(*qkv.split(widths, dim=1), theirs, batch, group=0, **settings)
 
-        for row, span, table in zip(batch.block_tables, spans, tables, strict=True):
+        (pages,) = batch.page_tables
+        for row, span, table in zip(pages.block_tables, spans, tables, strict=True):
             row[len(table) :] = WILD_BLOCK
-            row[: max(0, span.start - (window or span.stop) + 1) // KV_BLOCK] = WILD_BLOCK
-        moved = {name: guarded(part, margin=1) for name, part in asdict(batch).items() if part is not None}
-        out = backend.attention(*guarded(qkv, margin=16).split(widths, dim=1), ours, Batch(**moved), **settings)
+            row[: len(table)] = torch.tensor(without_pages_before_window(table, span, window, WILD_BLOCK))
+        moved = replace(
+            batch,
+            positions=guarded(batch.positions, margin=1),
+            seq_starts=guarded(batch.seq_starts, margin=1),
+            page_tables=(replace(pages, slots=guarded(pages.slots, 1), block_tables=guarded(pages.block_tables, 1)),),
+        )
+        out = backend.attention(*guarded(qkv, margin=16).split(widths, dim=1), ours, moved, group=0, **settings)
 
         assert out.dtype == dtype
         # Softmax weights and results are each rounded by up to eps / 2. Early tokens, which average few
@@ -96,10 +109,26 @@ def test_a_decoding_token_gets_the_same_bits_in_any_batch(device, dtype, kv_dtyp
         write_pages(pages, slots, randn(len(slots), 1, 16, seed=seed).to(device))
     qkv = randn(3, 3, 16).to(device, dtype)
     alone, together = (
-        backend.attention(*qkv[:, :n], cache, make_batch(spans[:n], tables[:n], device=device), scale=0.3, window=None)
+        backend.attention(
+            *qkv[:, :n], cache, make_batch(spans[:n], tables[:n], device=device), group=0, scale=0.3, window=None
+        )
         for n in (1, 3)
     )
     assert torch.equal(alone, together[:1])
+
+
+@pytest.mark.parametrize("spans", [MIXED, DECODING], ids=["mixed", "decoding"])
+def test_neither_another_group_nor_pages_that_left_the_window_reach_the_result(backend, device, dtype, spans):
+    tables, spare = shuffled_tables([span.stop for span in spans])
+    cache = backend.new_kv_cache(spare + 1, 1, 16)  # the spare block stays NaN
+    for seed, pages in enumerate((cache.keys, cache.values)):
+        pages[:spare] = randn(spare, 1, KV_BLOCK, 16, seed=seed)
+    held = [without_pages_before_window(table, span, 17, spare) for table, span in zip(tables, spans, strict=True)]
+    whole = make_batch(spans, tables, device=device)
+    freed = as_second_group(make_batch(spans, held, device=device), spare)
+    qkv = randn(3, len(whole.positions), 16).to(device, dtype)
+    actual = backend.attention(*qkv, cache, freed, group=1, scale=0.3, window=17)
+    assert torch.equal(actual, backend.attention(*qkv, cache, whole, group=0, scale=0.3, window=17))
 
 
 def test_sequences_that_fill_their_programs_exactly(check_attention):

@@ -1,11 +1,9 @@
 """Buckets and padding. Without a GPU, calling the step again stands in for its graph. Run by test_kernels.py."""
 
-from dataclasses import asdict
-
 import pytest
 import torch
 
-from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.batch import Batch, BatchSize, PageTable
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.graphs import CapturedSteps, buckets
 from tests.builders import make_batch, randn, random_affine, shuffled_tables
@@ -20,24 +18,27 @@ def new_buffers(device, *, hidden=False, max_logits=MAX_SEQS):
     return Batch(
         token_ids=wild(MAX_TOKENS),
         positions=wild(MAX_TOKENS),
-        slots=wild(MAX_TOKENS),
         seq_starts=wild(MAX_SEQS + 1),
-        block_tables=wild(MAX_SEQS, 2),
+        page_tables=tuple(PageTable(slots=wild(MAX_TOKENS), block_tables=wild(MAX_SEQS, 2)) for _ in range(2)),
         logit_rows=wild(max_logits),
         hidden=torch.full((MAX_TOKENS, WIDTH), torch.nan, dtype=torch.float16, device=device) if hidden else None,
     )
 
 
-def write(buffers, spans, *, logits=True):
+def write(buffers, spans):
     tables, _ = shuffled_tables([32] * MAX_SEQS)
     batch = make_batch(spans, tables[: len(spans)], [p for span in spans for p in span])
-    parts = asdict(batch) | {"logit_rows": batch.seq_starts[1:] - 1}
-    if buffers.hidden is not None:
-        parts["hidden"] = randn(len(batch.slots), WIDTH)
-    for name, part in parts.items():
-        if part is not None:
-            getattr(buffers, name)[: len(part)] = part
-    return BatchSize(num_tokens=len(batch.slots), num_seqs=len(spans), num_logits=len(spans) * logits)
+    size = batch.size._replace(num_logits=len(spans))
+    used = buffers.first(size)
+    for name in ("token_ids", "positions", "seq_starts"):
+        getattr(used, name).copy_(getattr(batch, name))
+    used.logit_rows.copy_(batch.seq_starts[1:] - 1)
+    for table in used.page_tables:
+        table.slots.copy_(batch.page_tables[0].slots)
+        table.block_tables.copy_(batch.page_tables[0].block_tables)
+    if used.hidden is not None:
+        used.hidden.copy_(randn(size.num_tokens, WIDTH))
+    return size
 
 
 @pytest.mark.parametrize("stage", ["whole", "middle"])
@@ -48,7 +49,7 @@ def test_padded_steps_match_eager_ones_and_touch_no_other_slot(device, stage):
 
     def forward(batch, cache=captured):
         x = ops.embed(batch.token_ids, table) if batch.hidden is None else batch.hidden
-        x = ops.attention(x, x, x, cache, batch, scale=0.25, window=None)
+        x = ops.attention(x, x, x, cache, batch, group=1, scale=0.25, window=None)
         return x if stage == "middle" else ops.linear(ops.logit_rows(x, batch), table, float32=True)
 
     buffers = new_buffers(device, hidden=stage == "middle")
@@ -71,7 +72,7 @@ def test_only_pure_decode_steps_are_replayed(device):
         return lambda: replayed.append(size)
 
     def forward(batch):
-        sizes.append(len(batch.slots))
+        sizes.append(len(batch.positions))
         return batch.logit_rows[:, None]
 
     sizes, buffers = [], new_buffers(device, max_logits=5)

@@ -37,7 +37,9 @@ def test_the_last_page_of_a_huge_cache(device):
     cache = KVCache(keys=pages[:-1], values=pages[1:], head_dim=64)  # overlapping, to halve the memory
     q, k, v = randn(3, 5, 64).to(device, torch.float16)
     far, near = (
-        backend.attention(q, k, v, cache, make_batch([range(5)], [[block]], device=device), scale=0.1, window=None)
+        backend.attention(
+            q, k, v, cache, make_batch([range(5)], [[block]], device=device), group=0, scale=0.1, window=None
+        )
         for block in (last, 0)
     )
     assert torch.equal(far, near)

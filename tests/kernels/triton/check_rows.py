@@ -1,4 +1,4 @@
-"""`prepare`, `norm`, `activate` and `rotate` against the reference. Run by test_kernels.py."""
+"""`prepare`, `scale`, `norm`, `activate` and `rotate` against the reference. Run by test_kernels.py."""
 
 from typing import get_args
 
@@ -54,6 +54,11 @@ def test_whole_and_partial_rotation(backend, dtype, guarded, num_heads, head_dim
     angles = REFERENCE.rotary_angles(torch.tensor([0, 7, 100_000]), randn(num_pairs).abs(), 1.2)
     y = backend.rotate(guarded(x, margin=3), guarded(angles), head_dim)
     assert_rounded_once(y, REFERENCE.rotate(x, angles, head_dim), dtype)
+
+
+def test_scaling_rounds_the_product_and_not_the_factor(backend, dtype, guarded):
+    x = randn(3, 70).to(dtype)
+    assert_rounded_once(backend.scale(guarded(x, margin=3), 0.22), x.float() * 0.22, dtype)
 
 
 def test_no_tokens_give_no_rows(backend, dtype, device):

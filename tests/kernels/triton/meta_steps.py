@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nybble
-from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.batch import Batch, BatchSize, PageTable
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.decoder import Decoder
@@ -57,7 +57,8 @@ def new_buffers():
     sizes |= {"seq_starts": MAX_SEQS + 1, "logit_rows": MAX_LOGITS, "block_tables": MAX_SEQS * 16}
     whole = torch.empty(sum(sizes.values()), dtype=torch.int32, device="meta")
     parts = dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
-    return Batch(**parts | {"token_ids": parts["token_ids"][1:], "block_tables": parts["block_tables"].view(-1, 16)})
+    table = PageTable(slots=parts.pop("slots"), block_tables=parts.pop("block_tables").view(-1, 16))
+    return Batch(**parts | {"token_ids": parts["token_ids"][1:]}, page_tables=(table,))
 
 
 def check_steps(ops, forward, variants):

@@ -48,7 +48,7 @@ def attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
     q, k, v = meta(num_tokens, sum(widths), dtype=ops.dtype).split(widths, dim=1)
     batch = make_batch([range(num_tokens)], [[0]], device="meta")
-    ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, scale=0.1, window=None)
+    ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, group=0, scale=0.1, window=None)
 
 
 def attention_int8(ops, *arguments):
