@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from nybble_server.text.conventions import CALL_ID, CallStyle, ThinkStyle
-from nybble_server.text.cursor import Cursor, Waits
+from nybble_server.text.conventions import CALL_ID, CallStyle, ReasoningTags
+from nybble_server.text.cursor import TextCursor, Waits
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
@@ -29,7 +29,7 @@ class AnswerParser:
     def __init__(
         self,
         *,
-        think: ThinkStyle | None = None,
+        think: ReasoningTags | None = None,
         is_thinking: bool = False,  # the prompt has opened the reasoning
         is_exact: bool = False,  # a grammar shapes the answer, so a tag in its text is part of a value
         calls: CallStyle | None = None,
@@ -42,7 +42,7 @@ class AnswerParser:
         self._space = ""  # held, since white space next to a call is only layout
         self._stray: list[str] = []
         self._parts: list[Part] = []
-        self._cursor = Cursor()
+        self._cursor = TextCursor()
         self._steps = self._parse()
 
     def feed(self, text: str, *, final: bool = False) -> list[Part]:
@@ -67,7 +67,7 @@ class AnswerParser:
                 yield from self._call_group(style, marker)
         self._emit("text", "" if self._num_calls else self._space)
 
-    def _reasoning(self, style: ThinkStyle) -> Waits[None]:
+    def _reasoning(self, style: ReasoningTags) -> Waits[None]:
         space = yield from self._cursor.read(_SPACE)
         if not (yield from self._cursor.skip(style.opener)):
             if not self._is_thinking:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from nybble_server.api.protocols.schemas import ChatBody, Conversation, Json, Message, Tool, ToolCall, join_text
+from nybble_server.api.protocols.body import ChatBody, Conversation, Json, Message, Tool, ToolCall, join_text
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.answer_parser import AnswerParser
-from nybble_server.text.conventions import HERMES, CallStyle, Conventions, ThinkStyle
+from nybble_server.text.conventions import HERMES, CallStyle, Conventions, ReasoningTags
 from nybble_server.text.detokenizer import Choice
-from nybble_server.text.grammars import Grammar
+from nybble_server.text.grammars import GrammarBuilder
 from nybble_server.text.json_input import read_json
 from nybble_server.text.request_builder import ServedModel
 
@@ -32,7 +32,7 @@ class PreparedChat:
         return prefix + secrets.token_hex(12)
 
 
-class Chat:
+class ChatProcessor:
     def __init__(self, model: ServedModel, conventions: Conventions) -> None:
         self.model, self.conventions = model, conventions
         self._style = conventions.calls or HERMES  # any model can be held to it by a grammar
@@ -61,7 +61,7 @@ class Chat:
             cause = "A grammar of your own cannot be combined with tools, or with a template that opens the reasoning."
             raise RequestError(cause, "Use a JSON schema, a regex or a choice.", "structured_outputs")
         is_exact = is_forced or answer is not None or own_grammar is not None
-        grammar = Grammar(self.model.tokenizer)
+        grammar = GrammarBuilder(self.model.tokenizer)
         if tools and (is_exact or any(tool.function.strict for tool in tools)):
             schemas = {tool.function.name: tool.function.parameters for tool in tools}
             calls = grammar.calls(self._style, schemas, several=several, after_text=not is_exact)
@@ -108,7 +108,7 @@ class Chat:
                 return body.tools
         raise RequestError("tool_choice asks for a tool that is not among the tools.", "Add it.", "tool_choice")
 
-    def _thinking(self, body: ChatBody, prompt: str) -> tuple[ThinkStyle | None, bool]:
+    def _thinking(self, body: ChatBody, prompt: str) -> tuple[ReasoningTags | None, bool]:
         """How this answer would mark its reasoning, and whether the prompt has opened it."""
         if (style := self.conventions.think) is None:
             return None, False

@@ -54,19 +54,19 @@ MISTRAL_ARGS = CallStyle(name="mistral", marker="[TOOL_CALLS]", name_end="[ARGS]
 
 
 @dataclass(frozen=True, slots=True)
-class ThinkStyle:
+class ReasoningTags:
     opener: str
     closer: str
     is_implied: bool = False  # an answer begins as reasoning, even if the prompt does not end with the opener
 
 
-THINK = ThinkStyle("<think>", "</think>")
+THINK = ReasoningTags("<think>", "</think>")
 
 _CALL_STYLES = {"hermes": HERMES, "llama3_json": LLAMA3, "mistral": MISTRAL, "none": None}
 _THINK_STYLES = {
-    "deepseek_r1": ThinkStyle("<think>", "</think>", is_implied=True),
+    "deepseek_r1": ReasoningTags("<think>", "</think>", is_implied=True),
     "qwen3": THINK,
-    "mistral": ThinkStyle("[THINK]", "[/THINK]"),
+    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
     "none": None,
 }
 
@@ -74,7 +74,7 @@ _THINK_STYLES = {
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conventions:
     calls: CallStyle | None
-    think: ThinkStyle | None
+    think: ReasoningTags | None
     template_takes_tools: bool  # if it does not, we describe the tools in the first message
 
     def __str__(self) -> str:

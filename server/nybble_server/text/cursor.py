@@ -14,7 +14,7 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _IN_VALUE = re.compile(r'[^"{}\[\]<]*')
 
 
-class Cursor:
+class TextCursor:
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
         self.taken: list[str] | None = None  # what has been read, while it is not yet known what it is

@@ -11,7 +11,7 @@ from typing import Any
 
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.conventions import CallStyle, ThinkStyle
+from nybble_server.text.conventions import CallStyle, ReasoningTags
 
 MAX_GRAMMAR_CHARS = 256 << 10
 
@@ -91,7 +91,7 @@ def from_user_grammar(text: str) -> str:
         raise RequestError(f"The grammar is not valid: {error}.", "Write Lark or GBNF.", "structured_outputs") from None
 
 
-class Grammar:
+class GrammarBuilder:
     """Collects the rules of one answer."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -124,7 +124,7 @@ class Grammar:
             return rf"(/\s*[^{{\s](?s:.*)/ | {self._sequence(style.marker)}? {rest})"
         return f"({_ANY_TEXT} | {self._text_until(style.marker)} {rest})"
 
-    def whole_answer(self, answer: str, think: ThinkStyle | None, *, is_thinking: bool) -> str:
+    def whole_answer(self, answer: str, think: ReasoningTags | None, *, is_thinking: bool) -> str:
         """The model may reason freely first."""
         if think:
             thought = self._text_until(think.closer) + r" /\n{1,2}/?"

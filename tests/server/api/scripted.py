@@ -17,7 +17,7 @@ import uvicorn
 
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.http.app import make_app
-from nybble_server.api.http.lifecycle import Service
+from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
 from nybble_server.engine import messages as m
 from nybble_server.engine.plan import Limits, Memory
@@ -134,12 +134,12 @@ def scripted(folder, template, markers="added", **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener, theirs:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        service = Service(HttpConfig(**{"served_model_name": "m"} | settings), url)
-        server = uvicorn.Server(uvicorn.Config(make_app(service), log_config=None, lifespan="off", ws="none"))
+        state = ServerState(HttpConfig(**{"served_model_name": "m"} | settings), url)
+        server = uvicorn.Server(uvicorn.Config(make_app(state), log_config=None, lifespan="off", ws="none"))
         model = Scripted(folder, url, settings.get("api_key"))
 
         async def main():
-            following = asyncio.create_task(service.follow(ours))
+            following = asyncio.create_task(state.follow(ours))
             await server.serve([listener])
             following.cancel()
 

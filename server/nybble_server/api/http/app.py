@@ -13,13 +13,10 @@ from starlette.types import ASGIApp
 
 from nybble_model.errors import NybbleError
 from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
-from nybble_server.api.http.exchange import Exchanges
-from nybble_server.api.http.lifecycle import Service
-from nybble_server.api.http.middleware import AuthMiddleware, Record, error_response
-from nybble_server.api.protocols.messages import CountBody, MessagesBody, MessagesReply
-from nybble_server.api.protocols.replies import ChatReply, CompletionReply, Context, Reply
-from nybble_server.api.protocols.responses import ResponsesBody, ResponsesReply
-from nybble_server.api.protocols.schemas import (
+from nybble_server.api.http.lifecycle import ServerState
+from nybble_server.api.http.middleware import AuthMiddleware, RequestRecord, error_response
+from nybble_server.api.http.request_handler import RequestHandler
+from nybble_server.api.protocols.body import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -27,8 +24,11 @@ from nybble_server.api.protocols.schemas import (
     TokenizeBody,
     TokenizeChatBody,
 )
+from nybble_server.api.protocols.messages import CountBody, MessagesBody, MessagesReply
+from nybble_server.api.protocols.reply import ChatReply, CompletionReply, Reply, RequestContext
+from nybble_server.api.protocols.responses import ResponsesBody, ResponsesReply
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.chat_prompt import Chat
+from nybble_server.text.chat_prompt import ChatProcessor
 
 MAX_TOKENIZE_CHARS = 2 << 20
 
@@ -45,8 +45,8 @@ _PAGE_HEADERS = {
 _OPEN_PATHS = {"/livez", "/readyz", "/health", "/ping", "/metrics", *_PAGE}  # they need no key
 
 
-def make_app(service: Service) -> ASGIApp:
-    exchanges = Exchanges(service)
+def make_app(state: ServerState) -> ASGIApp:
+    exchanges = RequestHandler(state)
 
     async def completions(http: Request) -> Response:
         return await exchanges.generate(http, _complete, is_chat=False)
@@ -70,30 +70,30 @@ def make_app(service: Service) -> ASGIApp:
         return await exchanges.compute(http, _detokenize)
 
     async def tokenizer_info(_: Request) -> Response:
-        tokenizer = service.ready_chat().model.tokenizer
+        tokenizer = state.ready_chat().model.tokenizer
         template = tokenizer.template.source() if tokenizer.template else None
         unset = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
         return JSONResponse(unset | tokenizer.named_tokens | {"chat_template": template})
 
     async def models(http: Request) -> Response:
-        card = {"id": service.config.served_model_name, "object": "model", "created": service.started}
-        card |= {"owned_by": "nybble", "max_model_len": service.ready_chat().model.max_model_len}
-        service.check_model_name(name := http.path_params.get("name"))
+        card = {"id": state.config.served_model_name, "object": "model", "created": state.started}
+        card |= {"owned_by": "nybble", "max_model_len": state.ready_chat().model.max_model_len}
+        state.check_model_name(name := http.path_params.get("name"))
         return JSONResponse(card if name else {"object": "list", "data": [card]})
 
     async def version(_: Request) -> Response:
-        return JSONResponse({"version": service.version})
+        return JSONResponse({"version": state.version})
 
     async def live(_: Request) -> Response:
-        service.check_live()
+        state.check_live()
         return JSONResponse({"status": "ok"})
 
     async def ready(_: Request) -> Response:
-        service.ready_chat()
+        state.ready_chat()
         return JSONResponse({"status": "ok"})
 
     async def metrics(_: Request) -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def page(http: Request) -> Response:
         name, media_type = _PAGE[http.scope["path"]]
@@ -102,9 +102,9 @@ def make_app(service: Service) -> ASGIApp:
 
     async def refuse(http: Request, failure: Exception) -> Response:
         error = as_api_error(failure)
-        has_run = "completion_tokens" in Record.of(http.scope).fields
+        has_run = "completion_tokens" in RequestRecord.of(http.scope).fields
         if http.method == "POST" and error.status not in (HUNG_UP, 500) and not has_run:
-            service.metrics.record_refusal(error.status, error.code)
+            state.metrics.record_refusal(error.status, error.code)
         return error_response(http.scope, error)
 
     posts = {
@@ -129,10 +129,10 @@ def make_app(service: Service) -> ASGIApp:
     routes += [Route(path, handler) for path, handler in gets.items()]
     failures = (ApiError, NybbleError, ValidationError, HTTPException, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, refuse))
-    return AuthMiddleware(app, service.config.api_key, {*posts, *gets}, _OPEN_PATHS)
+    return AuthMiddleware(app, state.config.api_key, {*posts, *gets}, _OPEN_PATHS)
 
 
-def _complete(fields: Json, chat: Chat, context: Context) -> Reply:
+def _complete(fields: Json, chat: ChatProcessor, context: RequestContext) -> Reply:
     body = CompletionBody.model_validate(fields)
     answer, own_grammar = body.shape()
     options = body.options(own_grammar if answer is None else f"start: {answer}")
@@ -142,25 +142,25 @@ def _complete(fields: Json, chat: Chat, context: Context) -> Reply:
     return CompletionReply(context, body, choices)
 
 
-def _chat(fields: Json, chat: Chat, context: Context) -> Reply:
+def _chat(fields: Json, chat: ChatProcessor, context: RequestContext) -> Reply:
     return ChatReply(context, chat.prepare(ChatBody.model_validate(fields)))
 
 
-def _respond(fields: Json, chat: Chat, context: Context) -> Reply:
+def _respond(fields: Json, chat: ChatProcessor, context: RequestContext) -> Reply:
     body = ResponsesBody.model_validate(fields)
     return ResponsesReply(context, chat.prepare(body.as_chat()), body)
 
 
-def _message(fields: Json, chat: Chat, context: Context) -> Reply:
+def _message(fields: Json, chat: ChatProcessor, context: RequestContext) -> Reply:
     return MessagesReply(context, chat.prepare(MessagesBody.model_validate(fields).as_chat()))
 
 
-def _count_tokens(fields: Json, chat: Chat) -> Json:
+def _count_tokens(fields: Json, chat: ChatProcessor) -> Json:
     prompt = chat.render(CountBody.model_validate(fields).as_chat())
     return {"input_tokens": len(_encode(prompt, chat, add_special_tokens=False))}
 
 
-def _tokenize(fields: Json, chat: Chat) -> Json:
+def _tokenize(fields: Json, chat: ChatProcessor) -> Json:
     body = (TokenizeBody if fields.get("messages") is None else TokenizeChatBody).model_validate(fields)
     text = body.prompt if isinstance(body, TokenizeBody) else chat.render(body)
     ids = _encode(text, chat, add_special_tokens=body.add_special_tokens)
@@ -168,13 +168,13 @@ def _tokenize(fields: Json, chat: Chat) -> Json:
     return {"count": len(ids), "max_model_len": chat.model.max_model_len, "tokens": ids, "token_strs": spellings}
 
 
-def _detokenize(fields: Json, chat: Chat) -> Json:
+def _detokenize(fields: Json, chat: ChatProcessor) -> Json:
     ids = DetokenizeBody.model_validate(fields).tokens
     chat.model.check_ids(ids, "tokens")
     return {"prompt": chat.model.tokenizer.decode(ids)}
 
 
-def _encode(text: str, chat: Chat, *, add_special_tokens: bool) -> list[int]:
+def _encode(text: str, chat: ChatProcessor, *, add_special_tokens: bool) -> list[int]:
     if len(text) > MAX_TOKENIZE_CHARS:
         raise RequestError(f"The text has {len(text)} characters.", f"Send {MAX_TOKENIZE_CHARS} at most.", "prompt")
     return chat.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)

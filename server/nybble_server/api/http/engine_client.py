@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from nybble_server.api.errors import ApiError
-from nybble_server.api.http.metrics import Metrics, Timing
+from nybble_server.api.http.metrics import Metrics, SequenceTiming
 from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Unframer, Update, frame
 from nybble_server.text.detokenizer import Choice, Delta
 
@@ -69,10 +69,10 @@ class Generation:
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenSequence:
     generation: Generation
     choice: Choice
-    timing: Timing
+    timing: SequenceTiming
 
 
 class EngineClient(asyncio.Protocol):
@@ -88,7 +88,7 @@ class EngineClient(asyncio.Protocol):
         self._unframer: Unframer[FromEngine] = Unframer(FromEngine)
         self._heard_s = time.monotonic()
         self.notices: asyncio.Queue[Notice] = asyncio.Queue()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenSequence] = {}
         self.generations: set[Generation] = set()  # those that the engine has work for
 
     @property
@@ -112,7 +112,7 @@ class EngineClient(asyncio.Protocol):
     def submit(self, generation: Generation) -> None:
         self.generations.add(generation)
         for choice in generation.choices:
-            self._open[choice.request.id] = _Open(generation, choice, Timing(generation.arrived_s))
+            self._open[choice.request.id] = _OpenSequence(generation, choice, SequenceTiming(generation.arrived_s))
         self._transport.write(b"".join(frame(choice.request) for choice in generation.choices))
 
     def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:
@@ -137,7 +137,7 @@ class EngineClient(asyncio.Protocol):
             if entry := self._open.get(output.id):  # otherwise it crossed our abort
                 self._deliver(entry, output, now_s)
 
-    def _deliver(self, entry: _Open, output: Output, now_s: float) -> None:
+    def _deliver(self, entry: _OpenSequence, output: Output, now_s: float) -> None:
         generation = entry.generation
         if failure := output.failure:
             error = ApiError(_STATUSES[failure.kind], f"{failure.cause} {failure.remedy}", code=failure.kind)

@@ -18,7 +18,7 @@ from nybble_server.api.http.engine_client import EngineClient, Generation, Notic
 from nybble_server.api.http.metrics import Metrics
 from nybble_server.config import HttpConfig
 from nybble_server.engine.messages import Failed, Located, Ready
-from nybble_server.text.chat_prompt import Chat
+from nybble_server.text.chat_prompt import ChatProcessor
 from nybble_server.text.conventions import choose_conventions
 from nybble_server.text.request_builder import ServedModel
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gives it up
 
 
-class Service:
+class ServerState:
     def __init__(self, config: HttpConfig, url: str) -> None:
         self.config, self._url = config, url
         self.metrics = Metrics(config.served_model_name)
@@ -35,7 +35,7 @@ class Service:
         self.version = version("nybble")
         self.started = int(time.time())
         self.draining = False
-        self._chat: Chat | None = None
+        self._chat: ChatProcessor | None = None
         self._max_open = self._num_preparing = 0
         self._stopped = self._closed = False
 
@@ -50,7 +50,7 @@ class Service:
         if self._chat and self.client.silent_s > self.config.step_timeout_s:
             raise ApiError(503, f"The engine has finished no step for {self.config.step_timeout_s:g} seconds.")
 
-    def ready_chat(self) -> Chat:
+    def ready_chat(self) -> ChatProcessor:
         self.check_live()
         if self.draining:
             raise _shutting_down()
@@ -69,7 +69,7 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[Chat]:
+    def admit(self) -> Iterator[ChatProcessor]:
         """Holds a place for a request while it is prepared. `submit` must follow without an await."""
         self.check_room()
         self._num_preparing += 1
@@ -135,7 +135,7 @@ class Service:
     def _turn_ready(self, model: ServedModel, ready: Ready) -> None:
         self.metrics.set_model(ready, self.version)
         conventions = choose_conventions(model.tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
-        self._chat = Chat(model, conventions)
+        self._chat = ChatProcessor(model, conventions)
         self._max_open = ready.limits.max_num_seqs + self.config.max_queued_requests
         gc.freeze()  # or a full collection would walk all that we have imported, in the middle of a stream
         if not model.tokenizer.has_chat_template:

@@ -27,7 +27,7 @@ Observe = Callable[[float], None]
 
 
 @dataclass(slots=True)
-class Timing:
+class SequenceTiming:
     """One sequence's moments."""
 
     arrived_s: float
@@ -110,7 +110,7 @@ class Metrics(Collector):
             if len(self._step_sizes) + len(self._gaps_s) > _MAX_UNOBSERVED:
                 self._observe_steps()
 
-    def record_output(self, timing: Timing, request: Request, output: Output, now_s: float) -> None:
+    def record_output(self, timing: SequenceTiming, request: Request, output: Output, now_s: float) -> None:
         if timing.first_token_s is None:
             timing.first_token_s, timing.queued_s = now_s, output.queued_s or 0
             self._first_token(now_s - timing.arrived_s)
@@ -122,7 +122,7 @@ class Metrics(Collector):
         self._num_generated += output.token_id is not None
         timing.last_token_s = now_s
 
-    def record_end(self, timing: Timing, choice: Choice, reason: str, now_s: float) -> None:
+    def record_end(self, timing: SequenceTiming, choice: Choice, reason: str, now_s: float) -> None:
         self._ends[reason] += 1
         self._whole(now_s - timing.arrived_s)
         self._slow_text = None

@@ -27,7 +27,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     """One request's entry in the log. It must hold nothing that the client wrote, other than its id."""
 
     request_id: str
@@ -36,14 +36,14 @@ class Record:
     fields: dict[str, object] = field(default_factory=dict)
 
     @staticmethod
-    def of(scope: Scope) -> "Record":
-        record: Record = scope["nybble.record"]
+    def of(scope: Scope) -> "RequestRecord":
+        record: RequestRecord = scope["nybble.record"]
         return record
 
 
 def error_response(scope: Scope, error: ApiError) -> Response:
     if error.code:
-        Record.of(scope).fields["error"] = error.code
+        RequestRecord.of(scope).fields["error"] = error.code
     body = messages.error_body(error) if scope["path"].startswith("/v1/messages") else error.body
     closing = {"Connection": "close"} if error.code == "shutting_down" else {}  # the retry may reach another replica
     return JSONResponse(body, error.status, _HEADERS.get(error.status, {}) | closing)
@@ -58,7 +58,7 @@ class AuthMiddleware:
         headers, path = Headers(scope=scope), scope["path"]
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
-        record = scope["nybble.record"] = Record(request_id, time.monotonic(), send)
+        record = scope["nybble.record"] = RequestRecord(request_id, time.monotonic(), send)
         status = 500
 
         async def send_with_id(message: Message) -> None:

@@ -13,7 +13,7 @@ import uvloop
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from nybble_server.api.http.app import make_app
-from nybble_server.api.http.lifecycle import Service
+from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
 
 log = logging.getLogger(__name__)
@@ -48,9 +48,9 @@ class _Protocol(HttpToolsProtocol):
 class _Server(uvicorn.Server):
     """uvicorn would close the port on SIGTERM. We keep it open while draining, so that probes are answered."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, state: ServerState) -> None:
         config = uvicorn.Config(
-            make_app(service),
+            make_app(state),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -60,28 +60,28 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         super().__init__(config)
-        self._service = service
+        self._state = state
         self._deadline_s: float | None = None
         self._has_said_so = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self._deadline_s is None:
-            self._deadline_s = time.monotonic() + self._service.config.shutdown_timeout_s
+            self._deadline_s = time.monotonic() + self._state.config.shutdown_timeout_s
         elif sig == signal.SIGINT:  # a second Ctrl-C does not wait
             self._deadline_s = 0
-        self._service.draining = True
+        self._state.draining = True
 
     async def on_tick(self, counter: int) -> bool:
         if self._deadline_s is not None:
-            if not self._service.num_open or time.monotonic() >= self._deadline_s:
+            if not self._state.num_open or time.monotonic() >= self._deadline_s:
                 return True
             if not self._has_said_so:
                 self._has_said_so = True
-                log.info("Shutting down once the open requests have finished (%d).", self._service.num_open)
+                log.info("Shutting down once the open requests have finished (%d).", self._state.num_open)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.close()
+        self._state.close()
         closing = asyncio.create_task(super().shutdown(sockets))  # it waits for every client to read its answer
         earliest_s = time.monotonic() + _LAST_WORDS_S
         while not closing.done() and time.monotonic() < max(earliest_s, self._deadline_s or 0):
@@ -94,18 +94,18 @@ class _Server(uvicorn.Server):
 def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -> bool:
     """True if a signal ended it, false if the engine did."""
     host = f"[{config.host}]" if ":" in config.host else config.host
-    service = Service(config, f"http://{host}:{listener.getsockname()[1]}")
-    server = _Server(service)
+    state = ServerState(config, f"http://{host}:{listener.getsockname()[1]}")
+    server = _Server(state)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)
 
     async def main() -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_THREADS))
-        following = asyncio.create_task(service.follow(link))
+        following = asyncio.create_task(state.follow(link))
         following.add_done_callback(lambda _: setattr(server, "should_exit", True))
         await server.serve([listener])
         if following.done():
             following.result()
 
     uvloop.run(main())
-    return service.draining
+    return state.draining

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from nybble_server.api.protocols.replies import Context, Reply
-from nybble_server.api.protocols.schemas import Json
+from nybble_server.api.protocols.body import Json
+from nybble_server.api.protocols.reply import Reply, RequestContext
 from nybble_server.text.answer_parser import AnswerParser, Kind
 from nybble_server.text.chat_prompt import PreparedChat
 from nybble_server.text.detokenizer import Delta
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     index: int
     kind: Kind  # never "arguments": they are the pieces of a "call"
     name: str = ""
@@ -25,14 +25,14 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockReply(Reply):
+class ContentBlocksReply(Reply):
     call_id_prefix: str
 
-    def __init__(self, context: Context, chat: PreparedChat) -> None:
+    def __init__(self, context: RequestContext, chat: PreparedChat) -> None:
         super().__init__(context, chat.body, chat.choices)
         self._chat = chat
         self._parser = (chat.make_parser or AnswerParser)()
-        self._blocks: list[Block] = []
+        self._blocks: list[ContentBlock] = []
         self._last = Delta(0)
         self._num_reasoning_tokens = 0
 
@@ -51,7 +51,7 @@ class BlockReply(Reply):
             if kind == "call" or (kind != "arguments" and (not blocks or blocks[-1].kind != kind)):
                 events += self._close(blocks[-1]) if blocks else []
                 call = (text, self._chat.new_call_id(self.call_id_prefix)) if kind == "call" else ("", "")
-                blocks.append(Block(len(blocks), kind, *call))
+                blocks.append(ContentBlock(len(blocks), kind, *call))
                 events += self._open(blocks[-1])
             if kind != "call":
                 blocks[-1].pieces.append(text)
@@ -61,7 +61,7 @@ class BlockReply(Reply):
         if delta.finish_reason:
             self._last = delta
             if not blocks:  # clients read the first block without looking
-                blocks.append(Block(0, "text"))
+                blocks.append(ContentBlock(0, "text"))
                 events += self._open(blocks[0])
             events += self._close(blocks[-1])
         return events
@@ -70,13 +70,13 @@ class BlockReply(Reply):
         return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)
 
     @abstractmethod
-    def _open(self, block: Block) -> list[Json]: ...
+    def _open(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
-    def _grow(self, block: Block, text: str) -> Json: ...
+    def _grow(self, block: ContentBlock, text: str) -> Json: ...
 
     @abstractmethod
-    def _close(self, block: Block) -> list[Json]: ...
+    def _close(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
     def _result(self) -> Json: ...

@@ -8,8 +8,7 @@ import pydantic_core
 from pydantic import Field
 
 from nybble_server.api.errors import ApiError
-from nybble_server.api.protocols.content_blocks import Block, BlockReply
-from nybble_server.api.protocols.schemas import (
+from nybble_server.api.protocols.body import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Body,
@@ -20,6 +19,7 @@ from nybble_server.api.protocols.schemas import (
     TextPart,
     join_text,
 )
+from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -152,7 +152,7 @@ _DELTAS = {
 }
 
 
-class MessagesReply(BlockReply):
+class MessagesReply(ContentBlocksReply):
     call_id_prefix = "toolu_"
 
     def opening(self) -> bytes:
@@ -165,14 +165,14 @@ class MessagesReply(BlockReply):
     def failing(self, error: ApiError) -> bytes:
         return self._encode([error_body(error)])
 
-    def _open(self, block: Block) -> list[Json]:
+    def _open(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
 
-    def _grow(self, block: Block, text: str) -> Json:
+    def _grow(self, block: ContentBlock, text: str) -> Json:
         kind, field = _DELTAS[block.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
 
-    def _close(self, block: Block) -> list[Json]:
+    def _close(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
     def _ending(self) -> Json:
@@ -199,7 +199,7 @@ class MessagesReply(BlockReply):
         }
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":

@@ -9,9 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from nybble_server.api.errors import ApiError
-from nybble_server.api.protocols.content_blocks import Block, BlockReply
-from nybble_server.api.protocols.replies import Context
-from nybble_server.api.protocols.schemas import (
+from nybble_server.api.protocols.body import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Body,
@@ -22,6 +20,8 @@ from nybble_server.api.protocols.schemas import (
     ModelBody,
     join_text,
 )
+from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply
+from nybble_server.api.protocols.reply import RequestContext
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.chat_prompt import PreparedChat
 
@@ -140,10 +140,10 @@ _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class ResponsesReply(BlockReply):
+class ResponsesReply(ContentBlocksReply):
     call_id_prefix = "call_"
 
-    def __init__(self, context: Context, chat: PreparedChat, body: ResponsesBody) -> None:
+    def __init__(self, context: RequestContext, chat: PreparedChat, body: ResponsesBody) -> None:
         super().__init__(context, chat)
         self._numbers = itertools.count()
         echoed = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "metadata"}
@@ -178,17 +178,17 @@ class ResponsesReply(BlockReply):
     def _encode(self, events: list[Json]) -> bytes:
         return super()._encode([event | {"sequence_number": next(self._numbers)} for event in events])
 
-    def _open(self, block: Block) -> list[Json]:
+    def _open(self, block: ContentBlock) -> list[Json]:
         item: Json = self._item(block) | {"status": "in_progress"}
         events: list[Json] = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
         if block.kind != "call":
             events.append(self._about(block, "content_part.added", part=item["content"].pop()))
         return events
 
-    def _grow(self, block: Block, text: str) -> Json:
+    def _grow(self, block: ContentBlock, text: str) -> Json:
         return self._about(block, f"{_STREAMS[block.kind]}.delta", delta=text)
 
-    def _close(self, block: Block) -> list[Json]:
+    def _close(self, block: ContentBlock) -> list[Json]:
         item, done = self._item(block), f"{_STREAMS[block.kind]}.done"
         if block.kind == "call":
             events = [self._about(block, done, name=block.name, arguments=block.text)]
@@ -197,16 +197,16 @@ class ResponsesReply(BlockReply):
             events = [self._about(block, done, text=block.text), self._about(block, "content_part.done", part=part)]
         return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 
-    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _about(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         event = {"type": f"response.{kind}", "item_id": self._id(block), "output_index": block.index, **fields}
         if block.kind != "call":
             event["content_index"] = 0
         return event | {"logprobs": []} if kind.startswith("output_text") else event
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: ContentBlock) -> str:
         return f"{_PREFIXES[block.kind]}_{self._context.request_id}_{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         is_cut = self._last.finish_reason == "length" and block is self._blocks[-1]
         item = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":

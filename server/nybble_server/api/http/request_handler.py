@@ -11,11 +11,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from nybble_server.api.errors import HUNG_UP, ApiError
 from nybble_server.api.http.engine_client import Generation
-from nybble_server.api.http.lifecycle import Service
-from nybble_server.api.http.middleware import Record
-from nybble_server.api.protocols.replies import Context, Reply
-from nybble_server.api.protocols.schemas import Json
-from nybble_server.text.chat_prompt import Chat
+from nybble_server.api.http.lifecycle import ServerState
+from nybble_server.api.http.middleware import RequestRecord
+from nybble_server.api.protocols.body import Json
+from nybble_server.api.protocols.reply import Reply, RequestContext
+from nybble_server.text.chat_prompt import ChatProcessor
 from nybble_server.text.detokenizer import Choice
 from nybble_server.text.json_input import read_json
 
@@ -38,7 +38,7 @@ class _EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, record = self._reply, Record.of(scope)
+        reply, record = self._reply, RequestRecord.of(scope)
 
         def body(data: bytes, *, more: bool = True) -> Message:
             return {"type": "http.response.body", "body": data, "more_body": more}
@@ -57,31 +57,31 @@ class _EventStream(Response):
         await send(body(ending, more=False))
 
 
-class Exchanges:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+class RequestHandler:
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
-    async def compute(self, http: Request, work: Callable[[Json, Chat], Json]) -> Response:
+    async def compute(self, http: Request, work: Callable[[Json, ChatProcessor], Json]) -> Response:
         """Answer without the engine."""
         body = await self._prepare(http, lambda fields, chat: msgspec.json.encode(work(fields, chat)), may_wait=True)
         return Response(body, media_type="application/json")
 
     async def generate(
-        self, http: Request, prepare: Callable[[Json, Chat, Context], Reply], *, is_chat: bool = True
+        self, http: Request, prepare: Callable[[Json, ChatProcessor, RequestContext], Reply], *, is_chat: bool = True
     ) -> Response:
-        service, record = self._service, Record.of(http.scope)
+        state, record = self._state, RequestRecord.of(http.scope)
 
-        def work(fields: Json, chat: Chat) -> Reply:
-            name = service.config.served_model_name
-            context = Context(request_id=record.request_id, model_name=name, tokenizer=chat.model.tokenizer)
+        def work(fields: Json, chat: ChatProcessor) -> Reply:
+            name = state.config.served_model_name
+            context = RequestContext(request_id=record.request_id, model_name=name, tokenizer=chat.model.tokenizer)
             reply = prepare(fields, chat, context)
             _check_total_size(reply.choices)
             return reply
 
         reply = await self._prepare(http, work, may_wait=is_chat)
         generation = Generation(reply.choices, record.arrived_s)
-        service.submit(generation, reply.num_samples)
+        state.submit(generation, reply.num_samples)
         watcher = asyncio.create_task(self._cancel_on_disconnect(http, generation))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -101,24 +101,24 @@ class Exchanges:
         is_small = len(deltas) + len(deltas[0].tokens) <= _INLINE_DELTAS
         return Response(encode() if is_small else await asyncio.to_thread(encode), media_type="application/json")
 
-    async def _prepare(self, http: Request, work: Callable[[Json, Chat], T], *, may_wait: bool) -> T:
-        service = self._service
-        service.check_room()  # before the body is read, so that a refusal costs next to nothing
+    async def _prepare(self, http: Request, work: Callable[[Json, ChatProcessor], T], *, may_wait: bool) -> T:
+        state = self._state
+        state.check_room()  # before the body is read, so that a refusal costs next to nothing
         data = await _read_body(http)
 
-        def parse(chat: Chat) -> T:
+        def parse(chat: ChatProcessor) -> T:
             fields = read_json(data)
-            service.check_model_name(fields.get("model"))
+            state.check_model_name(fields.get("model"))
             return work(fields, chat)
 
-        with service.admit() as chat:
+        with state.admit() as chat:
             return await asyncio.to_thread(parse, chat) if may_wait or len(data) > _INLINE_BYTES else parse(chat)
 
     async def _cancel_on_disconnect(self, http: Request, generation: Generation) -> None:
         """ASGI also reports a disconnect once the response is complete, so this always ends."""
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        self._service.client.cancel(generation, ApiError(HUNG_UP, "The client hung up.", code="hung_up"), "abort")
+        self._state.client.cancel(generation, ApiError(HUNG_UP, "The client hung up.", code="hung_up"), "abort")
 
 
 def _check_total_size(choices: list[Choice]) -> None:
@@ -129,7 +129,7 @@ def _check_total_size(choices: list[Choice]) -> None:
         raise ApiError(413, f"{message} Split it into requests of at most {MAX_SEQUENCE_ITEMS}.")
 
 
-def _note(record: Record, reply: Reply, generation: Generation) -> None:
+def _note(record: RequestRecord, reply: Reply, generation: Generation) -> None:
     record.fields |= {
         "prompt_tokens": reply.num_prompt_tokens,
         "cached_tokens": reply.num_cached_tokens,

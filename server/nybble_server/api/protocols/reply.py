@@ -8,7 +8,7 @@ import msgspec
 
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.errors import ApiError
-from nybble_server.api.protocols.schemas import GenerationBody, Json, StreamOptions, Tool
+from nybble_server.api.protocols.body import GenerationBody, Json, StreamOptions, Tool
 from nybble_server.text.answer_parser import Part
 from nybble_server.text.chat_prompt import PreparedChat
 from nybble_server.text.detokenizer import Choice, Delta
@@ -17,7 +17,7 @@ _DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Context:
+class RequestContext:
     request_id: str
     model_name: str
     tokenizer: Tokenizer
@@ -26,7 +26,7 @@ class Context:
 class Reply(ABC):
     """Either `whole` is called, or `opening`, then `events` for each delta, then `closing` or `failing`."""
 
-    def __init__(self, context: Context, body: GenerationBody, choices: list[Choice]) -> None:
+    def __init__(self, context: RequestContext, body: GenerationBody, choices: list[Choice]) -> None:
         self.choices, self.is_streamed, self.num_samples = choices, body.stream, body.n
         self._context = context
         self._first_samples = choices[:: body.n]  # a prompt counts once
@@ -62,7 +62,7 @@ class _ChoicesReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, context: Context, body: GenerationBody, choices: list[Choice]) -> None:
+    def __init__(self, context: RequestContext, body: GenerationBody, choices: list[Choice]) -> None:
         super().__init__(context, body, choices)
         self._stream_options = body.stream_options or StreamOptions.model_construct()
         self._with_logprobs = choices[0].request.params.logprobs is not None
@@ -132,7 +132,7 @@ class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, context: Context, body: GenerationBody, choices: list[Choice]) -> None:
+    def __init__(self, context: RequestContext, body: GenerationBody, choices: list[Choice]) -> None:
         super().__init__(context, body, choices)
         self._unsent_prompts = {choice.index: choice.request.prompt for choice in choices if self._with_ids}
 
@@ -164,7 +164,7 @@ class ChatReply(_ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, context: Context, chat: PreparedChat) -> None:
+    def __init__(self, context: RequestContext, chat: PreparedChat) -> None:
         super().__init__(context, chat.body, chat.choices)
         self._chat = chat
         self._parsers = [chat.make_parser() for _ in chat.choices] if chat.make_parser else []
