@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, overload
 
 from nybble.locate import locate_model
-from nybble_model.compute import Activations, BackendName, ComputeConfig, Device, Dtype, KvCacheDtype
 from nybble_model.errors import NybbleError
+from nybble_model.settings import build_config, settings_of, with_keywords
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.config import EngineConfig
+from nybble_server.config import EngineConfig, ModelConfig
 from nybble_server.engine.messages import Abort, Output
 from nybble_server.text.detokenizer import Choice, Delta
 from nybble_server.text.request_builder import Options, ServedModel
@@ -33,65 +33,22 @@ class Completion:
 
 
 class LLM:
-    """The keywords mirror the flags of `nybble serve`.
+    """A model that runs in this process. Its keywords are the flags of `nybble serve` that need no HTTP server.
 
     The `options` of `generate` and `chat` mirror a request's fields: `max_tokens`, `temperature`, `stop`,
     `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context.
     """
 
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        bits: float | None = None,
-        revision: str | None = None,
-        tokenizer: str | Path | None = None,
-        chat_template: str | Path | None = None,
-        device: Device = "auto",
-        backend: BackendName = "auto",
-        dtype: Dtype = "auto",
-        kv_cache_dtype: KvCacheDtype = "auto",
-        activations: Activations = "auto",
-        threads: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 64,
-        max_num_batched_tokens: int | None = None,
-        gpu_memory_utilization: float = 0.9,
-        kv_cache_memory_bytes: int | None = None,
-        enable_prefix_caching: bool = True,
-        prefix_cache_tokens: int | None = None,
-        num_speculative_tokens: int = 7,
-        tensor_parallel_size: int | None = None,
-        pipeline_parallel_size: int | None = None,
-        verify: bool = True,
-    ) -> None:
-        config = EngineConfig(
-            compute=ComputeConfig(
-                device=device,
-                backend=backend,
-                dtype=dtype,
-                kv_cache_dtype=kv_cache_dtype,
-                activations=activations,
-                threads=threads,
-            ),
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            enable_prefix_caching=enable_prefix_caching,
-            prefix_cache_tokens=prefix_cache_tokens,
-            num_speculative_tokens=num_speculative_tokens,
-            tokenizer=str(tokenizer) if tokenizer else None,
-            tensor_parallel_size=tensor_parallel_size,
-            pipeline_parallel_size=pipeline_parallel_size,
-            verify=verify,
-        )
-        folder = locate_model(model, revision, bits, config.compute, config.tokenizer)
+    @with_keywords(*settings_of(ModelConfig), *settings_of(EngineConfig))
+    def __init__(self, model: str | Path, **settings: Any) -> None:
+        """Load a folder or a Hub id."""
+        model_config = build_config(ModelConfig, settings)
+        config = build_config(EngineConfig, settings)
+        folder = locate_model(model, model_config, config.compute)
         from nybble_server.worker.startup.loader import start_engine
 
-        template = None if chat_template is None else Path(chat_template)
-        self.tokenizer = Tokenizer(resolve_tokenizer(tokenizer) if tokenizer else folder, template)
+        tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
+        self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
         self._engine, ready = start_engine(folder, config)
         self._close = weakref.finalize(self, self._engine.workers.close)
         self._model = ServedModel(folder, self.tokenizer, ready)

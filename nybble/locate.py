@@ -1,4 +1,4 @@
-"""Finds the folder that `serve` and `chat` run: the model as it is, or a cached quantized copy."""
+"""Finds the folder that `serve` and `LLM` load: the model as it is, or a cached quantized copy."""
 
 import logging
 import re
@@ -9,28 +9,29 @@ from pathlib import Path
 from nybble_kernels.cache import cache_root
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
-from nybble_model.storage.folder import MANIFEST
+from nybble_model.storage.folder import MANIFEST, ModelFolder
 from nybble_model.storage.hub import resolve_model, resolve_tokenizer
 from nybble_model.textfiles import read_json_object
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.recipe import Recipe
+from nybble_server.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
 
-def locate_model(
-    model: str | Path, revision: str | None, bits: float | None, compute: ComputeConfig, tokenizer: str | None
-) -> Path:
-    if bits is None:
-        return resolve_model(model, revision).path
-    tokenizer = tokenizer and str(resolve_tokenizer(tokenizer))
-    recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
-    source = resolve_model(model, revision)
+def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig) -> Path:
+    """The folder to load, downloaded and quantized first if need be."""
+    if config.bits is None:
+        return resolve_model(model, config.revision).path
+    tokenizer = str(resolve_tokenizer(config.tokenizer)) if config.tokenizer else None
+    recipe = Recipe(samples=0, bits=float(config.bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
+    source = resolve_model(model, config.revision)
     if read_json_object(source.path / "config.json").get("quantization_config") is not None:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
-    name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
-    folder = cache_root() / f"{name}-{bits:g}bit-{run_identity(source, replace(recipe, device='auto'))[:12]}"
-    log.info("Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality.", bits, folder)
+
+    folder = _cache_folder(source, recipe)
+    message = "Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality."
+    log.info(message, config.bits, folder)
     while not (folder / MANIFEST).is_file():
         from nybble_model.storage.writer import OutputTakenError
         from nybble_quantize.job.pipeline import quantize_model
@@ -42,3 +43,9 @@ def locate_model(
                 raise NybbleError(f"The cached copy {folder} is incomplete.", "Remove it.") from None
             time.sleep(1)
     return folder
+
+
+def _cache_folder(source: ModelFolder, recipe: Recipe) -> Path:
+    model_name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
+    identity = run_identity(source, replace(recipe, device="auto"))[:12]
+    return cache_root() / f"{model_name}-{recipe.bits:g}bit-{identity}"

@@ -3,94 +3,106 @@
 Each imports what it needs when called, so that `nybble serve` and `--help` do not wait for torch.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
-from nybble_model.compute import Device
-from nybble_model.errors import NybbleError, check_choice, check_positive
+from nybble_model.compute import ComputeConfig
+from nybble_model.errors import NybbleError, check_positive
+from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
 from nybble_model.storage.folder import MANIFEST, ModelFolder
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.manifest import read_manifest
 from nybble_quantize.data import corpora
-from nybble_quantize.job.recipe import Allocation, Fit, Method, Recipe, Target
+from nybble_quantize.job.recipe import Fit, Recipe
+from nybble_server.config import ModelConfig
 
 
-def quantize(
-    model: str | Path,
-    output: str | Path,
-    *,
-    method: Method = "auto",
-    bits: float | None = None,
-    fit: str | None = None,
-    max_model_len: int | None = None,
-    max_num_seqs: int | None = None,
-    group_size: int | None = None,
-    allocation: Allocation = "auto",
-    overrides: Sequence[str] = (),
-    target: Target = "nybble",
-    calibration: str | Path | None = None,
-    samples: int | None = None,
-    seq_len: int | None = None,
-    device: Device = "auto",
-    revision: str | None = None,
-    progress: bool = True,
-) -> Path:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FitConfig:
+    """The settings that size a checkpoint by the memory that will serve it."""
+
+    fit: str | None = setting(None, "In place of --bits: the memory to serve in, as 24GB or 4x24GB.")
+    max_model_len: int | None = setting(None, "For --fit: the context. Default: the model's own.", check=check_positive)
+    max_num_seqs: int | None = setting(None, "For --fit: full contexts held at once. Default: 1.", check=check_positive)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if self.fit is None and (self.max_model_len is not None or self.max_num_seqs is not None):
+            cause = "--max-model-len and --max-num-seqs describe the load for --fit."
+            raise NybbleError(cause, "Add it, or drop them.")
+
+    @property
+    def load(self) -> Fit | None:
+        """The load that the checkpoint must fit, if there is one."""
+        if self.fit is None:
+            return None
+        return Fit(devices=self.fit, max_model_len=self.max_model_len, max_num_seqs=self.max_num_seqs or 1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EvaluateConfig:
+    """The settings of `evaluate` that `quantize` does not have."""
+
+    against: str | None = setting(None, "The original. Default: a nybble checkpoint's source.", convert=str)
+    windows: int = setting(16, "How many to score, from the start of the text.", check=check_positive)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+
+
+_DEVICE_AND_REVISION = [*settings_of(ComputeConfig, "device"), *settings_of(ModelConfig, "revision")]
+_METHOD, _BITS, *_REST_OF_RECIPE = settings_of(Recipe)
+QUANTIZE_SETTINGS = [_METHOD, _BITS, *settings_of(FitConfig), *_REST_OF_RECIPE, *_DEVICE_AND_REVISION]
+EVALUATE_SETTINGS = [*settings_of(EvaluateConfig), *settings_of(Recipe, "seq_len"), *_DEVICE_AND_REVISION]
+
+
+@with_keywords(*QUANTIZE_SETTINGS)
+def quantize(model: str | Path, output: str | Path, *, progress: bool = True, **settings: Any) -> Path:
     """Write a packed checkpoint to `output`, which must be absent or empty, and return its path."""
-    if fit is None and (max_model_len is not None or max_num_seqs is not None):
-        raise NybbleError("--max-model-len and --max-num-seqs describe the load for --fit.", "Add it, or drop them.")
-    num_seqs = 1 if max_num_seqs is None else max_num_seqs
-    recipe = Recipe(
-        method=method,
-        bits=bits,
-        fit=None if fit is None else Fit(devices=fit, max_model_len=max_model_len, max_num_seqs=num_seqs),
-        group_size=group_size,
-        allocation=allocation,
-        overrides=(overrides,) if isinstance(overrides, str) else tuple(overrides),
-        target=target,
-        calibration=None if calibration is None else str(calibration),
-        samples=samples,
-        seq_len=seq_len,
-        device=device,
-    )
-    rows = None if calibration is None else corpora.read_rows(calibration)  # before a long download
-    source, output = resolve_model(model, revision), Path(output).expanduser()
+    recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load)
+    rows = None
+    if recipe.calibration is not None:
+        rows = corpora.read_rows(recipe.calibration)  # a fault in it is reported now, and not after a long download
+    source = resolve_model(model, settings["revision"])
+    output = Path(output).expanduser()
     from nybble_quantize.job.pipeline import quantize_model
 
     quantize_model(source, output, recipe, rows=rows, quiet=not progress)
     return output
 
 
+@with_keywords(*EVALUATE_SETTINGS)
 def evaluate(
-    model: str | Path,
-    text: str | Path | None = None,
-    *,
-    against: str | Path | None = None,
-    windows: int = 16,
-    seq_len: int | None = None,
-    device: Device = "auto",
-    revision: str | None = None,
-    progress: bool = True,
+    model: str | Path, text: str | Path | None = None, *, progress: bool = True, **settings: Any
 ) -> dict[str, Any]:
     """KL divergence, top-1 agreement and perplexity on the start of `text`, by default the built-in held-out text.
 
-    `against` defaults to the source that a nybble checkpoint records. With neither, only the perplexity is known
-    and the other figures are None.
+    With no original, given or recorded, only the perplexity is known and the other figures are None.
     """
-    check_positive("--windows", windows)
-    check_choice("--device", device, get_args(Device))
+    config = build_config(EvaluateConfig, settings)
     rows = corpora.read_rows(corpora.HELD_OUT if text is None else text)
-    candidate = resolve_model(model, revision)
-    original = _recorded_source(candidate) if against is None else resolve_model(against)
+    text_name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
+    candidate = resolve_model(model, settings["revision"])
+    original = _recorded_source(candidate) if config.against is None else resolve_model(config.against)
     from nybble_quantize.job.evaluation import evaluate_model
 
-    name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
-    folders = candidate.path, (original or candidate).path
-    evidence = evaluate_model(*folders, rows, name, count=windows, length=seq_len, device=device, quiet=not progress)
-    unknown = () if original else ("kl", "top1", "original_perplexity")
-    return dict(msgspec.to_builtins(evidence)) | dict.fromkeys(unknown)
+    evidence = evaluate_model(
+        candidate.path,
+        (original or candidate).path,
+        rows,
+        text_name,
+        count=config.windows,
+        length=settings["seq_len"],
+        device=settings["device"],
+        quiet=not progress,
+    )
+    figures: dict[str, Any] = msgspec.to_builtins(evidence)
+    if original is None:
+        figures.update(kl=None, top1=None, original_perplexity=None)
+    return figures
 
 
 def _recorded_source(folder: ModelFolder) -> ModelFolder | None:

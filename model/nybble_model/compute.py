@@ -1,9 +1,10 @@
-"""The user's settings for where a model runs and in what precision."""
+"""The settings for where a model runs and in what precision."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from nybble_model.errors import check_choice, check_positive
+from nybble_model.errors import check_positive
+from nybble_model.settings import check_settings, setting
 
 Device = Literal["auto", "cpu", "cuda"]
 BackendName = Literal["auto", "triton", "cpu", "reference"]
@@ -14,17 +15,16 @@ Activations = Literal["auto", "int8", "float"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ComputeConfig:
-    device: Device = "auto"
-    backend: BackendName = "auto"
-    dtype: Dtype = "auto"  # of the KV cache, and on a GPU of the activations too
-    kv_cache_dtype: KvCacheDtype = "auto"  # auto: `dtype`
-    activations: Activations = "auto"
-    threads: int | None = None
+    """The device, the back end and the number types of each rank."""
+
+    device: Device = setting("auto", "auto: a GPU if there is one.")
+    backend: BackendName = setting("auto", "auto: triton on a GPU, otherwise cpu.")
+    dtype: Dtype = setting("auto", "Of the KV cache, and on a GPU of the activations too.")
+    kv_cache_dtype: KvCacheDtype = setting("auto", "int8 nearly halves the KV cache. auto: as --dtype.")
+    activations: Activations = setting("auto", "Inputs of packed layers. auto: int8 on a CPU.")
+    threads: int | None = setting(
+        None, "Compute threads of each rank. Default: the cores that this process may use.", check=check_positive
+    )
 
     def __post_init__(self) -> None:
-        check_choice("--device", self.device, get_args(Device))
-        check_choice("--backend", self.backend, get_args(BackendName))
-        check_choice("--dtype", self.dtype, get_args(Dtype))
-        check_choice("--kv-cache-dtype", self.kv_cache_dtype, get_args(KvCacheDtype))
-        check_choice("--activations", self.activations, get_args(Activations))
-        check_positive("--threads", self.threads)
+        check_settings(self)

@@ -13,7 +13,7 @@ from nybble_model.errors import NybbleError
 from nybble_server.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(context_settings={"auto_envvar_prefix": "NYBBLE"})(serve.serve)
+app.command()(serve.serve)
 app.command()(quantize.quantize)
 app.command("eval")(quantize.evaluate)
 app.command()(chat.chat)

@@ -6,57 +6,35 @@ import io
 import os
 import re
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from nybble.cli import options
+from nybble.cli.flags import ModelArgument, with_flags
 from nybble.llm import LLM
+from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
+from nybble_model.settings import settings_of
+from nybble_server.config import EngineConfig, ModelConfig
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
 
+@with_flags(
+    *settings_of(ModelConfig),
+    *settings_of(ComputeConfig),
+    *settings_of(EngineConfig, "max_model_len", "tensor_parallel_size", "pipeline_parallel_size", "verify"),
+)
 def chat(
-    model: options.Model,
+    model: ModelArgument,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, Option(min=0, max=2, help="Default: the model's own, or 1.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.")] = None,
     seed: Annotated[int | None, Option(help="Makes the answers repeatable.")] = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    bits: options.Bits = "none",
-    device: options.Device = "auto",
-    backend: options.Backend = "auto",
-    dtype: options.Dtype = "auto",
-    kv_cache_dtype: options.KvCacheDtype = "auto",
-    activations: options.Activations = "auto",
-    threads: options.Threads = None,
-    max_model_len: options.MaxModelLen = None,
-    tensor_parallel_size: options.TensorSize = None,
-    pipeline_parallel_size: options.PipelineSize = None,
-    verify: options.Verify = True,
+    **settings: Any,
 ) -> None:
     """Chat in the terminal, one line a turn, with no server."""
-    llm = LLM(
-        model,
-        bits=options.parse_bits(bits),
-        revision=revision,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        device=device,
-        backend=backend,
-        dtype=dtype,
-        kv_cache_dtype=kv_cache_dtype,
-        activations=activations,
-        threads=threads,
-        max_model_len=max_model_len,
-        max_num_seqs=1,
-        tensor_parallel_size=tensor_parallel_size,
-        pipeline_parallel_size=pipeline_parallel_size,
-        verify=verify,
-    )
+    llm = LLM(model, max_num_seqs=1, **settings)
     if not llm.tokenizer.has_chat_template:
         raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
     _accept_any_text()

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Exit, Option
 
-from nybble.cli import options
+from nybble.cli.flags import with_flags
 from nybble_model import compute
-from nybble_model.errors import NybbleError, check_positive, first_line
+from nybble_model.errors import NybbleError, first_line
+from nybble_model.settings import settings_of
 
 if TYPE_CHECKING:
     from nybble_kernels.backend import Backend
@@ -19,17 +20,18 @@ if TYPE_CHECKING:
 BackendName = Literal["auto", "triton", "cpu"]
 
 
+@with_flags(*settings_of(compute.ComputeConfig, "threads"))
 def doctor(
     as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
     tune: Annotated[bool, Option("--tune", help="First find and save the best tile settings for each GPU.")] = False,
     device: Annotated[compute.Device, Option(help="auto: every GPU, and the CPU.")] = "auto",
     backend: Annotated[BackendName, Option(help="auto: triton on each GPU, and cpu.")] = "auto",
-    threads: options.Threads = None,
+    **settings: Any,
 ) -> None:
     """Check every kernel against its reference on this machine's devices, and time it."""
-    check_positive("--threads", threads)
     from nybble_model.host import usable_cpus
 
+    threads = settings["threads"]
     num_threads = threads or usable_cpus()
     backends = _local_backends(device, backend, num_threads)
     if threads and all(ops.name != "cpu" for ops in backends):

@@ -1,5 +1,6 @@
-"""The settings of the engine and of the HTTP server."""
+"""The settings of `nybble serve`. Those of ModelConfig and EngineConfig are also the keywords of `nybble.LLM`."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +8,38 @@ from typing import Literal
 
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
+from nybble_model.settings import check_settings, number, setting
 
 LogFormat = Literal["text", "json"]
+
+
+def _parse_bits(bits: str | float) -> float | None:
+    if bits == "none":
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        if 2 <= float(bits) <= 8:
+            return float(bits)
+    raise NybbleError(f"--bits cannot be {bits!r}.", "Use a number from 2 to 8, such as 4 or 4.5, or none.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelConfig:
+    """Which weights, tokenizer and chat template to load for a model's name."""
+
+    bits: float | None = setting(
+        None,
+        "Quantize a dense model at load, without calibration. The result is cached.",
+        convert=_parse_bits,
+        metavar="none|2..8",
+    )
+    revision: str | None = setting(None, "A branch, tag or commit of a Hub model.")
+    tokenizer: str | None = setting(None, "A folder or Hub id to take the tokenizer from.", convert=str)
+    chat_template: Path | None = setting(
+        None, "A Jinja file to use as the chat template.", convert=Path, metavar="FILE"
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,45 +54,63 @@ class Torchrun:
 
     @staticmethod
     def from_environment(variables: Mapping[str, str]) -> "Torchrun | None":
+        """Read torchrun's variables. None outside a job of several processes."""
         if "TORCHELASTIC_RUN_ID" not in variables or variables.get("WORLD_SIZE", "1") == "1":
             return None
-        numbers = {
-            name: int(variables[name.upper()]) for name in ("rank", "world_size", "local_rank", "local_world_size")
-        }
-        return Torchrun(**numbers, master_addr=variables["MASTER_ADDR"])
+        return Torchrun(
+            rank=int(variables["RANK"]),
+            world_size=int(variables["WORLD_SIZE"]),
+            local_rank=int(variables["LOCAL_RANK"]),
+            local_world_size=int(variables["LOCAL_WORLD_SIZE"]),
+            master_addr=variables["MASTER_ADDR"],
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineConfig:
+    """The settings of the scheduler, the KV cache and the workers."""
+
     compute: ComputeConfig = field(default_factory=ComputeConfig)
-    max_model_len: int | None = None  # None: the model's own, or the longest that fits
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int | None = None  # None: by device
-    gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None  # at most, on each rank; None: what the weights leave
-    enable_prefix_caching: bool = True
-    prefix_cache_tokens: int | None = None  # None: by device
-    num_speculative_tokens: int = 7
-    tokenizer: str | None = None  # for grammars; None: the model's
-    verify: bool = True  # check a nybble checkpoint's checksums and replay its probe
-    tensor_parallel_size: int | None = None  # with neither size: the fewest GPUs that fit
-    pipeline_parallel_size: int | None = None
+    max_model_len: int | None = setting(
+        None, "The context. Default: the model's own, or the longest that fits.", check=check_positive
+    )
+    max_num_seqs: int = setting(64, "Sequences that run at once. More wait in a queue.", check=check_positive)
+    max_num_batched_tokens: int | None = setting(
+        None, "Tokens in a step. Default: 512, or 2048 on a GPU.", check=check_positive
+    )
+    gpu_memory_utilization: float = setting(
+        0.9,
+        "The share of a GPU, or of a CPU's free memory, to use.",
+        check=number(lambda share: 0 < share <= 1, "Use a fraction such as 0.9."),
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "The most that each rank's KV cache takes. Default: what the weights leave.", check=check_positive
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV cache of what earlier requests began with.")
+    prefix_cache_tokens: int | None = setting(
+        None, "Tokens that the prefix cache keeps. Default: 16384, or all that fit on a GPU.", check=check_positive
+    )
+    num_speculative_tokens: int = setting(
+        7,
+        "The most draft tokens taken from the context in a step. 0: none.",
+        check=number(lambda count: count >= 0, "Use 1 or more, or 0 for no speculation."),
+    )
+    tensor_parallel_size: int | None = setting(  # with neither size: the fewest GPUs that fit
+        None, "Ranks that share each layer.", check=check_positive, aliases=("-tp",)
+    )
+    pipeline_parallel_size: int | None = setting(
+        None, "Stages that take whole layers.", check=check_positive, aliases=("-pp",)
+    )
+    verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe before using it.")
+
+    tokenizer: str | None = None  # ModelConfig's, for grammars
+    log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
     torchrun: Torchrun | None = None
-    log_format: LogFormat = "text"
 
     def __post_init__(self) -> None:
-        check_positive("--tensor-parallel-size", self.tensor_parallel_size)
-        check_positive("--pipeline-parallel-size", self.pipeline_parallel_size)
-        check_positive("--max-model-len", self.max_model_len)
-        check_positive("--max-num-seqs", self.max_num_seqs)
-        check_positive("--max-num-batched-tokens", self.max_num_batched_tokens)
-        check_positive("--kv-cache-memory-bytes", self.kv_cache_memory_bytes)
-        check_positive("--prefix-cache-tokens", self.prefix_cache_tokens)
+        check_settings(self)
         if self.prefix_cache_tokens and not self.enable_prefix_caching:
             raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")
-        if self.num_speculative_tokens < 0:
-            cause = f"--num-speculative-tokens cannot be {self.num_speculative_tokens}."
-            raise NybbleError(cause, "Use 1 or more, or 0 for no speculation.")
         if self.max_model_len == 1:
             raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
         if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:
@@ -69,38 +118,54 @@ class EngineConfig:
                 f"--max-num-batched-tokens {self.max_num_batched_tokens} is less than a token for each sequence.",
                 f"Raise it to {self.max_num_seqs}, or lower --max-num-seqs.",
             )
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise NybbleError(
-                f"--gpu-memory-utilization cannot be {self.gpu_memory_utilization}.", "Use a fraction such as 0.9."
-            )
+
+
+def _check_key(flag: str, key: str) -> None:
+    if not key.strip():
+        raise NybbleError(f"{flag} is empty.", "Give a key, or leave the flag out to accept every client.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HttpConfig:
-    served_model_name: str
-    host: str = "127.0.0.1"
-    port: int = 8000
-    tokenizer: str | None = None
-    chat_template: Path | None = None
-    step_timeout_s: float = 300
-    api_key: str | None = field(default=None, repr=False)
-    max_queued_requests: int = 256  # beyond those that run
-    queue_timeout_s: float = 60
-    shutdown_timeout_s: float = 25
-    log_format: LogFormat = "text"
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
+    """The settings of the HTTP process."""
+
+    host: str = setting("127.0.0.1", "0.0.0.0 accepts other machines.")
+    port: int = setting(
+        8000,
+        "0 picks a free one.",
+        check=number(lambda port: 0 <= port <= 65535, "Use 1 to 65535, or 0 for any free port."),
+    )
+    served_model_name: str = setting("", "The name that clients use. Default: MODEL.")
+    api_key: str | None = setting(
+        None, "Clients must send it. NYBBLE_API_KEY keeps it out of ps.", check=_check_key, secret=True
+    )
+    tool_call_parser: str = setting("auto", "How the model writes tool calls. auto: by its template.")
+    reasoning_parser: str = setting("auto", "How the model marks reasoning. auto: by its template.")
+    step_timeout_s: float = setting(
+        300,
+        "Seconds without a step after which the server fails.",
+        check=number(lambda seconds: seconds >= 2, "Use 2 seconds or more."),
+        flag="--step-timeout",
+    )
+    max_queued_requests: int = setting(
+        256, "Requests that may wait. More are refused.", check=number(lambda count: count >= 0, "Use 0 or more.")
+    )
+    queue_timeout_s: float = setting(
+        60,
+        "Seconds that a request may wait before it is refused.",
+        check=number(lambda seconds: seconds > 0, "Use more than 0 seconds."),
+        flag="--queue-timeout",
+    )
+    shutdown_timeout_s: float = setting(
+        25,
+        "Seconds for open requests to finish after SIGTERM.",
+        check=number(lambda seconds: seconds >= 0, "Use 0 seconds or more."),
+        flag="--shutdown-timeout",
+    )
+    log_format: LogFormat = setting("text", "json: one object a line.")
+
+    tokenizer: str | None = None  # ModelConfig's
+    chat_template: Path | None = None  # ModelConfig's
 
     def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise NybbleError(f"--port cannot be {self.port}.", "Use 1 to 65535, or 0 for any free port.")
-        if not self.step_timeout_s >= 2:
-            raise NybbleError(f"--step-timeout cannot be {self.step_timeout_s}.", "Use 2 seconds or more.")
-        if self.api_key is not None and not self.api_key.strip():
-            raise NybbleError("--api-key is empty.", "Give a key, or leave the flag out to accept every client.")
-        if self.max_queued_requests < 0:
-            raise NybbleError(f"--max-queued-requests cannot be {self.max_queued_requests}.", "Use 0 or more.")
-        if not self.queue_timeout_s > 0:
-            raise NybbleError(f"--queue-timeout cannot be {self.queue_timeout_s}.", "Use more than 0 seconds.")
-        if not self.shutdown_timeout_s >= 0:
-            raise NybbleError(f"--shutdown-timeout cannot be {self.shutdown_timeout_s}.", "Use 0 seconds or more.")
+        check_settings(self)

@@ -1,12 +1,14 @@
-"""The user's settings for quantizing."""
+"""The settings for quantizing."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
+from nybble_model.settings import check_settings, number, setting
 from nybble_quantize.methods.steps import Steps
 
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
@@ -16,6 +18,7 @@ Target = Literal["nybble", "gptq", "compressed-tensors"]
 WHOLE_BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128, 256, 512, 1024)
 
+TEXT_FORMS = "Text, JSON lines, JSON, CSV, Parquet, or dataset:NAME[:CONFIG[:SPLIT]]."
 
 METHODS: dict[Method, Steps] = {
     "auto": Steps(rounding="gptq", scales="balanced", rotate=True, carry=True),
@@ -29,18 +32,22 @@ METHODS: dict[Method, Steps] = {
 
 @dataclass(frozen=True, slots=True)
 class Override:
+    """A width, and maybe a group size, that the user has fixed for the matrices that match a pattern."""
+
     pattern: str  # matches the end of a module's name, with * for any text
     bits: int | None  # None leaves the matrix as it is
     group_size: int | None
 
     @staticmethod
     def parse(text: str) -> "Override":
+        """Read PATTERN=BITS, PATTERN=BITS:GROUP_SIZE or PATTERN=dense."""
         found = re.fullmatch(r"\s*([^=\s]+)\s*=\s*(?:dense|([0-9]{1,2})(?::([0-9]{1,5}))?)\s*", text)
         if not found:
             raise NybbleError(
                 f"--override cannot be {text!r}.", "Write it as lm_head=8, 'layers.0.*=6:64' or down_proj=dense."
             )
-        bits, group_size = (None if number is None else int(number) for number in found.groups()[1:])
+        bits = int(found[2]) if found[2] else None
+        group_size = int(found[3]) if found[3] else None
         if bits is not None:
             check_choice(f"The width in --override {text}", bits, WHOLE_BITS)
         if group_size is not None:
@@ -61,32 +68,55 @@ class Fit:
         check_positive("--max-num-seqs", self.max_num_seqs)
 
 
+def _as_tuple(texts: str | Iterable[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(texts)
+
+
+def _check_group_size(flag: str, group_size: int) -> None:
+    check_choice(flag, group_size, GROUP_SIZES)
+
+
+def _check_samples(flag: str, samples: int) -> None:
+    if samples != 0:
+        check_positive(flag, samples)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
-    method: Method = "auto"
-    bits: float | None = None  # None: 4, or what `fit` allows
-    fit: Fit | None = None
-    group_size: int | None = None
-    allocation: Allocation = "auto"
-    overrides: tuple[str, ...] = ()
-    target: Target = "nybble"
-    calibration: str | None = None  # None: the corpus that ships with the package
-    samples: int | None = None
-    seq_len: int | None = None
-    device: Device = "auto"
+    """How to quantize a model: the method, the size and the calibration text."""
+
+    method: Method = setting("auto", "auto loses least. rtn, hqq and higgs read no text.")
+    bits: float | None = setting(
+        None,
+        "The size, from 2 to 8, such as 3.5. Default: 4.",
+        check=number(lambda bits: 2 <= bits <= 8, "Use a number from 2 to 8, such as 4 or 3.5."),
+    )
+    fit: Fit | None = None  # in place of `bits`
+    group_size: int | None = setting(
+        None, "Weights that share a scale. With whole --bits, all layers get that width.", check=_check_group_size
+    )
+    allocation: Allocation = setting("auto", "How widths are shared out among the layers.")
+    overrides: tuple[str, ...] = setting(
+        (),
+        "Fix a layer, as lm_head=8, 'layers.0.*=6:64' or down_proj=dense. Repeatable.",
+        convert=_as_tuple,
+        flag="--override",
+        metavar="PATTERN=BITS",
+    )
+    target: Target = setting("nybble", "Keep to what `nybble export` can write in that format.")
+    calibration: str | None = setting(None, f"{TEXT_FORMS} Default: a built-in corpus.", convert=str)
+    samples: int | None = setting(
+        None, "Calibration windows. Default: 64. With 0, auto reads no text.", check=_check_samples
+    )
+    seq_len: int | None = setting(None, "Tokens in a window. Default: 512.", check=check_positive)
+    device: Device = "auto"  # ComputeConfig's
     tokenizer: str | None = None  # a folder, for a model that has none of its own
     evidence_tokens: int | None = None  # None: as many as the device can afford
     custom_steps: Steps | None = None  # in place of the method's, for ablations
 
     def __post_init__(self) -> None:
-        check_choice("--method", self.method, get_args(Method))
-        check_choice("--allocation", self.allocation, get_args(Allocation))
-        check_choice("--target", self.target, get_args(Target))
+        check_settings(self)
         check_choice("--device", self.device, get_args(Device))
-        if self.group_size is not None:
-            check_choice("--group-size", self.group_size, GROUP_SIZES)
-        check_positive("--samples", self.samples or None)
-        check_positive("--seq-len", self.seq_len)
         for text in self.overrides:
             Override.parse(text)
         self._check_size()
@@ -94,6 +124,7 @@ class Recipe:
 
     @property
     def steps(self) -> Steps:
+        """What the method does to each matrix, given the other settings."""
         steps = self.custom_steps or METHODS[self.method]
         if self.method == "auto" and self.samples == 0:
             steps = replace(steps, rounding="rtn", carry=False)
@@ -103,16 +134,15 @@ class Recipe:
 
     @property
     def reads_text(self) -> bool:
+        """Whether the run needs calibration text."""
         return self.steps.calibrates or self.allocation == "measured"
 
     def resolved(self, spec: ModelSpec) -> "Recipe":
-        """With a size and an allocation chosen, and the window settings if it reads text."""
-        bits = None if self.fit else self.bits or 4
-        allocation = self.allocation
-        if allocation == "auto":
-            is_fixed = bits in WHOLE_BITS and (self.group_size or self.target != "nybble")
-            allocation = "uniform" if is_fixed else "measured" if self.steps.calibrates else "weights"
-        recipe = replace(self, bits=bits, allocation=allocation)
+        """A copy with a size and an allocation chosen, and the calibration windows too if it reads text."""
+        bits = self.bits
+        if bits is None and self.fit is None:
+            bits = 4
+        recipe = replace(self, bits=bits, allocation=self._choose_allocation(bits))
         if not recipe.reads_text:
             return recipe
         context = spec.max_position_embeddings
@@ -120,9 +150,14 @@ class Recipe:
             raise NybbleError(f"--seq-len {self.seq_len} exceeds the model's context.", f"Use {context} or less.")
         return replace(recipe, samples=self.samples or 64, seq_len=self.seq_len or min(512, context))
 
+    def _choose_allocation(self, bits: float | None) -> Allocation:
+        if self.allocation != "auto":
+            return self.allocation
+        if bits in WHOLE_BITS and (self.group_size or self.target != "nybble"):
+            return "uniform"
+        return "measured" if self.steps.calibrates else "weights"
+
     def _check_size(self) -> None:
-        if self.bits is not None and not (isinstance(self.bits, int | float) and 2 <= self.bits <= 8):
-            raise NybbleError(f"--bits cannot be {self.bits!r}.", "Use a number from 2 to 8, such as 4 or 3.5.")
         if self.fit and self.bits is not None:
             raise NybbleError("--bits and --fit both set the size.", "Leave out one of them.")
         if self.allocation == "uniform" and (self.fit or self.bits not in (None, *WHOLE_BITS)):
@@ -135,8 +170,9 @@ class Recipe:
             needs = f"--method {self.method}" if self.steps.calibrates else "--allocation measured"
             raise NybbleError(f"--samples cannot be 0, because {needs} needs calibration text.", "Use 1 or more.")
         if not self.reads_text and (self.calibration or self.samples or self.seq_len):
+            chosen = "--samples 0" if self.samples == 0 else f"--method {self.method}"
             raise NybbleError(
-                f"{'--samples 0' if self.samples == 0 else f'--method {self.method}'} uses no calibration text.",
+                f"{chosen} uses no calibration text.",
                 "Leave out --calibration, --samples and --seq-len, or use a method that calibrates.",
             )
         if self.target != "nybble" and self.method not in ("auto", "rtn", "gptq"):

@@ -31,6 +31,7 @@ from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import weight_sizes
 from nybble_model.storage.manifest import write_manifest
 from nybble_model.storage.writer import ShardWriter
+from nybble_server.config import ModelConfig
 from nybble_server.engine.grammar_matcher import GrammarCompiler
 from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error
 from tests.company import check_same_bits
@@ -130,7 +131,7 @@ def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_company(tiny
 
 @pytest.mark.hub
 def test_smollm2_agrees_with_one_rank():
-    folder = locate_model(SMOL, None, 4, ComputeConfig(device="cpu"), None)
+    folder = locate_model(SMOL, ModelConfig(bits=4), ComputeConfig(device="cpu"))
     with contextlib.closing(LLM(folder, tensor_parallel_size=2, **EXACT)) as llm:
         ids = llm.tokenizer.encode(held_out_prose())[:60]
         on_processes = torch.tensor(llm.generate(ids, max_tokens=0, echo=True, logprobs=0).logprobs[1:])

@@ -1,0 +1,194 @@
+"""One declaration for each setting, from which its Python keyword, its flag and its environment variable come.
+
+A setting is a field of a frozen config, and `__post_init__` calls `check_settings`:
+
+    max_num_seqs: int = setting(64, "Sequences that run at once.", check=check_positive)
+
+`with_keywords` gives settings to a function, `nybble.cli.flags.with_flags` gives them to a command, and
+`build_config` turns the values that either receives into the config.
+"""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from nybble_model.errors import NybbleError, check_choice
+
+T = TypeVar("T")
+
+Check = Callable[[str, Any], None]  # given a flag and its value, raises NybbleError if the value cannot work
+
+REQUIRED: Any = inspect.Parameter.empty  # the default of a setting that has none
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setting:
+    """All that is known of one setting. `setting` explains the fields."""
+
+    name: str
+    type: Any
+    default: Any
+    help: str
+    check: Check | None
+    convert: Callable[[Any], Any] | None
+    flag: str
+    aliases: tuple[str, ...]
+    metavar: str | None
+
+    @property
+    def variable(self) -> str:
+        """The environment variable, in the commands that read it."""
+        return "NYBBLE_" + self.flag.removeprefix("--").replace("-", "_").upper()
+
+    def accept(self, value: Any) -> Any:
+        """Convert and check a value that a user gave."""
+        if value is not None and self.convert is not None:
+            value = self.convert(value)
+        self.validate(value)
+        return value
+
+    def validate(self, value: Any) -> None:
+        """Raise NybbleError unless the value passes the check and is one of the choices of a `Literal` type."""
+        if value is None:
+            if NoneType not in get_args(self.type):
+                raise NybbleError(f"{self.flag} cannot be None.", "Give a value, or leave it out.")
+            return
+        for option in (self.type, *get_args(self.type)):
+            if get_origin(option) is Literal:
+                check_choice(self.flag, value, get_args(option))
+        if self.check is not None:
+            self.check(self.flag, value)
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    check: Check | None = None,
+    convert: Callable[[Any], Any] | None = None,
+    flag: str | None = None,
+    aliases: tuple[str, ...] = (),
+    metavar: str | None = None,
+    secret: bool = False,
+) -> Any:
+    """Declare a dataclass field as a setting. The field gives its name and its type.
+
+    check:    judges the value alone, unless it is None. Rules between settings belong in `__post_init__`.
+    convert:  turns a flag's text or a keyword's value into the field's type. It must leave its own result as it is.
+    flag:     only if it is not the name with dashes.
+    aliases:  other spellings of the flag.
+    metavar:  what stands for the value in --help.
+    secret:   keeps the value out of the config's repr.
+    """
+    declared = {"help": help, "check": check, "convert": convert, "flag": flag, "aliases": aliases, "metavar": metavar}
+    if default is REQUIRED:
+        return dataclasses.field(repr=not secret, metadata=declared)
+    return dataclasses.field(default=default, repr=not secret, metadata=declared)
+
+
+def number(is_valid: Callable[[Any], bool], remedy: str) -> Check:
+    """A check for a number that must pass `is_valid`."""
+
+    def check(flag: str, value: object) -> None:
+        if not isinstance(value, numbers.Real) or not is_valid(value):
+            raise NybbleError(f"{flag} cannot be {value!r}.", remedy)
+
+    return check
+
+
+def settings_of(config_class: Any, *names: str) -> list[Setting]:
+    """The settings of a config class and of the configs nested in it: all of them, or only `names`, in that order."""
+    settings = []
+    for field in dataclasses.fields(config_class):
+        if dataclasses.is_dataclass(field.type):
+            settings += settings_of(field.type)
+        elif field.metadata:
+            settings.append(_setting_of(field))
+    if not names:
+        return settings
+    by_name = {setting.name: setting for setting in settings}
+    return [by_name[name] for name in names]
+
+
+def check_settings(config: Any) -> None:
+    """Validate each setting of a config."""
+    for field in dataclasses.fields(config):
+        if field.metadata:
+            _setting_of(field).validate(getattr(config, field.name))
+
+
+def build_config(config_class: type[T], values: Mapping[str, Any], **overrides: Any) -> T:
+    """Make a config, and those nested in it, from the `values` that have the names of its fields."""
+    assert dataclasses.is_dataclass(config_class)
+    arguments = {}
+    for field in dataclasses.fields(config_class):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            arguments[field.name] = build_config(field.type, values)
+        elif field.name in values:
+            arguments[field.name] = values[field.name]
+    return config_class(**(arguments | overrides))
+
+
+def with_keywords(*settings: Setting) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Give a function that takes `**settings` one keyword for each setting, in its signature and its docstring.
+
+    The function receives all of them, converted and checked, with defaults for those that the caller left out.
+    """
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        keywords = [keyword_parameter(setting.name, setting.type, setting.default) for setting in settings]
+        wrapper = wrap_with_settings(function, settings, keywords)
+        descriptions = [f"{setting.name}: {setting.help}" for setting in settings]
+        wrapper.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *descriptions])
+        return wrapper
+
+    return decorate
+
+
+def wrap_with_settings(
+    function: Callable[..., T], settings: Sequence[Setting], keywords: Iterable[inspect.Parameter]
+) -> Callable[..., T]:
+    """Wrap `function` so that its signature shows `keywords`, one for each setting, in place of `**settings`."""
+    own = inspect.signature(function)
+    positional = [each for each in own.parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    keyword_only = [each for each in own.parameters.values() if each.kind is each.KEYWORD_ONLY]
+    signature = own.replace(parameters=[*positional, *keywords, *keyword_only])
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> T:
+        for name in kwargs:
+            if name not in signature.parameters:
+                raise _unknown_keyword(function, name, signature.parameters)
+        for setting in settings:
+            kwargs[setting.name] = setting.accept(kwargs.get(setting.name, setting.default))
+        return function(*args, **kwargs)
+
+    wrapper.__signature__ = signature  # type: ignore[attr-defined]
+    return wrapper
+
+
+def keyword_parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    """A keyword-only parameter of a signature."""
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+def _setting_of(field: dataclasses.Field[Any]) -> Setting:
+    declared = dict(field.metadata)
+    if declared["flag"] is None:
+        declared["flag"] = "--" + field.name.replace("_", "-")
+    default = REQUIRED if field.default is dataclasses.MISSING else field.default
+    return Setting(name=field.name, type=field.type, default=default, **declared)
+
+
+def _unknown_keyword(function: Callable[..., Any], name: str, known: Iterable[str]) -> TypeError:
+    message = f"{function.__qualname__}() got an unexpected keyword argument {name!r}."
+    similar = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    if similar:
+        message += f" Did you mean {similar[0]!r}?"
+    return TypeError(message)

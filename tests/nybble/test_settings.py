@@ -1,0 +1,91 @@
+import inspect
+import pydoc
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import nybble
+from nybble.cli import app
+from nybble.cli.flags import with_flags
+from nybble_model.errors import NybbleError, check_positive
+from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
+
+
+@dataclass(frozen=True, kw_only=True)
+class Oven:
+    num_trays: int = setting(2, "Trays that bake at once.", check=check_positive, aliases=("-n",))
+
+    def __post_init__(self):
+        check_settings(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bakery:
+    oven: Oven
+    rest_s: float = setting(1.5, "Seconds of rest.", flag="--rest")
+    fan: bool = setting(True, "Blow.")
+
+
+def test_one_declaration_gives_a_keyword_a_flag_a_variable_and_a_check():
+    made = []
+
+    def bake(**settings) -> None:
+        made.append(build_config(Bakery, settings))
+
+    function = with_keywords(*settings_of(Bakery))(bake)
+    command = typer.Typer()
+    command.command()(with_flags(*settings_of(Bakery), from_environment=True)(bake))
+    function(num_trays=3, rest_s=4, fan=False)
+    CliRunner().invoke(command, ["-n", "3", "--rest", "4", "--no-fan"], env={"NYBBLE_REST": "9"})
+    CliRunner().invoke(command, env={"NYBBLE_NUM_TRAYS": "3", "NYBBLE_REST": "4", "NYBBLE_FAN": "false"})
+    function()
+    CliRunner().invoke(command)
+    assert made == [Bakery(oven=Oven(num_trays=3), rest_s=4, fan=False)] * 3 + [Bakery(oven=Oven())] * 2
+
+    assert "--num-trays cannot be 0" in str(CliRunner().invoke(command, ["--num-trays", "0"]).exception)
+    for make in (function, Oven):
+        with pytest.raises(NybbleError, match="--num-trays cannot be 0"):
+            make(num_trays=0)
+
+
+def test_the_signature_and_the_help_of_llm_show_each_keyword():
+    parameter = inspect.signature(nybble.LLM).parameters["max_num_seqs"]
+    assert (parameter.kind, parameter.annotation, parameter.default) == (parameter.KEYWORD_ONLY, int, 64)
+    assert "max_num_seqs: Sequences that run at once." in pydoc.render_doc(nybble.LLM)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"max_model_length": 8}, TypeError, "'max_model_length'. Did you mean 'max_model_len'"),
+        ({"port": 8000}, TypeError, r"unexpected keyword argument 'port'\.$"),
+        ({"dtype": "half"}, NybbleError, "--dtype cannot be 'half'. Use one of: auto, float16"),
+        ({"max_num_seqs": None}, NybbleError, "--max-num-seqs cannot be None"),
+        ({"gpu_memory_utilization": "most"}, NybbleError, "cannot be 'most'. Use a fraction"),
+        ({"bits": 1}, NybbleError, "--bits cannot be 1. Use a number from 2 to 8"),
+    ],
+)
+def test_a_wrong_keyword_is_refused_before_the_model_is_looked_for(keywords, error, message):
+    with pytest.raises(error, match=message):
+        nybble.LLM(Path("absent"), **keywords)
+
+
+def test_only_serve_reads_its_flags_from_the_environment():
+    read = {}
+    for name, command in typer.main.get_command(app).commands.items():
+        read[name] = {option.opts[0]: option.envvar for option in command.params if option.envvar}
+    serve = read.pop("serve")
+    assert serve["--step-timeout"] == "NYBBLE_STEP_TIMEOUT" and serve["--verify"] == "NYBBLE_VERIFY"
+    assert read.pop("bench") == {"--api-key": "NYBBLE_API_KEY"}
+    assert not any(read.values())
+
+
+def test_the_command_line_imports_no_heavy_library():
+    code = "import sys, nybble.cli; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "triton", "transformers", "pyarrow", "matplotlib", "aiohttp"} & set(loaded)
