@@ -17,7 +17,7 @@ from nybble_quantize.calibration.estimates import guess_energy, guess_table_ener
 from nybble_quantize.calibration.gradients import Curvature
 from nybble_quantize.calibration.rotation import transform_weights
 from nybble_quantize.calibration.statistics import InputStatistics
-from nybble_quantize.methods import round_weights
+from nybble_quantize.methods.rounding import round_weights
 from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.solver import choose_transform, sample_rows
 from nybble_quantize.methods.steps import Steps

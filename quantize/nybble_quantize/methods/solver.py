@@ -20,8 +20,8 @@ from nybble_quantize.calibration.rotation import (
     transform_weights,
 )
 from nybble_quantize.calibration.statistics import InputStatistics
-from nybble_quantize.methods import round_weights, uses_hessian
 from nybble_quantize.methods.awq import searched_scales
+from nybble_quantize.methods.rounding import round_weights, uses_hessian
 from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.steps import Steps
 

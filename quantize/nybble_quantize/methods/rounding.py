@@ -1,0 +1,30 @@
+"""A method is a pure function from a weight [N, K] in fp32 and its input statistics to a packed weight.
+
+Rows are independent, so a caller may pass them in any chunks.
+"""
+
+from torch import Tensor
+
+from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.methods.gptq import gptq
+from nybble_quantize.methods.higgs import higgs
+from nybble_quantize.methods.hqq import hqq
+from nybble_quantize.methods.rtn import rtn
+from nybble_quantize.methods.scheme import Scheme
+from nybble_quantize.methods.steps import Steps
+
+
+def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
+    """An embedding has no Hessian unless sensitivities were measured, and without one GPTQ is RTN."""
+    return steps.rounding == "gptq" and inputs.hessian is not None
+
+
+def round_weights(
+    weight: Tensor, scheme: Scheme, inputs: InputStatistics, steps: Steps
+) -> AffineWeight | CodebookWeight:
+    if scheme.pairs:
+        return higgs(weight, scheme)
+    if steps.rounding == "hqq":
+        return hqq(weight, scheme)
+    return (gptq if uses_hessian(inputs, steps) else rtn)(weight, scheme, inputs)
