@@ -9,9 +9,8 @@ from torch import Tensor
 
 from nybble_kernels.doctor.inputs import random_affine
 from nybble_kernels.doctor.shapes import GROUP_SIZE
-from nybble_kernels.weights import AffineWeight
+from nybble_kernels.weights import ALL, AffineWeight
 from nybble_model.architecture.families import read_layout
-from nybble_model.formats.lazy import ALL
 from nybble_model.storage.folder import read_config
 
 

@@ -18,6 +18,10 @@ class InputTransform:
         if self.hadamard not in [2**power for power in range(13)]:
             raise ValueError(f"hadamard is {self.hadamard}, not a power of two up to 4096")
 
+    @property
+    def nbytes(self) -> int:
+        return sum(vector.nbytes for vector in (self.gather, self.scale) if vector is not None)
+
     def width(self, num_inputs: int) -> int:
         """K, for an input of `num_inputs` columns."""
         width = num_inputs if self.gather is None else len(self.gather)

@@ -1,18 +1,131 @@
-"""The weight types that kernels see. N counts output channels (rows) and K input channels (columns)."""
+"""The weight types that kernels see, and the `WeightFormat` that describes one without its values.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+N counts output channels (rows) and K input channels (columns). G counts the groups of a row.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self, cast, get_args
 
 import torch
 from torch import Tensor
 
 from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, packed_bytes, unpack_codes
 
+WeightType = Literal["affine", "codebook", "dense"]
+TensorReader = Callable[[str, slice, slice], Tensor]  # reads some rows and columns of the tensor of that name
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """The type and shape of one of the tensors that hold a weight."""
+
+    dtype: torch.dtype
+    shape: tuple[int, int]
+    is_per_row: bool = True  # False for a table that all rows share
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WeightFormat:
+    """The type, width and group size of a weight matrix, from which its tensors and its size follow.
+
+    Making one that no kernel takes raises ValueError.
+    """
+
+    type: WeightType = "affine"
+    bits: int  # of one code, or of one dense value
+    group_size: int = 1  # consecutive inputs that share a scale. The last group of a row may be short.
+    has_zeros: bool = False  # whether an affine weight stores zero points
+    weights_per_code: int = 1  # in an entry of a codebook
+
+    def __post_init__(self) -> None:
+        if self.type not in get_args(WeightType):
+            raise ValueError(f"type is {self.type!r}, not one of {get_args(WeightType)}")
+        widths = (16, 32) if self.type == "dense" else WIDTHS
+        if self.bits not in widths:
+            raise ValueError(f"bits is {self.bits}, not one of {widths}")
+        if self.has_zeros and self.type != "affine":
+            raise ValueError(f"a {self.type} weight has no zero points")
+        entry_sizes = (1, 2) if self.type == "codebook" else (1,)
+        if self.weights_per_code not in entry_sizes:
+            raise ValueError(f"weights_per_code is {self.weights_per_code}, not one of {entry_sizes}")
+        step = smallest_group_size(self.weights_per_code)
+        if self.type != "dense" and (not 0 < self.group_size < 2**31 or self.group_size % step):
+            raise ValueError(f"group_size is {self.group_size}, not a positive multiple of {step} below 2 ** 31")
+
+    @property
+    def column_step(self) -> int:
+        """Columns can be cut at multiples of this, where both a group and a run of packed codes end."""
+        if self.type == "dense":
+            return 1
+        return math.lcm(self.group_size, BLOCK * self.weights_per_code)
+
+    def tensor_specs(self, shape: tuple[int, int]) -> dict[str, TensorSpec]:
+        """The tensors of an [N, K] matrix, by the names that they have in its weight type and in a checkpoint."""
+        num_rows, num_inputs = shape
+        if self.type == "dense":  # bf16 may stand in for fp16
+            return {"values": TensorSpec(torch.float16 if self.bits == 16 else torch.float32, shape)}
+        code_bytes = packed_bytes(ceil_div(num_inputs, self.weights_per_code), self.bits)
+        per_group = TensorSpec(torch.float16, (num_rows, ceil_div(num_inputs, self.group_size)))
+        specs = {"codes": TensorSpec(torch.uint8, (num_rows, code_bytes)), "scales": per_group}
+        if self.has_zeros:
+            specs["zeros"] = per_group
+        if self.type == "codebook":
+            specs["table"] = TensorSpec(torch.float32, (2**self.bits, self.weights_per_code), is_per_row=False)
+        return specs
+
+    def nbytes(self, shape: tuple[int, int]) -> int:
+        """The size of an [N, K] matrix."""
+        return sum(spec.nbytes for spec in self.tensor_specs(shape).values())
+
+    def build(self, tensors: Mapping[str, Tensor], num_inputs: int) -> "Weight":
+        """The weight that holds these tensors. Raises ValueError if they do not fit."""
+        if self.type == "dense":
+            return DenseWeight(tensors["values"])
+        codes, scales = tensors["codes"], tensors["scales"]
+        sizes = {"bits": self.bits, "group_size": self.group_size, "num_inputs": num_inputs}
+        if self.type == "codebook":
+            return CodebookWeight(codes=codes, scales=scales, table=tensors["table"], **sizes)
+        zeros = tensors["zeros"] if self.has_zeros else None
+        return AffineWeight(codes=codes, scales=scales, zeros=zeros, **sizes)
+
+    def load(self, read: TensorReader, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL) -> "Weight":
+        """Read part of a stored [N, K] matrix. The columns must start at a multiple of `column_step`."""
+        start, stop, _ = columns.indices(shape[1])
+        assert start % self.column_step == 0
+        # The first k columns of a matrix lie at the start of its tensors, in the room that a matrix of k would take.
+        up_to_start = self.tensor_specs((shape[0], start))
+        up_to_stop = self.tensor_specs((shape[0], stop))
+        tensors = {}
+        for name, spec in up_to_stop.items():
+            if spec.is_per_row:
+                tensors[name] = read(name, rows, slice(up_to_start[name].shape[1], spec.shape[1]))
+            else:
+                tensors[name] = read(name, ALL, ALL)
+        return self.build(tensors, stop - start)
+
+
+def smallest_group_size(weights_per_code: int) -> int:
+    """The kernels take groups of any multiple of this many weights."""
+    return BLOCK * weights_per_code
+
 
 @dataclass(frozen=True, slots=True)
 class DenseWeight:
+    """An unquantized weight matrix."""
+
     values: Tensor  # [N, K] fp16, bf16 or fp32
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(type="dense", bits=8 * self.values.itemsize)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -27,21 +140,26 @@ class DenseWeight:
         """Weights of equal kind can be stacked."""
         return self.values.dtype
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that the format names."""
+        return {"values": self.values}
+
     def rows(self, index: slice | Tensor) -> "DenseWeight":
+        """The weight of some output channels."""
         return DenseWeight(self.values[index])
 
     def to(self, device: torch.device) -> "DenseWeight":
+        """The same weight on a device."""
         return DenseWeight(self.values.to(device))
 
     def dequantize(self) -> Tensor:
+        """The values, as [N, K] fp32."""
         return self.values.float()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _PackedWeight:
-    """Integer codes with a scale for each group of inputs. The last group may be short."""
-
-    _PER_ROW: ClassVar[tuple[str, ...]] = ("codes", "scales")  # the fields whose first axis is N
+    """Bit-packed integer codes, with a scale for each group of inputs."""
 
     codes: Tensor  # [N, packed_bytes(num_codes, bits)] uint8, laid out as packing.py says
     scales: Tensor  # [N, G] fp16
@@ -51,17 +169,14 @@ class _PackedWeight:
 
     def __post_init__(self) -> None:
         # Native code trusts these shapes, so they are checked where a weight is made.
-        if self.bits not in WIDTHS:
-            raise ValueError(f"bits is {self.bits}, not one of {WIDTHS}")
-        step = BLOCK * self.weights_per_code
-        if self.group_size <= 0 or self.group_size % step:
-            raise ValueError(f"group_size is {self.group_size}, not a positive multiple of {step}")
-        for name, tensor in self._per_row().items():
-            dtype, width = torch.float16, ceil_div(self.num_inputs, self.group_size)
-            if name == "codes":
-                dtype, width = torch.uint8, packed_bytes(self.num_codes, self.bits)
-            if tensor.dtype != dtype or tensor.shape != (len(self.codes), width):
-                raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, not {dtype} [N, {width}]")
+        for name, spec in self._specs().items():
+            tensor = getattr(self, name)
+            if tensor.dtype != spec.dtype or tensor.shape != spec.shape:
+                raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, not {spec.dtype} {list(spec.shape)}")
+
+    @property
+    def format(self) -> WeightFormat:
+        raise NotImplementedError
 
     @property
     def weights_per_code(self) -> int:
@@ -77,73 +192,95 @@ class _PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._per_row().values())
+        """The size of the rows, without a table that they share."""
+        return sum(spec.nbytes for spec in self._specs().values() if spec.is_per_row)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that the format names."""
+        return {name: getattr(self, name) for name in self._specs()}
 
     def rows(self, index: slice | Tensor) -> Self:
-        return self._with({name: tensor[index] for name, tensor in self._per_row().items()})
+        """The weight of some output channels."""
+        tensors = self.tensors()
+        for name, spec in self._specs().items():
+            if spec.is_per_row:
+                tensors[name] = tensors[name][index]
+        return cast(Self, self.format.build(tensors, self.num_inputs))
 
     def to(self, device: torch.device) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return self._with({name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)})
+        """The same weight on a device."""
+        tensors = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return cast(Self, self.format.build(tensors, self.num_inputs))
 
     def unpack(self) -> Tensor:
-        """[N, num_codes] uint8."""
+        """The codes, as [N, num_codes] uint8."""
         return unpack_codes(self.codes, self.bits, self.num_codes)
 
-    def _per_row(self) -> dict[str, Tensor]:
-        return {name: tensor for name in self._PER_ROW if (tensor := getattr(self, name)) is not None}
-
-    def _with(self, tensors: dict[str, Any]) -> Self:
-        return replace(self, **tensors)
+    def _specs(self) -> dict[str, TensorSpec]:
+        return self.format.tensor_specs(self.shape)
 
     def _per_input(self, per_group: Tensor) -> Tensor:
+        """[N, G] -> [N, K] fp32."""
         repeats = min(self.group_size, self.num_inputs)
         return per_group.float().repeat_interleave(repeats, dim=1)[:, : self.num_inputs]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AffineWeight(_PackedWeight):
-    """w[n, k] = scales[n, g] * (code[n, k] - zeros[n, g]), where g = k // group_size."""
+    """A weight matrix quantized to evenly spaced levels.
 
-    _PER_ROW = ("codes", "scales", "zeros")
+    w[n, k] = scales[n, g] * (code[n, k] - zeros[n, g]), where g = k // group_size.
+    """
 
     zeros: Tensor | None  # [N, G] fp16, and may be fractional; None means 2 ** (bits - 1)
 
     @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(bits=self.bits, group_size=self.group_size, has_zeros=self.zeros is not None)
+
+    @property
     def kind(self) -> object:
-        return "affine", self.bits, self.group_size, self.zeros is None
+        """Weights of equal kind can be stacked."""
+        return self.format
 
     def dequantize(self) -> Tensor:
-        """[N, K] fp32."""
+        """The values, as [N, K] fp32."""
         values = self.unpack().float()
-        values -= 2 ** (self.bits - 1) if self.zeros is None else self._per_input(self.zeros)
+        if self.zeros is None:
+            values -= 2 ** (self.bits - 1)
+        else:
+            values -= self._per_input(self.zeros)
         return values.mul_(self._per_input(self.scales))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CodebookWeight(_PackedWeight):
-    """w[n, k] = scales[n, k // group_size] * table[code[n, k // p], k % p], for entries of p = 1 or 2 weights.
+    """A weight matrix quantized to the entries of a lookup table, each of p = 1 or 2 weights.
 
-    A grid of pairs at 4 bits a weight thus has 8-bit codes.
+    w[n, k] = scales[n, k // group_size] * table[code[n, k // p], k % p]. Pairs at 4 bits a weight have 8-bit codes.
     """
 
     table: Tensor  # [2 ** bits, p] fp32
 
-    def __post_init__(self) -> None:
-        if self.table.dtype != torch.float32 or self.table.shape not in ((2**self.bits, 1), (2**self.bits, 2)):
-            raise ValueError(f"table is {self.table.dtype} {list(self.table.shape)}, not fp32 [2 ** bits, 1 or 2]")
-        _PackedWeight.__post_init__(self)
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(
+            type="codebook", bits=self.bits, group_size=self.group_size, weights_per_code=self.weights_per_code
+        )
 
     @property
     def weights_per_code(self) -> int:
-        return self.table.shape[1]
+        return self.table.shape[-1]
 
     @property
     def kind(self) -> object:
-        return "codebook", self.bits, self.group_size, self.table.tolist()
+        """Weights of equal kind can be stacked."""
+        return self.format, self.table.tolist()
 
     def dequantize(self) -> Tensor:
-        return self.table[self.unpack().int()].flatten(1)[:, : self.num_inputs] * self._per_input(self.scales)
+        """The values, as [N, K] fp32."""
+        entries = self.table[self.unpack().int()]  # [N, num_codes, p]
+        return entries.flatten(1)[:, : self.num_inputs] * self._per_input(self.scales)
 
 
 Weight = DenseWeight | AffineWeight | CodebookWeight
@@ -154,11 +291,9 @@ def stack_rows(weights: Sequence[Weight]) -> Weight:
     first = weights[0]
     if len(weights) == 1:
         return first
-    assert all(w.kind == first.kind and w.shape[1] == first.shape[1] for w in weights)
-
-    def join(field: str) -> Tensor:
-        return torch.cat([getattr(w, field) for w in weights])
-
-    if isinstance(first, DenseWeight):
-        return DenseWeight(join("values"))
-    return first._with({name: join(name) for name in first._per_row()})
+    assert all(weight.kind == first.kind and weight.shape[1] == first.shape[1] for weight in weights)
+    tensors = first.tensors()
+    for name, spec in first.format.tensor_specs(first.shape).items():
+        if spec.is_per_row:
+            tensors[name] = torch.cat([getattr(weight, name) for weight in weights])
+    return first.format.build(tensors, first.shape[1])

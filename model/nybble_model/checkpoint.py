@@ -148,7 +148,7 @@ class Checkpoint:
             )
         self.notes += self._reader.notes
         if padded := [m for m in self.matrices.values() if isinstance(m, Repacked) and m.grouping.is_padded]:
-            size, larger = padded[0].grouping.group_size, padded[0].grouping.kernel_group_size
+            size, larger = padded[0].grouping.group_size, padded[0].grouping.kernel_format.group_size
             self.notes.append(f"Groups of {size} are padded to {larger} for the kernels, which costs memory and speed.")
         blocks = (item for layer in range(self.spec.num_layers) for item in self.layout.matrices(layer).items())
         odd = [

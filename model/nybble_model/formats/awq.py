@@ -14,10 +14,11 @@ from torch.nn.functional import pad
 
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import ALL
 from nybble_model.errors import damaged
 from nybble_model.formats.dense import find_dense
 from nybble_model.formats.grouping import Grouping
-from nybble_model.formats.lazy import ALL, LazyWeight
+from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, Rows, stream, transposed, unpack
 from nybble_model.storage.tensor_store import TensorStore

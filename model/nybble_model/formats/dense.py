@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import DenseWeight
+from nybble_kernels.weights import ALL, DenseWeight
 from nybble_model.architecture.layout import Layout
-from nybble_model.formats.lazy import ALL
 from nybble_model.storage.tensor_store import TensorStore
 from nybble_model.storage.weight_files import StoredTensor
 

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_kernels.packing import BLOCK, WIDTHS, round_up
+from nybble_kernels.packing import WIDTHS, round_up
 from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import WeightFormat, smallest_group_size
 from nybble_model.errors import damaged
-from nybble_model.planning.sizes import packed_size
+from nybble_model.planning.sizes import matrix_size
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,13 +36,16 @@ class Grouping:
     def num_stored(self) -> int:
         return round_up(self.shape[1], self.hadamard)
 
-    @property
-    def kernel_bits(self) -> int:
-        return min(width for width in WIDTHS if width >= self.bits)
-
-    @property
-    def kernel_group_size(self) -> int:
-        return round_up(min(self.group_size, self.num_stored), BLOCK * self.weights_per_code)
+    @cached_property
+    def kernel_format(self) -> WeightFormat:
+        """The smallest format of the kernels that holds these codes."""
+        return WeightFormat(
+            type="codebook" if self.is_codebook else "affine",
+            bits=min(width for width in WIDTHS if width >= self.bits),
+            group_size=round_up(min(self.group_size, self.num_stored), smallest_group_size(self.weights_per_code)),
+            has_zeros=self.has_zeros,
+            weights_per_code=self.weights_per_code,
+        )
 
     @property
     def has_one_group(self) -> bool:
@@ -49,7 +53,7 @@ class Grouping:
 
     @property
     def is_padded(self) -> bool:
-        return not self.has_one_group and self.kernel_group_size != self.group_size
+        return not self.has_one_group and self.kernel_format.group_size != self.group_size
 
     @cached_property
     def sources(self) -> Tensor | None:
@@ -57,7 +61,7 @@ class Grouping:
         if not self.is_padded:
             return self.order
         columns = torch.arange(self.num_stored) if self.order is None else self.order
-        num_missing, num_added = -len(columns) % self.group_size, self.kernel_group_size - self.group_size
+        num_missing, num_added = -len(columns) % self.group_size, self.kernel_format.group_size - self.group_size
         groups = pad(pad(columns, (0, num_missing), value=-1).view(-1, self.group_size), (0, num_added), value=-1)
         return groups.flatten()[: groups.numel() - num_missing - num_added]
 
@@ -72,20 +76,12 @@ class Grouping:
 
     @property
     def nbytes(self) -> int:
-        return packed_size(
-            self.shape,
-            self.kernel_bits,
-            self.kernel_group_size,
-            has_zeros=self.has_zeros,
-            is_codebook=self.is_codebook,
-            weights_per_code=self.weights_per_code,
-            transform=self.transform,
-        ).nbytes
+        return matrix_size(self.shape, self.kernel_format, self.transform).nbytes
 
     @property
     def column_step(self) -> int:
         """Every part of a row that is one group gets a copy of its scale."""
-        step = math.gcd(self.kernel_group_size, 128) if self.has_one_group else self.kernel_group_size
+        step = math.gcd(self.kernel_format.group_size, 128) if self.has_one_group else self.kernel_format.column_step
         return math.lcm(step, self.hadamard)
 
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
-from nybble_kernels.weights import DenseWeight
+from nybble_kernels.weights import ALL, DenseWeight, WeightFormat
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping
-from nybble_model.formats.lazy import ALL, LazyWeight
+from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, flat_groups, pack
-from nybble_model.planning.sizes import SizedMatrix, dense_size
+from nybble_model.planning.sizes import SizedMatrix, matrix_size
 from nybble_model.storage.tensor_store import FLOATS, TensorStore
 
 _PACKINGS = {  # the bits of a field, the fields in an element, and its type
@@ -29,6 +29,7 @@ _PACKINGS = {  # the bits of a field, the fields in an element, and its type
     "2bit_u8": (2, 4, torch.uint8),
     "1bit_u8": (1, 8, torch.uint8),
 }
+_EXPANDED = WeightFormat(type="dense", bits=16)
 _NBITS = (1, 1.58, 2, 3, 4, 5, 6, 8)
 _SETTINGS = ("nbits", "group_size", "axis", "shape", "packing", "view_as_float", "channel_wise")
 
@@ -48,7 +49,7 @@ class Hqq(Reader):
         if not own.fields:
             return None
         if own.choice("axis", (0, 1), 1) == 0:
-            return dense_size(shape)
+            return matrix_size(shape, _EXPANDED)
         return _grouping(shape, math.ceil(own.choice("nbits", _NBITS)), own.size("group_size", shape[1]))
 
     def find(self, store: TensorStore, module: str, shape: Shape) -> LazyWeight | None:
@@ -136,7 +137,7 @@ class _Expanded:
 
     @property
     def nbytes(self) -> int:
-        return dense_size(self.shape).nbytes
+        return _EXPANDED.nbytes(self.shape)
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> DenseWeight:
         return DenseWeight(self.coded.dequantize()[rows, columns].half().contiguous())

@@ -6,10 +6,8 @@ from torch import Tensor
 
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import Weight
+from nybble_kernels.weights import ALL, Weight
 from nybble_model.planning.sizes import SizedMatrix
-
-ALL = slice(None)
 
 
 class LazyWeight(SizedMatrix, Protocol):

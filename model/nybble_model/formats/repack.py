@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_kernels.packing import BLOCK, ceil_div, pack_codes, packed_bytes, round_up, unpack_codes
+from nybble_kernels.packing import ceil_div, pack_codes, packed_bytes, round_up, unpack_codes
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_kernels.weights import ALL, Weight, smallest_group_size
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
-from nybble_model.formats.lazy import ALL
 from nybble_model.storage.weight_files import StoredTensor
 
 Rows = Callable[[slice], Tensor]  # reads those output rows of something
@@ -53,11 +53,15 @@ class Repacked:
             self.transform = InputTransform(gather=gather, scale=scale, hadamard=grouping.hadamard)
             self.nbytes += scale.nbytes
 
-    def read(self, rows: slice = ALL, columns: slice = ALL) -> AffineWeight | CodebookWeight:
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
         grouping, sources = self.grouping, self.grouping.sources
         start, stop, _ = columns.indices(grouping.num_stored if sources is None else len(sources))
         assert start % self.column_step == 0
-        bits, per_code, group_size = grouping.kernel_bits, grouping.weights_per_code, grouping.kernel_group_size
+        bits, per_code, group_size = (
+            grouping.kernel_format.bits,
+            grouping.weights_per_code,
+            grouping.kernel_format.group_size,
+        )
         groups = slice(start // group_size, ceil_div(stop, group_size))
         num_codes = ceil_div(stop - start, per_code)
 
@@ -75,12 +79,14 @@ class Repacked:
         scales = self._scales(rows)[:, groups]
         gain = self._gain if self._table is None else self._gain_for(scales)
         scales = self._finite((scales if gain == 1 else scales.float() * gain).half().contiguous(), "scales")
-        group_size = min(group_size, round_up(stop - start, BLOCK * per_code)) if grouping.has_one_group else group_size
-        sizes = {"bits": bits, "group_size": group_size, "num_inputs": stop - start}
+        tensors = {"codes": codes, "scales": scales}
         if self._table is not None:
-            return CodebookWeight(codes=codes, scales=scales, table=self._table / gain, **sizes)
-        zeros = self._finite(self._zeros(rows)[:, groups].half().contiguous(), "zeros") if self._zeros else None
-        return AffineWeight(codes=codes, scales=scales, zeros=zeros, **sizes)
+            tensors["table"] = self._table / gain
+        if self._zeros is not None:
+            tensors["zeros"] = self._finite(self._zeros(rows)[:, groups].half().contiguous(), "zeros")
+        if grouping.has_one_group:
+            group_size = min(group_size, round_up(stop - start, smallest_group_size(per_code)))
+        return replace(grouping.kernel_format, group_size=group_size).build(tensors, stop - start)
 
     def _gain_for(self, scales: Tensor) -> float:
         """A power of two that brings the largest scale well within fp16's normal range, if it is not."""

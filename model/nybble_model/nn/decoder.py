@@ -13,8 +13,9 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import Batch
+from nybble_kernels.weights import ALL
 from nybble_model.architecture.layout import ROLES, Role
-from nybble_model.formats.lazy import ALL, folding_steps
+from nybble_model.formats.lazy import folding_steps
 from nybble_model.nn.layers import Norm, Piece, Positions, Projection
 from nybble_model.planning.sharding import Shard, cut_inputs, sort_inputs, span
 

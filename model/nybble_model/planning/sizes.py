@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from nybble_kernels.packing import ceil_div, packed_bytes
 from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import Layout
 
 
@@ -51,26 +51,12 @@ class PaperModel:
     matrices: Mapping[str, SizedMatrix]  # every module that the layout names
 
 
-def transform_bytes(transform: InputTransform | None) -> int:
-    return sum(part.nbytes for part in (transform.gather, transform.scale) if part is not None) if transform else 0
-
-
-def dense_size(shape: tuple[int, int], element_bytes: int = 2) -> PaperMatrix:
-    return PaperMatrix(shape, math.prod(shape) * element_bytes)
-
-
-def packed_size(
-    shape: tuple[int, int],
-    bits: int,
-    group_size: int,
-    *,
-    has_zeros: bool = False,
-    is_codebook: bool = False,
-    weights_per_code: int = 1,
-    transform: InputTransform | None = None,
+def matrix_size(
+    shape: tuple[int, int], weight_format: WeightFormat, transform: InputTransform | None = None
 ) -> PaperMatrix:
-    """`bits` are those of one code."""
-    width = transform.width(shape[1]) if transform else shape[1]
-    row = packed_bytes(ceil_div(width, weights_per_code), bits) + 2 * (1 + has_zeros) * ceil_div(width, group_size)
-    nbytes = shape[0] * row + is_codebook * 4 * 2**bits * weights_per_code + transform_bytes(transform)
-    return PaperMatrix(shape, nbytes, math.lcm(group_size, transform.hadamard if transform else 1), transform)
+    """The size of a matrix of (outputs, inputs) in that format, behind that input transform."""
+    if transform is None:
+        return PaperMatrix(shape, weight_format.nbytes(shape), weight_format.column_step)
+    stored_shape = shape[0], transform.width(shape[1])
+    nbytes = weight_format.nbytes(stored_shape) + transform.nbytes
+    return PaperMatrix(shape, nbytes, math.lcm(weight_format.column_step, transform.hadamard), transform)

@@ -1,7 +1,6 @@
 """nybble.json: what a checkpoint holds, how it was made and what it lost. docs/format.md specifies it."""
 
 from pathlib import Path
-from typing import Annotated, Literal
 
 import msgspec
 
@@ -42,12 +41,14 @@ class TransformRecord(msgspec.Struct, frozen=True, kw_only=True):
     hadamard: int
 
 
-class Layer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    type: Literal["affine", "codebook"]
+class MatrixRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one packed matrix is stored: the fields of its `WeightFormat`, which checks them, and its transform."""
+
+    type: str
     bits: int
-    group_size: Annotated[int, msgspec.Meta(gt=0, lt=2**31, multiple_of=32)]
+    group_size: int
     has_zeros: bool = False
-    weights_per_code: Annotated[int, msgspec.Meta(ge=1, le=2)] = 1
+    weights_per_code: int = 1
     transform: TransformRecord | None = None
 
 
@@ -80,7 +81,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     sensitivities: dict[str, float] = {}  # the KL divergence that each matrix adds at 4 bits; nats if measured
     evidence: Evidence
     probe: Probe
-    layers: dict[str, Layer]  # matrices not named here are dense
+    layers: dict[str, MatrixRecord]  # matrices not named here are dense
     checksums: dict[str, str]
 
 

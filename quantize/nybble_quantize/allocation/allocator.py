@@ -6,19 +6,19 @@ from collections.abc import Mapping
 import torch
 
 from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
-from nybble_model.planning.sizes import PaperModel, SizedMatrix, packed_size
+from nybble_model.planning.sizes import PaperModel, SizedMatrix, matrix_size
 from nybble_quantize.allocation.fit import check_fits, serving_flags
 from nybble_quantize.allocation.knapsack import allocate
 from nybble_quantize.allocation.schemes import SchemeOptions, parts_of
 from nybble_quantize.allocation.sensitivity import typical_error
 from nybble_quantize.calibration.rotation import block_size
 from nybble_quantize.job.recipe import Recipe
-from nybble_quantize.methods.scheme import Scheme
 
-Schemes = dict[str, Scheme | None]  # by module; None leaves a matrix as it is
+Schemes = dict[str, WeightFormat | None]  # by module; None leaves a matrix as it is
 
 _BISECTIONS = 12
 
@@ -98,18 +98,10 @@ class Allocator:
                 teams += [names[:1], names[1:]] if role == "qkv" and self._recipe.target == "nybble" else [names]
         return [free for team in teams if (free := [name for name in team if name not in self._fixed])]
 
-    def _harm(self, scheme: Scheme) -> float:
+    def _harm(self, scheme: WeightFormat) -> float:
         return typical_error(scheme, self._recipe.steps) / typical_error(self.reference, self._recipe.steps)
 
-    def _size(self, name: str, scheme: Scheme) -> SizedMatrix:
+    def _size(self, name: str, scheme: WeightFormat) -> SizedMatrix:
         shape, steps = self._checkpoint.matrices[name].shape, self._recipe.steps
         transform = InputTransform(scale=torch.empty(shape[1]), hadamard=block_size(shape[1]) if steps.rotate else 1)
-        return packed_size(
-            shape,
-            scheme.bits,
-            scheme.group_size,
-            has_zeros=scheme.has_zeros,
-            is_codebook=scheme.pairs,
-            weights_per_code=1 + scheme.pairs,
-            transform=transform if steps.transforms else None,
-        )
+        return matrix_size(shape, scheme, transform if steps.transforms else None)

@@ -3,10 +3,10 @@
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
 from nybble_quantize.job.recipe import WHOLE_BITS, Override, Recipe
-from nybble_quantize.methods.scheme import Scheme
 
 Part = Literal["block", "tied", "embedding", "head"]
 
@@ -26,20 +26,20 @@ class SchemeOptions:
         if recipe.target != "nybble" and not recipe.group_size:  # other tools' kernels want whole groups
             self.group_size = next((g for g in (128, 64) if not any(k % g for k in input_widths)), 32)
 
-    def plain(self, bits: int, group_size: int | None = None) -> Scheme:
+    def plain(self, bits: int, group_size: int | None = None) -> WeightFormat:
         """The scheme for that many bits a weight when nothing is allocated."""
         group_size = group_size or self.group_size
         if bits not in self._widths:
             raise NybbleError(f"The gptq format has no {bits}-bit weights.", "Use 2, 3, 4 or 8 bits.")
         if self._recipe.target != "nybble":
-            return Scheme(bits=bits, group_size=group_size, signed=False)
+            return WeightFormat(bits=bits, group_size=group_size)
         if self._steps.rounding == "higgs" and bits <= _MOST_PAIR_BITS and group_size > 32:
-            return Scheme(bits=2 * bits, group_size=group_size, pairs=True)
+            return _pairs(2 * bits, group_size)
         # Rotated weights are centred, and with 256 levels a zero point gains less than it weighs.
         has_zeros = self._steps.rounding == "hqq" or (bits < 8 and not self._steps.rotate)
-        return Scheme(bits=bits, group_size=group_size, has_zeros=has_zeros)
+        return WeightFormat(bits=bits, group_size=group_size, has_zeros=has_zeros)
 
-    def uniform(self, part: Part, bits: int) -> Scheme:
+    def uniform(self, part: Part, bits: int) -> WeightFormat:
         return self.plain(max(bits, _LEAST_BITS[part]))
 
     def budget_bits(self, part: Part, bits: float) -> float:
@@ -47,7 +47,7 @@ class SchemeOptions:
         bits = max(bits, _LEAST_BITS[part])
         return bits + (16 if bits == 8 or self._recipe.target != "nybble" else 32) / self.group_size
 
-    def options(self) -> list[Scheme]:
+    def options(self) -> list[WeightFormat]:
         """What an allocation chooses from."""
         groups = [self.group_size]
         if not self._recipe.group_size and self._recipe.target == "nybble":
@@ -55,16 +55,18 @@ class SchemeOptions:
             groups = [32] * (self._is_narrow and not self._steps.rotate) + [self.group_size, 2 * self.group_size]
         schemes = [self.plain(bits, group_size) for bits in self._widths for group_size in groups]
         if self._steps.rounding == "higgs":
-            schemes += [Scheme(bits=5, group_size=group_size, pairs=True) for group_size in groups]
+            schemes += [_pairs(5, group_size) for group_size in groups]
         elif self._steps.rounding != "hqq" and self._recipe.target == "nybble":
             schemes += [
-                Scheme(bits=s.bits, group_size=s.group_size, has_zeros=not s.has_zeros) for s in schemes if s.bits < 8
+                WeightFormat(bits=s.bits, group_size=s.group_size, has_zeros=not s.has_zeros)
+                for s in schemes
+                if s.bits < 8
             ]
         return schemes
 
-    def overridden(self, modules: list[str]) -> dict[str, Scheme | None]:
+    def overridden(self, modules: list[str]) -> dict[str, WeightFormat | None]:
         """None leaves a matrix as it is. Of several overrides that match, the last wins."""
-        fixed: dict[str, Scheme | None] = {}
+        fixed: dict[str, WeightFormat | None] = {}
         for override in map(Override.parse, self._recipe.overrides):
             matching = [module for module in modules if fnmatchcase(f".{module}", f"*.{override.pattern}")]
             if not matching:
@@ -75,6 +77,11 @@ class SchemeOptions:
             scheme = None if override.bits is None else self.plain(override.bits, override.group_size)
             fixed |= dict.fromkeys(matching, scheme)
         return fixed
+
+
+def _pairs(bits: int, group_size: int) -> WeightFormat:
+    """HIGGS's format, in which a code of `bits` stands for two weights."""
+    return WeightFormat(type="codebook", bits=bits, group_size=group_size, weights_per_code=2)
 
 
 def parts_of(layout: Layout) -> dict[str, Part]:

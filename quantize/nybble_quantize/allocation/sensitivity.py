@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
+from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import ROLES, Role
 from nybble_model.checkpoint import Checkpoint
 from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
@@ -18,7 +19,6 @@ from nybble_quantize.calibration.gradients import Curvature
 from nybble_quantize.calibration.rotation import transform_weights
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.rounding import round_weights
-from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.solver import choose_transform, sample_rows
 from nybble_quantize.methods.steps import Steps
 
@@ -30,7 +30,7 @@ _HEAD_PRIOR, _EMBEDDING_PRIOR = 15, 1.5
 
 
 def measured_sensitivities(
-    checkpoint: Checkpoint, curvatures: Iterable[dict[str, Curvature]], reference: Scheme, steps: Steps
+    checkpoint: Checkpoint, curvatures: Iterable[dict[str, Curvature]], reference: WeightFormat, steps: Steps
 ) -> tuple[dict[str, float], InputStatistics]:
     """In nats. Also returns the statistics by which the embedding should be rounded."""
     sensitivities, generator = {}, torch.Generator().manual_seed(0)
@@ -52,7 +52,7 @@ def measured_sensitivities(
     return sensitivities, inputs
 
 
-def guessed_sensitivities(checkpoint: Checkpoint, reference: Scheme, steps: Steps) -> dict[str, float]:
+def guessed_sensitivities(checkpoint: Checkpoint, reference: WeightFormat, steps: Steps) -> dict[str, float]:
     """In no unit: each matrix's relative error under the reference, times a prior for its role."""
     layout, num_layers = checkpoint.layout, checkpoint.spec.num_layers
 
@@ -84,7 +84,7 @@ def guessed_sensitivities(checkpoint: Checkpoint, reference: Scheme, steps: Step
 
 
 @cache
-def typical_error(scheme: Scheme, steps: Steps) -> float:
+def typical_error(scheme: WeightFormat, steps: Steps) -> float:
     """Squared, on Gaussian weights if they are rotated, and otherwise on ones with the usual heavier tails."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(64, 1024, generator=generator)

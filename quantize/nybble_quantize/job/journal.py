@@ -8,9 +8,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nybble_model.storage.manifest import Layer
+from nybble_kernels.weights import WeightFormat
+from nybble_model.storage.manifest import MatrixRecord
 from nybble_model.storage.tensor_store import checksum
-from nybble_quantize.methods.scheme import Scheme
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +22,14 @@ class Entry(msgspec.Struct, kw_only=True):
 
     shard: str = ""
     checksums: dict[str, str] = {}
-    layers: dict[str, Layer] = {}
+    layers: dict[str, MatrixRecord] = {}
     errors: dict[str, float] = {}
     notes: list[str] = []
 
 
 class Journal(msgspec.Struct, kw_only=True):
     identity: str  # of all that decides the bytes
-    schemes: dict[str, Scheme | None] = {}
+    schemes: dict[str, WeightFormat | None] = {}
     sensitivities: dict[str, float] = {}
     entries: list[Entry] = []
     seconds: float = 0

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import ROLES
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.in_memory import InMemoryWeight
@@ -15,7 +16,6 @@ from nybble_quantize.calibration.estimates import guess_energy, guess_table_ener
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream, StreamOps
 from nybble_quantize.data.corpora import HELD_OUT_NAME
-from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.solver import quantize_matrices
 from nybble_quantize.methods.steps import Steps
 from nybble_quantize.quality.evidence import Subject, measure
@@ -40,7 +40,7 @@ class Run:
     """Call the steps in order. The held-out text passes through them in both models, as may the calibration text."""
 
     def __init__(
-        self, source: Checkpoint, schemes: Mapping[str, Scheme | None], steps: Steps, texts: Texts, ops: StreamOps
+        self, source: Checkpoint, schemes: Mapping[str, WeightFormat | None], steps: Steps, texts: Texts, ops: StreamOps
     ) -> None:
         self._source, self._schemes, self._steps, self._texts, self._ops = source, schemes, steps, texts, ops
         self._layout = source.layout

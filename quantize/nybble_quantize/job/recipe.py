@@ -130,6 +130,8 @@ class Recipe:
             steps = replace(steps, rounding="rtn", carry=False)
         if self.method == "auto" and self.target != "nybble":
             steps = replace(steps, scales="none", rotate=False)
+        if self.target != "nybble":
+            steps = replace(steps, signed_scales=False)
         return steps
 
     @property

@@ -6,17 +6,19 @@ scales are an input transform, so they need no earlier layer to fold into. Round
 
 from torch import Tensor
 
+from nybble_kernels.weights import WeightFormat
 from nybble_quantize.calibration.rotation import floored
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.methods.scheme import Scheme
 
 
-def searched_scales(weight: Tensor, scheme: Scheme, inputs: InputStatistics) -> Tensor:
+def searched_scales(weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics) -> Tensor:
     """[K] factors for the inputs: the power of their size that loses least of the outputs of these rows."""
 
     def loss(scales: Tensor) -> float:
-        rounded = rtn(weight / scales, scheme, InputStatistics(energy=inputs.energy * scales.square())).dequantize()
+        rounded = rtn(
+            weight / scales, weight_format, InputStatistics(energy=inputs.energy * scales.square())
+        ).dequantize()
         return float(inputs.output_energy(rounded * scales - weight).sum())
 
     sizes = floored(inputs.energy).sqrt()

@@ -8,21 +8,22 @@ is stored in the natural order and needs no permutation at run time.
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight
+from nybble_kernels.weights import AffineWeight, WeightFormat
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.grid import fit_grid
-from nybble_quantize.methods.scheme import Scheme
 
 _SPAN = 64  # inputs whose errors reach the later ones in a single matmul
 
 
-def gptq(weight: Tensor, scheme: Scheme, inputs: InputStatistics) -> AffineWeight:
+def gptq(
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
+) -> AffineWeight:
     order, upper = inputs.factor.order, inputs.factor.upper
     pivots = upper.diagonal()
     # After compensation, an error e at input k costs (e / pivot[k]) ** 2.
-    grid = fit_grid(weight, scheme, pivots[order.argsort()] ** -2)
+    grid = fit_grid(weight, weight_format, pivots[order.argsort()] ** -2, signed_scales=signed_scales)
     scales, zeros = grid.scales.T.contiguous(), grid.zeros.T.contiguous()
-    groups = (order // scheme.group_size).tolist()
+    groups = (order // weight_format.group_size).tolist()
 
     pending = weight.T[order].contiguous()  # [K, N]
     codes = torch.empty_like(pending, dtype=torch.uint8)
@@ -30,7 +31,7 @@ def gptq(weight: Tensor, scheme: Scheme, inputs: InputStatistics) -> AffineWeigh
         end = min(start + _SPAN, len(order))
         for k in range(start, end):
             scale, zero = scales[groups[k]], zeros[groups[k]]
-            codes[k] = code = torch.addcdiv(zero, pending[k], scale).round_().clamp_(0, 2**scheme.bits - 1)
+            codes[k] = code = torch.addcdiv(zero, pending[k], scale).round_().clamp_(0, 2**weight_format.bits - 1)
             error = pending[k].addcmul_(code.sub_(zero), scale, value=-1).div_(pivots[k])  # stays in pending[k]
             pending[k + 1 : end].addr_(upper[k, k + 1 : end], error, alpha=-1)
         pending[end:].addmm_(upper[start:end, end:].T, pending[start:end], alpha=-1)

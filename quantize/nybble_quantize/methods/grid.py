@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nybble_kernels.packing import pack_codes
-from nybble_kernels.weights import AffineWeight
-from nybble_quantize.methods.scheme import Scheme
+from nybble_kernels.weights import AffineWeight, WeightFormat
 
 SMALLEST_SCALE = 2.0**-24  # fp16's least positive value, so that all-zero groups divide safely
 _CHUNK_WEIGHTS = 1 << 16  # on a CPU a search then runs inside the cache
@@ -20,40 +19,47 @@ _NUM_CLIPS = 6
 
 @dataclass(frozen=True, slots=True)
 class Grid:
-    scheme: Scheme
+    weight_format: WeightFormat
     scales: Tensor  # [N, G] fp32, exact in fp16
     zeros: Tensor  # likewise
 
     def nearest_codes(self, weight: Tensor) -> Tensor:
-        groups = grouped(weight, self.scheme.group_size)
-        codes = round_to(groups, self.scales[..., None], self.zeros[..., None], self.scheme.bits)
+        groups = grouped(weight, self.weight_format.group_size)
+        codes = round_to(groups, self.scales[..., None], self.zeros[..., None], self.weight_format.bits)
         return codes.flatten(1)[:, : weight.shape[1]]
 
     def pack(self, codes: Tensor) -> AffineWeight:
         return AffineWeight(
-            codes=pack_codes(codes.to(torch.uint8), self.scheme.bits),
+            codes=pack_codes(codes.to(torch.uint8), self.weight_format.bits),
             scales=self.scales.half(),
-            zeros=self.zeros.half() if self.scheme.has_zeros else None,
-            bits=self.scheme.bits,
-            group_size=self.scheme.group_size,
+            zeros=self.zeros.half() if self.weight_format.has_zeros else None,
+            bits=self.weight_format.bits,
+            group_size=self.weight_format.group_size,
             num_inputs=codes.shape[1],
         )
 
 
-def fit_grid(weight: Tensor, scheme: Scheme, importance: Tensor) -> Grid:
+def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *, signed_scales: bool) -> Grid:
     """Minimise the squared error of weight [N, K], with input k counted importance[k] times."""
-    importance = grouped(importance[None] / importance.max().clamp_min(1e-30) + 1e-8, scheme.group_size)
+    importance = grouped(importance[None] / importance.max().clamp_min(1e-30) + 1e-8, weight_format.group_size)
     shares = importance / importance.sum(-1, keepdim=True)
-    search = _search_with_zeros if scheme.has_zeros else _search_scales
-    return grid_by_chunks(weight, scheme, lambda groups: search(groups, shares, scheme))
+
+    def search(groups: Tensor) -> tuple[Tensor, Tensor]:
+        if weight_format.has_zeros:
+            return _search_with_zeros(groups, shares, weight_format)
+        return _search_scales(groups, shares, weight_format, signed_scales)
+
+    return grid_by_chunks(weight, weight_format, search)
 
 
-def grid_by_chunks(weight: Tensor, scheme: Scheme, fit: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Grid:
+def grid_by_chunks(weight: Tensor, weight_format: WeightFormat, fit: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Grid:
     """`fit` takes [rows, G, group_size] weights to their scales and zeros, each [rows, G, 1]."""
     step = max(1, _CHUNK_WEIGHTS * torch.get_num_threads() // weight.shape[1]) if weight.is_cpu else len(weight)
-    found = [fit(chunk) for chunk in grouped(weight, scheme.group_size).split(step)]
+    found = [fit(chunk) for chunk in grouped(weight, weight_format.group_size).split(step)]
     scales, zeros = (torch.cat(parts)[..., 0] for parts in zip(*found, strict=True))
-    return Grid(scheme, scales.abs().clamp_min(SMALLEST_SCALE).copysign(scales).half().float(), zeros.half().float())
+    return Grid(
+        weight_format, scales.abs().clamp_min(SMALLEST_SCALE).copysign(scales).half().float(), zeros.half().float()
+    )
 
 
 def full_range(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -76,19 +82,21 @@ def _clips(bits: int) -> list[float]:
     return [1 - (1 - _DEEPEST_CLIP[bits]) * step / (_NUM_CLIPS - 1) for step in range(_NUM_CLIPS)]
 
 
-def _search_scales(groups: Tensor, shares: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _search_scales(
+    groups: Tensor, shares: Tensor, weight_format: WeightFormat, signed_scales: bool
+) -> tuple[Tensor, Tensor]:
     """Round on each clipped range, refit the scale to those codes by least squares, and keep the best.
 
     Without a zero point there is one more level below 0 than above. A negative scale turns it to the longer side.
     """
-    middle = 2 ** (scheme.bits - 1)
+    middle = 2 ** (weight_format.bits - 1)
     below, above = -groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     full = torch.maximum(below / middle, above / (middle - 1)).clamp_min(SMALLEST_SCALE)
-    if scheme.signed:
+    if signed_scales:
         turned = torch.maximum(above / middle, below / (middle - 1)).clamp_min(SMALLEST_SCALE)
         full = full.where(full <= turned, -turned)
     best, least = full, torch.full_like(full, torch.inf)
-    for kept in _clips(scheme.bits):
+    for kept in _clips(weight_format.bits):
         steps = groups * (full * kept).reciprocal()
         codes = steps.round().clamp_(-middle, middle - 1)
         misses, weighted = steps.sub_(codes), codes * shares
@@ -99,20 +107,20 @@ def _search_scales(groups: Tensor, shares: Tensor, scheme: Scheme) -> tuple[Tens
     return best, torch.full_like(best, middle)
 
 
-def _search_with_zeros(groups: Tensor, shares: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _search_with_zeros(groups: Tensor, shares: Tensor, weight_format: WeightFormat) -> tuple[Tensor, Tensor]:
     """The same, with the zero refitted too."""
-    best_scale, best_zero = full_scale, full_zero = full_range(groups, scheme.bits)
+    best_scale, best_zero = full_scale, full_zero = full_range(groups, weight_format.bits)
     mean = (groups * shares).sum(-1, keepdim=True)
     deviations = (groups - mean) * shares
     best_gain = torch.zeros_like(mean)
-    for kept in _clips(scheme.bits):
-        codes = round_to(groups, full_scale * kept, full_zero, scheme.bits)
+    for kept in _clips(weight_format.bits):
+        codes = round_to(groups, full_scale * kept, full_zero, weight_format.bits)
         code_mean = (codes * shares).sum(-1, keepdim=True)
         covariance = (codes.sub_(code_mean) * deviations).sum(-1, keepdim=True)
         scale = covariance / codes.square_().mul_(shares).sum(-1, keepdim=True)
         zero = code_mean - mean / scale
         gain = scale * covariance  # the variance that the fit explains; NaN where all codes are equal
-        better = (gain > best_gain) & (zero >= 0) & (zero < 2**scheme.bits - 1)
+        better = (gain > best_gain) & (zero >= 0) & (zero < 2**weight_format.bits - 1)
         best_scale, best_zero = scale.where(better, best_scale), zero.where(better, best_zero)
         best_gain = gain.where(better, best_gain)
     return best_scale, best_zero

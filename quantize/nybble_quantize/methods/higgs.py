@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
-from nybble_kernels.weights import CodebookWeight
+from nybble_kernels.weights import CodebookWeight, WeightFormat
 from nybble_quantize.methods.grid import SMALLEST_SCALE, grouped
-from nybble_quantize.methods.scheme import Scheme
 
 _REACH = 4.0  # standard deviations that the map covers
 _CELLS = 512  # along each side of it
 _TRIALS = (1.0, 0.9, 1.1)  # scales to try, relative to a group's RMS
 
 
-def higgs(weight: Tensor, scheme: Scheme) -> CodebookWeight:
-    table, nearest = (tensor.to(weight.device) for tensor in gaussian_grid(scheme.bits))
-    groups = grouped(weight, scheme.group_size)
-    counts = grouped(torch.ones_like(weight[:1]), scheme.group_size).sum(-1, keepdim=True)
+def higgs(weight: Tensor, weight_format: WeightFormat) -> CodebookWeight:
+    table, nearest = (tensor.to(weight.device) for tensor in gaussian_grid(weight_format.bits))
+    groups = grouped(weight, weight_format.group_size)
+    counts = grouped(torch.ones_like(weight[:1]), weight_format.group_size).sum(-1, keepdim=True)
     rms = (groups.square().sum(-1, keepdim=True) / counts).sqrt().clamp_min(SMALLEST_SCALE)
 
     best_codes, best_scales, best_gain = nearest.new_zeros(1), torch.zeros_like(rms), torch.full_like(rms, -1)
@@ -37,11 +36,11 @@ def higgs(weight: Tensor, scheme: Scheme) -> CodebookWeight:
         best_scales, best_gain = scales.where(better, best_scales), best_gain.maximum(scales * covariance)
     codes = best_codes.flatten(1)[:, : ceil_div(weight.shape[1], 2)]
     return CodebookWeight(
-        codes=pack_codes(codes.to(torch.uint8), scheme.bits),
+        codes=pack_codes(codes.to(torch.uint8), weight_format.bits),
         scales=best_scales[..., 0].half(),
         table=table,
-        bits=scheme.bits,
-        group_size=scheme.group_size,
+        bits=weight_format.bits,
+        group_size=weight_format.group_size,
         num_inputs=weight.shape[1],
     )
 

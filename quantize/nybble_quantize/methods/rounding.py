@@ -5,13 +5,12 @@ Rows are independent, so a caller may pass them in any chunks.
 
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_kernels.weights import AffineWeight, CodebookWeight, WeightFormat
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.gptq import gptq
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.hqq import hqq
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.steps import Steps
 
 
@@ -21,10 +20,12 @@ def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
 
 
 def round_weights(
-    weight: Tensor, scheme: Scheme, inputs: InputStatistics, steps: Steps
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, steps: Steps
 ) -> AffineWeight | CodebookWeight:
-    if scheme.pairs:
-        return higgs(weight, scheme)
+    if weight_format.type == "codebook":
+        return higgs(weight, weight_format)
     if steps.rounding == "hqq":
-        return hqq(weight, scheme)
-    return (gptq if uses_hessian(inputs, steps) else rtn)(weight, scheme, inputs)
+        return hqq(weight, weight_format)
+    if uses_hessian(inputs, steps):
+        return gptq(weight, weight_format, inputs, signed_scales=steps.signed_scales)
+    return rtn(weight, weight_format, inputs, signed_scales=steps.signed_scales)

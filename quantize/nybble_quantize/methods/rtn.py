@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight
+from nybble_kernels.weights import AffineWeight, WeightFormat
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.grid import fit_grid
-from nybble_quantize.methods.scheme import Scheme
 
 
-def rtn(weight: Tensor, scheme: Scheme, inputs: InputStatistics) -> AffineWeight:
-    grid = fit_grid(weight, scheme, inputs.energy)
+def rtn(
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
+) -> AffineWeight:
+    grid = fit_grid(weight, weight_format, inputs.energy, signed_scales=signed_scales)
     return grid.pack(grid.nearest_codes(weight))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import stack_rows
+from nybble_kernels.weights import WeightFormat, stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import LazyWeight
@@ -22,7 +22,6 @@ from nybble_quantize.calibration.rotation import (
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.awq import searched_scales
 from nybble_quantize.methods.rounding import round_weights, uses_hessian
-from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.steps import Steps
 
 CPU = torch.device("cpu")
@@ -43,7 +42,7 @@ def sample_rows(matrix: LazyWeight, device: torch.device) -> Tensor:
 
 
 def choose_transform(
-    samples: list[Tensor], scheme: Scheme, inputs: InputStatistics, steps: Steps
+    samples: list[Tensor], weight_format: WeightFormat, inputs: InputStatistics, steps: Steps
 ) -> InputTransform | None:
     """One transform for the matrices that share an input, given some rows of each. All count alike."""
     if not steps.transforms:
@@ -54,18 +53,21 @@ def choose_transform(
         columns = rows.square().sum(0)
         scales = even_scales(columns) if uses_hessian(inputs, steps) else balanced_scales(inputs.energy, columns)
     elif steps.scales == "searched":
-        scales = searched_scales(rows[:: len(samples)] * math.sqrt(rows.numel()), scheme, inputs)
+        scales = searched_scales(rows[:: len(samples)] * math.sqrt(rows.numel()), weight_format, inputs)
     if not steps.rotate:
         return InputTransform(scale=scales)
     return InputTransform(scale=scales * random_signs(len(scales), scales.device), hadamard=block_size(len(scales)))
 
 
 def quantize_matrices(
-    matrices: Mapping[str, LazyWeight], schemes: Mapping[str, Scheme | None], inputs: InputStatistics, steps: Steps
+    matrices: Mapping[str, LazyWeight],
+    formats: Mapping[str, WeightFormat | None],
+    inputs: InputStatistics,
+    steps: Steps,
 ) -> tuple[dict[str, InMemoryWeight], dict[str, float], list[str]]:
     """For matrices that share an input: the results, their relative RMS errors, and where the recipe had to be bent."""
     device = inputs.energy.device
-    chosen = {name: scheme for name in matrices if (scheme := schemes[name])}
+    chosen = {name: weight_format for name in matrices if (weight_format := formats[name])}
     results = {name: InMemoryWeight(matrix.read()) for name, matrix in matrices.items() if name not in chosen}
     errors = dict.fromkeys(matrices, 0.0)
     if not chosen:
@@ -75,12 +77,12 @@ def quantize_matrices(
     inputs = inputs.transformed(transform)
     solves = uses_hessian(inputs, steps)
 
-    for name, scheme in chosen.items():
+    for name, weight_format in chosen.items():
         shape, packed, loss, total = matrices[name].shape, [], 0.0, 0.0
         for rows in row_chunks(shape, max(CHUNK_WEIGHTS, solves * _SOLVED_ROWS * shape[1])):
             weight = transform_weights(matrices[name].read(rows).to(device).dequantize(), transform)
             weight = inputs.carried(weight, rows)
-            rounded = round_weights(weight, scheme, inputs, steps)
+            rounded = round_weights(weight, weight_format, inputs, steps)
             packed.append(rounded.to(CPU))
             measured = slice(0, None, max(1, shape[0] // _SAMPLED_ROWS))
             loss += float(inputs.output_energy(rounded.rows(measured).dequantize() - weight[measured]).sum())

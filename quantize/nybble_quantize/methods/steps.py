@@ -12,6 +12,7 @@ class Steps:
     scales: Literal["none", "balanced", "searched"] = "none"  # of the input channels
     rotate: bool = False
     carry: bool = False  # make up for the error of the layers before
+    signed_scales: bool = True  # whether a group's scale may be negative, which other tools' formats do not allow
 
     @property
     def calibrates(self) -> bool:

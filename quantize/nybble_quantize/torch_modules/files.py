@@ -11,15 +11,15 @@ from torch import nn
 
 from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice, first_line
-from nybble_model.formats.in_memory import restore_packed
-from nybble_model.storage.manifest import FORMAT_VERSION, Layer
+from nybble_model.formats.nybble import restore_packed
+from nybble_model.storage.manifest import FORMAT_VERSION, MatrixRecord
 from nybble_quantize.torch_modules.linear import PackedLinear
 from nybble_quantize.torch_modules.swap import M, swapping
 
 
 class _Header(msgspec.Struct):
     format_version: int
-    layers: dict[str, Layer]
+    layers: dict[str, MatrixRecord]
 
 
 def save_module(model: nn.Module, path: str | Path) -> None:

@@ -11,13 +11,12 @@ from nybble_kernels.backend import Backend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight
 from nybble_model.backends import cpu_backend, triton_backend
-from nybble_model.formats.in_memory import InMemoryWeight, restore_packed
+from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import fold
-from nybble_model.formats.nybble import store_packed
+from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import usable_cpus
-from nybble_model.storage.manifest import Layer
+from nybble_model.storage.manifest import MatrixRecord
 from nybble_quantize.methods.grid import Grid
-from nybble_quantize.methods.scheme import Scheme
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +58,7 @@ class PackedLinear(nn.Module):
         return fold(held.weight.dequantize(), held.transform, self.in_features).to(self._like)
 
     @property
-    def record(self) -> Layer:
+    def record(self) -> MatrixRecord:
         assert isinstance(self._held.weight, AffineWeight)
         return store_packed("", self._held.weight, self._held.transform)[0]
 
@@ -71,9 +70,8 @@ class PackedLinear(nn.Module):
             return self._held
         assert self._loaded
         values = self._loaded.ops.embed(torch.arange(self.out_features, dtype=torch.int32), self._loaded.layer)
-        scheme = Scheme(bits=weight.bits, group_size=weight.group_size, has_zeros=weight.zeros is not None)
         zeros = torch.full_like(weight.scales, 2 ** (weight.bits - 1)) if weight.zeros is None else weight.zeros
-        grid = Grid(scheme, weight.scales.float(), zeros.float())
+        grid = Grid(weight.format, weight.scales.float(), zeros.float())
         return replace(self._held, weight=grid.pack(grid.nearest_codes(values)))
 
     def multiply(self, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_kernels.weights import DenseWeight
+from nybble_kernels.weights import DenseWeight, WeightFormat
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import fold
 from nybble_quantize.allocation.knapsack import allocate
@@ -16,7 +16,6 @@ from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAc
 from nybble_quantize.job.recipe import METHODS, Recipe
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.rtn import rtn
-from nybble_quantize.methods.scheme import Scheme
 from nybble_quantize.methods.solver import quantize_matrices
 from nybble_quantize.methods.steps import Steps
 from tests.builders import randn, random_transform
@@ -51,7 +50,9 @@ def min_max_error(weight, bits):
 def test_the_searches_beat_a_grid_from_minimum_to_maximum(bits):
     weight, even = randn(32, 256), InputStatistics(energy=torch.ones(256))
     plain = min_max_error(weight, bits)
-    with_zeros, without = (rtn(weight, Scheme(bits=bits, group_size=64, has_zeros=z), even) for z in (True, False))
+    with_zeros, without = (
+        rtn(weight, WeightFormat(bits=bits, group_size=64, has_zeros=z), even) for z in (True, False)
+    )
     assert (with_zeros.dequantize() - weight).norm() < 0.99 * plain.norm()
     assert (without.dequantize() - weight).norm() < 1.12 * plain.norm()
     assert (rounded(weight, METHODS["hqq"], bits, even) - weight).abs().mean() < 0.99 * plain.abs().mean()
@@ -60,7 +61,7 @@ def test_the_searches_beat_a_grid_from_minimum_to_maximum(bits):
 @pytest.mark.parametrize(("bits", "published"), [(2, 0.327), (3, 0.172), (4, 0.088)])
 def test_the_grid_of_pairs_is_as_good_as_the_published_one(bits, published):
     weight = randn(64, 1024)
-    result = higgs(weight, Scheme(bits=2 * bits, group_size=256, pairs=True))
+    result = higgs(weight, WeightFormat(type="codebook", bits=2 * bits, group_size=256, weights_per_code=2))
     assert (result.dequantize() - weight).norm() / weight.norm() < 1.01 * published
 
 
@@ -105,7 +106,7 @@ def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
         hessian=1.5 * torch.eye(64).roll(1, 0).add(torch.eye(64).roll(-1, 0)) + torch.eye(64),
         num_tokens=9999,
     )
-    matrices, schemes = {"w": InMemoryWeight(DenseWeight(randn(4, 64)))}, {"w": Scheme(bits=4, group_size=32)}
+    matrices, schemes = {"w": InMemoryWeight(DenseWeight(randn(4, 64)))}, {"w": WeightFormat(bits=4, group_size=32)}
     _, errors, notes = quantize_matrices(matrices, schemes, inputs, METHODS["gptq"])
     assert notes == ["The Hessian of w needed a damping of 6.2."] and errors["w"] < 1
 
