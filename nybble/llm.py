@@ -1,4 +1,4 @@
-"""Runs a model in this process, with no server."""
+"""`LLM`, which runs the server's engine in the caller's process."""
 
 import threading
 import weakref
@@ -22,6 +22,8 @@ Messages = str | Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
+    """The model's whole answer to one prompt."""
+
     text: str
     token_ids: list[int]  # with `echo`, the prompt's come first
     logprobs: list[float | None] | None  # one for each token, if asked for; None for a prompt's first
@@ -43,17 +45,17 @@ class LLM:
     def __init__(self, model: str | Path, **settings: Any) -> None:
         """Load a folder or a Hub id."""
         model_config = build_config(ModelConfig, settings)
-        config = build_config(EngineConfig, settings)
-        folder = locate_model(model, model_config, config.compute)
-        from nybble_server.worker.startup.loader import start_engine
+        engine_config = build_config(EngineConfig, settings)
+        folder = locate_model(model, model_config, engine_config.compute)
+        from nybble_server.worker.startup.loader import start_engine  # imports torch
 
         tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
-        self._engine, ready = start_engine(folder, config)
+        self._engine, ready = start_engine(folder, engine_config)
         self._close = weakref.finalize(self, self._engine.workers.close)
         self._model = ServedModel(folder, self.tokenizer, ready)
         self._lock = threading.RLock()  # the garbage collector may close an abandoned stream during a step
-        self._inboxes: dict[int, list[Output]] = {}
+        self._inboxes: dict[int, list[Output]] = {}  # by request id; the requests of one call share a list
 
     def close(self) -> None:
         """End the processes of a model on several ranks. Dropping the last reference does the same."""
@@ -67,25 +69,30 @@ class LLM:
 
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of either runs as one batch and gives a list."""
-        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        completions = self._complete(self._choices([prompt] if is_one else prompt, options, add_special_tokens=True))
-        return completions[0] if is_one else completions
+        is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        prompts = [prompt] if is_single else prompt
+        choices = self._choices(prompts, options, add_special_tokens=True)
+        completions = self._complete(choices)
+        return completions[0] if is_single else completions
 
     def chat(self, messages: Messages, *, template: Mapping[str, Any] | None = None, **options: Any) -> Completion:
         """Answer a user's text, or a list of {"role": ..., "content": ...}. `template` holds its variables."""
-        return self._complete(self._chat_choices(messages, template, options))[0]
+        choices = self._chat_choices(messages, template, options)
+        return self._complete(choices)[0]
 
     def stream_chat(
         self, messages: Messages, *, template: Mapping[str, Any] | None = None, **options: Any
     ) -> Generator[str, None, None]:
-        """Like `chat`, but gives the text piece by piece."""
-        return (delta.text for delta in self._run(self._chat_choices(messages, template, options)) if delta.text)
+        """Answer as `chat` does, and yield the text piece by piece."""
+        choices = self._chat_choices(messages, template, options)
+        return (delta.text for delta in self._run(choices) if delta.text)
 
     def _chat_choices(
         self, messages: Messages, template: Mapping[str, Any] | None, options: dict[str, Any]
     ) -> list[Choice]:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self._choices([self._model.render_chat(turns, **(template or {}))], options, add_special_tokens=False)
+        prompt = self._model.render_chat(turns, **(template or {}))
+        return self._choices([prompt], options, add_special_tokens=False)
 
     def _choices(self, prompts: list[Any], options: dict[str, Any], *, add_special_tokens: bool) -> list[Choice]:
         if options.get("n", 1) != 1:
@@ -93,23 +100,14 @@ class LLM:
         return self._model.make_choices(prompts, Options(**options), add_special_tokens=add_special_tokens)
 
     def _complete(self, choices: list[Choice]) -> list[Completion]:
-        by_choice: list[list[Delta]] = [[] for _ in choices]
+        deltas_by_choice: list[list[Delta]] = [[] for _ in choices]
         for delta in self._run(choices):
-            by_choice[delta.index].append(delta)
-        scored = choices[0].request.params.logprobs is not None
-        return [
-            Completion(
-                text=whole.text,
-                token_ids=[token.id for token in whole.tokens],
-                logprobs=[token.score.logprob if token.score else None for token in whole.tokens] if scored else None,
-                top_logprobs=[dict(t.score.alternatives if t.score else ()) for t in whole.tokens] if scored else None,
-                finish_reason=str(whole.finish_reason),
-            )
-            for whole in map(Delta.join, by_choice)
-        ]
+            deltas_by_choice[delta.index].append(delta)
+        with_logprobs = choices[0].request.params.logprobs is not None
+        return [_completion(Delta.join(deltas), with_logprobs) for deltas in deltas_by_choice]
 
     def _run(self, choices: list[Choice]) -> Iterator[Delta]:
-        """Calls may overlap, from threads or unfinished streams: whichever steps the engine steps it for all."""
+        """Submit the choices and yield their deltas. Closing the iterator aborts those that have not finished."""
         open_choices = {choice.request.id: choice for choice in choices}
         inbox: list[Output] = []
         with self._lock:
@@ -118,23 +116,49 @@ class LLM:
                 self._engine.receive(choice.request)
         try:
             while open_choices:
-                with self._lock:
-                    for output in [] if inbox else self._engine.step().outputs:
-                        self._inboxes.get(output.id, []).append(output)
-                    outputs, inbox[:] = inbox[:], []
-                for output in outputs:
-                    if output.failure and output.id in open_choices:
+                for output in self._take_outputs(inbox):
+                    if output.id not in open_choices:
+                        continue  # a stop string ended it earlier in this step
+                    if output.failure:
                         raise NybbleError(output.failure.cause, output.failure.remedy)
-                    if output.id in open_choices:
-                        delta = open_choices[output.id].advance(output)
-                        if delta.finish_reason:
-                            self._end(open_choices.pop(output.id))
-                        yield delta
+                    delta = open_choices[output.id].advance(output)
+                    if delta.finish_reason:
+                        self._end(open_choices.pop(output.id))
+                    yield delta
         finally:
             for choice in open_choices.values():
                 self._end(choice)
+
+    def _take_outputs(self, inbox: list[Output]) -> list[Output]:
+        """Empty an inbox, after a step of the engine if it holds nothing yet.
+
+        Calls may overlap, from threads or unfinished streams. Whichever steps the engine fills the inboxes of all.
+        """
+        with self._lock:
+            if not inbox:
+                for output in self._engine.step().outputs:
+                    self._inboxes.get(output.id, []).append(output)
+            outputs = inbox.copy()
+            inbox.clear()
+        return outputs
 
     def _end(self, choice: Choice) -> None:
         with self._lock:
             self._engine.receive(Abort(choice.request.id))
             del self._inboxes[choice.request.id]
+
+
+def _completion(answer: Delta, with_logprobs: bool) -> Completion:
+    logprobs = None
+    top_logprobs = None
+    if with_logprobs:
+        scores = [token.score for token in answer.tokens]
+        logprobs = [score.logprob if score else None for score in scores]
+        top_logprobs = [dict(score.alternatives) if score else {} for score in scores]
+    return Completion(
+        text=answer.text,
+        token_ids=[token.id for token in answer.tokens],
+        logprobs=logprobs,
+        top_logprobs=top_logprobs,
+        finish_reason=str(answer.finish_reason),
+    )
