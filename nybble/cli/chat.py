@@ -1,11 +1,11 @@
 """`nybble chat`."""
 
-import codecs
 import contextlib
 import io
 import os
 import re
 import sys
+from collections.abc import Generator, Iterator
 from typing import Annotated, Any
 
 from typer import Option
@@ -37,42 +37,57 @@ def chat(
     llm = LLM(model, max_num_seqs=1, **settings)
     if not llm.tokenizer.has_chat_template:
         raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
-    _accept_any_text()
+
+    # All of the conversation is UTF-8, whatever the locale: the input, the output and the argument.
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    opening = []
+    if system:
+        opening.append({"role": "system", "content": os.fsencode(system).decode(errors="replace")})
+
     interactive = sys.stdin.isatty()
+    history = opening
+    for line in _user_lines(interactive):
+        if line == "/clear":
+            history = opening
+            continue
+        messages = [*history, {"role": "user", "content": line}]
+        try:
+            pieces = llm.stream_chat(messages, temperature=temperature, max_tokens=max_tokens, seed=seed)
+        except NybbleError as error:
+            if not interactive:
+                raise
+            print(f"{error} /clear starts over.", file=sys.stderr)
+            continue
+        answer = _print_answer(pieces)
+        history = [*messages, {"role": "assistant", "content": answer}]
+
+
+def _user_lines(interactive: bool) -> Iterator[str]:
+    """Each line that is not blank, until /exit or the end of the input."""
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() line editing)
         print("/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts an answer short.")
-
-    if system and sys.getfilesystemencoding() == "ascii":
-        system = os.fsencode(system).decode(errors="replace")
-    opening = [{"role": "system", "content": system}] if system else []
-    history = opening
-    with contextlib.suppress(EOFError):
-        while (line := input("> " if interactive else "").strip()) != "/exit":
-            if line == "/clear":
-                history = opening
-            elif line:
-                asked = [*history, {"role": "user", "content": line}]
-                try:
-                    pieces = llm.stream_chat(asked, temperature=temperature, max_tokens=max_tokens, seed=seed)
-                except NybbleError as error:
-                    if not interactive:
-                        raise
-                    print(f"{error} /clear starts over.", file=sys.stderr)
-                    continue
-                answer = ""
-                with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
-                    for piece in pieces:
-                        answer += piece
-                        print(_CONTROL.sub("", piece), end="", flush=True)
-                print(flush=True)
-                history = [*asked, {"role": "assistant", "content": answer}]
+    prompt = "> " if interactive else ""
+    while True:
+        try:
+            line = input(prompt).strip()
+        except EOFError:
+            return
+        if line == "/exit":
+            return
+        if line:
+            yield line
 
 
-def _accept_any_text() -> None:
-    """An ASCII locale nearly always means an unset one, around a UTF-8 terminal. Other locales are believed."""
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            is_ascii = codecs.lookup(stream.encoding).name == "ascii"
-            stream.reconfigure(encoding="utf-8" if is_ascii else stream.encoding, errors="replace")
+def _print_answer(pieces: Generator[str, None, None]) -> str:
+    """Print an answer as it comes, and return as much of it as came before any Ctrl-C."""
+    answer = ""
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
+        for piece in pieces:
+            answer += piece
+            print(_CONTROL.sub("", piece), end="", flush=True)
+    print(flush=True)
+    return answer
