@@ -25,10 +25,15 @@ __all__ = [
     "save_module",
 ]
 
-_NEED_TORCH = {"quantize_module": "swap", "save_module": "files", "load_module": "files"}
+# These import torch, so each is imported from its module when it is first used.
+_LAZY_MODULES = {
+    "quantize_module": "nybble_quantize.torch_modules.swap",
+    "save_module": "nybble_quantize.torch_modules.files",
+    "load_module": "nybble_quantize.torch_modules.files",
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _NEED_TORCH:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'nybble' has no attribute {name!r}")
-    return getattr(import_module(f"nybble_quantize.torch_modules.{_NEED_TORCH[name]}"), name)
+    return getattr(import_module(_LAZY_MODULES[name]), name)

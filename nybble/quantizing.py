@@ -78,7 +78,7 @@ def quantize(model: str | Path, output: str | Path, *, progress: bool = True, **
 def evaluate(
     model: str | Path, text: str | Path | None = None, *, progress: bool = True, **settings: Any
 ) -> dict[str, Any]:
-    """KL divergence, top-1 agreement and perplexity on the start of `text`, by default the built-in held-out text.
+    """Measure KL divergence, top-1 agreement and perplexity on the start of `text`, or of the built-in held-out text.
 
     With no original, given or recorded, only the perplexity is known and the other figures are None.
     """
@@ -106,9 +106,11 @@ def evaluate(
 
 
 def _recorded_source(folder: ModelFolder) -> ModelFolder | None:
+    """The model that a nybble checkpoint was made from. None for any other folder."""
     if not (folder.path / MANIFEST).is_file():
         return None
     source = read_manifest(folder.path).source
-    if source.revision is None and not (Path(source.model).is_absolute() and Path(source.model).is_dir()):
+    is_local_folder = Path(source.model).is_absolute() and Path(source.model).is_dir()
+    if source.revision is None and not is_local_folder:
         raise NybbleError(f"The checkpoint's source, {source.model}, is not here.", "Give its place with --against.")
     return resolve_model(source.model, source.revision)

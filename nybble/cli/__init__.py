@@ -37,6 +37,7 @@ def _root(
 
 
 def main() -> None:
+    """Run the command. A NybbleError ends it with one line and no traceback."""
     configure_logging()
     # Kubernetes sets this for any Service named nybble. It is that Service's address, not a setting.
     if "://" in os.environ.get("NYBBLE_PORT", ""):

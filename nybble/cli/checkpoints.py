@@ -1,21 +1,15 @@
 """`nybble inspect` and `nybble export`."""
 
 import json
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from nybble import checkpoints
-from nybble.cli.flags import ModelArgument, OutputOption, with_flags
+from nybble.cli.flags import JsonOption, ModelArgument, OutputOption, with_flags
 from nybble.cli.summary import print_summary
 
 
 @with_flags(*checkpoints.INSPECT_SETTINGS)
-def inspect(
-    model: ModelArgument,
-    as_json: Annotated[bool, Option("--json", help="Print all of it, layer by layer, as JSON.")] = False,
-    **settings: Any,
-) -> None:
+def inspect(model: ModelArgument, as_json: JsonOption = False, **settings: Any) -> None:
     """Show a checkpoint's format, size, recorded quality and memory needs. MODEL may be a config.json."""
     summary = checkpoints.inspect(model, **settings)
     if as_json:

@@ -2,125 +2,173 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from typer import Exit, Option
+from typer import Exit
 
-from nybble.cli.flags import with_flags
-from nybble_model import compute
+from nybble.cli.flags import JsonOption, with_flags
+from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, first_line
-from nybble_model.settings import settings_of
+from nybble_model.settings import build_config, check_settings, setting, settings_of
 
 if TYPE_CHECKING:
     from nybble_kernels.backend import Backend
     from nybble_kernels.doctor.checks import Result
 
-BackendName = Literal["auto", "triton", "cpu"]
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DoctorConfig:
+    """The settings of `doctor` that `serve` does not have."""
+
+    tune: bool = setting(False, "First find and save the best tile settings for each GPU.")
+
+    def __post_init__(self) -> None:
+        check_settings(self)
 
 
-@with_flags(*settings_of(compute.ComputeConfig, "threads"))
-def doctor(
-    as_json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
-    tune: Annotated[bool, Option("--tune", help="First find and save the best tile settings for each GPU.")] = False,
-    device: Annotated[compute.Device, Option(help="auto: every GPU, and the CPU.")] = "auto",
-    backend: Annotated[BackendName, Option(help="auto: triton on each GPU, and cpu.")] = "auto",
-    **settings: Any,
-) -> None:
+# Here auto means all of them and not the best, and the reference back end is what the others are checked against.
+_DEVICE, _BACKEND, _THREADS = settings_of(ComputeConfig, "device", "backend", "threads")
+_COMPUTE_SETTINGS = [
+    replace(_DEVICE, help="auto: every GPU, and the CPU."),
+    replace(_BACKEND, help="auto: triton on each GPU, and cpu.", type=Literal["auto", "triton", "cpu"]),
+    _THREADS,
+]
+
+
+@with_flags(*settings_of(DoctorConfig), *_COMPUTE_SETTINGS)
+def doctor(as_json: JsonOption = False, **settings: Any) -> None:
     """Check every kernel against its reference on this machine's devices, and time it."""
     from nybble_model.host import usable_cpus
 
-    threads = settings["threads"]
-    num_threads = threads or usable_cpus()
-    backends = _local_backends(device, backend, num_threads)
-    if threads and all(ops.name != "cpu" for ops in backends):
+    config = build_config(DoctorConfig, settings)
+    compute = build_config(ComputeConfig, settings)
+    num_threads = compute.threads or usable_cpus()
+    backends = _local_backends(compute, num_threads)
+    if compute.threads and not _includes_cpu(compute):
         raise NybbleError("--threads is for the cpu back end, which these flags leave out.", "Leave out --threads.")
-    tuned = _tune(backends) if tune else []
+
+    tuned_paths = _tune(backends) if config.tune else []
     reports = [_examine(ops, num_threads, show=not as_json) for ops in backends]
-    passes = [row["passed"] for report in reports for row in report["results"]]
+    results = [result for report in reports for result in report["results"]]
+    failures = [result for result in results if not result["passed"]]
     if as_json:
-        print(json.dumps({"passed": all(passes), "tuned": tuned, "backends": reports}, indent=2))
+        print(json.dumps({"passed": not failures, "tuned": tuned_paths, "backends": reports}, indent=2))
     else:
-        print(*(f"Saved tile settings to {path}\n" for path in tuned), sep="", end="")
-        print(f"All {len(passes)} checks passed." if all(passes) else f"{passes.count(False)} of {len(passes)} FAILED.")
-    if not all(passes):
+        for path in tuned_paths:
+            print(f"Saved tile settings to {path}")
+        print(f"{len(failures)} of {len(results)} FAILED." if failures else f"All {len(results)} checks passed.")
+    if failures:
         raise Exit(1)
 
 
-def _local_backends(device: compute.Device, backend: BackendName, num_threads: int) -> list["Backend[Any]"]:
+def _includes_cpu(compute: ComputeConfig) -> bool:
+    return compute.backend != "triton" and compute.device != "cuda"
+
+
+def _local_backends(compute: ComputeConfig, num_threads: int) -> list["Backend[Any]"]:
+    """A back end for each device that the settings allow and each type of activations."""
     import torch
 
     from nybble_model.backends import count_gpus, cpu_backend, triton_backend
 
-    num_gpus = count_gpus(compute.ComputeConfig(device=device, backend=backend))
-    places = [torch.device("cuda", index) for index in range(num_gpus)]
-    if backend == "triton" and not places:
-        places = [torch.device("cpu")]  # for the interpreter
-    backends = [triton_backend(place, dtype, False) for place in places for dtype in (torch.float16, torch.bfloat16)]
-    if backend != "triton" and device != "cuda":
+    triton_devices = [torch.device("cuda", index) for index in range(count_gpus(compute))]
+    if compute.backend == "triton" and not triton_devices:
+        triton_devices = [torch.device("cpu")]  # for the interpreter
+    backends = []
+    for device in triton_devices:
+        backends += [triton_backend(device, dtype, False) for dtype in (torch.float16, torch.bfloat16)]
+    if _includes_cpu(compute):
         backends += [cpu_backend(num_threads, torch.float16, int8) for int8 in (True, False)]
     return backends
 
 
 def _tune(backends: list["Backend[Any]"]) -> list[str]:
+    """Tune the tiles once for each model of GPU and each dtype. Returns the files that were written."""
     if all(ops.name != "triton" or ops.detail == "interpreter" for ops in backends):
         raise NybbleError("--tune times the Triton kernels, which needs a GPU.", "Use a GPU, or leave out --tune.")
     from nybble_kernels.doctor.shapes import four_bit_weights
     from nybble_kernels.triton.backend import TritonBackend
     from nybble_kernels.triton.tuning import tune
 
-    cards = {(ops.detail, ops.dtype): ops for ops in backends if isinstance(ops, TritonBackend)}  # one of each model
-    return sorted({str(tune(ops, four_bit_weights(), partial(print, file=sys.stderr))) for ops in cards.values()})
+    distinct = {(ops.detail, ops.dtype): ops for ops in backends if isinstance(ops, TritonBackend)}
+    show_progress = partial(print, file=sys.stderr)
+    paths = {str(tune(ops, four_bit_weights(), show_progress)) for ops in distinct.values()}
+    return sorted(paths)
 
 
 def _examine(ops: "Backend[Any]", num_threads: int, *, show: bool) -> dict[str, Any]:
+    """Check one back end and return its report. With `show`, print each result as it comes."""
     import torch
 
     from nybble_kernels.doctor.checks import check_backend
-    from nybble_kernels.doctor.timing import memory_bandwidth
 
-    interpreted = ops.detail == "interpreter"
-    width = 128 if interpreted else 2048 if ops.name == "cpu" else 8192
+    is_native = ops.name == "cpu"
+    is_interpreted = ops.detail == "interpreter"
+    if is_interpreted:
+        width = 128
+    elif is_native:
+        width = 2048
+    else:
+        width = 8192
+
     torch.set_num_threads(num_threads)
-    try:
-        bandwidth = None if interpreted else memory_bandwidth(ops.device)
-    except RuntimeError as error:
-        cause = f"Cannot measure the memory bandwidth of {ops.device} ({first_line(error)})."
-        raise NybbleError(cause, "Check the driver, and stop other programs that use the device.") from None
-    if ops.name == "cpu":
+    bandwidth = None if is_interpreted else _measure_bandwidth(ops)
+    if is_native:
         torch.set_num_threads(1)  # torch's pool would fight the native one
-    activations = "int8" if ops.int8_activations else str(ops.dtype).removeprefix("torch.")
+
+    results: list[dict[str, Any]] = []
+    report = {
+        "device": str(ops.device),
+        "backend": ops.name,
+        "detail": ops.detail,
+        "activations": "int8" if ops.int8_activations else str(ops.dtype).removeprefix("torch."),
+        "threads": num_threads if is_native else None,
+        "width": width,
+        "bandwidth_bytes_per_s": bandwidth,
+        "results": results,
+    }
     if show:
-        threads = f", {num_threads} threads" if ops.name == "cpu" else ""
-        memory = f", memory at {bandwidth / 1e9:.1f} GB/s" if bandwidth else ""
-        print(f"{ops.device}: {ops.name} back end ({ops.detail}), {activations} activations{threads}{memory}")
-        print(f"{f'Op, {width} wide':30}{'Tokens':>6}{'Error':>9}{'Limit':>9}{'Time, us':>10}{'Bandwidth':>11}")
-    results = []
+        print(_heading(report))
     for result in check_backend(ops, width=width, bandwidth=bandwidth):
         results.append({**asdict(result), "passed": result.failure is None})
         if show:
             print(_row(result), flush=True)
     if show:
         print()
-    return {
-        "device": str(ops.device),
-        "backend": ops.name,
-        "detail": ops.detail,
-        "activations": activations,
-        "threads": num_threads if ops.name == "cpu" else None,
-        "width": width,
-        "bandwidth_bytes_per_s": bandwidth,
-        "results": results,
-    }
+    return report
+
+
+def _measure_bandwidth(ops: "Backend[Any]") -> float:
+    from nybble_kernels.doctor.timing import memory_bandwidth
+
+    try:
+        return memory_bandwidth(ops.device)
+    except RuntimeError as error:
+        cause = f"Cannot measure the memory bandwidth of {ops.device} ({first_line(error)})."
+        raise NybbleError(cause, "Check the driver, and stop other programs that use the device.") from None
+
+
+def _heading(report: dict[str, Any]) -> str:
+    title = "{device}: {backend} back end ({detail}), {activations} activations".format(**report)
+    if report["threads"]:
+        title += f", {report['threads']} threads"
+    if report["bandwidth_bytes_per_s"]:
+        title += f", memory at {report['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s"
+    op_column = f"Op, {report['width']} wide"
+    return f"{title}\n{op_column:30}{'Tokens':>6}{'Error':>9}{'Limit':>9}{'Time, us':>10}{'Bandwidth':>11}"
 
 
 def _row(result: "Result") -> str:
-    cells = [
-        (result.error, ".1e", 9),
-        (result.tolerance, ".1e", 9),
-        (result.seconds and result.seconds * 1e6, ".1f", 10),
-        (result.bandwidth_share, ".0%", 11),
-    ]
-    figures = "".join(("-" if value is None else format(value, spec)).rjust(width) for value, spec, width in cells)
-    return f"{result.op:30}{result.num_tokens:6}{figures}  {f'FAILED: {result.failure}' if result.failure else 'ok'}"
+    microseconds = None if result.seconds is None else result.seconds * 1e6
+    error = _cell(result.error, ".1e")
+    limit = _cell(result.tolerance, ".1e")
+    time = _cell(microseconds, ".1f")
+    bandwidth = _cell(result.bandwidth_share, ".0%")
+    verdict = f"FAILED: {result.failure}" if result.failure else "ok"
+    return f"{result.op:30}{result.num_tokens:6}{error:>9}{limit:>9}{time:>10}{bandwidth:>11}  {verdict}"
+
+
+def _cell(value: float | None, format_spec: str) -> str:
+    return "-" if value is None else format(value, format_spec)

@@ -1,7 +1,7 @@
 """Turns declared settings into a command's flags."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
@@ -13,17 +13,18 @@ Command = Callable[..., None]
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hugging Face Hub id.")]
 OutputOption = Annotated[Path, Option("--output", "-o", help="The folder to write. It must be absent or empty.")]
+JsonOption = Annotated[bool, Option("--json", help="Print all of the result, as JSON.")]
 
 
-def with_flags(*settings: Setting, from_environment: bool = False) -> Callable[[Command], Command]:
+def with_flags(*settings: Setting, from_environment: Collection[Setting] = ()) -> Callable[[Command], Command]:
     """Give a command that takes `**settings` one flag for each setting.
 
-    The command receives all of them, converted and checked. With `from_environment`, a flag that is left out is
-    read from its NYBBLE_* variable.
+    The command receives all of them, converted and checked. A setting in `from_environment` whose flag is left out
+    is read from its NYBBLE_* variable.
     """
 
     def decorate(command: Command) -> Command:
-        parameters = [_typer_parameter(setting, from_environment) for setting in settings]
+        parameters = [_typer_parameter(setting, setting in from_environment) for setting in settings]
         return wrap_with_settings(command, settings, parameters)
 
     return decorate

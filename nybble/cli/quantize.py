@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from nybble import checkpoints, quantizing
-from nybble.cli.flags import ModelArgument, OutputOption, with_flags
+from nybble.cli.flags import JsonOption, ModelArgument, OutputOption, with_flags
 from nybble.cli.summary import print_summary
 from nybble_quantize.job.recipe import TEXT_FORMS
 from nybble_quantize.quality.summary_lines import quality_lines
@@ -28,7 +28,7 @@ def quantize(model: ModelArgument, output: OutputOption, **settings: Any) -> Non
 def evaluate(
     model: ModelArgument,
     text: Annotated[str | None, Option(help=f"{TEXT_FORMS} Default: the built-in held-out text.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
     **settings: Any,
 ) -> None:
     """Measure what a checkpoint has lost against its original."""

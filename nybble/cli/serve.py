@@ -12,8 +12,10 @@ from nybble_server.api.http.launch import serve as run_server
 from nybble_server.config import EngineConfig, HttpConfig, ModelConfig, Torchrun
 from nybble_server.logs import configure_logging
 
+_SETTINGS = [*settings_of(HttpConfig), *settings_of(ModelConfig), *settings_of(EngineConfig)]
 
-@with_flags(*settings_of(HttpConfig), *settings_of(ModelConfig), *settings_of(EngineConfig), from_environment=True)
+
+@with_flags(*_SETTINGS, from_environment=_SETTINGS)
 def serve(model: ModelArgument, **settings: Any) -> None:
     """Serve a model over the OpenAI API. Every flag can also be set as NYBBLE_<FLAG>."""
     model_config = build_config(ModelConfig, settings)

@@ -39,7 +39,7 @@ def test_one_declaration_gives_a_keyword_a_flag_a_variable_and_a_check():
 
     function = with_keywords(*settings_of(Bakery))(bake)
     command = typer.Typer()
-    command.command()(with_flags(*settings_of(Bakery), from_environment=True)(bake))
+    command.command()(with_flags(*settings_of(Bakery), from_environment=settings_of(Bakery))(bake))
     function(num_trays=3, rest_s=4, fan=False)
     CliRunner().invoke(command, ["-n", "3", "--rest", "4", "--no-fan"], env={"NYBBLE_REST": "9"})
     CliRunner().invoke(command, env={"NYBBLE_NUM_TRAYS": "3", "NYBBLE_REST": "4", "NYBBLE_FAN": "false"})
