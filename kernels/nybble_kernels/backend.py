@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -58,25 +58,54 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1): picks from the kept tokens' cumulative weights, in token order
 
 
-class Backend(ABC, Generic[L]):
-    """Activations are [num_tokens, width] in `dtype`, and may be column slices of a wider tensor.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BackendSettings:
+    """Where and in which types a back end computes. `Backend` explains the fields."""
 
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    int8_activations: bool
+    num_threads: int  # of its thread pool, if it has one
+
+
+class Backend(ABC, Generic[L]):
+    """The primitive ops of a decoder, on one device.
+
+    Activations are [num_tokens, width] in `dtype`, and may be column slices of a wider tensor.
     Ops return new tensors. Only `attention` (its cache) and `communicate` mutate an argument.
     """
 
-    name: Literal["reference", "cpu", "triton"]
+    name: ClassVar[str]  # for flags, logs and metrics. To decide anything, read the capabilities below.
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype  # a float type, or int8
     int8_activations: bool  # whether packed layers round each 32 inputs to 8 bits, and tables as tables.py says
+
+    # Capabilities.
+    supports_float32: ClassVar[bool] = True  # as `dtype`
+    supports_int8_activations: ClassVar[bool] = True
+    has_thread_pool: ClassVar[bool] = False  # of its own, with which torch's threads would compete for the cores
     # Whether steps of one token a sequence have a faster path of their own, with other sums than a prompt's.
     # Draft tokens then stay on that path if each is laid out as a sequence, on the blocks that it shares.
-    has_decode_graphs: bool = False
+    has_decode_graphs: ClassVar[bool] = False
+    is_emulated: bool = False  # whether an interpreter stands in for the hardware, so that times mean nothing
+    is_tunable: bool = False  # whether `nybble doctor --tune` has tile settings to choose for it
+
+    @classmethod
+    @abstractmethod
+    def create(cls, settings: BackendSettings) -> Self:
+        """A back end of this class. The settings must be within its capabilities."""
 
     @property
     def detail(self) -> str:
         """The hardware path in use, for logs and metrics."""
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+
+    @property
+    def activation_type(self) -> str:
+        """The type in which packed layers take their inputs, such as "int8" or "float16", for logs and reports."""
+        return "int8" if self.int8_activations else str(self.dtype).removeprefix("torch.")
 
     @abstractmethod
     def load(self, weight: Weight, bias: Tensor | None = None) -> L:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from nybble_kernels.backend import Backend
+from nybble_kernels.backend import Backend, BackendSettings
 from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.cpu.native import has_dot_instructions
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.architecture.config import stated_dtype
 from nybble_model.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def pick_device(choice: Device) -> torch.device:
+    """The device that --device means on this machine."""
     return torch.device("cuda", torch.cuda.current_device()) if _use_gpu(choice) else torch.device("cpu")
 
 
@@ -49,7 +51,7 @@ def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> t
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator and mmap have no exception type of their own."""
+    """Whether an allocation failed. torch's CPU allocator and mmap have no exception type of their own."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
@@ -63,62 +65,98 @@ def count_gpus(config: ComputeConfig) -> int:
 def make_backend(
     config: ComputeConfig, checkpoint: Checkpoint, gpu: int | None, *, num_local_ranks: int = 1
 ) -> Backend[Any]:
-    """On the GPU with that index, or on the CPU. Also sets torch's current device and its thread count."""
+    """A back end on the GPU with that index, or on the CPU. Also sets torch's current device and its thread count."""
     on_gpu = gpu is not None
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     if on_gpu:
         torch.cuda.set_device(device)
-    name = config.backend if config.backend != "auto" else "triton" if on_gpu else "cpu"
-    num_threads = config.threads or max(1, usable_cpus() // num_local_ranks)
-    int8 = config.activations == "int8" or (config.activations == "auto" and not on_gpu and name != "triton")
-    sixteen_bit = on_gpu or name == "triton"
-    dtype = kv_dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=sixteen_bit)
-    if config.kv_cache_dtype == "int8":
-        kv_dtype = torch.int8
-        if config.dtype != "auto" and not sixteen_bit:
-            raise NybbleError("On a CPU, --dtype and --kv-cache-dtype both set the KV cache's type.", "Leave out one.")
-        if checkpoint.spec.fragile_keys:
-            log.warning("This family's attention is sensitive to rounding, so an 8-bit KV cache may spoil its answers.")
+    backend_class = _find_class(config, device)
 
-    ops: Backend[Any]
-    if name == "cpu":
-        ops = cpu_backend(num_threads, kv_dtype, int8)
-    elif name == "triton":
-        ops = triton_backend(device, dtype, int8, kv_dtype)
+    sixteen_bit = on_gpu or not backend_class.supports_float32
+    float_dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=sixteen_bit)
+    has_int8_cache = config.kv_cache_dtype == "int8"
+    if has_int8_cache and config.dtype != "auto" and not sixteen_bit:
+        raise NybbleError("On a CPU, --dtype and --kv-cache-dtype both set the KV cache's type.", "Leave out one.")
+    if has_int8_cache and checkpoint.spec.fragile_keys:
+        log.warning("This family's attention is sensitive to rounding, so an 8-bit KV cache may spoil its answers.")
+    if config.activations == "auto":
+        int8_activations = backend_class.supports_int8_activations and not on_gpu
     else:
-        ops = ReferenceBackend(
-            device, dtype=dtype if on_gpu else torch.float32, kv_dtype=kv_dtype, int8_activations=int8
-        )
-    torch.set_num_threads(1 if name == "cpu" else num_threads)  # torch's pool would fight the native one
-    activations = "int8" if int8 else str(ops.dtype).removeprefix("torch.")
-    log.info("Back end: %s (%s), %d threads, %s activations.", ops.name, ops.detail, num_threads, activations)
+        int8_activations = config.activations == "int8"
+
+    num_threads = config.threads or max(1, usable_cpus() // num_local_ranks)
+    settings = BackendSettings(
+        device=device,
+        dtype=float_dtype if sixteen_bit else torch.float32,
+        kv_dtype=torch.int8 if has_int8_cache else float_dtype,
+        int8_activations=int8_activations,
+        num_threads=num_threads,
+    )
+    ops = _create(backend_class, settings)
+    torch.set_num_threads(1 if ops.has_thread_pool else num_threads)
+    log.info("Back end: %s (%s), %d threads, %s activations.", ops.name, ops.detail, num_threads, ops.activation_type)
     return ops
 
 
-def cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> CpuBackend:
+def cpu_backend(num_threads: int, kv_dtype: torch.dtype, int8: bool) -> Backend[Any]:
+    """The native CPU back end, with 8-bit activations if `int8`."""
+    settings = BackendSettings(
+        device=torch.device("cpu"),
+        dtype=torch.float32,
+        kv_dtype=kv_dtype,
+        int8_activations=int8,
+        num_threads=num_threads,
+    )
+    return _create(_cpu_class(), settings)
+
+
+def triton_backend(device: torch.device, dtype: torch.dtype, int8: bool) -> Backend[Any]:
+    """The Triton back end, with activations and KV cache in `dtype`."""
+    settings = BackendSettings(device=device, dtype=dtype, kv_dtype=dtype, int8_activations=int8, num_threads=1)
+    return _create(_triton_class(device), settings)
+
+
+def _find_class(config: ComputeConfig, device: torch.device) -> type[Backend[Any]]:
+    """What --backend names. From here on, only the class's capabilities count."""
+    match config.backend:
+        case "reference":
+            return ReferenceBackend
+        case "triton":
+            return _triton_class(device)
+        case "cpu":
+            return _cpu_class()
+        case "auto":
+            return _triton_class(device) if device.type == "cuda" else _cpu_class()
+
+
+def _cpu_class() -> type[Backend[Any]]:
     try:
-        ops = CpuBackend(num_threads=num_threads, kv_dtype=kv_dtype, int8_activations=int8)
+        is_fast = has_dot_instructions()
     except ImportError as error:
         raise NybbleError(
             f"The native CPU kernels are not built ({first_line(error)}).",
             "Install nybble with pip, which builds them, or pass --backend reference.",
         ) from None
-    if ops.detail == "portable":
+    if not is_fast:
         log.warning("This CPU has no AVX2, AVX-512 or Arm dot products, so the slower portable kernels will run.")
-    return ops
+    return CpuBackend
 
 
-def triton_backend(
-    device: torch.device, dtype: torch.dtype, int8: bool, kv_dtype: torch.dtype | None = None
-) -> Backend[Any]:
+def _triton_class(device: torch.device) -> type[Backend[Any]]:
     if importlib.util.find_spec("triton") is None:
         raise NybbleError("The GPU kernels need Triton.", "Run `pip install triton`, or pass --backend reference.")
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise NybbleError("--backend triton needs a GPU.", "Use --backend cpu, or set TRITON_INTERPRET=1 for a test.")
-    if int8:
-        raise NybbleError("The triton back end has no 8-bit activations.", "Leave out --activations.")
-    if dtype == torch.float32:
-        raise NybbleError("The triton back end computes in 16 bits.", "Use --dtype float16 or bfloat16.")
     from nybble_kernels.triton.backend import TritonBackend
 
-    return TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype)
+    return TritonBackend
+
+
+def _create(backend_class: type[Backend[Any]], settings: BackendSettings) -> Backend[Any]:
+    """Refuses settings that are beyond the class's capabilities."""
+    name = backend_class.name
+    if settings.int8_activations and not backend_class.supports_int8_activations:
+        raise NybbleError(f"The {name} back end has no 8-bit activations.", "Leave out --activations.")
+    if settings.dtype == torch.float32 and not backend_class.supports_float32:
+        raise NybbleError(f"The {name} back end computes in 16 bits.", "Use --dtype float16 or bfloat16.")
+    return backend_class.create(settings)

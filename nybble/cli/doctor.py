@@ -86,7 +86,7 @@ def _local_backends(compute: ComputeConfig, num_threads: int) -> list["Backend[A
 
 def _tune(backends: list["Backend[Any]"]) -> list[str]:
     """Tune the tiles once for each model of GPU and each dtype. Returns the files that were written."""
-    if all(ops.name != "triton" or ops.detail == "interpreter" for ops in backends):
+    if not any(ops.is_tunable for ops in backends):
         raise NybbleError("--tune times the Triton kernels, which needs a GPU.", "Use a GPU, or leave out --tune.")
     from nybble_kernels.doctor.shapes import four_bit_weights
     from nybble_kernels.triton.backend import TritonBackend
@@ -102,20 +102,12 @@ def _examine(ops: "Backend[Any]", num_threads: int, *, show: bool) -> dict[str, 
     """Check one back end and return its report. With `show`, print each result as it comes."""
     import torch
 
-    from nybble_kernels.doctor.checks import check_backend
+    from nybble_kernels.doctor.checks import check_backend, model_width
 
-    is_native = ops.name == "cpu"
-    is_interpreted = ops.detail == "interpreter"
-    if is_interpreted:
-        width = 128
-    elif is_native:
-        width = 2048
-    else:
-        width = 8192
-
+    width = model_width(ops)
     torch.set_num_threads(num_threads)
-    bandwidth = None if is_interpreted else _measure_bandwidth(ops)
-    if is_native:
+    bandwidth = None if ops.is_emulated else _measure_bandwidth(ops)
+    if ops.has_thread_pool:
         torch.set_num_threads(1)  # torch's pool would fight the native one
 
     results: list[dict[str, Any]] = []
@@ -123,8 +115,8 @@ def _examine(ops: "Backend[Any]", num_threads: int, *, show: bool) -> dict[str, 
         "device": str(ops.device),
         "backend": ops.name,
         "detail": ops.detail,
-        "activations": "int8" if ops.int8_activations else str(ops.dtype).removeprefix("torch."),
-        "threads": num_threads if is_native else None,
+        "activations": ops.activation_type,
+        "threads": num_threads if ops.has_thread_pool else None,
         "width": width,
         "bandwidth_bytes_per_s": bandwidth,
         "results": results,

@@ -63,7 +63,7 @@ def test_kernels_that_are_wrong_or_raise_are_failed_rows(monkeypatch):
     assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("6 of ")
 
 
-@pytest.mark.parametrize("op", sorted(Backend.__abstractmethods__))
+@pytest.mark.parametrize("op", sorted(Backend.__abstractmethods__ - {"create"}))
 def test_every_op_of_the_interface_is_run(op):
     ops = ReferenceBackend()
     setattr(ops, op, None)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, Draw, KVCache, page_size
+from nybble_kernels.backend import Activation, Backend, BackendSettings, Draw, KVCache, page_size
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
 from nybble_kernels.cpu.native import load_module, supported_isas
@@ -53,6 +53,7 @@ class CpuBackend(Backend[PanelLayer]):
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
+    has_thread_pool = True
 
     def __init__(
         self,
@@ -68,6 +69,12 @@ class CpuBackend(Backend[PanelLayer]):
         self._pool = self._native.Pool(num_threads)
         self._arena = Arena()
         self._recording: _Recording | None = None
+
+    @classmethod
+    def create(cls, settings: BackendSettings) -> Self:
+        return cls(
+            num_threads=settings.num_threads, kv_dtype=settings.kv_dtype, int8_activations=settings.int8_activations
+        )
 
     @property
     def detail(self) -> str:

@@ -48,6 +48,13 @@ def tolerance(dtype: torch.dtype) -> float:
     return max(8 * torch.finfo(dtype).eps, 1e-4) if dtype.is_floating_point else 0.0
 
 
+def model_width(ops: Ops) -> int:
+    """The hidden size to check at: as near to a real model's as the back end can compute in seconds."""
+    if ops.is_emulated:
+        return 128
+    return 2048 if ops.device.type == "cpu" else 8192
+
+
 def check_backend(ops: Ops, *, width: int, bandwidth: float | None) -> Iterator[Result]:
     """Kernels that pass are also timed if the device's `bandwidth`, in bytes a second, is given."""
     reference = ReferenceBackend(ops.device, kv_dtype=ops.kv_dtype, int8_activations=ops.int8_activations)

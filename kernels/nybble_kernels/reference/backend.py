@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, Draw, KVCache, page_size
+from nybble_kernels.backend import Activation, Backend, BackendSettings, Draw, KVCache, page_size
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import BLOCK, row_chunks
 from nybble_kernels.reference.attention import paged_attention
@@ -116,6 +117,15 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
         self.dtype = dtype
         self.kv_dtype = kv_dtype
         self.int8_activations = int8_activations
+
+    @classmethod
+    def create(cls, settings: BackendSettings) -> Self:
+        return cls(
+            settings.device,
+            dtype=settings.dtype,
+            kv_dtype=settings.kv_dtype,
+            int8_activations=settings.int8_activations,
+        )
 
     def load(self, weight: Weight, bias: Tensor | None = None) -> PlainLayer:
         return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))

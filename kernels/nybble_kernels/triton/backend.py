@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, KVCache
+from nybble_kernels.backend import Activation, Backend, BackendSettings, KVCache
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cache import cache_root
 from nybble_kernels.reference.backend import TorchOps
@@ -54,7 +55,11 @@ class TritonBackend(TorchOps, Backend[Layer]):
 
     name = "triton"
     int8_activations = False
+    supports_float32 = False
+    supports_int8_activations = False
     has_decode_graphs = True
+    is_emulated = bool(INTERPRETED)
+    is_tunable = not INTERPRETED
 
     def __init__(self, device: torch.device | str, *, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = torch.device(device)
@@ -67,6 +72,10 @@ class TritonBackend(TorchOps, Backend[Layer]):
             raise ValueError("The triton back end needs a GPU. To interpret it on a CPU, set TRITON_INTERPRET=1.")
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_root() / "triton"))
         self.tuned = tiles.tuned(self.detail)
+
+    @classmethod
+    def create(cls, settings: BackendSettings) -> Self:
+        return cls(settings.device, dtype=settings.dtype, kv_dtype=settings.kv_dtype)
 
     @property
     def detail(self) -> str:
