@@ -1,45 +1,59 @@
 """A model's sizes as its settings give them, for planning before any weight is downloaded."""
 
+import math
 from pathlib import Path
 
 from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.config import stated_dtype
 from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError
-from nybble_model.formats.nybble import MAX_INPUTS, QUANT_METHOD, recorded_size
-from nybble_model.formats.registry import READERS
+from nybble_model.formats.nybble import MAX_INPUTS, recorded_size
+from nybble_model.formats.registry import reader_for
 from nybble_model.planning.sizes import SizedMatrix, matrix_size
-from nybble_model.storage.folder import read_config
-from nybble_model.storage.manifest import read_manifest
-from nybble_model.storage.quantization_config import read_settings
+from nybble_model.source import Source, as_source
 
 
 class Outline:
-    """It has those of a Checkpoint's attributes that need no weights."""
+    """A model without its weights. It has those attributes of a `Checkpoint` that follow from the settings."""
 
-    def __init__(self, folder: Path) -> None:
-        self.config = read_config(folder)
-        layout = self.layout = read_layout(self.config)
-        self.spec = layout.spec
-        settings = read_settings(folder)
-        self.format = settings.method
-        self.manifest = read_manifest(folder) if self.format == QUANT_METHOD else None
-        reader = READERS[self.format](settings.config, layout) if self.format in READERS else None
+    def __init__(self, model: Source | Path) -> None:
+        source = as_source(model)
+        self.config = source.config
+        self.format = source.quantization.method
+        self.manifest = source.manifest
+        self.layout = read_layout(self.config)
+        self.spec = self.layout.spec
+        self._reader = reader_for(source.quantization, self.layout)
+        self._dense_format = WeightFormat(type="dense", bits=self._dense_bits())
+
+        self.matrices: dict[str, SizedMatrix] = {}
+        num_in_vectors = 0
+        for part in self.layout.parts():
+            for module, shape in self.layout.matrices(part).items():
+                self.matrices[module] = self._size(module, shape)
+            num_in_vectors += sum(self.layout.vectors(part).values())
+        vector_bytes = num_in_vectors * self._dense_format.bits // 8
+        self.nbytes = vector_bytes + sum(matrix.nbytes for matrix in self.matrices.values())
+        self.num_parameters = num_in_vectors + sum(math.prod(matrix.shape) for matrix in self.matrices.values())
+
+        self.notes = ["The sizes are from the settings alone. No weights were read."]
+        if self._reader is not None:
+            self.notes += self._reader.notes
+
+    def _dense_bits(self) -> int:
+        dtype = stated_dtype(self.config)
+        if dtype:
+            return 32 if dtype == "float32" else 16
         # With no type given, transformers would take 32 bits too, unless quantized weights imply 16.
-        dtype = stated_dtype(self.config) or ("float16" if reader else "float32")
-        element_bytes = 4 if dtype == "float32" else 2
-        dense = WeightFormat(type="dense", bits=8 * element_bytes)
+        return 32 if self._reader is None else 16
 
-        def matrix(module: str, shape: tuple[int, int]) -> SizedMatrix:
-            if shape[1] > MAX_INPUTS:
-                raise NybbleError(f"config.json gives {module} {shape[1]} inputs.", "Correct it.")
-            if self.manifest and module in self.manifest.layers:
-                return recorded_size(module, self.manifest.layers[module], shape)
-            return (reader.expect(module, shape) if reader else None) or matrix_size(shape, dense)
-
-        parts = layout.parts()
-        self.matrices = {name: matrix(name, shape) for part in parts for name, shape in layout.matrices(part).items()}
-        num_in_vectors = sum(sum(layout.vectors(part).values()) for part in parts)
-        self.nbytes = sum(m.nbytes for m in self.matrices.values()) + element_bytes * num_in_vectors
-        self.num_parameters = sum(m.shape[0] * m.shape[1] for m in self.matrices.values()) + num_in_vectors
-        self.notes = ["The sizes are from the settings alone. No weights were read.", *(reader.notes if reader else [])]
+    def _size(self, module: str, shape: tuple[int, int]) -> SizedMatrix:
+        if shape[1] > MAX_INPUTS:
+            raise NybbleError(f"config.json gives {module} {shape[1]} inputs.", "Correct it.")
+        if self.manifest is not None and module in self.manifest.layers:
+            return recorded_size(module, self.manifest.layers[module], shape)
+        if self._reader is not None:
+            expected = self._reader.expect(module, shape)
+            if expected is not None:
+                return expected
+        return matrix_size(shape, self._dense_format)

@@ -21,11 +21,12 @@ from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, Rows, stream, transposed, unpack
-from nybble_model.storage.tensor_store import TensorStore
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 
 class Awq(Reader):
+    packed_fields = ("qweight",)
+
     def expect(self, module: str, shape: Shape) -> Grouping | None:
         is_packed = self.is_converted(module, self.settings.strings("modules_to_not_convert"))
         return self._grouping(shape) if is_packed else None

@@ -26,6 +26,8 @@ _USUAL_BLOCK = 64  # config.json does not record it
 
 
 class Bitsandbytes(Reader):
+    packed_fields = ("weight.absmax", "SCB")
+
     def expect(self, module: str, shape: Shape) -> Grouping | None:
         skipped, names = self.settings.strings("llm_int8_skip_modules"), self.layout.names
         # The head is on the default list of skipped modules, which a list of the user's replaces.

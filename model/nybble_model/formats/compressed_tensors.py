@@ -21,11 +21,12 @@ from nybble_model.formats.grouping import Grouping, group_order, some_order
 from nybble_model.formats.reader import Reader, Shape, matches
 from nybble_model.formats.repack import Repacked, Rows, by_blocks, pack, stream, unpack
 from nybble_model.storage.quantization_config import CT_FORMATS
-from nybble_model.storage.tensor_store import INTEGERS, TensorStore
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import INTEGERS, StoredTensor, TensorStore
 
 
 class CompressedTensors(Reader):
+    packed_fields = ("weight_packed", "weight_scale")
+
     def __init__(self, settings: Config, layout: Layout) -> None:
         super().__init__(settings, layout)
         groups = settings.child("config_groups")

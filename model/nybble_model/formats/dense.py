@@ -7,8 +7,7 @@ from torch import Tensor
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import ALL, DenseWeight
 from nybble_model.architecture.layout import Layout
-from nybble_model.storage.tensor_store import TensorStore
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,7 @@ from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked, by_blocks
-from nybble_model.storage.tensor_store import TensorStore
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 WEIGHT_ONLY = "The checkpoint also quantizes {}. nybble uses only its weights, so its outputs differ a little."
 _GAIN = 256  # moved from the table, which reaches 448, to the scales, which would be too small for fp16
@@ -20,6 +19,8 @@ _GAIN = 256  # moved from the table, which reaches 448, to the scales, which wou
 
 class Fp8(Reader):
     """`quant_method: fp8`. compressed-tensors has FP8 weights too."""
+
+    packed_fields = ("weight_scale_inv", "weight_scale")
 
     def expect(self, module: str, shape: Shape) -> Grouping | None:
         skipped = self.settings.strings("modules_to_not_convert") + self.settings.strings("ignored_layers")

@@ -6,6 +6,8 @@ scales   [G, N]
 g_idx    int32 [K]                  each input's group
 """
 
+import json
+import math
 import re
 
 import torch
@@ -17,13 +19,14 @@ from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping, group_order, some_order
 from nybble_model.formats.reader import Reader, Shape, matches
 from nybble_model.formats.repack import Repacked, Rows, stream, transposed, unpack
-from nybble_model.storage.tensor_store import INTEGERS, TensorStore
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import INTEGERS, StoredTensor, TensorStore
 
 WIDTHS = (2, 3, 4, 8)
 
 
 class Gptq(Reader):
+    packed_fields = ("qweight",)
+
     def expect(self, module: str, shape: Shape) -> Grouping | None:
         settings = self.settings
         if module == self.layout.names.head:
@@ -125,6 +128,18 @@ class Gptq(Reader):
         quantizers = str(self.settings.child("meta").fields.get("quantizer"))
         found = re.search(r"gptqmodel:([0-9]{1,9})\.([0-9]{1,9})", quantizers)
         return found is not None and (int(found[1]), int(found[2])) >= (0, 9)
+
+
+def suggest_settings(store: TensorStore, module: str, shape: Shape) -> str | None:
+    """The JSON of a quantize_config.json under which a module's tensors would be GPTQ's, if there is one."""
+    num_outputs, num_inputs = shape
+    codes_shape = store.shape(f"{module}.qweight") or ()
+    scales_shape = store.shape(f"{module}.scales") or ()
+    if codes_shape[1:] != (num_outputs,) or scales_shape[1:] != (num_outputs,) or scales_shape[0] == 0:
+        return None
+    num_words, num_groups = codes_shape[0], scales_shape[0]
+    group_size = -1 if num_groups == 1 else 2 ** math.ceil(math.log2(num_inputs / num_groups))
+    return json.dumps({"bits": 32 * num_words // num_inputs, "group_size": group_size})
 
 
 def _all_are(streams: Tensor, value: int, count: int, bits: int) -> bool:

@@ -19,14 +19,15 @@ from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.reader import Reader, Shape
 from nybble_model.formats.repack import Repacked
-from nybble_model.storage.tensor_store import TensorStore
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FIRST_PAIR = (-2.50, 0.18)  # of the standard grid at 4 bits and p = 2
 
 
 class Higgs(Reader):
+    packed_fields = ("tables2",)
+
     def __init__(self, settings: Config, layout: Layout) -> None:
         super().__init__(settings, layout)
         self._bits, self._p = settings.size("bits"), settings.size("p")

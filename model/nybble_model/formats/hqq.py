@@ -35,6 +35,8 @@ _SETTINGS = ("nbits", "group_size", "axis", "shape", "packing", "view_as_float",
 
 
 class Hqq(Reader):
+    packed_fields = ("W_q",)
+
     def expect(self, module: str, shape: Shape) -> SizedMatrix | None:
         if not self.is_converted(module, self.settings.strings("skip_modules")):
             return None

@@ -16,7 +16,6 @@ from nybble_model.planning.sizes import PaperMatrix, matrix_size
 from nybble_model.storage.manifest import MatrixRecord, TransformRecord
 from nybble_model.storage.tensor_store import TensorStore
 
-QUANT_METHOD = "nybble"
 MAX_INPUTS = 1 << 20  # far above any model; a damaged width would exhaust memory
 
 

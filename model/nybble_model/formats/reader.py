@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import ClassVar
 
 import regex
 
@@ -20,6 +21,8 @@ _MOST_REPEATS = 10_000  # compiling unrolls counted repeats, and nested ones mul
 class Reader(ABC):
     """Whether a module is quantized is decided by the tensors that it has. Every tool matches its skip list in a
     way of its own, so the settings are only a check on that."""
+
+    packed_fields: ClassVar[tuple[str, ...]]  # a module that has one of these tensors is not dense
 
     def __init__(self, settings: Config, layout: Layout) -> None:
         self.settings, self.layout = settings, layout

@@ -13,7 +13,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import ALL, Weight, smallest_group_size
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
-from nybble_model.storage.weight_files import StoredTensor
+from nybble_model.storage.tensor_store import StoredTensor
 
 Rows = Callable[[slice], Tensor]  # reads those output rows of something
 

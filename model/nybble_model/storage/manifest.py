@@ -8,6 +8,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.folder import MANIFEST
 from nybble_model.textfiles import read_json_object, write_json
 
+QUANT_METHOD = "nybble"  # in the quantization_config of config.json
 FORMAT_VERSION = 1
 
 

@@ -1,87 +1,139 @@
-"""The named tensors in a folder's weight files."""
+"""A model's named lazy tensors, looked up by name and checked against the shape that the caller expects."""
 
+import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_model.errors import NybbleError
-from nybble_model.storage.folder import list_files, weight_entry, weight_files
-from nybble_model.storage.quantization_config import Settings
-from nybble_model.storage.weight_files import COPY_AGAIN, PickleFile, SafetensorsFile, StoredTensor
-from nybble_model.textfiles import refuse_lfs_pointer
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
+COPY_AGAIN = "Download or copy the model again."
+CHECK_SAME_MODEL = "Check that config.json and the weights come from the same model."
+
+_CHUNK_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredTensor:
+    """A lazy tensor: its name, shape and type are known, and its values are still in its file."""
+
+    file: "TensorFile"
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | str  # a string for the types that no format uses
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
+    def nbytes(self) -> int:
+        assert isinstance(self.dtype, torch.dtype)
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, *index: slice) -> Tensor:
+        """A copy of the tensor, or of a slice of its leading axes."""
+        return self.file.read(self, index)
+
+    def chunks(self) -> Iterator[Tensor]:
+        """The whole tensor in runs of rows, so that a large one needs little memory."""
+        as_matrix = self.shape[0], math.prod(self.shape[1:])
+        return map(self.read, row_chunks(as_matrix, _CHUNK_ELEMENTS))
+
+
+class TensorFile(Protocol):
+    """One file of weights, in any container format."""
+
+    path: Path
+    tensors: list[StoredTensor]
+    metadata: dict[str, str]  # of the file as a whole
+    values: dict[str, object]  # named entries that are not tensors
+
+    def read(self, tensor: StoredTensor, index: tuple[slice, ...]) -> Tensor:
+        """A contiguous copy of a slice of one of its tensors."""
 
 
 class TensorStore:
-    def __init__(self, folder: Path, prefix: str, settings: Settings) -> None:
-        """Names are also looked up without `prefix`."""
-        self.folder = folder
-        self.values: dict[str, object] = {}  # what pickles hold besides tensors
-        self.metadata: dict[str, str] = {}  # from the headers of safetensors files
+    """The tensors of all of a model's files. A name is also looked up without the base model's `prefix`."""
+
+    def __init__(self, path: Path, files: Iterable[TensorFile], prefix: str) -> None:
+        self.path = path
+        self.metadata: dict[str, str] = {}
+        self.values: dict[str, object] = {}
         self._prefix = prefix
         self._tensors: dict[str, StoredTensor] = {}
-        available = list_files(folder)
-        names = weight_files(folder, weight_entry(available, folder, settings))
-        if missing := [name for name in names if name not in available or not (folder / name).is_file()]:
-            others = f", as are {len(missing) - 1} more" if missing[1:] else ""
-            raise NybbleError(f"The weight file {folder / missing[0]} is missing{others}.", COPY_AGAIN)
-        for path in (folder / name for name in names):
-            refuse_lfs_pointer(path)
-            file: SafetensorsFile | PickleFile
-            if path.suffix in (".bin", ".pt"):
-                file = PickleFile(path, stays_mapped=settings.method != "dense")
-                self.values |= file.values
-            else:
-                file = SafetensorsFile(path)
-                self.metadata |= file.metadata
+        for file in files:
+            self.metadata |= file.metadata
+            self.values |= file.values
             for tensor in file.tensors:
-                if (first := self._tensors.setdefault(tensor.key, tensor)) is not tensor:
-                    raise NybbleError(f"{tensor.key} is in both {first.path} and {path}.", COPY_AGAIN)
+                if tensor.key in self._tensors:
+                    cause = f"{tensor.key} is in both {self._tensors[tensor.key].path} and {file.path}."
+                    raise NybbleError(cause, COPY_AGAIN)
+                self._tensors[tensor.key] = tensor
 
     def __contains__(self, name: str) -> bool:
         return self._get(name) is not None
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return tensor.shape if (tensor := self._get(name)) else None
+        """The tensor's shape, or None if there is no such tensor."""
+        tensor = self._get(name)
+        return None if tensor is None else tensor.shape
 
     def dtype(self, name: str) -> torch.dtype | str | None:
-        return tensor.dtype if (tensor := self._get(name)) else None
+        """The tensor's type, or None if there is no such tensor."""
+        tensor = self._get(name)
+        return None if tensor is None else tensor.dtype
 
     def find(self, name: str, shape: Sequence[int | None], dtypes: tuple[torch.dtype, ...] = FLOATS) -> StoredTensor:
-        """A size of None may be any."""
+        """The tensor of that name, which must have that shape and one of those types. A size of None may be any."""
         tensor = self._get(name)
         if tensor is None:
-            raise NybbleError(f"The weights in {self.folder} lack the tensor {name}.", COPY_AGAIN)
-        fits = len(shape) == len(tensor.shape) and all(a in (None, b) for a, b in zip(shape, tensor.shape, strict=True))
-        if not fits or tensor.dtype not in dtypes:
+            raise self._missing(name)
+        if not _has_shape(tensor, shape) or tensor.dtype not in dtypes:
             sizes = ", ".join("any" if size is None else str(size) for size in shape)
             raise NybbleError(
                 f"The tensor {name} in {tensor.path} is {tensor.dtype} {list(tensor.shape)}, but the model's "
                 f"settings call for {' or '.join(map(str, dtypes))} [{sizes}].",
-                "Check that config.json and the weights come from the same model.",
+                CHECK_SAME_MODEL,
             )
         return tensor
 
-    def verify(self, checksums: dict[str, str]) -> None:
+    def verify(self, checksums: Mapping[str, str]) -> None:
+        """Read the named tensors, and raise an error unless each has its checksum."""
         for name, expected in checksums.items():
-            if name not in self._tensors:
-                raise NybbleError(f"The weights in {self.folder} lack the tensor {name}.", COPY_AGAIN)
-            if checksum(self._tensors[name].chunks()) != expected:
-                cause = f"{self._tensors[name].path} is damaged: the checksum of {name} does not match."
-                raise NybbleError(cause, COPY_AGAIN)
+            tensor = self._tensors.get(name)
+            if tensor is None:
+                raise self._missing(name)
+            if checksum(tensor.chunks()) != expected:
+                raise NybbleError(f"{tensor.path} is damaged: the checksum of {name} does not match.", COPY_AGAIN)
 
     def _get(self, name: str) -> StoredTensor | None:
-        return self._tensors.get(name) or self._tensors.get(name.removeprefix(self._prefix))
+        if name in self._tensors:
+            return self._tensors[name]
+        return self._tensors.get(name.removeprefix(self._prefix))
+
+    def _missing(self, name: str) -> NybbleError:
+        return NybbleError(f"The weights in {self.path} lack the tensor {name}.", COPY_AGAIN)
 
 
 def checksum(chunks: Iterable[Tensor]) -> str:
-    """Of a tensor given as runs of rows."""
+    """The CRC-32 of a tensor that is given as runs of rows, as the manifest spells it."""
     crc = 0
     for chunk in chunks:
-        crc = zlib.crc32(chunk.contiguous().view(-1).view(torch.uint8).numpy().data, crc)
+        raw_bytes = chunk.contiguous().view(-1).view(torch.uint8)
+        crc = zlib.crc32(raw_bytes.numpy().data, crc)
     return f"crc32:{crc:08x}"
+
+
+def _has_shape(tensor: StoredTensor, shape: Sequence[int | None]) -> bool:
+    if len(shape) != len(tensor.shape):
+        return False
+    return all(wanted in (None, actual) for wanted, actual in zip(shape, tensor.shape, strict=True))

@@ -12,10 +12,18 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
-from nybble_model.formats.nybble import QUANT_METHOD, restore_packed, store_packed
+from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.storage.folder import ModelFolder
-from nybble_model.storage.manifest import FORMAT_VERSION, Cost, Manifest, RecipeRecord, Source, write_manifest
+from nybble_model.storage.manifest import (
+    FORMAT_VERSION,
+    QUANT_METHOD,
+    Cost,
+    Manifest,
+    RecipeRecord,
+    Source,
+    write_manifest,
+)
 from nybble_model.storage.writer import ShardWriter, staged_folder
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.allocation.allocator import Allocator

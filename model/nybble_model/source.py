@@ -1,0 +1,49 @@
+"""The source of a model: its config, its tokenizer and its named lazy tensors, whatever files hold them."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from nybble_model.storage.folder import read_config
+from nybble_model.storage.manifest import QUANT_METHOD, Manifest, read_manifest
+from nybble_model.storage.quantization_config import Settings, read_settings
+from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.weight_files import open_weight_files
+from nybble_model.text.tokenizer import Tokenizer
+
+
+class Source(Protocol):
+    """A model as it was published, in transformers' terms. Families and formats read nothing else."""
+
+    path: Path  # named in errors
+    config: dict[str, Any]  # in the form of config.json
+    quantization: Settings
+    manifest: Manifest | None  # if nybble quantized it
+
+    def open_tensors(self, prefix: str) -> TensorStore:
+        """The model's tensors, of which only names and shapes are read yet. A stored name may lack `prefix`."""
+
+    def tokenizer(self) -> Tokenizer:
+        """Load the model's own tokenizer."""
+
+
+class FolderSource:
+    """The `Source` for a folder in Hugging Face format. Making one needs neither the weights nor the tokenizer."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        self.config = read_config(folder)
+        self.quantization = read_settings(folder)
+        self.manifest = read_manifest(folder) if self.quantization.method == QUANT_METHOD else None
+
+    def open_tensors(self, prefix: str) -> TensorStore:
+        """The tensors of the folder's safetensors files or pickles."""
+        return TensorStore(self.path, open_weight_files(self.path, self.quantization), prefix)
+
+    def tokenizer(self) -> Tokenizer:
+        """Load the folder's tokenizer."""
+        return Tokenizer(self.path)
+
+
+def as_source(model: Source | Path) -> Source:
+    """The source at a path, or the one that was given."""
+    return FolderSource(model) if isinstance(model, Path) else model
