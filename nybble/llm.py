@@ -15,7 +15,7 @@ from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig, ModelConfig
 from nybble_server.engine.messages import Abort, Output
 from nybble_server.text.detokenizer import Choice, Delta
-from nybble_server.text.request_builder import Options, ServedModel
+from nybble_server.text.request_builder import GenerationOptions, ServedModel
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -97,7 +97,7 @@ class LLM:
     def _choices(self, prompts: list[Any], options: dict[str, Any], *, add_special_tokens: bool) -> list[Choice]:
         if options.get("n", 1) != 1:
             raise NybbleError("The Python API gives one completion for each prompt.", "Repeat the prompt in a list.")
-        return self._model.make_choices(prompts, Options(**options), add_special_tokens=add_special_tokens)
+        return self._model.make_choices(prompts, GenerationOptions(**options), add_special_tokens=add_special_tokens)
 
     def _complete(self, choices: list[Choice]) -> list[Completion]:
         deltas_by_choice: list[list[Delta]] = [[] for _ in choices]

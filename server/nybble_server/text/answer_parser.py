@@ -12,16 +12,16 @@ from typing import Literal, NamedTuple
 from nybble_server.text.conventions import CALL_ID, CallStyle, ReasoningTags
 from nybble_server.text.cursor import TextCursor, Waits
 
-Kind = Literal["reasoning", "text", "call", "arguments"]
+PartKind = Literal["reasoning", "text", "call", "arguments"]
 
 _SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"[\w.:/-]*")
 
 
-class Part(NamedTuple):
+class AnswerPart(NamedTuple):
     """A "call" holds the function's name. The "arguments" that follow it are pieces of its JSON."""
 
-    kind: Kind
+    kind: PartKind
     text: str
 
 
@@ -41,11 +41,11 @@ class AnswerParser:
         self._num_calls = 0
         self._space = ""  # held, since white space next to a call is only layout
         self._stray: list[str] = []
-        self._parts: list[Part] = []
+        self._parts: list[AnswerPart] = []
         self._cursor = TextCursor()
         self._steps = self._parse()
 
-    def feed(self, text: str, *, final: bool = False) -> list[Part]:
+    def feed(self, text: str, *, final: bool = False) -> list[AnswerPart]:
         self._cursor.add(text, final=final)
         next(self._steps, None)
         parts, self._parts = self._parts, []
@@ -182,12 +182,12 @@ class AnswerParser:
             text, self._space = (kept := text.rstrip()), text[len(kept) :]
         self._emit("text", text)
 
-    def _emit(self, kind: Kind, text: str) -> None:
+    def _emit(self, kind: PartKind, text: str) -> None:
         if not text:
             return
         if kind != "call" and self._parts and self._parts[-1].kind == kind:
             text = self._parts.pop().text + text
-        self._parts.append(Part(kind, text))
+        self._parts.append(AnswerPart(kind, text))
 
 
 def _string(source: str) -> str | None:

@@ -34,7 +34,7 @@ _FILE_DEFAULTS = (
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class GenerationOptions:
     """None means unset: the model's generation_config.json decides, and then OpenAI's default."""
 
     max_tokens: int | None = None
@@ -93,7 +93,7 @@ class ServedModel:
     def make_choices(
         self,
         prompts: Sequence[str | Sequence[int]],
-        options: Options,
+        options: GenerationOptions,
         *,
         add_special_tokens: bool,
         default_max_tokens: int | None = None,  # None: the rest of the context
@@ -131,7 +131,7 @@ class ServedModel:
             choices.append(Choice(len(choices), request, text_options, self.tokenizer))
         return choices
 
-    def _params(self, options: Options, default_max_tokens: int) -> SamplingParams:
+    def _params(self, options: GenerationOptions, default_max_tokens: int) -> SamplingParams:
         max_tokens = options.max_tokens
         if max_tokens is None:
             max_tokens = max(self._max_tokens or default_max_tokens, min(options.min_tokens, self.max_model_len))
@@ -161,7 +161,7 @@ class ServedModel:
             grammar=grammar,
         )
 
-    def _encode(self, prompt: str | Sequence[int], options: Options, add_special_tokens: bool) -> list[int]:
+    def _encode(self, prompt: str | Sequence[int], options: GenerationOptions, add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
             ids = list(prompt)
         elif len(prompt) > _MAX_CHARS_PER_TOKEN * self.max_model_len:

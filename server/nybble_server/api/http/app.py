@@ -28,7 +28,7 @@ from nybble_server.api.protocols.messages import CountBody, MessagesBody, Messag
 from nybble_server.api.protocols.reply import ChatReply, CompletionReply, Reply, RequestContext
 from nybble_server.api.protocols.responses import ResponsesBody, ResponsesReply
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.chat_prompt import ChatProcessor
+from nybble_server.text.chat_processor import ChatProcessor
 
 MAX_TOKENIZE_CHARS = 2 << 20
 

@@ -18,7 +18,7 @@ from nybble_server.api.http.engine_client import EngineClient, Generation, Notic
 from nybble_server.api.http.metrics import Metrics
 from nybble_server.config import HttpConfig
 from nybble_server.engine.messages import Failed, Located, Ready
-from nybble_server.text.chat_prompt import ChatProcessor
+from nybble_server.text.chat_processor import ChatProcessor
 from nybble_server.text.conventions import choose_conventions
 from nybble_server.text.request_builder import ServedModel
 

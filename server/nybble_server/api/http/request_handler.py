@@ -15,7 +15,7 @@ from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.middleware import RequestRecord
 from nybble_server.api.protocols.body import Json
 from nybble_server.api.protocols.reply import Reply, RequestContext
-from nybble_server.text.chat_prompt import ChatProcessor
+from nybble_server.text.chat_processor import ChatProcessor
 from nybble_server.text.detokenizer import Choice
 from nybble_server.text.json_input import read_json
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 from nybble_server.engine.sampling_params import MAX_LOGPROBS, RequestError, check_between
 from nybble_server.text import grammars
 from nybble_server.text.json_input import read_json
-from nybble_server.text.request_builder import Options
+from nybble_server.text.request_builder import GenerationOptions
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -134,9 +134,11 @@ class GenerationBody(ModelBody):
         own = None if asked.grammar is None else grammars.from_user_grammar(asked.grammar)
         return (expressions[0] if expressions else None), own
 
-    def options(self, grammar: str | None, **overrides: Any) -> Options:
-        given = {field.name: getattr(self, field.name) for field in fields(Options) if field.name != "grammar"}
-        return Options(**given | overrides, grammar=grammar)
+    def options(self, grammar: str | None, **overrides: Any) -> GenerationOptions:
+        given = {
+            field.name: getattr(self, field.name) for field in fields(GenerationOptions) if field.name != "grammar"
+        }
+        return GenerationOptions(**given | overrides, grammar=grammar)
 
 
 class CompletionBody(GenerationBody):
@@ -223,7 +225,7 @@ class ChatBody(GenerationBody, Conversation):
     parallel_tool_calls: bool | None = None
     include_reasoning: bool = True
 
-    def options(self, grammar: str | None, **overrides: Any) -> Options:
+    def options(self, grammar: str | None, **overrides: Any) -> GenerationOptions:
         check_between("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs.", "Set logprobs to true.", "top_logprobs")

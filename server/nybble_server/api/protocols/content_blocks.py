@@ -7,15 +7,15 @@ import msgspec
 
 from nybble_server.api.protocols.body import Json
 from nybble_server.api.protocols.reply import Reply, RequestContext
-from nybble_server.text.answer_parser import AnswerParser, Kind
-from nybble_server.text.chat_prompt import PreparedChat
+from nybble_server.text.answer_parser import AnswerParser, PartKind
+from nybble_server.text.chat_processor import PreparedChat
 from nybble_server.text.detokenizer import Delta
 
 
 @dataclass(slots=True)
 class ContentBlock:
     index: int
-    kind: Kind  # never "arguments": they are the pieces of a "call"
+    kind: PartKind  # never "arguments": they are the pieces of a "call"
     name: str = ""
     call_id: str = ""
     pieces: list[str] = field(default_factory=list)

@@ -9,8 +9,8 @@ import msgspec
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.errors import ApiError
 from nybble_server.api.protocols.body import GenerationBody, Json, StreamOptions, Tool
-from nybble_server.text.answer_parser import Part
-from nybble_server.text.chat_prompt import PreparedChat
+from nybble_server.text.answer_parser import AnswerPart
+from nybble_server.text.chat_processor import PreparedChat
 from nybble_server.text.detokenizer import Choice, Delta
 
 _DONE = b"data: [DONE]\n\n"
@@ -192,7 +192,7 @@ class ChatReply(_ChoicesReply):
             return {"delta": message or {"content": ""}, **ending}
         return {"message": {"role": "assistant", "content": None if message else ""} | message, **ending}
 
-    def _message(self, index: int, parts: list[Part]) -> Json:
+    def _message(self, index: int, parts: list[AnswerPart]) -> Json:
         message: Json = {}
         calls: list[Json] = []
         for kind, text in parts:

@@ -23,7 +23,7 @@ from nybble_server.api.protocols.body import (
 from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply
 from nybble_server.api.protocols.reply import RequestContext
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.chat_prompt import PreparedChat
+from nybble_server.text.chat_processor import PreparedChat
 
 
 class _Text(Body):
