@@ -1,4 +1,4 @@
-"""An opened model in any format, with every tensor's presence and shape checked."""
+"""An opened model in any format, checked to hold the tensors that its family reads and no others."""
 
 import hashlib
 import logging
@@ -57,6 +57,7 @@ class Checkpoint:
         self._check_biases()
         if self._reader is not None:
             self._check_against_settings(self._reader)
+        self._check_all_used()
         if not quiet:
             for note in self.notes:
                 log.warning("%s", note)
@@ -146,6 +147,22 @@ class Checkpoint:
             if self._store.find(name, matrix.shape[:1]).read().any():
                 cause = f"The weights hold {name}, which is not zero, but config.json describes a model without it."
                 raise NybbleError(cause, CHECK_SAME_MODEL)
+
+    def _check_all_used(self) -> None:
+        """A tensor that nothing reads is a sign that the model computes something that we would leave out."""
+        skippable = list(self.layout.names.skippable)
+        if self._reader is not None:
+            skippable += self._reader.skippable
+        if self.layout.names.head != _USUAL_HEAD and self._is_stored(self.layout.names.head):
+            skippable.append(f"{_USUAL_HEAD}.weight")  # a GPTQ export has the head under both names
+        unused = self._store.unused(skippable)
+        if unused:
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise NybbleError(
+                f"The weights in {self.source.path} hold the tensor {unused[0][:200]!r}{others}, "
+                f"which the {self.config['model_type']} model that config.json describes has no place for.",
+                f"{CHECK_SAME_MODEL} If the model does not need such tensors, save it without them.",
+            )
 
     def _check_against_settings(self, reader: Reader) -> None:
         """Compare what another tool's settings say with what its files hold."""

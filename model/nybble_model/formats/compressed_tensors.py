@@ -16,12 +16,14 @@ from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, damaged
-from nybble_model.formats.fp8 import WEIGHT_ONLY, find_blocks, find_fp8, fp8_grouping
+from nybble_model.formats.fp8 import ACTIVATION_SCALES, WEIGHT_ONLY, find_blocks, find_fp8, fp8_grouping
 from nybble_model.formats.grouping import Grouping, group_order, some_order
 from nybble_model.formats.reader import Reader, Shape, matches
 from nybble_model.formats.repack import Repacked, Rows, by_blocks, pack, stream, unpack
 from nybble_model.storage.quantization_config import CT_FORMATS
-from nybble_model.storage.tensor_store import INTEGERS, StoredTensor, TensorStore
+from nybble_model.storage.tensor_store import FLOATS, INTEGERS, StoredTensor, TensorStore
+
+_ACTIVATION_ZEROS = ("*.input_zero_point", "*.output_zero_point", "*.[qkv]_zero_point")
 
 
 class CompressedTensors(Reader):
@@ -34,10 +36,10 @@ class CompressedTensors(Reader):
         for group in map(groups.child, groups.fields):
             group.choice("format", (*CT_FORMATS, "dense"), None)
             if group.fields.get("input_activations") or group.fields.get("output_activations"):
-                self.note(WEIGHT_ONLY.format("activations"))
+                self._leave_unquantized("activations")
             self._weights |= dict.fromkeys(group.strings("targets"), group.child("weights"))
         if settings.fields.get("kv_cache_scheme"):
-            self.note(WEIGHT_ONLY.format("the KV cache"))
+            self._leave_unquantized("the KV cache")
         if not self._weights:
             settings.reject("config_groups", "it must give some targets")
 
@@ -69,6 +71,7 @@ class CompressedTensors(Reader):
         if grouping.is_codebook:
             if grouping.order is not None:
                 weights.unsupported("actorder")
+            _check_no_fp8_zeros(store, module)
             return find_fp8(store, module, shape, block, scales)
 
         bits = grouping.bits
@@ -85,6 +88,10 @@ class CompressedTensors(Reader):
             zeros=zeros,
             has_fp16_scales=scales.dtype == torch.float16,
         )
+
+    def _leave_unquantized(self, what: str) -> None:
+        self.note(WEIGHT_ONLY.format(what))
+        self.skippable = (*ACTIVATION_SCALES, *_ACTIVATION_ZEROS)
 
     def _scheme(self, module: str) -> Config | None:
         """`ignore` wins. Among targets, an exact name beats a pattern, which beats a class."""
@@ -124,6 +131,14 @@ def _grouping(weights: Config, shape: Shape) -> Grouping:
         return fp8_grouping(shape, block)
     bits = weights.size("num_bits", at_most=8)
     return Grouping(shape=shape, bits=bits, group_size=block[1], has_zeros=not weights.flag("symmetric", True))
+
+
+def _check_no_fp8_zeros(store: TensorStore, module: str) -> None:
+    """FP8 weights are symmetric, but a file may still hold their zero points."""
+    name = f"{module}.weight_zero_point"
+    shape = store.shape(name)
+    if shape is not None and store.find(name, shape, (torch.float8_e4m3fn, torch.int8, *FLOATS)).read().float().any():
+        raise damaged(module, "the settings say that it is symmetric, but it has zero points")
 
 
 def _find_zeros(store: TensorStore, module: str, grouping: Grouping, block: Shape) -> Rows | None:

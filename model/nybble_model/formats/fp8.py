@@ -14,6 +14,8 @@ from nybble_model.formats.repack import Repacked, by_blocks
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 WEIGHT_ONLY = "The checkpoint also quantizes {}. nybble uses only its weights, so its outputs differ a little."
+# The scales with which other servers quantize activations, attention and the KV cache.
+ACTIVATION_SCALES = ("*.input_scale", "*.output_scale", "*.[qkv]_scale", "*.kv_scale", "*.prob_scale")
 _GAIN = 256  # moved from the table, which reaches 448, to the scales, which would be too small for fp16
 
 
@@ -21,6 +23,7 @@ class Fp8(Reader):
     """`quant_method: fp8`. compressed-tensors has FP8 weights too."""
 
     packed_fields = ("weight_scale_inv", "weight_scale")
+    skippable = ACTIVATION_SCALES
 
     def expect(self, module: str, shape: Shape) -> Grouping | None:
         skipped = self.settings.strings("modules_to_not_convert") + self.settings.strings("ignored_layers")

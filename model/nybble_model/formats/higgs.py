@@ -27,6 +27,7 @@ _FIRST_PAIR = (-2.50, 0.18)  # of the standard grid at 4 bits and p = 2
 
 class Higgs(Reader):
     packed_fields = ("tables2",)
+    skippable = ("*.tables", "*.num_sms_packed")  # tables2 holds the first, and the second only tunes FLUTE
 
     def __init__(self, settings: Config, layout: Layout) -> None:
         super().__init__(settings, layout)

@@ -32,10 +32,22 @@ _PACKINGS = {  # the bits of a field, the fields in an element, and its type
 _EXPANDED = WeightFormat(type="dense", bits=16)
 _NBITS = (1, 1.58, 2, 3, 4, 5, 6, 8)
 _SETTINGS = ("nbits", "group_size", "axis", "shape", "packing", "view_as_float", "channel_wise")
+_UNUSED_SETTINGS = (  # they say how the codes were chosen or are kept in memory, or repeat what the tensors show
+    "compute_dtype",
+    "encoded_state_dict",
+    "offload_meta",
+    "optimize",
+    "quant_scale",
+    "quant_zero",
+    "round_zero",
+    "stores_quant_config",
+    "unpack_view_dtype",
+)
 
 
 class Hqq(Reader):
     packed_fields = ("W_q",)
+    skippable = tuple(f"*.{name}" for name in _UNUSED_SETTINGS)
 
     def expect(self, module: str, shape: Shape) -> SizedMatrix | None:
         if not self.is_converted(module, self.settings.strings("skip_modules")):

@@ -23,6 +23,7 @@ class Reader(ABC):
     way of its own, so the settings are only a check on that."""
 
     packed_fields: ClassVar[tuple[str, ...]]  # a module that has one of these tensors is not dense
+    skippable: tuple[str, ...] = ()  # fnmatch patterns of tensors that the tool writes and we have no need of
 
     def __init__(self, settings: Config, layout: Layout) -> None:
         self.settings, self.layout = settings, layout

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
@@ -62,7 +63,10 @@ class TensorFile(Protocol):
 
 
 class TensorStore:
-    """The tensors of all of a model's files. A name is also looked up without the base model's `prefix`."""
+    """The tensors of all of a model's files. A name is also looked up without the base model's `prefix`.
+
+    It remembers which tensors were found, so that none is left out of the model without a word.
+    """
 
     def __init__(self, path: Path, files: Iterable[TensorFile], prefix: str) -> None:
         self.path = path
@@ -70,6 +74,7 @@ class TensorStore:
         self.values: dict[str, object] = {}
         self._prefix = prefix
         self._tensors: dict[str, StoredTensor] = {}
+        self._found: set[str] = set()
         for file in files:
             self.metadata |= file.metadata
             self.values |= file.values
@@ -104,7 +109,19 @@ class TensorStore:
                 f"settings call for {' or '.join(map(str, dtypes))} [{sizes}].",
                 CHECK_SAME_MODEL,
             )
+        self._found.add(tensor.key)
         return tensor
+
+    def unused(self, skippable: Sequence[str]) -> list[str]:
+        """The tensors that `find` was never asked for, and that match none of these fnmatch patterns."""
+        unused = []
+        for key in self._tensors:
+            if key in self._found:
+                continue
+            full_name = self._prefix + key
+            if not any(fnmatchcase(key, pattern) or fnmatchcase(full_name, pattern) for pattern in skippable):
+                unused.append(key)
+        return unused
 
     def verify(self, checksums: Mapping[str, str]) -> None:
         """Read the named tensors, and raise an error unless each has its checksum."""
