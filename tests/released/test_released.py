@@ -2,6 +2,8 @@
 
 format-1/ was written by commit 0c011a2 from a tiny random Qwen3. Each checkpoint's expected.json holds the
 log-probabilities that its release gave with `--activations float`.
+
+module-1/ was written by the same commit's `save_module`, with an input and the output that it gave.
 """
 
 import inspect
@@ -10,6 +12,7 @@ import operator
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
 import nybble
@@ -66,6 +69,18 @@ def test_inspect_gives_all_that_a_released_checkpoint_recorded(folder):
         assert summary[section].items() >= recorded[section].items()
     for module, layer in recorded["layers"].items():
         assert summary["layers"][module].items() >= layer.items()
+
+
+def test_a_released_module_file_gives_the_output_that_it_gave_and_saves_the_same(tmp_path):
+    folder = OWN.with_name("module-1")
+    expected = json.loads((folder / "expected.json").read_text())
+    dense = torch.nn.TransformerEncoderLayer(32, 4, 40, batch_first=True).eval()
+    model = nybble.load_module(dense, folder / "module.safetensors", activations="float")
+    output = model(torch.tensor([expected["input"]]))
+    torch.testing.assert_close(output, torch.tensor([expected["output"]]), atol=1e-4, rtol=0)
+
+    nybble.save_module(model, tmp_path / "again.safetensors")
+    assert (tmp_path / "again.safetensors").read_bytes() == (folder / "module.safetensors").read_bytes()
 
 
 def test_every_released_flag_is_still_there(surface):
