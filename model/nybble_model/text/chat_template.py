@@ -1,7 +1,7 @@
 """Turns a conversation into a prompt with a model's chat template, which runs in a process of its own."""
 
-import contextlib
 import json
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -21,86 +21,84 @@ class TemplateFault(NybbleError):
     """The template is at fault, whatever the messages are."""
 
 
-class _Process:
+class _TemplateProcess:
+    """A running template_process.py. It exchanges JSON and never pickles, which would let it run code here."""
+
     def __init__(self) -> None:
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("template_process.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # out of Ctrl-C's reach; it ends when its input does
-        )
-        self.close = weakref.finalize(self, _end, self._child)
+        self._connection, childs_end = multiprocessing.Pipe()
+        with childs_end:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("template_process.py")],
+                stdin=childs_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # out of Ctrl-C's reach; it ends when the connection does
+            )
+        self.close = weakref.finalize(self, _kill, self._child)
 
     @property
     def is_alive(self) -> bool:
         return self._child.poll() is None
 
-    def ask(self, question: bytes) -> dict[str, Any]:
-        assert self._child.stdin and self._child.stdout
-        line = b""
+    def ask(self, request: bytes) -> dict[str, Any]:
         try:
-            with contextlib.suppress(BrokenPipeError):
-                self._child.stdin.write(question)
-                self._child.stdin.flush()
-                line = self._child.stdout.readline()
-        finally:
-            if not (is_whole := line.endswith(b"\n")):  # also after Ctrl-C, or the next caller would get this answer
-                self.close()
-        if not is_whole and self._child.returncode != -signal.SIGPROF:
-            raise RuntimeError(f"The chat template's process ended with status {self._child.returncode}.")
-        return json.loads(line) if is_whole else {"runaway": True}
+            self._connection.send_bytes(request)
+            answer: dict[str, Any] = json.loads(self._connection.recv_bytes())
+            return answer
+        except (EOFError, OSError):
+            self.close()
+            if self._child.returncode == -signal.SIGPROF:  # its limit of CPU time
+                return {"runaway": True}
+            raise RuntimeError(f"The chat template's process ended with status {self._child.returncode}.") from None
+        except BaseException:  # such as Ctrl-C, after which the next caller would get this answer
+            self.close()
+            raise
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
+def _kill(child: subprocess.Popen[bytes]) -> None:
     child.kill()
-    with contextlib.suppress(BrokenPipeError), child:
-        pass
+    child.wait()
 
 
 class ChatTemplate:
-    """Safe to share between threads. `sources` are by name: a few models have a second template for tools."""
+    """A model's Jinja chat template. It is safe to share between threads.
+
+    `sources` are by name, because a few models have a second template for tools.
+    """
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
-        self._sources, self._special_tokens = sources, special_tokens
-        self._process: _Process | None = None
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self._process: _TemplateProcess | None = None
         self._lock = threading.Lock()
 
     def source(self, *, with_tools: bool = False) -> str:
-        named = self._sources.get("tool_use" if with_tools else "default") or self._sources.get("default")
-        return named or next(iter(self._sources.values()))
+        """The Jinja text that renders a conversation with tools, or one without."""
+        names = ["tool_use", "default"] if with_tools else ["default"]
+        for name in names:
+            if self._sources.get(name):
+                return self._sources[name]
+        return next(iter(self._sources.values()))
 
     def render(self, messages: Sequence[Any], **variables: Any) -> str:
+        """The prompt for a conversation. `variables` are as in transformers' `apply_chat_template`."""
         source = self.source(with_tools=bool(variables.get("tools")))
         turns = [_for_template(message, knows_developer="developer" in source) for message in messages]
         if not turns:
             raise NybbleError("The conversation is empty.", "Give at least one message.")
-        if continues := variables.pop("continue_final_message", False):
+        continues = variables.pop("continue_final_message", False)
+        if continues:
             if variables.get("add_generation_prompt") or not isinstance(turns[-1].get("content"), str):
                 cause = "continue_final_message needs a last message with text, and no add_generation_prompt."
                 raise NybbleError(cause, "Use one or the other.")
             turns[-1]["content"] += _CUT_HERE
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
         text = self._run(source, defaults | variables | {"messages": turns})
-        if not continues:
-            return text
-        kept, found, rest = text.rpartition(_CUT_HERE.strip())
-        if not found:
-            raise NybbleError("The chat template leaves out the last message.", "Do not set continue_final_message.")
-        return kept if rest.startswith(" ") else kept.rstrip()  # as the template trims, so must we
+        return _cut_after_last_message(text) if continues else text
 
     def _run(self, source: str, variables: dict[str, Any]) -> str:
-        question = json.dumps([source, variables], default=_plain).encode() + b"\n"
-        if self._lock.acquire(timeout=_PATIENCE_S):
-            try:
-                if self._process is None or not self._process.is_alive:
-                    self._process = _Process()
-                answer = self._process.ask(question)
-            finally:
-                self._lock.release()
-        else:
-            answer = _Process().ask(question)
-        match answer:
+        request = json.dumps([source, variables], default=_as_dict).encode()
+        match self._ask(request):
             case {"text": str(text)}:
                 return text
             case {"line": line, "error": error}:
@@ -111,9 +109,29 @@ class ChatTemplate:
         cause = "The chat template ran past its limit of time or memory."
         raise TemplateFault(cause, "Send fewer messages, or serve another template with --chat-template.")
 
+    def _ask(self, request: bytes) -> dict[str, Any]:
+        """Ask the shared process, or a new one if another thread's template is holding that one up."""
+        if not self._lock.acquire(timeout=_PATIENCE_S):
+            return _TemplateProcess().ask(request)
+        try:
+            if self._process is None or not self._process.is_alive:
+                self._process = _TemplateProcess()
+            return self._process.ask(request)
+        finally:
+            self._lock.release()
+
+
+def _cut_after_last_message(text: str) -> str:
+    kept, found, rest = text.rpartition(_CUT_HERE.strip())
+    if not found:
+        raise NybbleError("The chat template leaves out the last message.", "Do not set continue_final_message.")
+    template_trims = not rest.startswith(" ")  # the marker ends with a space
+    return kept.rstrip() if template_trims else kept
+
 
 def _for_template(message: Any, *, knows_developer: bool) -> dict[str, Any]:
-    fields = {name: value for name, value in _plain(message).items() if value is not None}
+    """A message as a plain dict, with its role and its reasoning under the names that templates read."""
+    fields = {name: value for name, value in _as_dict(message).items() if value is not None}
     if fields.get("role") == "developer" and not knows_developer:
         fields["role"] = "system"
     for name in ("reasoning_content", "thinking", "reasoning"):  # templates disagree on the name
@@ -122,7 +140,7 @@ def _for_template(message: Any, *, knows_developer: bool) -> dict[str, Any]:
     return fields
 
 
-def _plain(value: Any) -> dict[str, Any]:
+def _as_dict(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "model_dump"):  # a message from the OpenAI client

@@ -1,4 +1,4 @@
-"""Renders chat templates in a process of its own: one JSON request a line in, one JSON answer a line out.
+"""Renders chat templates in a process of its own: one JSON answer to each JSON request.
 
 A template comes with a model, so it is a stranger's program. Jinja's sandbox keeps it away from Python's objects,
 but not from looping for ever or asking for terabytes. The limits of this process do that. It is run as a script and
@@ -15,6 +15,7 @@ import signal
 import sys
 import time
 from datetime import datetime
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -76,9 +77,10 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(line: bytes) -> dict[str, Any]:
+def _answer(request: bytes) -> dict[str, Any]:
+    """Render a request of [source, variables]. The answer holds `text`, `error` or `runaway`."""
     try:
-        source, variables = json.loads(line)
+        source, variables = json.loads(request)
         text = _compile(source).render(variables)
         return {"text": text} if len(text) <= MAX_OUTPUT_CHARS else {"runaway": True}
     except jinja2.TemplateSyntaxError as error:
@@ -89,7 +91,8 @@ def _answer(line: bytes) -> dict[str, Any]:
         return {"error": str(error)[:1000] or type(error).__name__}
 
 
-def main() -> None:
+def _confine() -> None:
+    """Give up the environment, new files and sockets, new processes, and all but a little memory."""
     for module in ("encodings.unicode_escape", "html", "pprint", "textwrap", "jinja2.constants", "jinja2.debug"):
         importlib.import_module(module)  # Jinja waits until it needs them, and by then no file can be opened
     time.localtime()
@@ -99,10 +102,18 @@ def main() -> None:
     for kind, most in limits.items():
         with contextlib.suppress(ValueError, OSError):  # it is lower already, or macOS does not have it
             resource.setrlimit(kind, (most, most))
-    for line in sys.stdin.buffer:
-        # The signal ends the process even in the middle of one long operation. Waiting for a core does not count.
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
-        print(json.dumps(_answer(line)), flush=True)
+
+
+def main() -> None:
+    """Answer requests until the connection, which is this process's standard input, closes."""
+    connection = Connection(sys.stdin.fileno())
+    _confine()
+    with contextlib.suppress(EOFError):
+        while True:
+            request = connection.recv_bytes()
+            # The signal ends the process even in the middle of one long operation. Waiting for a core does not count.
+            signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
+            connection.send_bytes(json.dumps(_answer(request)).encode())
 
 
 if __name__ == "__main__":

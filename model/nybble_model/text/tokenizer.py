@@ -1,6 +1,5 @@
 """A model's tokenizer with its chat template."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,15 @@ def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE spells printable bytes as themselves, and the others as U+0100 onwards."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
+    alphabet = {chr(byte): byte for byte in printable}
+    for offset, byte in enumerate(others):
+        alphabet[chr(0x100 + offset)] = byte
+    return alphabet
+
+
+def _is_byte_level(decoder: Any) -> bool:
+    """Whether a tokenizer's decoder, or any step of it, is that of byte-level BPE."""
+    return decoder is not None and b"ByteLevel" in decoder.__getstate__()  # its state is its JSON
 
 
 def _load(folder: Path) -> Any:
@@ -27,13 +34,15 @@ def _load(folder: Path) -> Any:
         raise NybbleError(
             f"{folder} has no tokenizer.json.", "Copy the tokenizer's files there, or serve it with --tokenizer."
         )
-    for name in ("tokenizer.json",) if "tokenizer.json" in files else ("tokenizer.model", "vocab.json"):
+    has_json = "tokenizer.json" in files
+    vocabulary_files = ["tokenizer.json"] if has_json else ["tokenizer.model", "vocab.json"]
+    for name in vocabulary_files:
         refuse_lfs_pointer(folder / name)
     import transformers  # slow, and only processes that handle text need it
 
     try:
         # AutoTokenizer converts the older formats too, but it imports torch.
-        loader = transformers.PreTrainedTokenizerFast if "tokenizer.json" in files else transformers.AutoTokenizer
+        loader = transformers.PreTrainedTokenizerFast if has_json else transformers.AutoTokenizer
         return loader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         cause = f"Cannot load the tokenizer in {folder}: {first_line(error)}."
@@ -41,14 +50,15 @@ def _load(folder: Path) -> Any:
 
 
 class Tokenizer:
+    """The tokenizer in a model's folder. The file `chat_template` replaces the model's own template."""
+
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         self._wrapped = _load(folder)
         self._backend = self._wrapped.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
-        decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b"null"
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in str(json.loads(decoder)) else None
+        self._alphabet = _byte_level_alphabet() if _is_byte_level(self._backend.decoder) else None
         self._bytes: dict[int, bytes] = {}
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
         self.eos_token_id: int | None = self._wrapped.eos_token_id
@@ -62,9 +72,11 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether conversations can be rendered."""
         return self.template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text."""
         try:
             # The batch form releases the GIL, so a long prompt does not hold up other threads.
             (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -73,45 +85,50 @@ class Tokenizer:
         return list(encoding.ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of token ids, special tokens included."""
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
     def to_json(self) -> str:
-        """In the form of tokenizer.json, with every added token."""
+        """The tokenizer in the form of tokenizer.json, with every added token."""
         return str(self._backend.to_str())
 
     def spelling(self, token_id: int) -> str:
-        """As the vocabulary writes it."""
+        """A token as the vocabulary writes it."""
         return self._backend.id_to_token(token_id) or ""  # models pad their vocabulary with unused ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to the middle of a text, which may be part of a character."""
-        if (known := self._bytes.get(token_id)) is None:
-            known = self._bytes[token_id] = self._find_bytes(token_id)
-        return known
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
 
     def _find_bytes(self, token_id: int) -> bytes:
         piece = self.spelling(token_id)
-        if self._alphabet is None and (byte := _BYTE_TOKEN.fullmatch(piece)):
-            return bytes.fromhex(byte[1])
+        byte_token = _BYTE_TOKEN.fullmatch(piece)
+        if self._alphabet is None and byte_token:
+            return bytes.fromhex(byte_token[1])
         if token_id in self._added or not piece:
             return piece.encode()
         if self._alphabet is not None and all(char in self._alphabet for char in piece):
             return bytes(self._alphabet[char] for char in piece)
         if self._backend.decoder is None:
             return b" " + piece.encode()
-        return str(self._backend.decoder.decode(["a", piece]))[1:].encode()  # alone, it would lose a leading space
+        after_a = str(self._backend.decoder.decode(["a", piece]))  # alone, it would lose a leading space
+        return after_a[1:].encode()
 
     def prompt_bytes(self, ids: Sequence[int]) -> list[bytes]:
         """Each token's part of the text that `ids` came from, without the BOS or the space that `encode` adds."""
         pieces = [self.token_bytes(id_) for id_ in ids]
-        first = int(list(ids[:1]) == self.encode("")[:1])
-        pieces[:first] = [b""] * first
+        first = 0  # the place of the text's first token
+        if ids and [ids[0]] == self.encode("")[:1]:
+            pieces[0] = b""
+            first = 1
         if first < len(ids) and not self.decode([ids[first]]).startswith(" "):
             pieces[first] = pieces[first].removeprefix(b" ")
         return pieces
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        """`options` are the template's variables."""
+        """The prompt for a conversation. `options` are the template's variables."""
         if self.template is None:
             raise NybbleError(
                 "This model has no chat template.", "Pass --chat-template FILE, or use plain completions."
