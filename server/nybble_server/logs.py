@@ -10,13 +10,17 @@ _PACKAGES = ("nybble", "nybble_server", "nybble_quantize", "nybble_model")
 _LIBRARIES = ("uvicorn", "asyncio")
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
+    """The time, the level and the message, and then each field as name=value."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {name}={value}" for name, value in getattr(record, "fields", {}).items())
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {record.message}{fields}"
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """One JSON object a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname, "logger": record.name, "message": record.getMessage()}
@@ -26,9 +30,9 @@ class _Json(logging.Formatter):
 
 
 def configure_logging(log_format: LogFormat = "text") -> None:
-    """A later call replaces an earlier one."""
+    """Send nybble's logs to standard error. A later call replaces an earlier one."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     for package in (*_PACKAGES, *_LIBRARIES):
         logger = logging.getLogger(package)
         logger.handlers = [handler]

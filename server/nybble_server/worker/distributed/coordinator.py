@@ -35,20 +35,25 @@ _RESTART = "See the log of its machine, check that machine's memory, and start t
 
 
 class RankCoordinator:
-    """Use: `spawn` the local ranks, `greet` all of them, `load`, then `submit`. Always `close`."""
+    """The engine's side of its ranks: it starts them, sends them plans and watches that they live.
+
+    `spawn` the local ranks, `greet` all of them, `load`, then `submit`. Always `close`.
+    """
 
     limits: Limits
 
     def __init__(self, world_size: int, host: str) -> None:
         """`host` is the name by which the ranks reach this machine."""
         self._world_size = world_size
-        is_local = host in ("localhost", "127.0.0.1")
-        dual = not is_local and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if dual else socket.AF_INET
-        self._listener = socket.create_server(("127.0.0.1" if is_local else "", 0), family=family, dualstack_ipv6=dual)
-        self.address = Address(
-            "127.0.0.1" if is_local else host, self._listener.getsockname()[1], secrets.token_bytes(TOKEN_BYTES)
-        )
+        if host in ("localhost", "127.0.0.1"):
+            host = "127.0.0.1"
+            self._listener = socket.create_server((host, 0))
+        elif socket.has_dualstack_ipv6():
+            self._listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+        else:
+            self._listener = socket.create_server(("", 0))
+        port = self._listener.getsockname()[1]
+        self.address = Address(host, port, secrets.token_bytes(TOKEN_BYTES))
 
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._changed = threading.Condition()  # guards everything below
@@ -62,6 +67,7 @@ class RankCoordinator:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def spawn(self, setup: RankSetup) -> None:
+        """Start a rank's process on this machine."""
         env = dict(os.environ)
         if setup.rendezvous.startswith("file:") and sys.platform == "linux":  # one machine needs no outside interface
             env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | env
@@ -77,44 +83,50 @@ class RankCoordinator:
             child.stdin.write(msgspec.json.encode(setup))
 
     def greet(self) -> list[Hello]:
+        """Wait until every rank has connected, and return their first messages in the order of rank."""
         self._wait_for(lambda: len(self._hellos) == self._world_size)
         self._stop_listening()
         return [self._hellos[rank] for rank in range(self._world_size)]
 
     def load(self, placement: Placement) -> None:
+        """Have every rank load its shard, and wait until all have."""
         self.limits = placement.limits
         self._broadcast(placement)
         self._wait_for(lambda: len(self._memory) == self._world_size)
 
     def submit(self, plan: Plan) -> Future[list[Result]]:
+        """Send a plan to every rank. The future gives its results, or raises if a rank fails."""
         future: Future[list[Result]] = Future()
         with self._changed:
-            self._check()
+            self._raise_if_failed()
             self._pending.append(future)
         self._broadcast(Step(plan))
         return future
 
     def memory(self) -> list[Memory]:
+        """Each rank's memory use, as of its last heartbeat."""
         with self._changed:
-            self._check()
+            self._raise_if_failed()
             return [self._memory[rank] for rank in range(self._world_size)]
 
     def close(self) -> None:
+        """End every rank, and fail the plans that are still pending."""
         with self._changed:
             was_serving = self._failure is None and len(self._memory) == self._world_size
-            self._failure = self._failure or NybbleError("The model has been closed.", "Load it again.")
+            if self._failure is None:
+                self._failure = NybbleError("The model has been closed.", "Load it again.")
         if was_serving:
             self._broadcast(Stop())
         self._end_all()
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._failure:
             raise self._failure
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._failure or condition())
-            self._check()
+            self._raise_if_failed()
 
     def _broadcast(self, message: msgspec.Struct) -> None:
         for link in self._links:
@@ -124,20 +136,24 @@ class RankCoordinator:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._read, args=(self._listener.accept()[0],), daemon=True).start()
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._read, args=(connection,), daemon=True).start()
 
     def _read(self, connection: socket.socket) -> None:
-        name = None
+        """Handle one connection's messages until it closes. One that does not begin with the token is dropped."""
+        name = None  # until it has proved to be a rank
         with connection:
             with contextlib.suppress(OSError):
-                if not secrets.compare_digest(connection.recv(TOKEN_BYTES, socket.MSG_WAITALL), self.address.token):
+                token = connection.recv(TOKEN_BYTES, socket.MSG_WAITALL)
+                if not secrets.compare_digest(token, self.address.token):
                     return
                 name = "A rank"
                 link: Link[FromRank] = Link(connection, FromRank)
                 with self._changed:
                     self._links.append(link)
                 for message in link:
-                    name = f"Rank {message.rank}" if isinstance(message, Hello) else name
+                    if isinstance(message, Hello):
+                        name = f"Rank {message.rank}"
                     self._receive(message)
             if name:
                 self._fail(NybbleError(f"{name} died or lost its connection.", _RESTART))
@@ -150,25 +166,32 @@ class RankCoordinator:
                 case Hello():
                     self._hellos[message.rank] = message
                 case Heartbeat(memory):
-                    self._memory[memory.rank], self._heard_s[memory.rank] = memory, time.monotonic()
+                    self._memory[memory.rank] = memory
+                    self._heard_s[memory.rank] = time.monotonic()
                 case Done(results) if self._pending:
                     self._pending.popleft().set_result(results)
             self._changed.notify_all()
 
     def _watch(self) -> None:
+        """Fail as soon as a local rank has exited, or any rank's heartbeats have stopped."""
         while self._failure is None:
             before_s = time.monotonic()
             time.sleep(0.5)
             with self._changed:
                 if time.monotonic() - before_s > SILENCE_S / 2:  # it is we who were suspended
                     self._heard_s = dict.fromkeys(self._heard_s, time.monotonic())
-                faults = [
-                    f"Rank {r} died (status {c.returncode})." for r, c in self._children.items() if c.poll() is not None
-                ]
-                silent = (rank for rank, heard_s in self._heard_s.items() if time.monotonic() - heard_s > SILENCE_S)
-                faults += [f"Rank {rank} hangs: it has been silent for {SILENCE_S} seconds." for rank in silent]
-            if faults:
-                self._fail(NybbleError(faults[0], _RESTART))
+                fault = self._find_fault()
+            if fault:
+                self._fail(NybbleError(fault, _RESTART))
+
+    def _find_fault(self) -> str | None:
+        for rank, child in self._children.items():
+            if child.poll() is not None:
+                return f"Rank {rank} died (status {child.returncode})."
+        for rank, heard_s in self._heard_s.items():
+            if time.monotonic() - heard_s > SILENCE_S:
+                return f"Rank {rank} hangs: it has been silent for {SILENCE_S} seconds."
+        return None
 
     def _fail(self, failure: NybbleError) -> None:
         with self._changed:

@@ -32,8 +32,12 @@ log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __na
 
 _HEARTBEAT_S = 0.5
 
+Inbox = queue.SimpleQueue[Placement | Step]  # what the engine has sent, in order
+
 
 class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a rank needs to know when it starts."""
+
     folder: str
     compute: ComputeConfig
     memory_share: float
@@ -49,24 +53,23 @@ class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run_rank(setup: RankSetup) -> None:
-    """Ends the process: with status 0 when the engine says stop, and 1 if anything fails anywhere."""
-    for stop in (signal.SIGINT, signal.SIGTERM) if setup.engine else ():
-        signal.signal(stop, signal.SIG_IGN)
-    inbox: queue.SimpleQueue[Placement | Step] = queue.SimpleQueue()
-    link = _connect(setup.engine, inbox) if setup.engine else None  # first, so that we never outlive the engine
-    store, _, _ = next(dist.rendezvous(setup.rendezvous, setup.rank, setup.world_size))
-    store = dist.PrefixStore(f"nybble/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    if setup.rank == 0:
-        store.set("engine", msgspec.json.encode(setup.engine).decode())
-    link = link or _connect(msgspec.json.decode(store.get("engine"), type=Address), inbox)
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # open requests finish first, and then the engine says stop
+    """Run a rank until its process ends: with status 0 when the engine says stop, and 1 if anything fails anywhere."""
+    inbox: Inbox = queue.SimpleQueue()
+    if setup.engine is None:  # torchrun started this process
+        store = _rendezvous(setup)
+        link = _connect(msgspec.json.decode(store.get("engine"), type=Address), inbox)
+        _ignore_stop_signals()
+    else:
+        _ignore_stop_signals()
+        link = _connect(setup.engine, inbox)  # before the rendezvous, so that we never outlive the engine
+        store = _rendezvous(setup)
     try:
-        worker = _load(setup, store, link, inbox)
+        runner = _load(setup, store, link, inbox)
         gc.freeze()
-        threading.Thread(target=_beat, args=(link, worker), daemon=True).start()
+        threading.Thread(target=_send_heartbeats, args=(link, runner), daemon=True).start()
         while isinstance(step := inbox.get(), Step):
-            if (results := worker.run(step.plan)) is not None:
+            results = runner.run(step.plan)
+            if results is not None:
                 link.send(Done(results))
     except NybbleError as error:
         with contextlib.suppress(OSError):
@@ -78,13 +81,29 @@ def run_rank(setup: RankSetup) -> None:
     os._exit(1)  # an orderly exit would wait for peers that may be gone
 
 
-def _load(
-    setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: "queue.SimpleQueue[Placement | Step]"
-) -> ModelRunner:
+def _ignore_stop_signals() -> None:
+    """Open requests finish first, and then the engine says stop."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _rendezvous(setup: RankSetup) -> dist.Store:
+    """Join the job's key-value store, in which rank 0 publishes the engine's address."""
+    job_store, _, _ = next(dist.rendezvous(setup.rendezvous, setup.rank, setup.world_size))
+    num_restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"nybble/{num_restarts}", job_store)
+    if setup.rank == 0:
+        store.set("engine", msgspec.json.encode(setup.engine).decode())
+    return store
+
+
+def _load(setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: Inbox) -> ModelRunner:
+    """Tell the engine of this rank's device, wait for the placement, and load this rank's shard."""
     checkpoint = Checkpoint(Path(setup.folder), quiet=True)
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
-    usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / (1 if on_gpu else setup.local_world_size))
+    ranks_on_device = 1 if on_gpu else setup.local_world_size
+    usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / ranks_on_device)
     numerics = describe(ops, checkpoint)
     link.send(Hello(rank=setup.rank, usable_bytes=usable_bytes, numerics=numerics, fingerprint=checkpoint.fingerprint))
 
@@ -97,13 +116,14 @@ def _load(
         world_size=setup.world_size,
         device_id=ops.device if on_gpu else None,  # NCCL then connects now, and not inside a graph capture
     )
-    peers = Collectives(placement.tensor_size)
+    collectives = Collectives(placement.tensor_size)
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
-    return ModelRunner(ops, checkpoint, placement, setup.rank, peers)
+    return ModelRunner(ops, checkpoint, placement, setup.rank, collectives)
 
 
-def _connect(engine: Address, inbox: "queue.SimpleQueue[Placement | Step]") -> Link[ToRank]:
+def _connect(engine: Address, inbox: Inbox) -> Link[ToRank]:
+    """Connect to the engine, and start a thread that puts its messages in `inbox`."""
     try:
         connection = socket.create_connection((engine.host, engine.port))
     except OSError as error:
@@ -126,10 +146,10 @@ def _connect(engine: Address, inbox: "queue.SimpleQueue[Placement | Step]") -> L
     return link
 
 
-def _beat(link: Link[ToRank], worker: ModelRunner) -> None:
+def _send_heartbeats(link: Link[ToRank], runner: ModelRunner) -> None:
     with contextlib.suppress(OSError):
         while True:
-            link.send(Heartbeat(worker.memory()))
+            link.send(Heartbeat(runner.memory()))
             time.sleep(_HEARTBEAT_S)
 
 
