@@ -25,7 +25,8 @@ from nybble_model.compute import ComputeConfig
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
-from nybble_server.engine.messages import Abort, Output, Request, frame
+from nybble_server.engine.framing import frame
+from nybble_server.engine.messages import Abort, Output, Request
 from nybble_server.engine.plan import Work
 from nybble_server.engine.sampling_params import SamplingParams
 

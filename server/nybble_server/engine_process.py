@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 
 from nybble_model.errors import NybbleError
 from nybble_server.config import EngineConfig
-from nybble_server.engine.messages import Failed, Located, ToEngine, Unframer, Update, frame
+from nybble_server.engine.framing import FrameDecoder, frame
+from nybble_server.engine.messages import Failed, Located, ToEngine, Update
 from nybble_server.logs import configure_logging
 
 if TYPE_CHECKING:  # the HTTP process imports this file before it can start the engine's
@@ -27,12 +28,15 @@ _MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model
 
 
 def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineConfig) -> None:
-    """`locate` gives the model's folder, and may take long to download or quantize it."""
+    """The main function of the engine's process: load the model, then serve the requests that come over `link`.
+
+    `locate` gives the model's folder, and may take long to download or quantize it.
+    """
     configure_logging(config.log_format)
     # Ctrl-C reaches the whole process group, but it is the HTTP process that decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinding removes a half-written checkpoint
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
         try:
             folder = locate()
@@ -53,7 +57,7 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
             sys.exit(1)
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
@@ -63,17 +67,20 @@ def _follow_parent() -> None:
 
 
 def _serve(engine: "Engine", link: socket.socket) -> None:
-    unframer: Unframer[ToEngine] = Unframer(ToEngine)
+    """Read what has come, step, and send the update, until the link closes."""
+    decoder: FrameDecoder[ToEngine] = FrameDecoder(ToEngine)
     measured_s = 0.0
     while True:
         timeout_s = _HEARTBEAT_S if engine.scheduler.is_idle else 0
         while select.select([link], [], [], timeout_s)[0]:
-            if not (data := link.recv(1 << 16)):
+            data = link.recv(1 << 16)
+            if not data:
                 return
-            for message in unframer.feed(data):
+            for message in decoder.feed(data):
                 engine.receive(message)
             timeout_s = 0
         update = engine.step()
         if engine.scheduler.is_idle or time.monotonic() - measured_s > _MEMORY_INTERVAL_S:
-            update.memory, measured_s = engine.workers.memory(), time.monotonic()
+            update.memory = engine.workers.memory()
+            measured_s = time.monotonic()
         link.sendall(frame(update))

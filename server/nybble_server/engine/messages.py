@@ -1,14 +1,11 @@
-"""What the engine and its clients exchange, and how it is framed between processes."""
+"""What the engine and its clients exchange."""
 
-import struct
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
 from nybble_server.engine.plan import Limits, Memory, Score
 from nybble_server.engine.sampling_params import SamplingParams
-
-T = TypeVar("T")
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -95,29 +92,3 @@ class Failed(msgspec.Struct, tag=True):
 
 ToEngine = Request | Abort
 FromEngine = Located | Ready | Update | Failed
-
-_LENGTH = struct.Struct("<I")
-
-
-def frame(message: msgspec.Struct) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
-
-
-class Unframer(Generic[T]):
-    """Turns bytes, however they were split, back into messages."""
-
-    def __init__(self, kinds: object) -> None:
-        self._decoder = msgspec.msgpack.Decoder(kinds)
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> list[T]:
-        self._buffer += data
-        messages = []
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                break
-            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
-            del self._buffer[:end]
-        return messages

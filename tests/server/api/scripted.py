@@ -20,6 +20,7 @@ from nybble_server.api.http.app import make_app
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
 from nybble_server.engine import messages as m
+from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.plan import Limits, Memory
 from tests.models import save_tokenizer
 from tests.processes import request, wait_for
@@ -95,18 +96,18 @@ class Scripted:
     def play(self, link, folder):
         def update(outputs=(), started=()):
             fields = {"outputs": list(outputs), "started": list(started), "memory": [_MEMORY]}
-            link.sendall(m.frame(m.Update(load=m.Load(0, 0, 25, 0), **fields)))
+            link.sendall(frame(m.Update(load=m.Load(0, 0, 25, 0), **fields)))
 
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
         limits = Limits(max_model_len=4096, num_blocks=100, block_size=16, **sizes)
         ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels={"kv_cache_dtype": "float16"})
-        link.sendall(m.frame(m.Located(str(folder))))
+        link.sendall(frame(m.Located(str(folder))))
         update()
-        link.sendall(m.frame(ready))
-        unframer = m.Unframer(m.ToEngine)
+        link.sendall(frame(ready))
+        decoder = FrameDecoder(m.ToEngine)
         with contextlib.suppress(ConnectionError):
             while data := link.recv(1 << 16):
-                for asked in (message for message in unframer.feed(data) if isinstance(message, m.Request)):
+                for asked in (message for message in decoder.feed(data) if isinstance(message, m.Request)):
                     self.request = asked
                     update(started=[asked.id])
                     for output in self._outputs(asked):

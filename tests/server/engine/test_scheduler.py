@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from nybble_server.engine.drafts import Ask, PromptLookup
-from nybble_server.engine.messages import Abort, Request, ToEngine, Unframer, frame
+from nybble_server.engine.messages import Request
 from nybble_server.engine.plan import Limits, Result, Score
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.engine.scheduler import Scheduler
@@ -232,11 +232,3 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
         assert [o.finish_reason for o in own if o.finish_reason] == ["stop" if expected[-1:] == [7] else "length"]
         if request.params.score_prompt:
             assert [s.logprob for s in own[0].prompt_scores] == [next_token(prompt[:n]) for n in range(1, len(prompt))]
-
-
-def test_messages_survive_any_split_of_their_bytes():
-    messages = [Request(id=1, prompt=[5], params=SamplingParams(seed=2**64 - 1, logit_bias={3: -1.5})), Abort(1)]
-    data = b"".join(map(frame, messages))
-    for size in range(1, len(data) + 1):
-        unframer = Unframer(ToEngine)
-        assert [m for i in range(0, len(data), size) for m in unframer.feed(data[i : i + size])] == messages

@@ -8,7 +8,8 @@ from typing import cast
 
 from nybble_server.api.errors import ApiError
 from nybble_server.api.http.metrics import Metrics, SequenceTiming
-from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Unframer, Update, frame
+from nybble_server.engine.framing import FrameDecoder, frame
+from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Update
 from nybble_server.text.detokenizer import Choice, Delta
 
 MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
@@ -85,7 +86,7 @@ class EngineClient(asyncio.Protocol):
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._unframer: Unframer[FromEngine] = Unframer(FromEngine)
+        self._decoder: FrameDecoder[FromEngine] = FrameDecoder(FromEngine)
         self._heard_s = time.monotonic()
         self.notices: asyncio.Queue[Notice] = asyncio.Queue()
         self._open: dict[int, _OpenSequence] = {}
@@ -103,7 +104,7 @@ class EngineClient(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard_s = time.monotonic()
-        for message in self._unframer.feed(data):
+        for message in self._decoder.feed(data):
             if isinstance(message, Update):
                 self._receive(message, self._heard_s)
             else:

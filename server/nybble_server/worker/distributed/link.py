@@ -3,7 +3,7 @@
     rank    Hello            Heartbeat ...         Done ...
     engine        Placement                Step ...          Stop
 
-Tensors do not pass here; peers.py carries those. A rank whose link closes without Stop exits at once.
+Tensors do not pass here; collectives.py carries those. A rank whose link closes without Stop exits at once.
 """
 
 import socket
@@ -13,7 +13,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from nybble_server.engine.messages import Failed, Unframer, frame
+from nybble_server.engine.framing import FrameDecoder, frame
+from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Memory, Numerics, Placement, Plan, Result
 
 T = TypeVar("T")
@@ -22,12 +23,16 @@ TOKEN_BYTES = 32
 
 
 class Address(msgspec.Struct, frozen=True):
+    """Where the engine listens for its ranks."""
+
     host: str
     port: int
     token: bytes  # sent first, so that nothing else that finds the port is taken for a rank
 
 
 class Hello(msgspec.Struct, tag=True, kw_only=True):
+    """A rank's first message, with what the engine needs to place the model."""
+
     rank: int
     usable_bytes: int
     numerics: Numerics
@@ -35,21 +40,25 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
 
 
 class Heartbeat(msgspec.Struct, tag=True):
-    """The first says that the rank has loaded."""
+    """A rank's sign of life, with its memory use. The first says that the rank has loaded."""
 
     memory: Memory
 
 
 class Done(msgspec.Struct, tag=True):
+    """The results of the oldest unanswered plan, from the one rank that samples."""
+
     results: list[Result]
 
 
 class Step(msgspec.Struct, tag=True):
+    """A plan for every rank to run."""
+
     plan: Plan
 
 
 class Stop(msgspec.Struct, tag=True):
-    pass
+    """Tells a rank to exit with status 0."""
 
 
 FromRank = Hello | Heartbeat | Done | Failed
@@ -57,18 +66,21 @@ ToRank = Placement | Step | Stop
 
 
 class Link(Generic[T]):
-    def __init__(self, connection: socket.socket, kinds: object) -> None:
+    """One end of the connection. Any thread may send; iterating yields the messages that come, until it closes."""
+
+    def __init__(self, connection: socket.socket, message_types: object) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # a machine that vanishes closes nothing
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 30_000)
         self.connection = connection
-        self._unframer: Unframer[T] = Unframer(kinds)
+        self._decoder: FrameDecoder[T] = FrameDecoder(message_types)
         self._sending = threading.Lock()
 
     def send(self, message: msgspec.Struct) -> None:
+        """Send a message whole, waiting while the socket's buffer is full."""
         with self._sending:
             self.connection.sendall(frame(message))
 
     def __iter__(self) -> Iterator[T]:
         while data := self.connection.recv(1 << 16):
-            yield from self._unframer.feed(data)
+            yield from self._decoder.feed(data)
