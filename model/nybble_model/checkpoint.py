@@ -14,7 +14,7 @@ from nybble_model.formats.dense import LazyDense, find_dense
 from nybble_model.formats.gptq import suggest_settings
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.nybble import LazyPacked
-from nybble_model.formats.reader import Reader
+from nybble_model.formats.reader import FormatReader
 from nybble_model.formats.registry import PACKED_FIELDS, reader_for
 from nybble_model.formats.repack import Repacked
 from nybble_model.source import Source, as_source
@@ -164,7 +164,7 @@ class Checkpoint:
                 f"{CHECK_SAME_MODEL} If the model does not need such tensors, save it without them.",
             )
 
-    def _check_against_settings(self, reader: Reader) -> None:
+    def _check_against_settings(self, reader: FormatReader) -> None:
         """Compare what another tool's settings say with what its files hold."""
         if all(isinstance(matrix, LazyDense) for matrix in self.matrices.values()):
             raise NybbleError(
@@ -185,7 +185,7 @@ class Checkpoint:
                 )
                 return
 
-    def _note_unexpected_modules(self, reader: Reader) -> None:
+    def _note_unexpected_modules(self, reader: FormatReader) -> None:
         unexpected = []
         for layer in range(self.spec.num_layers):
             for module, shape in self.layout.matrices(layer).items():

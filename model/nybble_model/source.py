@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from nybble_model.storage.folder import read_config
 from nybble_model.storage.manifest import QUANT_METHOD, Manifest, read_manifest
-from nybble_model.storage.quantization_config import Settings, read_settings
+from nybble_model.storage.quantization_config import QuantizationSettings, read_settings
 from nybble_model.storage.tensor_store import TensorStore
 from nybble_model.storage.weight_files import open_weight_files
 from nybble_model.text.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ class Source(Protocol):
 
     path: Path  # named in errors
     config: dict[str, Any]  # in the form of config.json
-    quantization: Settings
+    quantization: QuantizationSettings
     manifest: Manifest | None  # if nybble quantized it
 
     def open_tensors(self, prefix: str) -> TensorStore:

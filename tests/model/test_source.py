@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from nybble_model.architecture.config import Config
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.export.dense import plain
+from nybble_model.export.dense import dense_matrix
 from nybble_model.outline import Outline
 from nybble_model.source import FolderSource
-from nybble_model.storage.quantization_config import Settings
+from nybble_model.storage.quantization_config import QuantizationSettings
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 from tests.model.formats.cases import write_case
 
@@ -26,7 +26,7 @@ class MemorySource:
     def __init__(self, config, tensors):
         self.config = config
         settings = config["quantization_config"]
-        self.quantization = Settings(settings["quant_method"], Config(settings))
+        self.quantization = QuantizationSettings(settings["quant_method"], Config(settings))
         self.metadata, self.values, self._data = {}, {}, tensors
         self.tensors = [StoredTensor(file=self, key=k, shape=tuple(t.shape), dtype=t.dtype) for k, t in tensors.items()]
 
@@ -43,7 +43,7 @@ def test_a_model_opens_from_a_source_that_is_no_folder(name, tmp_path):
     source = MemorySource(json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors"))
     checkpoint = Checkpoint(source)
     for module, weights in truth.items():
-        assert torch.equal(plain(checkpoint.matrices[module], torch.float32), weights)
+        assert torch.equal(dense_matrix(checkpoint.matrices[module], torch.float32), weights)
     assert Outline(source).nbytes == checkpoint.nbytes
 
 

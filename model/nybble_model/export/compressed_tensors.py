@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_model.export.integer import IntegerExport, Integers, Scheme, words
+from nybble_model.export.integer import IntegerExport, IntegerMatrix, IntegerScheme, pack_words
 
 
 class CompressedTensorsExport(IntegerExport):
     name = "compressed-tensors"
 
-    def obstacle(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+    def obstacle(self, scheme: IntegerScheme, shape: tuple[int, int]) -> str | None:
         if self.checkpoint.layout.names.transposed:
             return "is a Conv1D, and the format has only Linear layers"
-        return "has act-order groups, which the format's library no longer loads" if scheme.is_scattered else None
+        return "has act-order groups, which the format's library no longer loads" if scheme.is_act_order else None
 
-    def tensors(self, scheme: Scheme, matrix: Integers) -> dict[str, Tensor]:
+    def tensors(self, scheme: IntegerScheme, matrix: IntegerMatrix) -> dict[str, Tensor]:
         return {
-            "weight_packed": words(matrix.codes, scheme.bits),
+            "weight_packed": pack_words(matrix.codes, scheme.bits),
             "weight_scale": matrix.scales,
             "weight_shape": torch.tensor(matrix.codes.shape),
-            **({} if scheme.is_symmetric else {"weight_zero_point": words(matrix.zeros.T, scheme.bits).T}),
+            **({} if scheme.is_symmetric else {"weight_zero_point": pack_words(matrix.zeros.T, scheme.bits).T}),
         }
 
     def settings(self) -> dict[str, Any]:

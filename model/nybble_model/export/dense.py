@@ -21,13 +21,13 @@ def export_dense(checkpoint: Checkpoint, output: Path, dtype: str) -> None:
         for part in layout.parts():
             tensors = {name: checkpoint.vectors[name].read().to(element) for name in layout.vectors(part)}
             for module in layout.matrices(part):
-                tensors |= dense_tensors(layout, module, plain(checkpoint.matrices[module], element))
+                tensors |= dense_tensors(layout, module, dense_matrix(checkpoint.matrices[module], element))
             writer.write(tensors)
         config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
         writer.finish(config | {"dtype": dtype, "torch_dtype": dtype}, checkpoint.folder)
 
 
-def plain(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:
+def dense_matrix(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:
     """[outputs, inputs], with the input transform folded in."""
     weight, values = matrix.read(), torch.empty(matrix.shape, dtype=dtype)
     for rows in row_chunks(matrix.shape):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.export.integer import IntegerExport, Integers, Scheme, words
+from nybble_model.export.integer import IntegerExport, IntegerMatrix, IntegerScheme, pack_words
 from nybble_model.formats.gptq import WIDTHS
 
 log = logging.getLogger(__name__)
@@ -34,17 +34,17 @@ class GptqExport(IntegerExport):
         if "dynamic" in self.settings():
             log.warning("The layers' widths differ. GPTQModel opens such a model, but transformers' loader does not.")
 
-    def obstacle(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+    def obstacle(self, scheme: IntegerScheme, shape: tuple[int, int]) -> str | None:
         if scheme.bits not in WIDTHS:
             return f"has {scheme.bits} bits, and the format has 2, 3, 4 or 8"
         return (
             f"is {shape[0]} by {shape[1]}, and both must be multiples of 32" if shape[0] % 32 or shape[1] % 32 else None
         )
 
-    def tensors(self, scheme: Scheme, matrix: Integers) -> dict[str, Tensor]:
+    def tensors(self, scheme: IntegerScheme, matrix: IntegerMatrix) -> dict[str, Tensor]:
         return {
-            "qweight": words(matrix.codes, scheme.bits).T,
-            "qzeros": words(matrix.zeros.T - int(self._is_version_1), scheme.bits),
+            "qweight": pack_words(matrix.codes, scheme.bits).T,
+            "qzeros": pack_words(matrix.zeros.T - int(self._is_version_1), scheme.bits),
             "scales": matrix.scales.T,
             "g_idx": matrix.group_index,
         }
@@ -66,7 +66,7 @@ class GptqExport(IntegerExport):
             "bits": bits,
             "group_size": next(iter(schemes)).group_size,
             "sym": self._is_version_1,
-            "desc_act": any(scheme.is_scattered for scheme in schemes),
+            "desc_act": any(scheme.is_act_order for scheme in schemes),
             "lm_head": False,
             "checkpoint_format": "gptq" if self._is_version_1 else "gptq_v2",
             **({"dynamic": dynamic} if dynamic else {}),

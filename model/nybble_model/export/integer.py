@@ -14,22 +14,22 @@ from nybble_kernels.weights import AffineWeight, DenseWeight
 from nybble_model.architecture.config import stated_dtype
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
-from nybble_model.export.dense import plain
+from nybble_model.export.dense import dense_matrix
 from nybble_model.formats.dense import LazyDense, dense_tensors
 from nybble_model.storage.writer import ShardWriter, staged_folder
 from nybble_model.textfiles import write_json
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Scheme:
+class IntegerScheme:
     bits: int
     group_size: int  # -1 is a whole row
     is_symmetric: bool
-    is_scattered: bool  # act-order
+    is_act_order: bool  # act-order
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Integers:
+class IntegerMatrix:
     """A matrix with its inputs in their own order."""
 
     codes: Tensor  # [N, K] uint8
@@ -60,11 +60,11 @@ class IntegerExport(ABC):
         self.schemes = {module: replace(s, group_size=sizes[s.group_size]) for module, s in self.schemes.items()}
 
     @abstractmethod
-    def obstacle(self, scheme: Scheme, shape: tuple[int, int]) -> str | None:
+    def obstacle(self, scheme: IntegerScheme, shape: tuple[int, int]) -> str | None:
         """Why the format cannot hold such a matrix, if it cannot."""
 
     @abstractmethod
-    def tensors(self, scheme: Scheme, matrix: Integers) -> dict[str, Tensor]: ...
+    def tensors(self, scheme: IntegerScheme, matrix: IntegerMatrix) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def settings(self) -> dict[str, Any]: ...
@@ -101,9 +101,9 @@ class IntegerExport(ABC):
             return {f"{module}.{field}": tensor for field, tensor in fields.items()}
         stored = matrix.values.dtype if isinstance(matrix, LazyDense) else torch.float16
         assert isinstance(stored, torch.dtype)
-        return dense_tensors(self.checkpoint.layout, module, plain(matrix, element or stored))
+        return dense_tensors(self.checkpoint.layout, module, dense_matrix(matrix, element or stored))
 
-    def _scheme(self, module: str) -> Scheme | None:
+    def _scheme(self, module: str) -> IntegerScheme | None:
         matrix = self.checkpoint.matrices[module]
         weight, transform, num_inputs = matrix.read(slice(1)), matrix.transform, matrix.shape[1]
         if isinstance(weight, DenseWeight):
@@ -118,11 +118,11 @@ class IntegerExport(ABC):
         is_whole, gather = weight.group_size >= num_inputs, transform.gather if transform else None
         # An order that leaves each input in its own group needs no mention.
         groups = torch.arange(num_inputs) // weight.group_size
-        scheme = Scheme(
+        scheme = IntegerScheme(
             bits=weight.bits,
             group_size=-1 if is_whole else weight.group_size,
             is_symmetric=weight.zeros is None,
-            is_scattered=gather is not None and not torch.equal(groups[gather], groups),
+            is_act_order=gather is not None and not torch.equal(groups[gather], groups),
         )
         if obstacle := self.obstacle(scheme, matrix.shape):
             raise self.refusal(f"{module} {obstacle}")
@@ -135,7 +135,7 @@ class IntegerExport(ABC):
             raise self.refusal(f"{module} has zero points that are fractional or beyond its codes' range")
         return weight.zeros.to(torch.uint8)
 
-    def _integers(self, module: str, scheme: Scheme) -> Integers:
+    def _integers(self, module: str, scheme: IntegerScheme) -> IntegerMatrix:
         matrix = self.checkpoint.matrices[module]
         weight, num_inputs = matrix.read(), matrix.shape[1]
         assert isinstance(weight, AffineWeight)
@@ -144,12 +144,12 @@ class IntegerExport(ABC):
         codes, places = weight.unpack(), torch.arange(num_inputs)
         if matrix.transform and matrix.transform.gather is not None:
             codes = codes[:, inverse := matrix.transform.gather.argsort()]
-            places = inverse if scheme.is_scattered else places
+            places = inverse if scheme.is_act_order else places
         scales, zeros = weight.scales[:, groups], self._zeros(module, weight)[:, groups]
-        return Integers(codes=codes, scales=scales, zeros=zeros, group_index=(places // size).int())
+        return IntegerMatrix(codes=codes, scales=scales, zeros=zeros, group_index=(places // size).int())
 
 
-def words(codes: Tensor, bits: int) -> Tensor:
+def pack_words(codes: Tensor, bits: int) -> Tensor:
     """[n, count] uint8 -> each row as a bit stream in int32 words."""
     packed = pack_codes(codes.contiguous(), bits).clone(memory_format=torch.contiguous_format)
     return packed.view(torch.int32)[:, : ceil_div(codes.shape[1] * bits, 32)]

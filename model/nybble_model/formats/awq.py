@@ -19,12 +19,12 @@ from nybble_model.errors import damaged
 from nybble_model.formats.dense import find_dense
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.formats.reader import Reader, Shape
-from nybble_model.formats.repack import Repacked, Rows, stream, transposed, unpack
+from nybble_model.formats.reader import FormatReader, Shape
+from nybble_model.formats.repack import Repacked, RowReader, as_bytes, transposed, unpack
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 
-class Awq(Reader):
+class AwqReader(FormatReader):
     packed_fields = ("qweight",)
 
     def expect(self, module: str, shape: Shape) -> Grouping | None:
@@ -43,7 +43,7 @@ class Awq(Reader):
         def words(field: str, *shape: int | None) -> StoredTensor:
             return store.find(f"{module}.{field}", shape, (torch.int32,))
 
-        parts: dict[str, Rows]
+        parts: dict[str, RowReader]
         if self.settings.get("checkpoint_format", str, "gemm") == "gemm":
             codes, zeros = words("qweight", k, ceil_div(n, 8)), words("qzeros", num_groups, ceil_div(n, 8))
             scales = store.find(f"{module}.scales", (num_groups, n))
@@ -58,8 +58,8 @@ class Awq(Reader):
             codes, zeros = words("qweight", n, ceil_div(k, 8)), words("qzeros", n, num_words)
             scales = store.find(f"{module}.scales", (n, 8 * num_words))
             parts = {
-                "codes": lambda rows: stream(codes.read(rows)),
-                "zeros": lambda rows: unpack(stream(zeros.read(rows)), 4, num_groups),
+                "codes": lambda rows: as_bytes(codes.read(rows)),
+                "zeros": lambda rows: unpack(as_bytes(zeros.read(rows)), 4, num_groups),
                 "scales": lambda rows: scales.read(rows, slice(num_groups)),
             }
         return Repacked(
@@ -101,4 +101,4 @@ def _transpose(stored: StoredTensor, outputs: range) -> Tensor:
         lower ^= difference
         upper ^= difference << 4 * size
     by_output = words.unflatten(0, (-1, 2, 4)).permute(0, 3, 2, 1).flatten(1)
-    return stream(by_output.T[outputs.start - 8 * first : outputs.stop - 8 * first])
+    return as_bytes(by_output.T[outputs.start - 8 * first : outputs.stop - 8 * first])

@@ -18,14 +18,14 @@ from nybble_model.architecture.config import Config
 from nybble_model.errors import damaged
 from nybble_model.formats.fp8 import WEIGHT_ONLY
 from nybble_model.formats.grouping import Grouping
-from nybble_model.formats.reader import Reader, Shape
+from nybble_model.formats.reader import FormatReader, Shape
 from nybble_model.formats.repack import Repacked, flat_groups
 from nybble_model.storage.tensor_store import FLOATS, INTEGERS, TensorStore
 
 _USUAL_BLOCK = 64  # config.json does not record it
 
 
-class Bitsandbytes(Reader):
+class BitsandbytesReader(FormatReader):
     packed_fields = ("weight.absmax", "SCB")
 
     def expect(self, module: str, shape: Shape) -> Grouping | None:

@@ -18,15 +18,15 @@ from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.fp8 import ACTIVATION_SCALES, WEIGHT_ONLY, find_blocks, find_fp8, fp8_grouping
 from nybble_model.formats.grouping import Grouping, group_order, some_order
-from nybble_model.formats.reader import Reader, Shape, matches
-from nybble_model.formats.repack import Repacked, Rows, by_blocks, pack, stream, unpack
+from nybble_model.formats.reader import FormatReader, Shape, matches
+from nybble_model.formats.repack import Repacked, RowReader, as_bytes, by_blocks, pack, unpack
 from nybble_model.storage.quantization_config import CT_FORMATS
 from nybble_model.storage.tensor_store import FLOATS, INTEGERS, StoredTensor, TensorStore
 
 _ACTIVATION_ZEROS = ("*.input_zero_point", "*.output_zero_point", "*.[qkv]_zero_point")
 
 
-class CompressedTensors(Reader):
+class CompressedTensorsReader(FormatReader):
     packed_fields = ("weight_packed", "weight_scale")
 
     def __init__(self, settings: Config, layout: Layout) -> None:
@@ -76,9 +76,9 @@ class CompressedTensors(Reader):
 
         bits = grouping.bits
         if f"{module}.weight_packed" in store:
-            codes = _Integers(module, store.find(f"{module}.weight_packed", (n, None), (torch.int32,)), bits, k)
+            codes = _StoredCodes(module, store.find(f"{module}.weight_packed", (n, None), (torch.int32,)), bits, k)
         else:
-            codes = _Integers(module, store.find(f"{module}.weight", shape, (torch.int8,)), bits, k)
+            codes = _StoredCodes(module, store.find(f"{module}.weight", shape, (torch.int8,)), bits, k)
         zeros = _find_zeros(store, module, grouping, block)
         return Repacked(
             module,
@@ -141,14 +141,14 @@ def _check_no_fp8_zeros(store: TensorStore, module: str) -> None:
         raise damaged(module, "the settings say that it is symmetric, but it has zero points")
 
 
-def _find_zeros(store: TensorStore, module: str, grouping: Grouping, block: Shape) -> Rows | None:
+def _find_zeros(store: TensorStore, module: str, grouping: Grouping, block: Shape) -> RowReader | None:
     name, (n, k), bits = f"{module}.weight_zero_point", grouping.shape, grouping.bits
     if not grouping.has_zeros and name not in store:
         return None
     if store.dtype(name) == torch.int32:
         count = ceil_div(n, block[0])
         words = store.find(name, (None, ceil_div(k, block[1])), (torch.int32,))
-        packed = _Integers(module, words, bits, count, axis=0)
+        packed = _StoredCodes(module, words, bits, count, axis=0)
 
         def read() -> Tensor:
             return unpack(packed.streams(words.read().T), bits, count).T
@@ -165,7 +165,7 @@ def _find_zeros(store: TensorStore, module: str, grouping: Grouping, block: Shap
     return None
 
 
-class _Integers:
+class _StoredCodes:
     """`count` codes along one axis of a tensor: as signed bytes, or packed in either of two ways.
 
     Releases up to 0.10 put whole codes in each word and leave the rest idle. Later ones let codes straddle words.
@@ -187,6 +187,6 @@ class _Integers:
         if values.dtype == torch.int8:
             return pack(self._module, values.view(torch.uint8) + 2 ** (bits - 1), bits)
         if self._is_dense:
-            return stream(values)
+            return as_bytes(values)
         fields = [(values >> shift & 2**bits - 1).to(torch.uint8) for shift in range(0, 32 // bits * bits, bits)]
         return pack_codes(torch.stack(fields, dim=2).flatten(1)[:, : self._count], bits)

@@ -9,7 +9,7 @@ from torch import Tensor
 from nybble_kernels.packing import ceil_div
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
-from nybble_model.formats.reader import Reader, Shape
+from nybble_model.formats.reader import FormatReader, Shape
 from nybble_model.formats.repack import Repacked, by_blocks
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
@@ -19,7 +19,7 @@ ACTIVATION_SCALES = ("*.input_scale", "*.output_scale", "*.[qkv]_scale", "*.kv_s
 _GAIN = 256  # moved from the table, which reaches 448, to the scales, which would be too small for fp16
 
 
-class Fp8(Reader):
+class Fp8Reader(FormatReader):
     """`quant_method: fp8`. compressed-tensors has FP8 weights too."""
 
     packed_fields = ("weight_scale_inv", "weight_scale")

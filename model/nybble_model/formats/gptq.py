@@ -17,14 +17,14 @@ from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping, group_order, some_order
-from nybble_model.formats.reader import Reader, Shape, matches
-from nybble_model.formats.repack import Repacked, Rows, stream, transposed, unpack
+from nybble_model.formats.reader import FormatReader, Shape, matches
+from nybble_model.formats.repack import Repacked, RowReader, as_bytes, transposed, unpack
 from nybble_model.storage.tensor_store import INTEGERS, StoredTensor, TensorStore
 
 WIDTHS = (2, 3, 4, 8)
 
 
-class Gptq(Reader):
+class GptqReader(FormatReader):
     packed_fields = ("qweight",)
 
     def expect(self, module: str, shape: Shape) -> Grouping | None:
@@ -68,7 +68,7 @@ class Gptq(Reader):
         return Repacked(
             module,
             Grouping(shape=shape, bits=bits, group_size=group_size, has_zeros=zeros is not None, order=order),
-            codes=lambda rows: stream(transposed(codes)(rows)),
+            codes=lambda rows: as_bytes(transposed(codes)(rows)),
             scales=transposed(scales),
             zeros=zeros,
             has_fp16_scales=scales.dtype == torch.float16,
@@ -94,9 +94,9 @@ class Gptq(Reader):
 
     def _zeros(
         self, module: str, words: StoredTensor, n: int, bits: int, version: int, *, is_symmetric: bool
-    ) -> Rows | None:
+    ) -> RowReader | None:
         """None if every zero is the middle code."""
-        stored, middle = stream(words.read()), 2 ** (bits - 1)
+        stored, middle = as_bytes(words.read()), 2 ** (bits - 1)
         if _all_are(stored, middle - (version == 1), n, bits):
             return None
         if is_symmetric and version == 1 and _all_are(stored, middle, n, bits):
@@ -119,8 +119,8 @@ class Gptq(Reader):
         def read(rows: slice) -> Tensor:
             if has_borrowed:
                 ones = sum(1 << shift for shift in range(0, 32, bits))
-                return unpack(stream((words.read().long() + ones).int()), bits, n)[:, rows].T
-            return ((unpack(stream(words.read()), bits, n)[:, rows] + int(version == 1)) & largest).T
+                return unpack(as_bytes((words.read().long() + ones).int()), bits, n)[:, rows].T
+            return ((unpack(as_bytes(words.read()), bits, n)[:, rows] + int(version == 1)) & largest).T
 
         return read
 

@@ -17,7 +17,7 @@ from nybble_model.architecture.config import Config
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping
-from nybble_model.formats.reader import Reader, Shape
+from nybble_model.formats.reader import FormatReader, Shape
 from nybble_model.formats.repack import Repacked
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
@@ -25,7 +25,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FIRST_PAIR = (-2.50, 0.18)  # of the standard grid at 4 bits and p = 2
 
 
-class Higgs(Reader):
+class HiggsReader(FormatReader):
     packed_fields = ("tables2",)
     skippable = ("*.tables", "*.num_sms_packed")  # tables2 holds the first, and the second only tunes FLUTE
 

@@ -17,7 +17,7 @@ from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.formats.reader import Reader, Shape
+from nybble_model.formats.reader import FormatReader, Shape
 from nybble_model.formats.repack import Repacked, flat_groups, pack
 from nybble_model.planning.sizes import SizedMatrix, matrix_size
 from nybble_model.storage.tensor_store import FLOATS, TensorStore
@@ -45,7 +45,7 @@ _UNUSED_SETTINGS = (  # they say how the codes were chosen or are kept in memory
 )
 
 
-class Hqq(Reader):
+class HqqReader(FormatReader):
     packed_fields = ("W_q",)
     skippable = tuple(f"*.{name}" for name in _UNUSED_SETTINGS)
 
@@ -70,10 +70,10 @@ class Hqq(Reader):
         if f"{module}.W_q" not in store:
             return None
         meta = f"{module}.meta" if f"{module}.meta.nbits" in store.values else module  # older pickles nest them
-        coded = _Coded(store, f"{module}.W_q", meta, shape)
+        coded = _HqqTensor(store, f"{module}.W_q", meta, shape)
         if coded.run is None:
             self.note("HQQ's groups on axis 0 fit no kernel, so those layers are expanded to 16 bits as they load.")
-            return _Expanded(coded, shape)
+            return _ExpandedWeight(coded, shape)
         return Repacked(
             module,
             _grouping(shape, coded.bits, coded.run),
@@ -88,7 +88,7 @@ def _grouping(shape: Shape, bits: int, run: int) -> Grouping:
     return Grouping(shape=shape, bits=bits, group_size=math.gcd(shape[1], run), has_zeros=True)
 
 
-class _Coded:
+class _HqqTensor:
     """One quantized tensor: a matrix, or in old pickles also its scales or its zeros."""
 
     def __init__(self, store: TensorStore, name: str, meta: str, shape: tuple[int, ...]) -> None:
@@ -138,13 +138,13 @@ class _Coded:
     def _statistic(self, field: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         name = f"{self._meta}.{field}"
         if shape and f"{name}_q" in self._store:
-            return _Coded(self._store, f"{name}_q", f"{self._meta}.meta_{field}", shape).dequantize
+            return _HqqTensor(self._store, f"{name}_q", f"{self._meta}.meta_{field}", shape).dequantize
         return self._store.find(name, shape).read
 
 
 @dataclass(frozen=True, slots=True)
-class _Expanded:
-    coded: _Coded
+class _ExpandedWeight:
+    coded: _HqqTensor
     shape: Shape
     column_step: int = 1
     transform: None = None

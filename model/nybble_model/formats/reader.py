@@ -18,7 +18,7 @@ _LONGEST_PATTERN = 100_000
 _MOST_REPEATS = 10_000  # compiling unrolls counted repeats, and nested ones multiply
 
 
-class Reader(ABC):
+class FormatReader(ABC):
     """Whether a module is quantized is decided by the tensors that it has. Every tool matches its skip list in a
     way of its own, so the settings are only a check on that."""
 

@@ -15,7 +15,7 @@ from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.storage.tensor_store import StoredTensor
 
-Rows = Callable[[slice], Tensor]  # reads those output rows of something
+RowReader = Callable[[slice], Tensor]  # reads those output rows of something
 
 
 class Repacked:
@@ -32,9 +32,9 @@ class Repacked:
         module: str,
         grouping: Grouping,
         *,
-        codes: Rows,
-        scales: Rows,
-        zeros: Rows | None = None,
+        codes: RowReader,
+        scales: RowReader,
+        zeros: RowReader | None = None,
         table: Tensor | None = None,
         input_scale: Tensor | None = None,
         has_fp16_scales: bool = False,
@@ -103,7 +103,7 @@ class Repacked:
         return values
 
 
-def stream(words: Tensor) -> Tensor:
+def as_bytes(words: Tensor) -> Tensor:
     """[n, W] integer words, each filled from its lowest bit -> the same bit streams as uint8."""
     return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
@@ -120,16 +120,16 @@ def pack(module: str, codes: Tensor, bits: int) -> Tensor:
     return pack_codes(codes, bits)
 
 
-def transposed(tensor: StoredTensor) -> Rows:
+def transposed(tensor: StoredTensor) -> RowReader:
     return lambda rows: tensor.read(ALL, rows).T
 
 
-def by_blocks(read: Callable[[], Tensor], num_rows: int, block_rows: int) -> Rows:
+def by_blocks(read: Callable[[], Tensor], num_rows: int, block_rows: int) -> RowReader:
     """For a statistic that each run of `block_rows` rows shares."""
     return lambda rows: read().reshape(ceil_div(num_rows, block_rows), -1)[torch.arange(num_rows)[rows] // block_rows]
 
 
-def flat_groups(read: Callable[[], Tensor], shape: tuple[int, int], size: int) -> Rows:
+def flat_groups(read: Callable[[], Tensor], shape: tuple[int, int], size: int) -> RowReader:
     """For a statistic of each `size` weights of the flattened matrix: the same, in groups of gcd(K, size)."""
     num_rows, width = shape
     if width % size == 0:

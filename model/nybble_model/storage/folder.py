@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError
-from nybble_model.storage.quantization_config import HQQ_PICKLE, Settings
+from nybble_model.storage.quantization_config import HQQ_PICKLE, QuantizationSettings
 from nybble_model.textfiles import read_json_object
 
 MANIFEST = "nybble.json"
@@ -40,7 +40,7 @@ def tokenizer_files(available: Collection[str]) -> list[str]:
     return [name for name in (*vocabulary, *TOKENIZER_SETTINGS) if name in available]
 
 
-def weight_entry(available: Collection[str], model: object, settings: Settings) -> str:
+def weight_entry(available: Collection[str], model: object, settings: QuantizationSettings) -> str:
     """The file that holds or lists the weights."""
     stems = [*settings.weight_stems(), "model", "pytorch_model"]
     usual = [stem + ending + index for ending in _WEIGHT_ENDINGS for stem in stems for index in (_INDEX, "")]

@@ -46,7 +46,7 @@ _MUST_AGREE = ("quant_method", "bits", "group_size", "checkpoint_format", "pack_
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class QuantizationSettings:
     method: str  # a `quant_method`, or "dense"
     config: Config
 
@@ -59,7 +59,7 @@ class Settings:
         return [*filter(None, [stem]), f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"]
 
 
-def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Settings:
+def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> QuantizationSettings:
     config = Config(read_json_object(folder / "config.json")).child("quantization_config")
     method = config.get("quant_method", str, None)
     if method is None and (config.fields.get("load_in_4bit") or config.fields.get("load_in_8bit")):
@@ -69,7 +69,7 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Settings:
     elif method is None or method.lower() in ("gptq", "awq"):
         config = _merged(folder, config)
         if not config.fields:
-            return Settings("dense", config)
+            return QuantizationSettings("dense", config)
         method = config.get("quant_method", str, None) or _unnamed_method(config)
     if method not in _SUPPORTED:
         raise NybbleError(
@@ -80,7 +80,7 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Settings:
         config.choice(name, values, None)
     if method == "awq" and str(config.fields.get("backend")).lower().replace("_", "-") == "llm-awq":
         config.unsupported("backend")
-    return Settings(method, config)
+    return QuantizationSettings(method, config)
 
 
 def _merged(folder: Path, main: Config) -> Config:

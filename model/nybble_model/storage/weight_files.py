@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.storage.folder import list_files, weight_entry, weight_files
-from nybble_model.storage.quantization_config import Settings
+from nybble_model.storage.quantization_config import QuantizationSettings
 from nybble_model.storage.tensor_store import COPY_AGAIN, StoredTensor, TensorFile
 from nybble_model.textfiles import refuse_lfs_pointer
 
@@ -34,7 +34,7 @@ _MAX_PICKLE_ENTRIES = 1_000_000
 _MAX_NAME_LENGTH = 1000
 
 
-def open_weight_files(folder: Path, quantization: Settings) -> list[TensorFile]:
+def open_weight_files(folder: Path, quantization: QuantizationSettings) -> list[TensorFile]:
     """Open the one set of weight files that a folder's model is loaded from."""
     available = list_files(folder)
     names = weight_files(folder, weight_entry(available, folder, quantization))

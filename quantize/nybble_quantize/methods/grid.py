@@ -18,7 +18,7 @@ _NUM_CLIPS = 6
 
 
 @dataclass(frozen=True, slots=True)
-class Grid:
+class AffineGrid:
     weight_format: WeightFormat
     scales: Tensor  # [N, G] fp32, exact in fp16
     zeros: Tensor  # likewise
@@ -39,7 +39,7 @@ class Grid:
         )
 
 
-def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *, signed_scales: bool) -> Grid:
+def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *, signed_scales: bool) -> AffineGrid:
     """Minimise the squared error of weight [N, K], with input k counted importance[k] times."""
     importance = grouped(importance[None] / importance.max().clamp_min(1e-30) + 1e-8, weight_format.group_size)
     shares = importance / importance.sum(-1, keepdim=True)
@@ -52,12 +52,14 @@ def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *,
     return grid_by_chunks(weight, weight_format, search)
 
 
-def grid_by_chunks(weight: Tensor, weight_format: WeightFormat, fit: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Grid:
+def grid_by_chunks(
+    weight: Tensor, weight_format: WeightFormat, fit: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> AffineGrid:
     """`fit` takes [rows, G, group_size] weights to their scales and zeros, each [rows, G, 1]."""
     step = max(1, _CHUNK_WEIGHTS * torch.get_num_threads() // weight.shape[1]) if weight.is_cpu else len(weight)
     found = [fit(chunk) for chunk in grouped(weight, weight_format.group_size).split(step)]
     scales, zeros = (torch.cat(parts)[..., 0] for parts in zip(*found, strict=True))
-    return Grid(
+    return AffineGrid(
         weight_format, scales.abs().clamp_min(SMALLEST_SCALE).copysign(scales).half().float(), zeros.half().float()
     )
 

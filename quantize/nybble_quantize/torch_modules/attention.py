@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Attention(nn.Module):
+class UnfusedAttention(nn.Module):
     # torch's transformer layers read these to choose a fused path, which would need dense weights.
     _qkv_same_embed_dim = False
     in_proj_weight = in_proj_bias = None

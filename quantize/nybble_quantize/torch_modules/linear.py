@@ -16,7 +16,7 @@ from nybble_model.formats.lazy import fold
 from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import usable_cpus
 from nybble_model.storage.manifest import MatrixRecord
-from nybble_quantize.methods.grid import Grid
+from nybble_quantize.methods.grid import AffineGrid
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class PackedLinear(nn.Module):
         assert self._loaded
         values = self._loaded.ops.embed(torch.arange(self.out_features, dtype=torch.int32), self._loaded.layer)
         zeros = torch.full_like(weight.scales, 2 ** (weight.bits - 1)) if weight.zeros is None else weight.zeros
-        grid = Grid(weight.format, weight.scales.float(), zeros.float())
+        grid = AffineGrid(weight.format, weight.scales.float(), zeros.float())
         return replace(self._held, weight=grid.pack(grid.nearest_codes(values)))
 
     def multiply(self, x: Tensor) -> Tensor:

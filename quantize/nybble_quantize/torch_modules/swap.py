@@ -16,7 +16,7 @@ from nybble_quantize.allocation.schemes import SchemeOptions
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.job.recipe import WHOLE_BITS, Recipe
 from nybble_quantize.methods.solver import check_range, quantize_matrices
-from nybble_quantize.torch_modules.attention import Attention, plain_linear
+from nybble_quantize.torch_modules.attention import UnfusedAttention, plain_linear
 from nybble_quantize.torch_modules.linear import PackedLinear
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def quantize_module(
     return cast(M, swap.root)
 
 
-class Swap:
+class ModuleSwapper:
     """Replaces modules wherever they occur in a model, and can put them back."""
 
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
@@ -84,16 +84,16 @@ class Swap:
 
 
 @contextmanager
-def swapping(model: nn.Module) -> Iterator[Swap]:
+def swapping(model: nn.Module) -> Iterator[ModuleSwapper]:
     """First turns the layers that hide a linear one into equals that show it. An error undoes everything."""
     with ExitStack() as undo:
-        swap = Swap(model, undo)
+        swap = ModuleSwapper(model, undo)
         for module in list(model.modules()):
             if isinstance(module, nn.MultiheadAttention):
                 if type(module).forward is not nn.MultiheadAttention.forward:
                     log.warning("%s has its own forward, so its input projections stay dense.", type(module).__name__)
                     continue
-                swap.replace(module, Attention(module))
+                swap.replace(module, UnfusedAttention(module))
             elif isinstance(module, nn.TransformerEncoder):
                 swap.set(module, "use_nested_tensor", False)
             elif f"{type(module).__module__}.{type(module).__name__}" == "transformers.pytorch_utils.Conv1D":

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import nybble
 from nybble import NybbleError
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.export.dense import plain
+from nybble_model.export.dense import dense_matrix
 from tests.model.formats import samples as s
 from tests.model.formats.cases import write_case
 from tests.model.formats.samples import DOWN, FIXTURES, Q, needs_fixtures, write_sample
@@ -22,7 +22,7 @@ def check_round_trip(source, output, format):
     before, after = Checkpoint(source), Checkpoint(nybble.export(source, output, format=format))
     assert after.format == format and not after.notes
     for module, matrix in before.matrices.items():
-        assert torch.equal(plain(after.matrices[module], torch.float32), plain(matrix, torch.float32))
+        assert torch.equal(dense_matrix(after.matrices[module], torch.float32), dense_matrix(matrix, torch.float32))
     assert all(torch.equal(after.vectors[name].read(), vector.read()) for name, vector in before.vectors.items())
     return after.config["quantization_config"]
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import nybble
 from nybble import NybbleError
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.export.dense import plain
+from nybble_model.export.dense import dense_matrix
 from tests.model.formats import samples as s
 from tests.model.formats.cases import write_case
 from tests.model.formats.samples import DOWN, Q, edit_tensors
@@ -36,7 +36,7 @@ def originals(tmp_path_factory):
 def load(folder):
     checkpoint = Checkpoint(folder, quiet=True)
     for matrix in checkpoint.matrices.values():
-        assert plain(matrix, torch.float32).shape == matrix.shape
+        assert dense_matrix(matrix, torch.float32).shape == matrix.shape
 
 
 def settings(**changes):

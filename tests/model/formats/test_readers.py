@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import nybble
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.export.dense import plain
+from nybble_model.export.dense import dense_matrix
 from nybble_model.nn.decoder import Decoder
 from nybble_model.outline import Outline
 from nybble_model.planning.sharding import make_shard
@@ -28,7 +28,7 @@ EMBEDDING = "model.embed_tokens"
 def check_weights(folder, truth, tolerance=0.0):
     checkpoint = Checkpoint(folder)
     for module, weights in truth.items():
-        error = (plain(checkpoint.matrices[module], torch.float32) - weights).abs().max()
+        error = (dense_matrix(checkpoint.matrices[module], torch.float32) - weights).abs().max()
         assert error <= tolerance * weights.abs().max(), module
     return checkpoint
 

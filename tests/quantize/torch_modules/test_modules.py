@@ -8,7 +8,7 @@ from torch import nn
 
 import nybble
 from nybble import NybbleError
-from nybble_quantize.torch_modules.attention import Attention
+from nybble_quantize.torch_modules.attention import UnfusedAttention
 from nybble_quantize.torch_modules.linear import PackedLinear
 from tests.builders import randn
 
@@ -77,7 +77,7 @@ def test_attention_equals_torchs_in_every_form_of_call(settings):
     source = nn.MultiheadAttention(32, 4, **settings).eval()
     for parameter in source.parameters():
         parameter.data.normal_(std=0.3)
-    ours = Attention(source)
+    ours = UnfusedAttention(source)
     for batch, mask_kind, padded, need_weights in itertools.product((0, 3), range(3), (0, 1), (False, True)):
         q, k, v = (
             torch.randn(*([n] if not batch else [batch, n] if source.batch_first else [n, batch]), width)
