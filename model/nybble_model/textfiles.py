@@ -1,46 +1,41 @@
 """Reads the text files that people write by hand, however their editor saved them."""
 
-import codecs
 import contextlib
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError
 
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone without Git LFS has a few lines of text in place of each large file."""
+    """Raise NybbleError if a file is the stub that a clone without Git LFS has in place of a large file."""
     with contextlib.suppress(OSError), path.open("rb") as file:  # whoever reads the file reports that better
-        if file.read(23) == b"version https://git-lfs":
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise NybbleError(f"{path} is a Git LFS pointer and not the file.", "Run `git lfs pull` in its folder.")
 
 
 def read_text(path: Path) -> str:
-    """The file's text with plain newlines. It is UTF-8 unless a byte order mark says otherwise."""
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte order mark."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise NybbleError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        # detect_encoding tells the Unicode forms apart by their first bytes, and never guesses at a code page.
+        text = io.TextIOWrapper(io.BytesIO(data), encoding=json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise NybbleError(f"{path} is not UTF-8 text (see byte {error.start}).", "Save it as UTF-8.") from None
     if "\0" in text:
         raise NybbleError(f"{path} is not UTF-8 text (it holds zero bytes).", "Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, such as a config.json."""
     refuse_lfs_pointer(path)
     remedy = "Correct the file, or download it again."
     try:
@@ -53,4 +48,5 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a value as indented JSON."""
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
