@@ -39,7 +39,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_every_form_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     for name, text in (FILES | {"a.txt": TEXT}).items():
@@ -54,6 +54,16 @@ def test_parquet_and_a_table_of_one_unquoted_column(tmp_path):
     assert read_rows(tmp_path / "a.csv") == ["One, two"]
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("other", ["", "id", "Name, first", "it's 'odd'", 'a "b"'])
+def test_no_other_column_hides_the_separator(tmp_path, separator, quoting, other):
+    for rows in ([[other, "text"], ["x", TEXT]], [["text", other], [TEXT, "x"]]):
+        with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter=separator, quoting=quoting).writerows(rows)
+        assert read_rows(tmp_path / "a.csv") == [TEXT]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
@@ -61,7 +71,8 @@ def test_parquet_and_a_table_of_one_unquoted_column(tmp_path):
         ("a.txt", b"caf\xe9", "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}', "line 2 has neither.*'txt'"),
         ("a.jsonl", b"{", "line 1 is not valid JSON"),
-        ("a.json", b'[{"text": 1}]', "row 1 has neither"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n{"text": "c"}', "line 3 is not valid JSON"),
+        ("a.json", b'[{"text": 1}]', "row 1 of the list at line 1 has neither"),
         ("a.csv", b"prompt,answer\na,b", 'names no "text"'),
         ("a.csv", b'id,text\n1,"open', "line 2 is not a row"),
         ("a.csv", b"id,text\n1,a,b", "3 cells"),
