@@ -9,16 +9,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-BLOCK = 32
-WIDTHS = (2, 3, 4, 5, 6, 8)
+BLOCK = 32  # codes that are packed, padded and decoded together
+WIDTHS = (2, 3, 4, 5, 6, 8)  # the bits of a code that every back end takes
 CHUNK_WEIGHTS = 1 << 22
 
 
 def ceil_div(a: int, b: int) -> int:
+    """Integer division that rounds up."""
     return -(-a // b)
 
 
 def round_up(count: int, step: int) -> int:
+    """The least multiple of `step` that is `count` or more."""
     return ceil_div(count, step) * step
 
 
@@ -29,11 +31,12 @@ def row_chunks(shape: tuple[int, int], max_weights: int = CHUNK_WEIGHTS) -> Iter
 
 
 def packed_bytes(num_codes: int, bits: int) -> int:
+    """The bytes of one packed row, with its padding."""
     return round_up(num_codes, BLOCK) * bits // 8
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """[N, K] uint8, each below 2**bits -> [N, packed_bytes(K, bits)] uint8."""
+    """Bit-pack [N, K] uint8 codes, each below 2 ** bits, into [N, packed_bytes(K, bits)] uint8."""
     padded = codes.new_zeros(len(codes), round_up(codes.shape[1], BLOCK))
     padded[:, : codes.shape[1]] = codes
     if bits == 8:
@@ -42,31 +45,39 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
         pairs = padded.view(torch.int16)
         return pairs.bitwise_or_(pairs >> 4).to(torch.uint8)
     words = padded.view(torch.int64)
-    for mask, gap in _halves(bits):
+    for mask, gap in _merge_steps(bits):
         low = words & mask
         words.bitwise_xor_(low).bitwise_right_shift_(gap).bitwise_or_(low)
-    return torch.unflatten(padded, 1, (-1, 8))[..., :bits].contiguous().flatten(1)
+    word_bytes = torch.unflatten(padded, 1, (-1, 8))  # the first `bits` of each eight now hold its codes
+    return word_bytes[..., :bits].contiguous().flatten(1)
 
 
 def unpack_codes(packed: Tensor, bits: int, num_codes: int) -> Tensor:
-    """The inverse of `pack_codes`."""
+    """Unpack the result of `pack_codes` into [N, num_codes] uint8."""
     if bits == 8:
         return packed.contiguous()[:, :num_codes]
     if bits == 4:
         pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)
-        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[:, :num_codes]
+        pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F)
+        return pairs.view(torch.uint8)[:, :num_codes]
     codes = packed.new_zeros(len(packed), packed.shape[1] // bits, 8)
     codes[..., :bits] = packed.unflatten(1, (-1, bits))
     words = codes.view(torch.int64)
-    for mask, gap in reversed(_halves(bits)):
+    for mask, gap in reversed(_merge_steps(bits)):
         low = words & mask
         words.bitwise_xor_(low).bitwise_left_shift_(gap).bitwise_or_(low)
     return codes.flatten(1)[:, :num_codes]
 
 
-def _halves(bits: int) -> list[tuple[int, int]]:
-    """Eight codes, a byte each, are one 64-bit word. Three steps close the gaps in it: in each pair of runs of 1, 2
-    and then 4 codes, the upper run moves down to the lower. Gives each step's mask of lower runs, and its distance."""
-    return [
-        (sum((1 << run * bits) - 1 << start for start in range(0, 64, 16 * run)), run * (8 - bits)) for run in (1, 2, 4)
-    ]
+def _merge_steps(bits: int) -> list[tuple[int, int]]:
+    """The mask of the lower runs and the distance of the move, for each step that packs a 64-bit word.
+
+    Eight codes, a byte each, are one word. Three steps close the gaps in it: in each pair of runs of 1, 2 and
+    then 4 codes, the upper run moves down to the lower.
+    """
+    steps = []
+    for run in (1, 2, 4):
+        run_mask = (1 << run * bits) - 1
+        lower_runs = sum(run_mask << start for start in range(0, 64, 16 * run))
+        steps.append((lower_runs, run * (8 - bits)))
+    return steps

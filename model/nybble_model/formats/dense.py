@@ -1,4 +1,4 @@
-"""Ordinary transformers checkpoints."""
+"""Reads and writes the unquantized matrices of an ordinary transformers checkpoint."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,11 @@ from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
 @dataclass(frozen=True, slots=True)
 class LazyDense:
+    """An unquantized matrix whose values stay on disk until they are read."""
+
     values: StoredTensor
     shape: tuple[int, int]
-    transposed: bool
+    transposed: bool  # whether it is stored [K, N]
     column_step: int = 1
     transform: InputTransform | None = None
 
@@ -23,15 +25,19 @@ class LazyDense:
         return self.values.nbytes
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> DenseWeight:
+        """Read some output and input channels."""
         if self.transposed:
             return DenseWeight(self.values.read(columns, rows).T.contiguous())
         return DenseWeight(self.values.read(rows, columns))
 
 
 def find_dense(store: TensorStore, layout: Layout, module: str, shape: tuple[int, int]) -> LazyDense:
+    """A module's dense matrix of that (outputs, inputs)."""
     transposed = layout.is_transposed(module)
-    return LazyDense(store.find(f"{module}.weight", shape[::-1] if transposed else shape), shape, transposed)
+    stored_shape = shape[::-1] if transposed else shape
+    return LazyDense(store.find(f"{module}.weight", stored_shape), shape, transposed)
 
 
 def dense_tensors(layout: Layout, module: str, values: Tensor) -> dict[str, Tensor]:
+    """A module's [N, K] matrix, named and oriented as transformers stores it."""
     return {f"{module}.weight": values.T if layout.is_transposed(module) else values}

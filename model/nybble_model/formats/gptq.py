@@ -1,4 +1,4 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it.
+"""Reads GPTQ checkpoints, as AutoGPTQ and GPTQModel write them.
 
 qweight  int32 [K * bits / 32, N]   a bit stream down K
 qzeros   int32 [G, N * bits / 32]   a bit stream along N; version 1 stores each zero less one
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
+from nybble_kernels.weights import ALL
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping, group_order, some_order
@@ -25,28 +26,23 @@ WIDTHS = (2, 3, 4, 8)
 
 
 class GptqReader(FormatReader):
+    """The reader for `quant_method: gptq`."""
+
     packed_fields = ("qweight",)
 
     def expect(self, module: str, shape: Shape) -> Grouping | None:
-        settings = self.settings
-        if module == self.layout.names.head:
-            is_packed = settings.flag("lm_head", False)
-        else:
-            chosen = settings.get("modules_in_block_to_quantize", list, [])
-            names = [str(name) for step in chosen for name in (step if isinstance(step, list) else [step])]
-            is_packed = self.is_converted(module) and (not names or module.endswith(tuple(names)))
-        rules = settings.child("dynamic").fields
-        if not is_packed or any(rule.startswith("-:") and matches(rule[2:], module) for rule in rules):
+        if not self._is_chosen(module) or self._is_excluded(module):
             return None
-        own = self._settings_of(module)
-        group_size = own.group_size("group_size", shape[1])
-        is_scattered = own.flag("desc_act", False) and not own.flag("static_groups", False) and group_size < shape[1]
+        settings = self._settings_of(module)
+        num_inputs = shape[1]
+        group_size = settings.group_size("group_size", num_inputs)
+        is_act_order = settings.flag("desc_act", False) and not settings.flag("static_groups", False)
         return Grouping(
             shape=shape,
-            bits=own.choice("bits", WIDTHS),
+            bits=settings.choice("bits", WIDTHS),
             group_size=group_size,
-            has_zeros=not own.flag("sym", True),
-            order=some_order(shape[1]) if is_scattered else None,
+            has_zeros=not settings.flag("sym", True),
+            order=some_order(num_inputs) if is_act_order and group_size < num_inputs else None,
         )
 
     def find(self, store: TensorStore, module: str, shape: Shape) -> Repacked | None:
@@ -55,27 +51,44 @@ class GptqReader(FormatReader):
                 cause = f"{module} is in Marlin's layout, which nybble does not read."
                 raise NybbleError(cause, "Use the plain GPTQ copy of the model.")
             return None
-        own, (n, k) = self._settings_of(module), shape
-        bits, group_size = own.choice("bits", WIDTHS), own.group_size("group_size", k)
-        num_groups = ceil_div(k, group_size)
-        codes = store.find(f"{module}.qweight", (ceil_div(k * bits, 32), n), (torch.int32,))
-        scales = store.find(f"{module}.scales", (num_groups, n))
-        words = store.find(f"{module}.qzeros", (num_groups, ceil_div(n * bits, 32)), (torch.int32,))
+        settings = self._settings_of(module)
+        num_outputs, num_inputs = shape
+        bits = settings.choice("bits", WIDTHS)
+        group_size = settings.group_size("group_size", num_inputs)
+        num_groups = ceil_div(num_inputs, group_size)
+        codes = store.find(f"{module}.qweight", (ceil_div(num_inputs * bits, 32), num_outputs), (torch.int32,))
+        scales = store.find(f"{module}.scales", (num_groups, num_outputs))
+        zero_words = store.find(f"{module}.qzeros", (num_groups, ceil_div(num_outputs * bits, 32)), (torch.int32,))
         order = None
         if f"{module}.g_idx" in store:  # desc_act has different defaults in different tools, so it is no guide
-            order = group_order(module, store.find(f"{module}.g_idx", (k,), INTEGERS).read(), group_size)
-        zeros = self._zeros(module, words, n, bits, self._version(store), is_symmetric=own.flag("sym", True))
+            group_index = store.find(f"{module}.g_idx", (num_inputs,), INTEGERS).read()
+            order = group_order(module, group_index, group_size)
+        version = self._version(store)
+        zeros = self._zeros(module, zero_words, num_outputs, bits, version, is_symmetric=settings.flag("sym", True))
         return Repacked(
             module,
             Grouping(shape=shape, bits=bits, group_size=group_size, has_zeros=zeros is not None, order=order),
-            codes=lambda rows: as_bytes(transposed(codes)(rows)),
+            codes=lambda rows: as_bytes(codes.read(ALL, rows).T),
             scales=transposed(scales),
             zeros=zeros,
             has_fp16_scales=scales.dtype == torch.float16,
         )
 
+    def _is_chosen(self, module: str) -> bool:
+        """Whether the settings ask for the module to be quantized, before their `dynamic` rules."""
+        if module == self.layout.names.head:
+            return self.settings.flag("lm_head", False)
+        chosen: list[str] = []
+        for step in self.settings.get("modules_in_block_to_quantize", list, []):
+            chosen += map(str, step if isinstance(step, list) else [step])
+        return self.is_converted(module) and (not chosen or module.endswith(tuple(chosen)))
+
+    def _is_excluded(self, module: str) -> bool:
+        rules = self.settings.child("dynamic").fields
+        return any(rule.startswith("-:") and matches(rule.removeprefix("-:"), module) for rule in rules)
+
     def _settings_of(self, module: str) -> Config:
-        """With the first of GPTQModel's `dynamic` overrides that matches."""
+        """The settings, with the first of GPTQModel's `dynamic` overrides that matches the module."""
         rules = self.settings.child("dynamic")
         for rule in rules.fields:
             if not rule.startswith("-:") and matches(rule.removeprefix("+:"), module):
@@ -83,34 +96,40 @@ class GptqReader(FormatReader):
         return self.settings
 
     def _version(self, store: TensorStore) -> int:
+        """The version of the zero points, which the settings and the weight file's header may both give."""
         stated = self.settings.get("checkpoint_format", str, None)
         in_header = store.metadata.get("gptq_checkpoint_format", stated)
-        if in_header not in ((stated,) if stated else (None, "gptq", "gptq_v2")):
-            cause = (
-                f"The weight file's header gives its format as {in_header!r}, but the settings {stated or 'gptq'!r}."
+        allowed = (stated,) if stated else (None, "gptq", "gptq_v2")
+        if in_header not in allowed:
+            raise NybbleError(
+                f"The weight file's header gives its format as {in_header!r}, but the settings {stated or 'gptq'!r}.",
+                "Check that the settings and the weights come from the same model.",
             )
-            raise NybbleError(cause, "Check that the settings and the weights come from the same model.")
         return 2 if in_header == "gptq_v2" else 1
 
     def _zeros(
-        self, module: str, words: StoredTensor, n: int, bits: int, version: int, *, is_symmetric: bool
+        self, module: str, words: StoredTensor, num_outputs: int, bits: int, version: int, *, is_symmetric: bool
     ) -> RowReader | None:
-        """None if every zero is the middle code."""
-        stored, middle = as_bytes(words.read()), 2 ** (bits - 1)
-        if _all_are(stored, middle - (version == 1), n, bits):
+        """The reader of the zero points, or None if every one is the middle code."""
+        stored = as_bytes(words.read())
+        offset = 1 if version == 1 else 0  # what to add to a stored zero
+        middle = 2 ** (bits - 1)
+        largest: int = 2**bits - 1
+        if _all_are(stored, middle - offset, num_outputs, bits):
             return None
-        if is_symmetric and version == 1 and _all_are(stored, middle, n, bits):
-            self.note("The settings say GPTQ version 1, but these symmetric zeros are version 2's, and are read so.")
-            return None
-        if is_symmetric and version == 2 and _all_are(stored, middle - 1, n, bits):
-            raise damaged(module, "the settings say symmetric gptq_v2, but its zeros are those of version 1")
         if is_symmetric:
+            if version == 1 and _all_are(stored, middle, num_outputs, bits):
+                self.note(
+                    "The settings say GPTQ version 1, but these symmetric zeros are version 2's, and are read so."
+                )
+                return None
+            if version == 2 and _all_are(stored, middle - 1, num_outputs, bits):
+                raise damaged(module, "the settings say symmetric gptq_v2, but its zeros are those of version 1")
             self.note("The settings say that the weights are symmetric, but they have zero points, which are used.")
 
         # A zero of 0 does not fit version 1. GPTQModel lets it borrow from its neighbour, which can be undone.
         has_borrowed = version == 1 and bits != 3 and self._is_by_gptqmodel()
-        largest = (1 << bits) - 1
-        if version == 1 and not self._is_by_gptqmodel() and (unpack(stored, bits, n) == largest).any():
+        if version == 1 and not self._is_by_gptqmodel() and (unpack(stored, bits, num_outputs) == largest).any():
             self.note(
                 "Some zero points were 0, which version 1 of the GPTQ format cannot hold. The tool that wrote them may "
                 "have overwritten their neighbours, so the model may be worse than its author measured."
@@ -118,13 +137,16 @@ class GptqReader(FormatReader):
 
         def read(rows: slice) -> Tensor:
             if has_borrowed:
-                ones = sum(1 << shift for shift in range(0, 32, bits))
-                return unpack(as_bytes((words.read().long() + ones).int()), bits, n)[:, rows].T
-            return ((unpack(as_bytes(words.read()), bits, n)[:, rows] + int(version == 1)) & largest).T
+                one_in_each_field = sum(1 << shift for shift in range(0, 32, bits))
+                repaid = (words.read().long() + one_in_each_field).int()
+                return unpack(as_bytes(repaid), bits, num_outputs)[:, rows].T
+            zeros = unpack(as_bytes(words.read()), bits, num_outputs)[:, rows]
+            return ((zeros + offset) & largest).T
 
         return read
 
     def _is_by_gptqmodel(self) -> bool:
+        """Whether GPTQModel 0.9 or later wrote the checkpoint."""
         quantizers = str(self.settings.child("meta").fields.get("quantizer"))
         found = re.search(r"gptqmodel:([0-9]{1,9})\.([0-9]{1,9})", quantizers)
         return found is not None and (int(found[1]), int(found[2])) >= (0, 9)
@@ -143,7 +165,9 @@ def suggest_settings(store: TensorStore, module: str, shape: Shape) -> str | Non
 
 
 def _all_are(streams: Tensor, value: int, count: int, bits: int) -> bool:
+    """Whether the first `count` codes of every bit stream have that value."""
     if count % 8:
         return bool((unpack(streams, bits, count) == value).all())
     pattern = pack_codes(torch.full((1, count), value, dtype=torch.uint8), bits)  # far quicker than unpacking
-    return bool((streams[:, : count * bits // 8] == pattern[:, : count * bits // 8]).all())
+    nbytes = count * bits // 8
+    return bool((streams[:, :nbytes] == pattern[:, :nbytes]).all())

@@ -1,4 +1,4 @@
-"""How another tool groups a matrix's codes, and how the kernels will.
+"""The quantization groups of another tool's matrix, and the kernels' format that holds them.
 
 Kernels want whole groups of 32 codes that lie side by side. Scattered groups are sorted, and groups of another
 size are padded; the layer's input transform then gathers the inputs to match, with zeros for the padding.
@@ -18,10 +18,12 @@ from nybble_kernels.weights import WeightFormat, smallest_group_size
 from nybble_model.errors import damaged
 from nybble_model.planning.sizes import matrix_size
 
+_ROW_CUT_STEP = 128  # the widest spacing of the cuts in a row that is a single group
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Grouping:
-    """How a matrix is stored, which is all that decides its size in memory."""
+    """The width and groups of a matrix as another tool stores it, which decide its size in memory."""
 
     shape: tuple[int, int]
     bits: int  # of one code, 1 to 8
@@ -29,20 +31,22 @@ class Grouping:
     has_zeros: bool = False
     is_codebook: bool = False
     weights_per_code: int = 1
-    hadamard: int = 1  # the stored matrix is padded to whole blocks
+    hadamard: int = 1  # the stored matrix is padded to a multiple of this many columns
     order: Tensor | None = None  # [K]: the inputs sorted by group, if that is not their own order
 
     @property
     def num_stored(self) -> int:
+        """The number of columns in the file."""
         return round_up(self.shape[1], self.hadamard)
 
     @cached_property
     def kernel_format(self) -> WeightFormat:
         """The smallest format of the kernels that holds these codes."""
+        group_size = min(self.group_size, self.num_stored)
         return WeightFormat(
             type="codebook" if self.is_codebook else "affine",
             bits=min(width for width in WIDTHS if width >= self.bits),
-            group_size=round_up(min(self.group_size, self.num_stored), smallest_group_size(self.weights_per_code)),
+            group_size=round_up(group_size, smallest_group_size(self.weights_per_code)),
             has_zeros=self.has_zeros,
             weights_per_code=self.weights_per_code,
         )
@@ -61,18 +65,24 @@ class Grouping:
         if not self.is_padded:
             return self.order
         columns = torch.arange(self.num_stored) if self.order is None else self.order
-        num_missing, num_added = -len(columns) % self.group_size, self.kernel_format.group_size - self.group_size
-        groups = pad(pad(columns, (0, num_missing), value=-1).view(-1, self.group_size), (0, num_added), value=-1)
-        return groups.flatten()[: groups.numel() - num_missing - num_added]
+        num_missing = -len(columns) % self.group_size  # from the last group
+        num_added = self.kernel_format.group_size - self.group_size  # to each group
+        groups = pad(columns, (0, num_missing), value=-1).view(-1, self.group_size)
+        padded = pad(groups, (0, num_added), value=-1).flatten()
+        return padded[: len(padded) - num_missing - num_added]  # the last group may stay short
 
     @cached_property
     def transform(self) -> InputTransform | None:
+        """The input transform that brings the layer's inputs to the kernel's columns."""
+        num_inputs = self.shape[1]
         gather = self.sources
-        if self.num_stored > self.shape[1]:
-            gather = pad(torch.arange(self.shape[1]), (0, self.num_stored - self.shape[1]), value=-1)
-        if gather is None and self.hadamard == 1:
-            return None
-        return InputTransform(gather=None if gather is None else gather.int(), hadamard=self.hadamard)
+        if self.num_stored > num_inputs:
+            gather = pad(torch.arange(num_inputs), (0, self.num_stored - num_inputs), value=-1)
+        if gather is not None:
+            return InputTransform(gather=gather.int(), hadamard=self.hadamard)
+        if self.hadamard > 1:
+            return InputTransform(hadamard=self.hadamard)
+        return None
 
     @property
     def nbytes(self) -> int:
@@ -80,23 +90,25 @@ class Grouping:
 
     @property
     def column_step(self) -> int:
-        """Every part of a row that is one group gets a copy of its scale."""
-        step = math.gcd(self.kernel_format.group_size, 128) if self.has_one_group else self.kernel_format.column_step
+        """Columns can be cut at multiples of this."""
+        step = self.kernel_format.column_step
+        if self.has_one_group:  # every part of such a row gets a copy of its scale
+            step = math.gcd(step, _ROW_CUT_STEP)
         return math.lcm(step, self.hadamard)
 
 
 def group_order(module: str, group_index: Tensor, group_size: int) -> Tensor | None:
-    """From each input's group, as act-order checkpoints store it, to a Grouping's `order`."""
-    plain = torch.arange(len(group_index)) // group_size
-    if torch.equal(group_index.long(), plain):
+    """A Grouping's `order`, from each input's group as act-order checkpoints store it."""
+    in_order = torch.arange(len(group_index)) // group_size
+    if torch.equal(group_index.long(), in_order):
         return None
     groups, order = group_index.long().sort(stable=True)
-    if not torch.equal(groups, plain):
+    if not torch.equal(groups, in_order):
         raise damaged(module, f"its g_idx does not put its inputs into groups of {group_size}")
     return order
 
 
 @cache
 def some_order(num_inputs: int) -> Tensor:
-    """Stands in for an act-order permutation when there are no weights to read it from."""
+    """A permutation that stands in for an act-order one when there are no weights to read it from."""
     return torch.randperm(num_inputs, generator=torch.Generator().manual_seed(0))

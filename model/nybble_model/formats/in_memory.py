@@ -8,6 +8,8 @@ from nybble_kernels.weights import ALL, Weight
 
 @dataclass(frozen=True, slots=True)
 class InMemoryWeight:
+    """A weight with its input transform, behind the interface of a `LazyWeight`."""
+
     weight: Weight
     transform: InputTransform | None = None
 
@@ -24,5 +26,6 @@ class InMemoryWeight:
         return self.shape[1]
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
+        """Some output channels. Its columns cannot be cut."""
         assert columns.indices(self.shape[1]) == (0, self.shape[1], 1)
         return self.weight.rows(rows)

@@ -1,4 +1,4 @@
-"""What every format's reader returns."""
+"""The lazy weight matrix that every format gives, and how to fold its input transform into its values."""
 
 from typing import Protocol
 
@@ -11,23 +11,27 @@ from nybble_model.planning.sizes import SizedMatrix
 
 
 class LazyWeight(SizedMatrix, Protocol):
-    """A matrix whose metadata has been checked and whose values are still on disk."""
+    """A weight matrix whose metadata has been checked and whose values are still on disk."""
 
-    def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight: ...
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
+        """Read some output channels and stored columns. The columns start at a multiple of `column_step`."""
 
 
 def folding_steps(transform: InputTransform | None) -> list[InputTransform]:
-    """What folds a transform's rotation and scale into rows of weights: each, transposed, in reverse order."""
-    if transform is None:
-        return []
-    rotation = [InputTransform(hadamard=transform.hadamard)] * (transform.hadamard > 1)
-    return rotation + [InputTransform(scale=transform.scale)] * (transform.scale is not None)
+    """The transforms that fold a rotation and a scale into rows of weights: each, transposed, in reverse order."""
+    steps = []
+    if transform is not None and transform.hadamard > 1:
+        steps.append(InputTransform(hadamard=transform.hadamard))
+    if transform is not None and transform.scale is not None:
+        steps.append(InputTransform(scale=transform.scale))
+    return steps
 
 
 def fold(values: Tensor, transform: InputTransform | None, num_inputs: int) -> Tensor:
-    """Dequantized fp32 rows [n, K] -> the rows [n, num_inputs] that do the same without the transform."""
+    """Turn dequantized fp32 rows [n, K] into the rows [n, num_inputs] that do the same without the transform."""
     for step in folding_steps(transform):
         values = ReferenceBackend(values.device).prepare(values, step.to(values.device))
     if transform is None or transform.gather is None:
         return values
-    return values[:, transform.gather.argsort()[-num_inputs:].to(values.device)]
+    column_of_input = transform.gather.argsort()[-num_inputs:]  # padding is -1, so it sorts first
+    return values[:, column_of_input.to(values.device)]

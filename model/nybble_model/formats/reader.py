@@ -1,4 +1,4 @@
-"""What a reader of another tool's format does."""
+"""The base class of the readers of other tools' quantized formats."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -13,20 +13,26 @@ from nybble_model.formats.lazy import LazyWeight
 from nybble_model.planning.sizes import SizedMatrix
 from nybble_model.storage.tensor_store import TensorStore
 
-Shape = tuple[int, int]
-_LONGEST_PATTERN = 100_000
-_MOST_REPEATS = 10_000  # compiling unrolls counted repeats, and nested ones multiply
+Shape = tuple[int, int]  # (outputs, inputs)
+
+_MAX_PATTERN_LENGTH = 100_000
+_MAX_REPEATS = 10_000  # compiling unrolls counted repeats, and nested ones multiply
+_MATCH_TIMEOUT_S = 2
 
 
 class FormatReader(ABC):
-    """Whether a module is quantized is decided by the tensors that it has. Every tool matches its skip list in a
-    way of its own, so the settings are only a check on that."""
+    """Maps the tensors that another quantization tool wrote onto the weight types of the kernels.
+
+    Whether a module is quantized is decided by the tensors that it has. Every tool matches its skip list in a way
+    of its own, so the settings are only a check on that.
+    """
 
     packed_fields: ClassVar[tuple[str, ...]]  # a module that has one of these tensors is not dense
     skippable: tuple[str, ...] = ()  # fnmatch patterns of tensors that the tool writes and we have no need of
 
     def __init__(self, settings: Config, layout: Layout) -> None:
-        self.settings, self.layout = settings, layout
+        self.settings = settings
+        self.layout = layout
         self.notes: list[str] = []  # what the user should know, though loading goes on
 
     @abstractmethod
@@ -35,26 +41,38 @@ class FormatReader(ABC):
 
     @abstractmethod
     def find(self, store: TensorStore, module: str, shape: Shape) -> LazyWeight | None:
-        """The checked matrix, or None if it is an ordinary dense one."""
+        """The checked matrix, or None if it is an ordinary dense one.
+
+        Look up every tensor that it will read before returning: one that was not looked up counts as unused.
+        """
 
     def note(self, text: str) -> None:
+        """Add a warning for the user, once."""
         if text not in self.notes:
             self.notes.append(text)
 
     def is_converted(self, module: str, skipped: Iterable[str] = ()) -> bool:
-        """For tools that convert every linear layer of the blocks, but for those with a skipped part of a name."""
-        return module not in self.layout.matrices(None) and not any(part in module for part in skipped)
+        """The usual rule: every matrix of a decoder layer is quantized, unless its name holds a skipped part."""
+        is_in_layer = module not in self.layout.matrices(None)
+        return is_in_layer and not any(part in module for part in skipped)
 
 
 def matches(pattern: str, module: str) -> bool:
     """Whether a checkpoint's regular expression matches from the start of the name. It cannot hang us."""
     try:
-        repeats = 1
-        for count in regex.findall(r"\{\s*([0-9]+)", pattern[:_LONGEST_PATTERN]):
-            repeats = min(repeats * max(1, int(count[:9])), _MOST_REPEATS + 1)
-        if len(pattern) > _LONGEST_PATTERN or repeats > _MOST_REPEATS:
-            raise ValueError("it is too large")
-        return regex.match(pattern, module, timeout=2) is not None
+        _check_pattern_size(pattern)
+        return regex.match(pattern, module, timeout=_MATCH_TIMEOUT_S) is not None
     except (regex.error, TimeoutError, ValueError, RecursionError) as error:
         cause = f"The quantization settings have a pattern, {pattern[:80]!r}, that cannot be used: {first_line(error)}."
         raise NybbleError(cause, "Correct it.") from None
+
+
+def _check_pattern_size(pattern: str) -> None:
+    """The timeout covers matching, but not compiling."""
+    if len(pattern) > _MAX_PATTERN_LENGTH:
+        raise ValueError("it is too large")
+    num_repeats = 1
+    for count in regex.findall(r"\{\s*([0-9]{1,9})", pattern):
+        num_repeats *= max(1, int(count))
+        if num_repeats > _MAX_REPEATS:
+            raise ValueError("it is too large")

@@ -1,4 +1,4 @@
-"""The reader for each `quant_method` of another tool."""
+"""Chooses the reader for another tool's `quant_method`."""
 
 from nybble_model.architecture.layout import Layout
 from nybble_model.formats.awq import AwqReader

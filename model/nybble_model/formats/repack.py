@@ -1,4 +1,4 @@
-"""From another tool's codes, scales and zeros to the weight types of the kernels. No code is ever rounded again."""
+"""Repacks another tool's codes, scales and zeros as the weight types of the kernels. No code is rounded again."""
 
 import math
 from collections.abc import Callable
@@ -15,16 +15,18 @@ from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.storage.tensor_store import StoredTensor
 
-RowReader = Callable[[slice], Tensor]  # reads those output rows of something
+RowReader = Callable[[slice], Tensor]  # reads the codes, scales or zeros of those output channels
 
 
 class Repacked:
-    """`codes` gives little-endian bit streams in the stored order of columns, as uint8 [n, at least enough].
+    """A lazy matrix in another tool's format, which is repacked for the kernels as it is read.
+
+    `codes` gives little-endian bit streams in the stored order of columns, as uint8 [n, at least enough].
     `scales` and `zeros` give [n, G] of any type. With no zeros and no table, the zero is 2 ** (bits - 1).
 
     Kernels keep scales in fp16, so wider ones round: by at most 2 ** -11 of themselves, or for those below
     fp16's normal range, 2 ** -12 of the largest. Where the largest is itself too small or too large for that,
-    a power of two moves from the scales into the table or the input scale.
+    a power of two, the gain, moves from the table or the input scale into the scales.
     """
 
     def __init__(
@@ -40,53 +42,76 @@ class Repacked:
         has_fp16_scales: bool = False,
     ) -> None:
         assert grouping.has_zeros == (zeros is not None) and grouping.is_codebook == (table is not None)
-        self.grouping, self.shape, self.column_step = grouping, grouping.shape, grouping.column_step
-        self.transform, self.nbytes = grouping.transform, grouping.nbytes
-        self._module, self._codes, self._scales, self._zeros = module, codes, scales, zeros
+        self.grouping = grouping
+        self.shape = grouping.shape
+        self.column_step = grouping.column_step
+        self.transform = grouping.transform
+        self.nbytes = grouping.nbytes
+        self._module = module
+        self._codes, self._scales, self._zeros = codes, scales, zeros
         self._table = None if table is None else self._finite(table.float(), "table")
-        # A table takes its power of two when it is read, but a transform has to be known now.
-        self._gain = 1.0 if has_fp16_scales or table is not None else self._gain_for(scales(ALL))
+        # A table takes its gain when it is read, but a transform has to be known now.
+        self._gain = 1.0
+        if table is None and not has_fp16_scales:
+            self._gain = self._gain_for(scales(ALL))
         if input_scale is not None or self._gain != 1:
-            scale = torch.ones(self.shape[1]) if input_scale is None else self._finite(input_scale, "input scales")
-            gather = self.transform.gather if self.transform else None
-            scale = (scale if gather is None else scale[gather]) / self._gain
-            self.transform = InputTransform(gather=gather, scale=scale, hadamard=grouping.hadamard)
-            self.nbytes += scale.nbytes
+            self._add_input_scale(input_scale)
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
-        grouping, sources = self.grouping, self.grouping.sources
-        start, stop, _ = columns.indices(grouping.num_stored if sources is None else len(sources))
+        """Read some output channels, and some of the kernel's columns."""
+        grouping = self.grouping
+        weight_format = grouping.kernel_format
+        width = grouping.num_stored if grouping.sources is None else len(grouping.sources)
+        start, stop, _ = columns.indices(width)
         assert start % self.column_step == 0
-        bits, per_code, group_size = (
-            grouping.kernel_format.bits,
-            grouping.weights_per_code,
-            grouping.kernel_format.group_size,
-        )
-        groups = slice(start // group_size, ceil_div(stop, group_size))
-        num_codes = ceil_div(stop - start, per_code)
+        groups = slice(start // weight_format.group_size, ceil_div(stop, weight_format.group_size))
 
-        if sources is None and bits == grouping.bits:
-            codes = _fit(self._codes(rows)[:, start // per_code * bits // 8 :], packed_bytes(num_codes, bits))
-        else:
-            plain = unpack(self._codes(rows), grouping.bits, grouping.num_stored)
-            if sources is None:
-                plain = plain[:, start:stop]
-            else:  # numpy gathers bytes several times faster than torch
-                plain = torch.from_numpy(plain.numpy().take(sources[start:stop].clamp(min=0).numpy(), axis=1))
-            middle_moves = 0 if grouping.has_zeros else 2 ** (bits - 1) - 2 ** (grouping.bits - 1)
-            codes = pack_codes(plain + middle_moves if middle_moves else plain, bits)
-
+        tensors = {"codes": self._read_codes(rows, start, stop)}
         scales = self._scales(rows)[:, groups]
-        gain = self._gain if self._table is None else self._gain_for(scales)
-        scales = self._finite((scales if gain == 1 else scales.float() * gain).half().contiguous(), "scales")
-        tensors = {"codes": codes, "scales": scales}
+        gain = self._gain
         if self._table is not None:
+            gain = self._gain_for(scales)
             tensors["table"] = self._table / gain
+        if gain != 1:
+            scales = scales.float() * gain
+        tensors["scales"] = self._finite(scales.half().contiguous(), "scales")
         if self._zeros is not None:
-            tensors["zeros"] = self._finite(self._zeros(rows)[:, groups].half().contiguous(), "zeros")
-        if grouping.has_one_group:
-            group_size = min(group_size, round_up(stop - start, smallest_group_size(per_code)))
-        return replace(grouping.kernel_format, group_size=group_size).build(tensors, stop - start)
+            zeros = self._zeros(rows)[:, groups]
+            tensors["zeros"] = self._finite(zeros.half().contiguous(), "zeros")
+
+        if grouping.has_one_group:  # a part of such a row is one smaller group
+            group_size = round_up(stop - start, smallest_group_size(grouping.weights_per_code))
+            weight_format = replace(weight_format, group_size=group_size)
+        return weight_format.build(tensors, stop - start)
+
+    def _read_codes(self, rows: slice, start: int, stop: int) -> Tensor:
+        """The packed codes of the kernel's columns from `start` to `stop`."""
+        grouping = self.grouping
+        bits = grouping.kernel_format.bits
+        streams = self._codes(rows)
+        if grouping.sources is None and bits == grouping.bits:  # the bytes are already right
+            first_byte = start // grouping.weights_per_code * bits // 8
+            num_codes = ceil_div(stop - start, grouping.weights_per_code)
+            return _resize_rows(streams[:, first_byte:], packed_bytes(num_codes, bits))
+
+        codes = unpack(streams, grouping.bits, grouping.num_stored)
+        if grouping.sources is None:
+            codes = codes[:, start:stop]
+        else:
+            sources = grouping.sources[start:stop].clamp(min=0)  # padding meets a zero input, so any code will do
+            codes = torch.from_numpy(codes.numpy().take(sources.numpy(), axis=1))  # torch gathers bytes far slower
+        if not grouping.has_zeros and bits != grouping.bits:  # the implied zero point moves with the width
+            codes = codes + (2 ** (bits - 1) - 2 ** (grouping.bits - 1))
+        return pack_codes(codes, bits)
+
+    def _add_input_scale(self, input_scale: Tensor | None) -> None:
+        """Put the format's own scale of the inputs, less the gain, into the transform."""
+        scale = torch.ones(self.shape[1]) if input_scale is None else self._finite(input_scale, "input scales")
+        transform = self.transform or InputTransform()
+        if transform.gather is not None:
+            scale = scale[transform.gather]
+        self.transform = replace(transform, scale=scale / self._gain)
+        self.nbytes += scale.nbytes
 
     def _gain_for(self, scales: Tensor) -> float:
         """A power of two that brings the largest scale well within fp16's normal range, if it is not."""
@@ -95,7 +120,9 @@ class Repacked:
         largest = float(self._finite(scales.abs().max(), "scales"))
         if largest == 0 or 2**-13 <= largest <= 2**15:
             return 1.0
-        return math.ldexp(1.0, min(100, (-8 if largest < 1 else 15) - math.frexp(largest)[1]))
+        _, exponent = math.frexp(largest)
+        wanted_exponent = -8 if largest < 1 else 15
+        return math.ldexp(1.0, min(100, wanted_exponent - exponent))  # any more, and its inverse could leave fp32
 
     def _finite(self, values: Tensor, what: str) -> Tensor:
         if not values.isfinite().all():
@@ -104,39 +131,53 @@ class Repacked:
 
 
 def as_bytes(words: Tensor) -> Tensor:
-    """[n, W] integer words, each filled from its lowest bit -> the same bit streams as uint8."""
+    """The bit streams in [n, W] integer words, each filled from its lowest bit, as uint8."""
     return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def unpack(streams: Tensor, bits: int, count: int) -> Tensor:
-    """Bit streams that need not end on a whole block -> [n, count] uint8."""
-    return unpack_codes(_fit(streams, packed_bytes(count, bits)), bits, count)
+    """The [n, count] uint8 codes in bit streams, which need not be padded as the kernels' are."""
+    return unpack_codes(_resize_rows(streams, packed_bytes(count, bits)), bits, count)
 
 
 def pack(module: str, codes: Tensor, bits: int) -> Tensor:
-    """[n, K] uint8 codes, from fields that had room for larger ones -> bit streams."""
-    if bits < 8 and codes.numel() and int(codes.max()) >> bits:
+    """The bit streams of [n, K] uint8 codes, which come from fields that had room for larger ones."""
+    if bits < 8 and codes.numel() and int(codes.max()) >= 2**bits:
         raise damaged(module, f"it has codes of more than {bits} bits")
     return pack_codes(codes, bits)
 
 
 def transposed(tensor: StoredTensor) -> RowReader:
+    """The reader for a tensor that has a column for each output channel."""
     return lambda rows: tensor.read(ALL, rows).T
 
 
-def by_blocks(read: Callable[[], Tensor], num_rows: int, block_rows: int) -> RowReader:
-    """For a statistic that each run of `block_rows` rows shares."""
-    return lambda rows: read().reshape(ceil_div(num_rows, block_rows), -1)[torch.arange(num_rows)[rows] // block_rows]
+def by_tiles(read: Callable[[], Tensor], num_rows: int, tile_rows: int) -> RowReader:
+    """The reader for scales or zeros that each run of `tile_rows` rows shares."""
+
+    def read_rows(rows: slice) -> Tensor:
+        per_run = read().reshape(ceil_div(num_rows, tile_rows), -1)
+        return per_run[torch.arange(num_rows)[rows] // tile_rows]
+
+    return read_rows
 
 
 def flat_groups(read: Callable[[], Tensor], shape: tuple[int, int], size: int) -> RowReader:
-    """For a statistic of each `size` weights of the flattened matrix: the same, in groups of gcd(K, size)."""
+    """The reader for scales or zeros of each `size` weights of the flattened matrix, in groups of gcd(K, size)."""
     num_rows, width = shape
-    if width % size == 0:
-        return lambda rows: read().reshape(num_rows, -1)[rows]
-    starts = torch.arange(0, width, math.gcd(width, size))
-    return lambda rows: read().flatten()[(torch.arange(num_rows)[rows, None] * width + starts) // size]
+
+    def read_rows(rows: slice) -> Tensor:
+        if width % size == 0:
+            return read().reshape(num_rows, -1)[rows]
+        row_starts = torch.arange(num_rows)[rows, None] * width
+        group_starts = row_starts + torch.arange(0, width, math.gcd(width, size))
+        return read().flatten()[group_starts // size]
+
+    return read_rows
 
 
-def _fit(streams: Tensor, nbytes: int) -> Tensor:
-    return pad(streams, (0, nbytes - streams.shape[1])) if streams.shape[1] != nbytes else streams.contiguous()
+def _resize_rows(streams: Tensor, nbytes: int) -> Tensor:
+    """Cut each row to `nbytes`, or pad it with zeros."""
+    if streams.shape[1] == nbytes:
+        return streams.contiguous()
+    return pad(streams, (0, nbytes - streams.shape[1]))

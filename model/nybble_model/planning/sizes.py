@@ -11,12 +11,15 @@ from nybble_model.architecture.layout import Layout
 
 
 class SizedMatrix(Protocol):
+    """A weight matrix as planning sees it: its shape, its size and where it can be split."""
+
     @property
     def shape(self) -> tuple[int, int]:
         """(outputs, inputs). A transform that pads makes the stored matrix wider than that."""
 
     @property
-    def transform(self) -> InputTransform | None: ...
+    def transform(self) -> InputTransform | None:
+        """The input transform of its linear layer."""
 
     @property
     def nbytes(self) -> int:
@@ -28,7 +31,7 @@ class SizedMatrix(Protocol):
 
 
 class SizedModel(Protocol):
-    """A Checkpoint or a PaperModel."""
+    """A model as planning sees it: a Checkpoint, an Outline or a PaperModel."""
 
     @property
     def layout(self) -> Layout: ...
@@ -39,6 +42,8 @@ class SizedModel(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class PaperMatrix:
+    """A `SizedMatrix` with no weights behind it."""
+
     shape: tuple[int, int]
     nbytes: int
     column_step: int = 1
@@ -47,6 +52,8 @@ class PaperMatrix:
 
 @dataclass(frozen=True, slots=True)
 class PaperModel:
+    """A `SizedModel` with no weights behind it, such as one that the quantizer is considering."""
+
     layout: Layout
     matrices: Mapping[str, SizedMatrix]  # every module that the layout names
 

@@ -1,4 +1,7 @@
-"""nybble.json: what a checkpoint holds, how it was made and what it lost. docs/format.md specifies it."""
+"""The manifest, nybble.json: what a checkpoint holds, how it was made and what it lost.
+
+docs/format.md specifies it.
+"""
 
 from pathlib import Path
 
@@ -13,11 +16,15 @@ FORMAT_VERSION = 1
 
 
 class Source(msgspec.Struct, frozen=True, kw_only=True):
+    """The model that was quantized."""
+
     model: str
     revision: str | None
 
 
 class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The calibration text, and how much of it was used."""
+
     text: str
     samples: int
     seq_len: int
@@ -25,6 +32,8 @@ class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings with which the checkpoint was made."""
+
     method: str
     bits: float | None  # None where `fit` set the size
     group_size: int | None  # None where it was left to the quantizer
@@ -37,6 +46,8 @@ class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TransformRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The parts of a matrix's input transform. Their values are tensors."""
+
     gathered_width: int | None
     has_scale: bool
     hadamard: int
@@ -54,13 +65,17 @@ class MatrixRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
 
 
 class Cost(msgspec.Struct, frozen=True, kw_only=True):
+    """The time and memory that quantizing took, and the error that it left in each matrix."""
+
     seconds: float
     peak_memory_bytes: int
-    errors: dict[str, float]  # by layer, relative RMS: of its outputs if calibrated, otherwise of its weights
+    errors: dict[str, float]  # by matrix, relative RMS: of its outputs if calibrated, otherwise of its weights
     notes: list[str]  # where the recipe had to be bent
 
 
 class Evidence(msgspec.Struct, frozen=True, kw_only=True):
+    """The quantized model's quality on held-out text, against the original."""
+
     text: str
     num_tokens: int
     kl: float
@@ -70,11 +85,15 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True):
+    """A short text and its log-probabilities, which a server must reproduce at start-up."""
+
     token_ids: list[int]
     logprobs: list[float]  # of each token after the first
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of nybble.json."""
+
     format_version: int
     source: Source
     recipe: RecipeRecord
@@ -87,13 +106,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate a checkpoint's manifest."""
     path = folder / MANIFEST
     if not path.is_file():
         raise NybbleError(f"{folder} has no {MANIFEST}, so it is incomplete.", "Copy or quantize the model again.")
     fields = read_json_object(path)
-    if fields.get("format_version") != FORMAT_VERSION:
+    version = fields.get("format_version")
+    if version != FORMAT_VERSION:
         raise NybbleError(
-            f"{path} has format version {fields.get('format_version')!r}, and this nybble reads {FORMAT_VERSION}.",
+            f"{path} has format version {version!r}, and this nybble reads {FORMAT_VERSION}.",
             "Upgrade nybble.",
         )
     try:
@@ -103,4 +124,5 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, which makes the folder a complete checkpoint."""
     write_json(folder / MANIFEST, msgspec.to_builtins(manifest))

@@ -1,4 +1,4 @@
-"""Finds how a folder says it was quantized, and refuses what no reader takes.
+"""Reads a folder's quantization settings, and refuses those that no reader takes.
 
 It needs neither torch nor the weights, so a Hub model is refused before they are downloaded.
 """
@@ -47,19 +47,23 @@ _MUST_AGREE = ("quant_method", "bits", "group_size", "checkpoint_format", "pack_
 
 @dataclass(frozen=True, slots=True)
 class QuantizationSettings:
+    """The format that a model was quantized in, and the settings of the tool that did it."""
+
     method: str  # a `quant_method`, or "dense"
     config: Config
 
     def weight_stems(self) -> list[str]:
-        """The names, less their endings, that AutoGPTQ tries before the usual ones."""
+        """The names of weight files, less their endings, that AutoGPTQ tries before the usual ones."""
         if self.method != "gptq":
             return []
         fields = self.config.fields
-        stem = self.config.get("model_file_base_name", str, None)
-        return [*filter(None, [stem]), f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"]
+        default_stem = f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"
+        stated_stem = self.config.get("model_file_base_name", str, None)
+        return [stated_stem, default_stem] if stated_stem else [default_stem]
 
 
 def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> QuantizationSettings:
+    """Read a folder's quantization settings. `has_hqq_pickle` tells of a qmodel.pt that is not downloaded yet."""
     config = Config(read_json_object(folder / "config.json")).child("quantization_config")
     method = config.get("quant_method", str, None)
     if method is None and (config.fields.get("load_in_4bit") or config.fields.get("load_in_8bit")):
@@ -67,10 +71,15 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Quantization
     elif method is None and (has_hqq_pickle or (folder / HQQ_PICKLE).exists()):
         method = "hqq"
     elif method is None or method.lower() in ("gptq", "awq"):
-        config = _merged(folder, config)
+        config = _merge_side_files(folder, config)
         if not config.fields:
             return QuantizationSettings("dense", config)
         method = config.get("quant_method", str, None) or _unnamed_method(config)
+    _check_supported(folder, method, config)
+    return QuantizationSettings(method, config)
+
+
+def _check_supported(folder: Path, method: str, config: Config) -> None:
     if method not in _SUPPORTED:
         raise NybbleError(
             f"{folder} was quantized with {method!r}, a format that nybble does not read.",
@@ -78,36 +87,38 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Quantization
         )
     for name, values in _SUPPORTED[method].items():
         config.choice(name, values, None)
-    if method == "awq" and str(config.fields.get("backend")).lower().replace("_", "-") == "llm-awq":
+    backend = str(config.fields.get("backend")).lower().replace("_", "-")
+    if method == "awq" and backend == "llm-awq":
         config.unsupported("backend")
-    return QuantizationSettings(method, config)
 
 
-def _merged(folder: Path, main: Config) -> Config:
+def _merge_side_files(folder: Path, main: Config) -> Config:
     """GPTQ's and AWQ's settings from all three files, under one spelling."""
     sides = [Config(read_json_object(folder / name), name) for name in SIDE_FILES if (folder / name).is_file()]
-    sources = [source for source in (main, *sides) if source.fields]
+    files = [file for file in (main, *sides) if file.fields]
     fields: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for source in sources:
-        for spelling, value in source.fields.items():
+    for file in files:
+        for spelling, value in file.fields.items():
             name = _ALIASES.get(spelling, spelling)
             if value is None or value == {}:
                 continue
             if name in _MUST_AGREE and isinstance(value, str):
                 value = value.lower()
-            origin = f"{source.source} sets {spelling} to {value!r}"
-            if name in _MUST_AGREE and name in fields and fields[name] != value:
+            origin = f"{file.source} sets {spelling} to {value!r}"
+            if name not in fields:
+                fields[name] = value
+                origins[name] = origin
+            elif name in _MUST_AGREE and fields[name] != value:
                 raise NybbleError(f"{origins[name]}, but {origin}.", "Correct the one that is wrong.")
-            fields.setdefault(name, value)
-            origins.setdefault(name, origin)
-    return Config(fields, " with ".join(source.source for source in sources))
+    return Config(fields, " with ".join(file.source for file in files))
 
 
 def _unnamed_method(config: Config) -> str:
     """Old files name none. Only AWQ's have `zero_point`, and other tools' have neither key."""
     if "zero_point" in config.fields:
         return "awq"
-    if not {"bits", "desc_act"} <= config.fields.keys() and "quantize_config.json" not in config.source:
+    has_gptq_keys = "bits" in config.fields and "desc_act" in config.fields
+    if not has_gptq_keys and "quantize_config.json" not in config.source:
         config.reject("quant_method", "it must name a format")
     return "gptq"
