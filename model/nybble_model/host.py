@@ -14,57 +14,76 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def usable_cpus(cgroup_root: Path = _CGROUP_ROOT) -> int:
-    """At most one for each physical core: a second thread on a core only competes for its vector units."""
+    """How many compute threads to run, within this process's CPU affinity and cgroup quotas.
+
+    At most one for each physical core: a second thread on a core only competes for its vector units.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in _cgroups(cgroup_root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if len(words) == 2 and words[0].isdigit():
-            limits.append(math.ceil(int(words[0]) / int(words[1])))
+        if len(words) == 2 and words[0].isdigit():  # "max" and -1 mean no quota
+            quota_us, period_us = map(int, words)
+            limits.append(math.ceil(quota_us / period_us))
     return max(1, min(limits))
 
 
 def free_memory_bytes(cgroup_root: Path = _CGROUP_ROOT) -> int:
-    """Counts the page cache as free, since the OS gives it back on demand."""
+    """The memory left within the cgroup limits. The page cache counts as free, since the OS gives it back."""
     free = [psutil.virtual_memory().available]
     for group in _cgroups(cgroup_root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
-            words = _words(group / "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=False))
-            cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
-            free.append(int(limit[0]) - int(used[0]) + cache)
+            free.append(int(limit[0]) - int(used[0]) + _page_cache_bytes(group))
     return max(0, min(free))
 
 
 def resident_bytes() -> int:
+    """The resident memory of this process."""
     return int(psutil.Process().memory_info().rss)
 
 
 def peak_resident_bytes() -> int:
+    """The most memory that this process has had resident."""
     status = _words(Path("/proc/self/status"))
     if "VmHWM:" in status:  # getrusage would count the peak of the process that started this one
         return int(status[status.index("VmHWM:") + 1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what was freed, such as the copies made while loading weights, unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Give freed memory back to the OS. glibc would keep it, such as the copies made while loading weights."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def _page_cache_bytes(group: Path) -> int:
+    words = _words(group / "memory.stat")
+    statistics = dict(zip(words[::2], words[1::2], strict=False))
+    nbytes = 0
+    for name in ("active_file", "inactive_file"):
+        own = statistics.get(name, 0)
+        nbytes += int(statistics.get(f"total_{name}", own))  # in version 1, only total_ counts the groups below
+    return nbytes
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups and their ancestors, in both versions of the hierarchy. Each may set a limit."""
-    own = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _words(Path("/proc/self/cgroup"))]
-    for relative in {Path(), *own, *(parent for path in own for parent in path.parents)}:
+    groups = {Path()}
+    for line in _words(Path("/proc/self/cgroup")):  # each is ID:CONTROLLERS:PATH
+        own = Path(line.split(":", 2)[-1].lstrip("/"))
+        groups.update([own, *own.parents])
+    for relative in groups:
         yield root / relative
         yield root / controller / relative
 
 
 def _words(path: Path) -> list[str]:
+    """The words of a file, or none if this system does not have it."""
     try:
         return path.read_text().split()
     except OSError:

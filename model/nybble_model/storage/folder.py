@@ -1,5 +1,6 @@
 """Which files make up a model's folder."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ _INDEX = ".index.json"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelFolder:
+    """A model's local folder, and where it came from."""
+
     path: Path
     name: str  # what the user called it
     revision: str | None = None  # the Hub's commit
@@ -36,6 +39,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def tokenizer_files(available: Collection[str]) -> list[str]:
+    """Those of the `available` files that make up the tokenizer."""
     vocabulary = ("tokenizer.json",) if "tokenizer.json" in available else _OLD_VOCABULARIES
     return [name for name in (*vocabulary, *TOKENIZER_SETTINGS) if name in available]
 
@@ -43,9 +47,11 @@ def tokenizer_files(available: Collection[str]) -> list[str]:
 def weight_entry(available: Collection[str], model: object, settings: QuantizationSettings) -> str:
     """The file that holds or lists the weights."""
     stems = [*settings.weight_stems(), "model", "pytorch_model"]
-    usual = [stem + ending + index for ending in _WEIGHT_ENDINGS for stem in stems for index in (_INDEX, "")]
+    usual_names = [HQQ_PICKLE] if settings.method == "hqq" else []
+    for ending, stem in itertools.product(_WEIGHT_ENDINGS, stems):
+        usual_names += [stem + ending + _INDEX, stem + ending]
     candidates = weight_candidates(available)
-    for name in [HQQ_PICKLE] * (settings.method == "hqq") + usual:
+    for name in usual_names:
         if name in candidates:
             return name
     # Old GPTQ and AWQ uploads have names of their own. Of any other model, such a file is likelier an adapter.
@@ -54,7 +60,9 @@ def weight_entry(available: Collection[str], model: object, settings: Quantizati
     if is_old and len(choices) == 1:
         return choices[0]
     if candidates:
-        listed = ", ".join(choices[:8]) + (", ..." if choices[8:] else "")
+        listed = ", ".join(choices[:8])
+        if len(choices) > 8:
+            listed += ", ..."
         raise NybbleError(
             f"{model} has no weights under a usual name, and no index that chooses among these: {listed}.",
             "Restore model.safetensors.index.json, or name the one whole set of weights model.safetensors.",
@@ -66,11 +74,13 @@ def weight_entry(available: Collection[str], model: object, settings: Quantizati
 
 
 def weight_candidates(available: Collection[str]) -> list[str]:
+    """Those of the `available` files that may hold or list weights, going by their names."""
     files = (name for name in available if "/" not in name and name != "training_args.bin")
     return sorted(name for name in files if name.removesuffix(_INDEX).endswith(_WEIGHT_ENDINGS))
 
 
 def weight_files(folder: Path, entry: str) -> list[str]:
+    """The files that hold the weights: `entry` itself, or the shards that it lists."""
     if not entry.endswith(_INDEX):
         return [entry]
     files = read_json_object(folder / entry).get("weight_map")
@@ -80,4 +90,5 @@ def weight_files(folder: Path, entry: str) -> list[str]:
 
 
 def list_files(folder: Path) -> set[str]:
+    """The names in a folder."""
     return {path.name for path in folder.iterdir()}
