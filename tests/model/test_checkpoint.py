@@ -88,6 +88,17 @@ def test_a_failed_write_leaves_nothing(tmp_path, exists):
     assert list(tmp_path.rglob("*")) == [output] * exists
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_lock_of_a_killed_writer_holds_nobody_up(tmp_path, exists):
+    output = tmp_path / "out"
+    if exists:
+        output.mkdir()
+    (output / ".nybble-partial.lock" if exists else tmp_path / ".out.nybble-partial.lock").touch()
+    with staged_folder(output) as folder:
+        (folder / "config.json").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "config.json"]
+
+
 def test_an_existing_or_busy_output_is_left_alone(tmp_path):
     with staged_folder(tmp_path / "out") as folder:
         (folder / "ours").touch()

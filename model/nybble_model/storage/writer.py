@@ -1,13 +1,13 @@
 """Writes a model folder so that it appears whole or not at all."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -19,11 +19,13 @@ from nybble_model.storage.tensor_store import checksum
 from nybble_model.textfiles import write_json
 
 _STAGING = ".nybble-partial"
-_MOVING = "moving.txt"
+_LOCK = ".lock"
+_MOVING = "moving.txt"  # lists the files that are being moved into an existing folder
+_PUBLISHED_LAST = ("config.json", MANIFEST)  # no reader opens a folder without them
 
 
 class OutputTakenError(NybbleError):
-    pass
+    """The output folder already holds something, or another process is writing it."""
 
 
 @contextlib.contextmanager
@@ -36,19 +38,13 @@ def staged_folder(output: Path, *, journal: str | None = None) -> Iterator[Path]
     # An existing folder may be a mount point, which a rename cannot replace.
     in_place = output.is_dir()
     staging = output / _STAGING if in_place else output.with_name(f".{output.name}{_STAGING}")
-    moved = _half_published(staging, output)
-    if output.exists() and (not in_place or list_files(output) - {_STAGING, "lost+found", *moved}):
-        raise OutputTakenError(
-            f"{output} already exists and is not an empty folder.", "Remove it, or choose another -o."
-        )
+    resumable = journal is not None
+    _refuse_used_output(staging, output)
     try:
-        staging.mkdir(parents=True, exist_ok=True)
         with _locked(staging, output):
-            for name in moved:
-                (output / name).rename(staging / name)
-            for stale in () if journal else staging.iterdir():
-                stale.unlink()
-            keep = bool(journal)
+            _refuse_used_output(staging, output)  # the lock's last holder may have just finished
+            _prepare(staging, output, resumable=resumable)
+            keep = resumable
             try:
                 yield staging
                 _publish(staging, output, in_place, journal)
@@ -60,44 +56,68 @@ def staged_folder(output: Path, *, journal: str | None = None) -> Iterator[Path]
                 if not keep or not list_files(staging):
                     shutil.rmtree(staging, ignore_errors=True)
     except (OSError, SafetensorError) as error:
-        remedy = "Check the free space and the permissions there." + " The same command then resumes." * bool(journal)
+        remedy = "Check the free space and the permissions there."
+        if resumable:
+            remedy += " The same command then resumes."
         raise NybbleError(f"Cannot write {output}: {first_line(error)}.", remedy) from None
+
+
+def _refuse_used_output(staging: Path, output: Path) -> None:
+    if not output.exists():
+        return
+    harmless = {_STAGING, _STAGING + _LOCK, "lost+found", *_half_published(staging, output)}
+    if not output.is_dir() or list_files(output) - harmless:
+        cause = f"{output} already exists and is not an empty folder."
+        raise OutputTakenError(cause, "Remove it, or choose another -o.")
 
 
 def _half_published(staging: Path, output: Path) -> set[str]:
     """The files that a run had already moved into `output` when it was killed."""
-    if not (staging / _MOVING).is_file() or not list_files(staging) & {"config.json", MANIFEST}:  # those go last
+    if not (staging / _MOVING).is_file() or list_files(staging).isdisjoint(_PUBLISHED_LAST):
         return set()
     return set((staging / _MOVING).read_text().splitlines()) & list_files(output)
 
 
 @contextlib.contextmanager
 def _locked(staging: Path, output: Path) -> Iterator[None]:
-    descriptor = os.open(staging, os.O_RDONLY)
+    """Keep other processes out of the staging folder, with a lock file beside it."""
+    path = staging.with_name(staging.name + _LOCK)
     try:
+        held = filelock.FileLock(path).acquire(blocking=False)  # it also makes the folders above
+    except filelock.Timeout:
+        raise OutputTakenError(f"Another process is writing {output}.", "Wait, or choose another -o.") from None
+    with held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OutputTakenError(f"Another process is writing {output}.", "Wait, or choose another -o.") from None
-        yield
-    finally:
-        os.close(descriptor)
+            yield
+        finally:
+            path.unlink(missing_ok=True)  # while it is held, so that nobody else has locked the file that goes
+
+
+def _prepare(staging: Path, output: Path, *, resumable: bool) -> None:
+    """Make the staging folder, with all that the last attempt wrote if `resumable`, and otherwise empty."""
+    staging.mkdir(exist_ok=True)
+    for name in _half_published(staging, output):
+        (output / name).rename(staging / name)
+    if not resumable:
+        for stale in staging.iterdir():
+            stale.unlink()
 
 
 def _publish(staging: Path, output: Path, in_place: bool, journal: str | None) -> None:
-    files = [staging / name for name in list_files(staging) - {journal}]
-    files.sort(key=lambda path: (path.name == MANIFEST, path.name == "config.json"))
-    for path in files:
-        with path.open("rb") as file:
+    names = list_files(staging) - {journal}
+    for name in names:
+        with (staging / name).open("rb") as file:
             os.fsync(file.fileno())
     if not in_place:
         staging.rename(output)
         if journal:
             (output / journal).unlink()
         return
-    (staging / _MOVING).write_text("\n".join(path.name for path in files))
-    for path in files:  # the two without which no reader opens the folder go last
-        path.rename(output / path.name)
+    first = sorted(names.difference(_PUBLISHED_LAST))
+    last = [name for name in _PUBLISHED_LAST if name in names]
+    (staging / _MOVING).write_text("\n".join(first + last))
+    for name in first + last:
+        (staging / name).rename(output / name)
 
 
 class ShardWriter:
@@ -111,7 +131,7 @@ class ShardWriter:
         self.checksums: dict[str, str] = {}
 
     def write(self, tensors: Mapping[str, Tensor]) -> str:
-        """Returns the shard's name."""
+        """Write the next shard, and return its name."""
         path = self._folder / next(self._names)
         # Copies, because safetensors refuses tensors that share memory.
         tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
@@ -130,5 +150,8 @@ class ShardWriter:
         write_json(self._folder / "model.safetensors.index.json", index)
         write_json(self._folder / "config.json", config)
         available = list_files(source)
-        for name in [*tokenizer_files(available), *available & {"generation_config.json"}]:
+        names = tokenizer_files(available)
+        if "generation_config.json" in available:
+            names.append("generation_config.json")
+        for name in names:
             shutil.copyfile(source / name, self._folder / name)
