@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -41,6 +42,10 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, {}, json.dumps(info).encode())
         if repo == "gated":
             return self.answer(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
+        if name not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        if name in self.server.failing:
+            return self.answer(400, {})
         self.server.fetched.add(name)
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}, files[name])
 
@@ -63,6 +68,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.wanted = {path.name: path.read_bytes() for path in folder.iterdir()}
         server.files, server.fetched = server.wanted | dict.fromkeys(UNWANTED, b"x"), set()
+        server.failing = set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
         def resolve(name, revision=None, config_only=False, **variables):
@@ -74,7 +80,9 @@ def hub(tmp_path):
             )
             env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
             env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-            return subprocess.check_output([sys.executable, "-c", code], env=env | variables, text=True).strip()
+            done = subprocess.run([sys.executable, "-c", code], env=env | variables, text=True, capture_output=True)
+            assert done.returncode == 0 and "%|" not in done.stderr, done.stderr  # no progress bar in a log
+            return done.stdout.strip()
 
         server.resolve = resolve
         yield server
@@ -90,6 +98,21 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
     hub.server_close()
     assert hub.resolve("org/model", "v2") == COMMITS["v2"]
     assert "not in the cache" in hub.resolve("org/other")
+
+
+@pytest.mark.parametrize("lost", ["generation_config.json", "tokenizer.json", "model-00002"])
+def test_a_download_that_lost_a_file_is_refused_until_it_is_whole(hub, lost):
+    hub.failing = {name for name in hub.files if name.startswith(lost)}
+    assert "could not be downloaded" in hub.resolve("org/model")
+    assert "not in the cache in full" in hub.resolve("org/model", HF_HUB_OFFLINE="1")
+    hub.failing = set()
+    assert hub.resolve("org/model") == COMMITS["main"] and hub.fetched == set(hub.wanted)
+
+
+def test_a_cache_with_no_listing_of_its_files_works_offline(hub, tmp_path):
+    hub.resolve("org/model")
+    shutil.rmtree(tmp_path / "home/hub/models--org--model/trees")  # older clients and hf_hub_download write none
+    assert hub.resolve("org/model", HF_HUB_OFFLINE="1") == COMMITS["main"]
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_come(hub):
@@ -116,6 +139,8 @@ def test_refusals_are_explained(hub):
     assert "your token has no access" in hub.resolve("org/gated", HF_TOKEN="hf_test")
     assert re.search("Check the spelling.*needs a token", hub.resolve("org/absent"))
     assert "no revision 'v9'" in hub.resolve("org/model", "v9")
+    del hub.files[next(name for name in hub.files if name.startswith("model-00002"))]
+    assert "lacks a file that its index of weights lists" in hub.resolve("org/model")
 
 
 def test_a_path_is_never_taken_for_a_hub_id(tiny):
