@@ -13,8 +13,6 @@ from tests.model.formats.cases import CASES, FP8, write_case
 from tests.model.formats.samples import Q, edit_tensors, write_sample
 from tests.models import edit_json
 
-GPT2 = {"n_embd": 128, "n_head": 4, "n_layer": 1, "n_positions": 32}
-
 
 def add_tensors(folder, *names):
     edit_tensors(folder, lambda _: {name: torch.ones(1) for name in names})
@@ -43,7 +41,7 @@ def test_a_layer_that_the_config_lacks_is_refused_without_reading_it(model, requ
     [
         ("llama", {}, ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"]),
         ("gpt_neox", {}, ["gpt_neox.layers.0.attention.bias", "gpt_neox.layers.0.attention.masked_bias"]),
-        ("gpt2", GPT2, ["transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias"]),
+        ("gpt2", s.GPT2_SIZES, ["transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias"]),
     ],
 )
 def test_a_familys_old_buffers_are_skipped(family, sizes, buffers, has_prefix, tmp_path):

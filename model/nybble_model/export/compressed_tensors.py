@@ -1,50 +1,68 @@
-"""compressed-tensors' pack-quantized format, for transformers and vLLM. formats/compressed_tensors.py gives it."""
+"""Exports to compressed-tensors' pack-quantized format, for transformers and vLLM.
 
-from collections import Counter
+formats/compressed_tensors.py gives the layout.
+"""
+
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble_model.export.integer import IntegerExport, IntegerMatrix, IntegerScheme, pack_words
+from nybble_model.export.integer import WHOLE_ROW, IntegerExport, IntegerMatrix, IntegerScheme, pack_words
 
 
 class CompressedTensorsExport(IntegerExport):
+    """The export for `--format compressed-tensors`."""
+
     name = "compressed-tensors"
 
-    def obstacle(self, scheme: IntegerScheme, shape: tuple[int, int]) -> str | None:
-        if self.checkpoint.layout.names.transposed:
+    def obstacle(self, module: str, scheme: IntegerScheme) -> str | None:
+        if self.checkpoint.layout.is_transposed(module):
             return "is a Conv1D, and the format has only Linear layers"
-        return "has act-order groups, which the format's library no longer loads" if scheme.is_act_order else None
+        if scheme.is_act_order:
+            return "has act-order groups, which the format's library no longer loads"
+        return None
 
     def tensors(self, scheme: IntegerScheme, matrix: IntegerMatrix) -> dict[str, Tensor]:
-        return {
+        tensors = {
             "weight_packed": pack_words(matrix.codes, scheme.bits),
             "weight_scale": matrix.scales,
             "weight_shape": torch.tensor(matrix.codes.shape),
-            **({} if scheme.is_symmetric else {"weight_zero_point": pack_words(matrix.zeros.T, scheme.bits).T}),
         }
+        if not scheme.is_symmetric:
+            tensors["weight_zero_point"] = pack_words(matrix.zeros.T, scheme.bits).T
+        return tensors
 
     def settings(self) -> dict[str, Any]:
-        groups = {}
-        for index, (scheme, _) in enumerate(Counter(self.schemes.values()).most_common()):
-            is_whole = scheme.group_size == -1
-            groups[f"group_{index}"] = {
-                "targets": [module for module, own in self.schemes.items() if own == scheme] if index else ["Linear"],
-                "format": "pack-quantized",
-                "input_activations": None,
-                "weights": {
-                    "type": "int",
-                    "num_bits": scheme.bits,
-                    "symmetric": scheme.is_symmetric,
-                    "strategy": "channel" if is_whole else "group",
-                    "group_size": None if is_whole else scheme.group_size,
-                },
-            }
+        modules_of: dict[IntegerScheme, list[str]] = defaultdict(list)
+        for module, scheme in self.schemes.items():
+            modules_of[scheme].append(module)
+        # The commonest scheme targets the whole class. The others name their modules, which takes precedence.
+        commonest, *others = sorted(modules_of, key=lambda scheme: -len(modules_of[scheme]))
+        groups = [_config_group(commonest, ["Linear"])]
+        groups += [_config_group(scheme, modules_of[scheme]) for scheme in others]
+        heads = sorted({"lm_head", self.checkpoint.layout.names.head})
         return {
             "quant_method": "compressed-tensors",
             "format": "pack-quantized",
             "quantization_status": "compressed",
-            "config_groups": groups,
-            "ignore": [*self.dense, *sorted({"lm_head", self.checkpoint.layout.names.head})],
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": self.dense + heads,
         }
+
+
+def _config_group(scheme: IntegerScheme, targets: list[str]) -> dict[str, Any]:
+    is_per_channel = scheme.group_size == WHOLE_ROW
+    return {
+        "targets": targets,
+        "format": "pack-quantized",
+        "input_activations": None,
+        "weights": {
+            "type": "int",
+            "num_bits": scheme.bits,
+            "symmetric": scheme.is_symmetric,
+            "strategy": "channel" if is_per_channel else "group",
+            "group_size": None if is_per_channel else scheme.group_size,
+        },
+    }

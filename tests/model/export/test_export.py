@@ -80,3 +80,10 @@ def test_what_a_format_cannot_hold_is_refused(format, name, reason, tmp_path):
     with pytest.raises(NybbleError, match=f"cannot be expressed as {format}: .*{reason}.*--target {format}"):
         nybble.export(tmp_path / "source", tmp_path / "out", format=format)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_transposed_matrices_go_to_gptq_but_not_to_compressed_tensors(tmp_path):
+    write_sample(tmp_path / "source", s.gptq_settings(), s.gptq, None, "gpt2", **s.GPT2_SIZES)
+    check_round_trip(tmp_path / "source", tmp_path / "gptq", "gptq")
+    with pytest.raises(NybbleError, match="c_attn is a Conv1D"):
+        nybble.export(tmp_path / "source", tmp_path / "out", format="compressed-tensors")

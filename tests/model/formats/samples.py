@@ -23,6 +23,7 @@ FIXTURES = Path(__file__).parents[3].parent / "shared" / "fixtures"
 needs_fixtures = pytest.mark.skipif(not FIXTURES.is_dir(), reason="../shared/fixtures is absent")
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
 FLUTE_SIZES = {"hidden_size": 512, "intermediate_size": 512, "num_key_value_heads": 4}
+GPT2_SIZES = {"n_embd": 128, "n_head": 4, "n_layer": 1, "n_positions": 32}
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
 
 

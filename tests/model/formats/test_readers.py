@@ -167,8 +167,7 @@ def test_awq_divides_neox_activations_by_their_scales(is_packed, tmp_path):
 
 
 def test_gpt2s_packed_matrices_are_not_transposed_again(tmp_path):
-    sizes = {"n_embd": 128, "n_head": 4, "n_layer": 1, "n_positions": 32}
-    check_weights(tmp_path, write_sample(tmp_path, BNB, s.bnb, None, "gpt2", **sizes), 2**-11)
+    check_weights(tmp_path, write_sample(tmp_path, BNB, s.bnb, None, "gpt2", **s.GPT2_SIZES), 2**-11)
 
 
 def test_flute_files_from_before_tune_metadata(tmp_path):
