@@ -1,5 +1,6 @@
 """Damaged folders, and writing whole ones."""
 
+import json
 import os
 import pickle
 
@@ -9,6 +10,7 @@ import torch
 from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.outline import Outline
 from nybble_model.storage.writer import staged_folder
 from tests.models import edit_json
 
@@ -40,6 +42,27 @@ def test_damage_is_named_with_a_remedy(packed_copy, damage, message):
     damage(packed_copy)
     with pytest.raises(NybbleError, match=message):
         LLM(packed_copy)
+
+
+@pytest.mark.parametrize("open_model", [Checkpoint, Outline])
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"type": "lattice"}, "type is 'lattice'"),
+        ({"type": "dense", "bits": 16}, "its type is dense"),
+        ({"bits": 7}, "bits is 7"),
+        ({"group_size": 0}, "group_size is 0"),
+        ({"transform": {"gathered_width": 8, "has_scale": False, "hadamard": 1}}, "168 inputs into 8 columns"),
+        ({"transform": {"gathered_width": None, "has_scale": False, "hadamard": 0}}, "hadamard is 0"),
+        ({"transform": {"gathered_width": None, "has_scale": False, "hadamard": 64}}, "no whole number"),
+    ],
+)
+def test_a_damaged_record_of_a_matrix_is_named(packed_copy, open_model, changes, reason):
+    layers = json.loads((packed_copy / "nybble.json").read_text())["layers"]
+    layers["model.layers.1.mlp.down_proj"] |= changes
+    edit_json(packed_copy / "nybble.json", layers=layers)
+    with pytest.raises(NybbleError, match=f"layers.1.mlp.down_proj is damaged: .*{reason}"):
+        open_model(packed_copy)
 
 
 def test_a_flipped_byte_fails_its_checksum(packed_copy):
