@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast, get_args
 
 import torch
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 
+_CONV1D = "transformers.pytorch_utils.Conv1D"  # by name, since importing it is slow
+
 
 @torch.no_grad()
 def quantize_module(
@@ -41,92 +44,117 @@ def quantize_module(
     """
     check_choice("bits", bits, WHOLE_BITS)
     check_choice("activations", activations, get_args(Activations))
-    recipe = Recipe(group_size=group_size, overrides=(overrides,) if isinstance(overrides, str) else tuple(overrides))
-    with swapping(model) as swap:
-        linears = swap.linears()
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    recipe = Recipe(group_size=group_size, overrides=tuple(overrides))
+    with swapping(model) as swapper:
+        linears = swapper.linears()
         if not linears:
             raise NybbleError("The model has no dense linear layers.", "Give a model that has not been quantized.")
-        menu = SchemeOptions(recipe, 0, [])
-        schemes = dict.fromkeys(linears, menu.plain(bits)) | menu.overridden(list(linears))
-        linears = {name: layer for name, layer in linears.items() if schemes[name]}
-        for name, layer in linears.items():
+        options = SchemeOptions(recipe, 0, [])
+        formats = dict.fromkeys(linears, options.plain(bits)) | options.overridden(list(linears))
+        chosen = {name: layer for name, layer in linears.items() if formats[name] is not None}
+        for name, layer in chosen.items():
             check_range(f"{name}.weight", layer.weight)
-        sums = {} if calibration is None else _observe(swap.root, linears, calibration)
-        for name, layer in linears.items():
-            guess = InputStatistics(energy=torch.ones(layer.in_features, device=layer.weight.device))
-            inputs = sums.pop(name).finish() if name in sums else guess
-            dense = {name: InMemoryWeight(DenseWeight(layer.weight))}
-            held = quantize_matrices(dense, schemes, inputs, recipe.steps)[0][name]
-            swap.replace(layer, PackedLinear(held, layer.bias, layer.weight, int8=activations != "float"))
-    return cast(M, swap.root)
+        accumulators = {} if calibration is None else _calibrate(swapper.root, chosen, calibration)
+
+        for name, layer in chosen.items():
+            if name in accumulators:
+                inputs = accumulators.pop(name).finish()
+            else:
+                inputs = InputStatistics(energy=torch.ones(layer.in_features, device=layer.weight.device))
+            dense = InMemoryWeight(DenseWeight(layer.weight))
+            packed, _, _ = quantize_matrices({name: dense}, formats, inputs, recipe.steps)
+            swapper.replace(layer, PackedLinear(packed[name], layer.bias, layer.weight, int8=activations != "float"))
+    return cast(M, swapper.root)
 
 
 class ModuleSwapper:
-    """Replaces modules wherever they occur in a model, and can put them back."""
+    """Replaces submodules wherever they occur in a model, and puts on `undo` the steps that bring them back."""
 
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
-        self.root, self._undo = model, undo
+        self.root = model
+        self._undo = undo
 
     def linears(self) -> dict[str, nn.Linear]:
-        """A subclass with a forward of its own does more than multiply, and is left alone."""
-        named = self.root.named_modules()
-        return {n: m for n, m in named if isinstance(m, nn.Linear) and type(m).forward is nn.Linear.forward}
+        """The plain linear layers, by name. A subclass with its own forward does more, and is left out."""
+        return {
+            name: module
+            for name, module in self.root.named_modules()
+            if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+        }
 
     def replace(self, old: nn.Module, new: nn.Module) -> None:
+        """Put `new` in every place that holds `old`, which may be the root."""
         new.train(old.training)
-        for name in [name for name, module in self.root.named_modules(remove_duplicate=False) if module is old]:
-            path, _, child = name.rpartition(".")
-            self.set(self.root.get_submodule(path) if name else self, child or "root", new)
+        if old is self.root:
+            self.set(self, "root", new)
+            return
+        places = [name for name, module in self.root.named_modules(remove_duplicate=False) if module is old]
+        for place in places:
+            parent, _, child = place.rpartition(".")
+            self.set(self.root.get_submodule(parent), child, new)
 
     def set(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute in a way that can be undone."""
         self._undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
 
 @contextmanager
 def swapping(model: nn.Module) -> Iterator[ModuleSwapper]:
-    """First turns the layers that hide a linear one into equals that show it. An error undoes everything."""
+    """A swapper for the model, whose changes are all undone on an error.
+
+    First, the modules that hide a linear layer are replaced by equals that show it.
+    """
     with ExitStack() as undo:
-        swap = ModuleSwapper(model, undo)
+        swapper = ModuleSwapper(model, undo)
         for module in list(model.modules()):
+            module_type = type(module)
             if isinstance(module, nn.MultiheadAttention):
-                if type(module).forward is not nn.MultiheadAttention.forward:
-                    log.warning("%s has its own forward, so its input projections stay dense.", type(module).__name__)
-                    continue
-                swap.replace(module, UnfusedAttention(module))
+                if module_type.forward is nn.MultiheadAttention.forward:
+                    swapper.replace(module, UnfusedAttention(module))
+                else:
+                    log.warning("%s has its own forward, so its input projections stay dense.", module_type.__name__)
             elif isinstance(module, nn.TransformerEncoder):
-                swap.set(module, "use_nested_tensor", False)
-            elif f"{type(module).__module__}.{type(module).__name__}" == "transformers.pytorch_utils.Conv1D":
-                swap.replace(module, plain_linear(module.get_parameter("weight").T, module.get_parameter("bias")))
-        yield swap
+                swapper.set(module, "use_nested_tensor", False)  # that path needs dense weights
+            elif f"{module_type.__module__}.{module_type.__name__}" == _CONV1D:
+                swapper.replace(module, plain_linear(module.get_parameter("weight").T, module.get_parameter("bias")))
+        yield swapper
         undo.pop_all()
 
 
-def _observe(
+def _calibrate(
     model: nn.Module, linears: Mapping[str, nn.Linear], batches: Iterable[Any]
 ) -> dict[str, StatisticsAccumulator]:
-    sums: dict[str, StatisticsAccumulator] = {}
-    names = {id(layer): name for name, layer in linears.items()}
+    """Run the batches through the model, and gather the statistics of each linear layer's activations."""
+    accumulators: dict[str, StatisticsAccumulator] = {}
 
-    def record(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        x, name = arguments[0].reshape(-1, arguments[0].shape[-1]).float(), names[id(layer)]
-        if len(x):
-            sums[name] = sums.get(name) or StatisticsAccumulator(x.shape[1], x.device)
-            sums[name].add(x)
+    def observe(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        width = arguments[0].shape[-1]
+        x = arguments[0].reshape(-1, width).float()
+        if len(x) == 0:
+            return
+        if name not in accumulators:
+            accumulators[name] = StatisticsAccumulator(width, x.device)
+        accumulators[name].add(x)
 
     with ExitStack() as cleanup:
         for module in model.modules():
             cleanup.callback(setattr, module, "training", module.training)
         model.eval()
-        for layer in linears.values():
-            cleanup.enter_context(layer.register_forward_pre_hook(record))
+        for name, layer in linears.items():
+            cleanup.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
         for batch in batches:
             if isinstance(batch, Mapping):
                 model(**batch)
+            elif isinstance(batch, tuple | list):
+                model(*batch)
             else:
-                model(*batch if isinstance(batch, tuple | list) else [batch])
-    if not sums:
+                model(batch)
+    if not accumulators:
         raise NybbleError("The calibration batches reached no linear layer.", "Give at least one, or None.")
-    if unseen := [name for name in linears if name not in sums]:
+    unseen = [name for name in linears if name not in accumulators]
+    if unseen:
         log.warning("Calibration never reached %d layers, such as %s. They get none.", len(unseen), unseen[0])
-    return sums
+    return accumulators
