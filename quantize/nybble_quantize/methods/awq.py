@@ -1,4 +1,4 @@
-"""AWQ: enlarge the weights of the channels whose inputs are large, so that rounding harms them less.
+"""AWQ: enlarge the weights of the channels whose activations are large, so that rounding them loses less.
 
 Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and Acceleration" (2023). The
 scales are an input transform, so they need no earlier layer to fold into. Rounding is then RTN's.
@@ -11,15 +11,18 @@ from nybble_quantize.calibration.rotation import floored
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.rtn import rtn
 
+_EXPONENTS = [-step / 10 for step in range(10)]
 
-def searched_scales(weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics) -> Tensor:
-    """[K] factors for the inputs: the power of their size that loses least of the outputs of these rows."""
+
+def searched_scales(
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
+) -> Tensor:
+    """The [K] scales of the activations: the power of their RMS that gives these rows the least output error."""
 
     def loss(scales: Tensor) -> float:
-        rounded = rtn(
-            weight / scales, weight_format, InputStatistics(energy=inputs.energy * scales.square())
-        ).dequantize()
+        scaled_inputs = InputStatistics(energy=inputs.energy * scales.square())
+        rounded = rtn(weight / scales, weight_format, scaled_inputs, signed_scales=signed_scales).dequantize()
         return float(inputs.output_energy(rounded * scales - weight).sum())
 
-    sizes = floored(inputs.energy).sqrt()
-    return min((sizes ** (-step / 10) for step in range(10)), key=loss)
+    rms = floored(inputs.energy).sqrt()
+    return min((rms**exponent for exponent in _EXPONENTS), key=loss)

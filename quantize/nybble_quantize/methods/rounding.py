@@ -1,5 +1,6 @@
-"""A method is a pure function from a weight [N, K] in fp32 and its input statistics to a packed weight.
+"""Chooses the rounding method for a matrix.
 
+A method is a pure function from a weight [N, K] in fp32 and its input statistics to a packed weight.
 Rows are independent, so a caller may pass them in any chunks.
 """
 
@@ -15,13 +16,14 @@ from nybble_quantize.methods.steps import Steps
 
 
 def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
-    """An embedding has no Hessian unless sensitivities were measured, and without one GPTQ is RTN."""
+    """Whether rounding is GPTQ's. An embedding has no Hessian unless sensitivities were measured, and gets RTN."""
     return steps.rounding == "gptq" and inputs.hessian is not None
 
 
 def round_weights(
     weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, steps: Steps
 ) -> AffineWeight | CodebookWeight:
+    """Quantize [N, K] fp32 weights by the method that the format and the steps call for."""
     if weight_format.type == "codebook":
         return higgs(weight, weight_format)
     if steps.rounding == "hqq":

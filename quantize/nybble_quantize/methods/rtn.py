@@ -1,4 +1,4 @@
-"""Round to nearest, on a searched grid."""
+"""RTN: round each weight to the nearest level, on a searched grid."""
 
 from torch import Tensor
 
@@ -10,5 +10,6 @@ from nybble_quantize.methods.grid import fit_grid
 def rtn(
     weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
 ) -> AffineWeight:
+    """Quantize [N, K] fp32 weights one by one. The grid favours the channels whose activations are large."""
     grid = fit_grid(weight, weight_format, inputs.energy, signed_scales=signed_scales)
     return grid.pack(grid.nearest_codes(weight))

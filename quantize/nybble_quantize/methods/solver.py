@@ -25,38 +25,45 @@ from nybble_quantize.methods.rounding import round_weights, uses_hessian
 from nybble_quantize.methods.steps import Steps
 
 CPU = torch.device("cpu")
-_SOLVED_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
-_SAMPLED_ROWS = 256  # enough for a layer's error to two digits, and for the sizes of its columns
+_GPTQ_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
+_SAMPLED_ROWS = 256  # enough for a matrix's error to two digits, and for the sizes of its columns
+_LARGEST_WEIGHT = 2000  # scaling and rotating can make a weight thirty times larger, and fp16 ends at 65,504
 
 
 def check_range(name: str, values: Tensor) -> None:
+    """Refuse a tensor whose values cannot be quantized."""
     low, high = values.aminmax()
     if not (low.isfinite() and high.isfinite()):
         raise NybbleError(f"The source tensor {name} holds NaN or infinity.", "Download or train the model again.")
-    if max(-low, high) > 2000:  # scaling and rotating can make a weight thirty times larger
+    if max(-low, high) > _LARGEST_WEIGHT:
         raise NybbleError(f"The source tensor {name} has values too large for fp16 scales.", "Serve it unquantized.")
 
 
 def sample_rows(matrix: LazyWeight, device: torch.device) -> Tensor:
-    return matrix.read(slice(0, None, max(1, matrix.shape[0] // _SAMPLED_ROWS))).to(device).dequantize()
+    """A few hundred evenly spaced rows of a matrix, in fp32."""
+    return matrix.read(_sampled_rows(matrix)).to(device).dequantize()
 
 
 def choose_transform(
     samples: list[Tensor], weight_format: WeightFormat, inputs: InputStatistics, steps: Steps
 ) -> InputTransform | None:
-    """One transform for the matrices that share an input, given some rows of each. All count alike."""
+    """One input transform for the matrices that share an input, given some rows of each. All count alike."""
     if not steps.transforms:
         return None
     rows = torch.cat([sample / sample.norm().clamp_min(1e-30) for sample in samples])
-    scales = torch.ones_like(inputs.energy)
-    if steps.scales == "balanced":
-        columns = rows.square().sum(0)
-        scales = even_scales(columns) if uses_hessian(inputs, steps) else balanced_scales(inputs.energy, columns)
+    if steps.scales == "none":
+        scales = torch.ones_like(inputs.energy)
     elif steps.scales == "searched":
-        scales = searched_scales(rows[:: len(samples)] * math.sqrt(rows.numel()), weight_format, inputs)
+        unit_rms_rows = rows[:: len(samples)] * math.sqrt(rows.numel())
+        scales = searched_scales(unit_rms_rows, weight_format, inputs, signed_scales=steps.signed_scales)
+    elif uses_hessian(inputs, steps):
+        scales = even_scales(rows.square().sum(0))
+    else:
+        scales = balanced_scales(inputs.energy, rows.square().sum(0))
     if not steps.rotate:
         return InputTransform(scale=scales)
-    return InputTransform(scale=scales * random_signs(len(scales), scales.device), hadamard=block_size(len(scales)))
+    width = len(scales)
+    return InputTransform(scale=scales * random_signs(width, scales.device), hadamard=block_size(width))
 
 
 def quantize_matrices(
@@ -65,30 +72,61 @@ def quantize_matrices(
     inputs: InputStatistics,
     steps: Steps,
 ) -> tuple[dict[str, InMemoryWeight], dict[str, float], list[str]]:
-    """For matrices that share an input: the results, their relative RMS errors, and where the recipe had to be bent."""
-    device = inputs.energy.device
-    chosen = {name: weight_format for name in matrices if (weight_format := formats[name])}
-    results = {name: InMemoryWeight(matrix.read()) for name, matrix in matrices.items() if name not in chosen}
+    """Quantize matrices that share an input. One whose format is None stays as it is.
+
+    Returns the results, their relative RMS errors, and notes of where the recipe had to be bent.
+    """
+    results: dict[str, InMemoryWeight] = {}
     errors = dict.fromkeys(matrices, 0.0)
+    chosen: dict[str, WeightFormat] = {}
+    for name, matrix in matrices.items():
+        weight_format = formats[name]
+        if weight_format is None:
+            results[name] = InMemoryWeight(matrix.read())
+        else:
+            chosen[name] = weight_format
     if not chosen:
         return results, errors, []
-    samples = [sample_rows(matrices[name], device) for name in chosen]
-    transform = choose_transform(samples, next(iter(chosen.values())), inputs, steps)
-    inputs = inputs.transformed(transform)
-    solves = uses_hessian(inputs, steps)
 
+    first = next(iter(chosen))
+    samples = [sample_rows(matrices[name], inputs.energy.device) for name in chosen]
+    transform = choose_transform(samples, chosen[first], inputs, steps)
+    inputs = inputs.transformed(transform)
     for name, weight_format in chosen.items():
-        shape, packed, loss, total = matrices[name].shape, [], 0.0, 0.0
-        for rows in row_chunks(shape, max(CHUNK_WEIGHTS, solves * _SOLVED_ROWS * shape[1])):
-            weight = transform_weights(matrices[name].read(rows).to(device).dequantize(), transform)
-            weight = inputs.carried(weight, rows)
-            rounded = round_weights(weight, weight_format, inputs, steps)
-            packed.append(rounded.to(CPU))
-            measured = slice(0, None, max(1, shape[0] // _SAMPLED_ROWS))
-            loss += float(inputs.output_energy(rounded.rows(measured).dequantize() - weight[measured]).sum())
-            total += float(inputs.output_energy(weight[measured]).sum())
-        results[name] = InMemoryWeight(stack_rows(packed), transform and transform.to(CPU))
-        errors[name] = math.sqrt(loss / (total or 1))
-    bent = solves and inputs.factor.damping > inputs.damping
-    notes = [f"The Hessian of {next(iter(chosen))} needed a damping of {inputs.factor.damping:.2g}."] if bent else []
+        results[name], errors[name] = _quantize_matrix(matrices[name], weight_format, transform, inputs, steps)
+
+    notes = []
+    if uses_hessian(inputs, steps) and inputs.factor.damping > inputs.damping:
+        notes.append(f"The Hessian of {first} needed a damping of {inputs.factor.damping:.2g}.")
     return results, errors, notes
+
+
+def _quantize_matrix(
+    matrix: LazyWeight,
+    weight_format: WeightFormat,
+    transform: InputTransform | None,
+    inputs: InputStatistics,
+    steps: Steps,
+) -> tuple[InMemoryWeight, float]:
+    """The result and its relative RMS error. `inputs` are those behind the transform."""
+    chunk_weights = CHUNK_WEIGHTS
+    if uses_hessian(inputs, steps):
+        chunk_weights = max(CHUNK_WEIGHTS, _GPTQ_ROWS * matrix.shape[1])
+    sampled = _sampled_rows(matrix)
+    chunks = []
+    error_energy = output_energy = 0.0
+    for rows in row_chunks(matrix.shape, chunk_weights):
+        weight = matrix.read(rows).to(inputs.energy.device).dequantize()
+        weight = transform_weights(weight, transform)
+        weight = inputs.carried(weight, rows)
+        rounded = round_weights(weight, weight_format, inputs, steps)
+        chunks.append(rounded.to(CPU))
+        error = rounded.rows(sampled).dequantize() - weight[sampled]
+        error_energy += float(inputs.output_energy(error).sum())
+        output_energy += float(inputs.output_energy(weight[sampled]).sum())
+    result = InMemoryWeight(stack_rows(chunks), None if transform is None else transform.to(CPU))
+    return result, math.sqrt(error_energy / (output_energy or 1))
+
+
+def _sampled_rows(matrix: LazyWeight) -> slice:
+    return slice(0, None, max(1, matrix.shape[0] // _SAMPLED_ROWS))

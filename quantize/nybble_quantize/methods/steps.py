@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Steps:
-    """What is done to each layer. A method is a choice of these."""
+    """The scaling, rotation and rounding that each matrix gets. A `--method` is a choice of these."""
 
     rounding: Literal["rtn", "hqq", "gptq", "higgs"]
     scales: Literal["none", "balanced", "searched"] = "none"  # of the input channels
@@ -16,8 +16,10 @@ class Steps:
 
     @property
     def calibrates(self) -> bool:
+        """Whether these steps need the activations of a calibration text."""
         return self.rounding == "gptq" or self.scales == "searched" or self.carry
 
     @property
     def transforms(self) -> bool:
+        """Whether matrices get an input transform."""
         return self.rotate or self.scales != "none"
