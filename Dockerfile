@@ -22,6 +22,7 @@ EXPOSE 8000
 ENTRYPOINT ["nybble"]
 CMD ["--help"]
 
+# nybble depends on Triton, so this image has it too, and uses it only with TRITON_INTERPRET=1.
 FROM runtime AS cpu
 ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
@@ -29,7 +30,7 @@ RUN pip install --index-url "${TORCH_INDEX}" "${TORCH}"
 RUN --mount=type=bind,from=build,source=/wheels,target=/wheels pip install /wheels/*.whl
 USER 10001:10001
 
-# torch brings the CUDA libraries and Triton, and the container runtime brings the driver.
+# torch brings the CUDA libraries and pins the version of Triton. The container runtime brings the driver.
 FROM runtime AS cuda
 ARG TORCH=torch==2.13.0
 # Triton compiles its launchers at run time.

@@ -26,7 +26,8 @@ clean:
 	rm -rf .venv build dist
 
 # On Linux the default torch brings gigabytes of CUDA. Without a GPU, take a CPU build instead: one that
-# pip's own sources offer, or else the one from PyTorch's index.
+# pip's own sources offer, or else the one from PyTorch's index. It goes in first, so that nybble's own
+# install keeps it, along with the Triton that a CUDA build pins.
 .venv/torch:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nybble needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv

@@ -144,7 +144,7 @@ def _cpu_class() -> type[Backend[Any]]:
 
 def _triton_class(device: torch.device) -> type[Backend[Any]]:
     if importlib.util.find_spec("triton") is None:
-        raise NybbleError("The GPU kernels need Triton.", "Run `pip install triton`, or pass --backend reference.")
+        raise NybbleError("The GPU kernels need Triton.", "Install nybble on Linux, or pass --backend reference.")
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise NybbleError("--backend triton needs a GPU.", "Use --backend cpu, or set TRITON_INTERPRET=1 for a test.")
     from nybble_kernels.triton.backend import TritonBackend
