@@ -6,35 +6,50 @@ import os
 import re
 import sys
 from collections.abc import Generator, Iterator
-from typing import Annotated, Any
-
-from typer import Option
+from dataclasses import dataclass
+from typing import Any
 
 from nybble.cli.flags import ModelArgument, with_flags
 from nybble.llm import LLM
 from nybble_model.compute import ComputeConfig
-from nybble_model.errors import NybbleError
-from nybble_model.settings import settings_of
+from nybble_model.errors import NybbleError, check_positive
+from nybble_model.settings import build_config, check_settings, setting, settings_of
 from nybble_server.config import EngineConfig, ModelConfig
+from nybble_server.engine.sampling_params import SamplingParams
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
 
-@with_flags(
+def _check_temperature(flag: str, temperature: float) -> None:
+    SamplingParams(temperature=temperature)  # the engine's own check, made before the model loads
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChatConfig:
+    """The settings of `chat` that `serve` does not have."""
+
+    system: str | None = setting(None, "A system prompt.")
+    temperature: float | None = setting(None, "Default: the model's own, or 1.", check=_check_temperature)
+    max_tokens: int | None = setting(None, "The longest answer.", check=check_positive)
+    seed: int | None = setting(None, "Makes the answers repeatable.")
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+
+
+_LLM_SETTINGS = [
     *settings_of(ModelConfig),
     *settings_of(ComputeConfig),
     *settings_of(EngineConfig, "max_model_len", "tensor_parallel_size", "pipeline_parallel_size", "verify"),
-)
-def chat(
-    model: ModelArgument,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, Option(min=0, max=2, help="Default: the model's own, or 1.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.")] = None,
-    seed: Annotated[int | None, Option(help="Makes the answers repeatable.")] = None,
-    **settings: Any,
-) -> None:
+]
+
+
+@with_flags(*settings_of(ChatConfig), *_LLM_SETTINGS)
+def chat(model: ModelArgument, **settings: Any) -> None:
     """Chat in the terminal, one line a turn, with no server."""
-    llm = LLM(model, max_num_seqs=1, **settings)
+    config = build_config(ChatConfig, settings)
+    keywords = {each.name: settings[each.name] for each in _LLM_SETTINGS}
+    llm = LLM(model, max_num_seqs=1, **keywords)
     if not llm.tokenizer.has_chat_template:
         raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
 
@@ -43,8 +58,8 @@ def chat(
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     opening = []
-    if system:
-        opening.append({"role": "system", "content": os.fsencode(system).decode(errors="replace")})
+    if config.system:
+        opening.append({"role": "system", "content": os.fsencode(config.system).decode(errors="replace")})
 
     interactive = sys.stdin.isatty()
     history = opening
@@ -54,7 +69,9 @@ def chat(
             continue
         messages = [*history, {"role": "user", "content": line}]
         try:
-            pieces = llm.stream_chat(messages, temperature=temperature, max_tokens=max_tokens, seed=seed)
+            pieces = llm.stream_chat(
+                messages, temperature=config.temperature, max_tokens=config.max_tokens, seed=config.seed
+            )
         except NybbleError as error:
             if not interactive:
                 raise

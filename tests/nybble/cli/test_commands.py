@@ -43,6 +43,10 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(tiny):
     assert [*filter(str.isprintable, result.stdout)] == [*filter(str.isprintable, "".join(answers))]
 
 
+def test_chat_refuses_a_temperature_before_it_looks_for_the_model(tmp_path):
+    assert_one_message(run_cli("chat", tmp_path / "absent", "--temperature", 3), "temperature cannot be 3.*0 to 2")
+
+
 def test_quantizing_at_load_is_cached_until_the_source_changes(tiny_copy, tmp_path, monkeypatch):
     monkeypatch.setenv("NYBBLE_CACHE_DIR", str(tmp_path / "cache"))
 
