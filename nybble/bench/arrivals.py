@@ -15,28 +15,36 @@ _BACK_OFF_S = 0.1  # after a failure, or a server that refuses at once would be 
 
 
 def poisson_times(rng: random.Random, rate: float, count: int) -> list[float]:
-    """Given its count, a Poisson process is so many uniform points. So a short stage still has the rate asked for."""
+    """The times of `count` Poisson arrivals.
+
+    Given its count, a Poisson process is so many uniform points. So a short stage still has the rate asked for.
+    """
     return sorted(rng.uniform(0, count / rate) for _ in range(count))
 
 
 async def send_at_rate(send: Send, load: Load, rng: random.Random) -> list[Sample]:
-    """The timetable is fixed beforehand, so no answer can delay a later request."""
+    """An open loop. The timetable is fixed beforehand, so no answer can delay a later request."""
     times_s = poisson_times(rng, load.level, load.num_arrivals)
-    start_s, tasks = time.perf_counter(), []
+    start_s = time.perf_counter()
+    tasks = []
     async with asyncio.TaskGroup() as group:
         for offset_s in times_s:
             await asyncio.sleep(start_s + offset_s - time.perf_counter())
-            tasks.append(group.create_task(send(min(start_s + offset_s, time.perf_counter()))))
+            due_s = min(start_s + offset_s, time.perf_counter())  # a timer may wake a little early
+            tasks.append(group.create_task(send(due_s)))
     return [task.result() for task in tasks]
 
 
 async def send_from_clients(send: Send, load: Load) -> list[Sample]:
+    """A closed loop: each client sends its next request when it has the last answer."""
     deadline_s = time.perf_counter() + load.duration_s
-    numbers, samples = itertools.count(), []
+    numbers = itertools.count()  # of the requests of all clients
+    samples = []
 
     async def client() -> None:
         while next(numbers) < (load.num_requests or MAX_REQUESTS):
-            samples.append(sample := await send(time.perf_counter()))
+            sample = await send(time.perf_counter())
+            samples.append(sample)
             if sample.failure:
                 await asyncio.sleep(_BACK_OFF_S)
             if not load.num_requests and time.perf_counter() >= deadline_s:

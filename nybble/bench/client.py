@@ -15,7 +15,8 @@ from nybble_model.errors import NybbleError, first_line
 from nybble_quantize.data.corpora import Row
 
 _MAX_LINE_BYTES = 1 << 20
-_OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _REMEDIES = {
     "unreachable": "Check --url, and that the server is running.",
     "timeout": "Check the server, or raise --timeout.",
@@ -28,10 +29,13 @@ _REMEDIES = {
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """Why a request failed."""
+
     kind: str
     detail: str
 
     def as_error(self, url: str) -> NybbleError:
+        """The error that ends a run whose first request failed so."""
         remedy = _REMEDIES.get(self.kind, "See the server's log, and check that --url is an OpenAI-compatible API.")
         return NybbleError(f"{url} failed its first request: {self.kind} ({self.detail}).", remedy)
 
@@ -49,6 +53,7 @@ class Sample:
 
     @property
     def num_output_tokens(self) -> int:
+        """As the server counts them, or else one for each chunk."""
         return self.usage.completion_tokens if self.usage else len(self.text_times_s)
 
 
@@ -57,6 +62,8 @@ class _Details(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
+    """The token counts that a server reports."""
+
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: _Details | None = None
@@ -69,8 +76,8 @@ class _Choice(msgspec.Struct):
 
     @property
     def has_text(self) -> bool:
-        fields = ("content", "reasoning", "reasoning_content", "tool_calls")
-        return bool(self.text or (self.delta and any(map(self.delta.get, fields))))
+        delta = self.delta or {}
+        return bool(self.text) or any(delta.get(name) for name in _TEXT_FIELDS)
 
 
 class _Chunk(msgspec.Struct):
@@ -81,7 +88,8 @@ class _Chunk(msgspec.Struct):
 
 class _FailedError(Exception):
     def __init__(self, kind: str, detail: str) -> None:
-        self.kind, self.detail = kind, detail
+        self.kind = kind
+        self.detail = detail
 
 
 _FAULTS = (_FailedError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError, RecursionError)
@@ -89,6 +97,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 def open_session(target: Target) -> aiohttp.ClientSession:
+    """The connection pool for all requests to a target."""
     # No cap on connections, or a slow server would hold arrivals back. Idle ones are dropped before uvicorn's
     # 5 seconds, so that a request never meets a connection as it closes.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
@@ -96,18 +105,24 @@ def open_session(target: Target) -> aiohttp.ClientSession:
 
 
 class Client:
+    """A streaming client for an OpenAI-compatible server."""
+
     def __init__(self, session: aiohttp.ClientSession, target: Target, max_tokens: int) -> None:
-        self._session, self._target, self._max_tokens = session, target, max_tokens
+        self._session = session
+        self._target = target
+        self._max_tokens = max_tokens
         self._headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
         self.model = target.model
 
     async def find_model(self) -> str:
+        """Settle the model to ask for: the one that was named, or the first that the server lists."""
         if self.model is None:
             url = f"{self._target.url}/models"
             try:
                 async with self._session.get(url, headers=self._headers, allow_redirects=False) as response:
                     await _check_status(response)
-                    self.model = str((await response.json(content_type=None))["data"][0]["id"])
+                    listing = await response.json(content_type=None)
+                    self.model = str(listing["data"][0]["id"])
             except _FAULTS as fault:
                 raise self._failure(fault).as_error(url) from None
             except (ValueError, LookupError, TypeError):
@@ -115,7 +130,7 @@ class Client:
         return self.model
 
     async def send(self, prompt: Row, due_s: float) -> Sample:
-        """A request that fails does not raise; its sample says why."""
+        """Send one request and time its answer. A failure does not raise; the sample says what it was."""
         sample = Sample(due_s=due_s, sent_s=time.perf_counter())
         route = "chat/completions" if self._target.endpoint == "chat" else "completions"
         try:
@@ -130,11 +145,16 @@ class Client:
         return sample
 
     def _body(self, prompt: Row) -> dict[str, Any]:
-        body = {"model": self.model, "max_tokens": self._max_tokens, "ignore_eos": True, "stream": True}
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        asked: dict[str, Any] = {"messages": messages} if self._target.endpoint == "chat" else {"prompt": prompt}
-        fields = body | asked | {"stream_options": {"include_usage": True}} | self._target.extra_body
-        return {name: value for name, value in fields.items() if value is not None}
+        body: dict[str, Any] = {"model": self.model, "max_tokens": self._max_tokens, "ignore_eos": True, "stream": True}
+        if self._target.endpoint == "completions":
+            body["prompt"] = prompt
+        elif isinstance(prompt, str):
+            body["messages"] = [{"role": "user", "content": prompt}]
+        else:
+            body["messages"] = prompt
+        body["stream_options"] = {"include_usage": True}
+        body.update(self._target.extra_body or {})
+        return {name: value for name, value in body.items() if value is not None}
 
     def _failure(self, fault: BaseException) -> Failure:
         if isinstance(fault, _FailedError):
@@ -142,8 +162,8 @@ class Client:
         elif isinstance(fault, TimeoutError):
             kind, detail = "timeout", f"no whole answer in {self._target.timeout_s:g} seconds"
         elif isinstance(fault, aiohttp.ClientConnectorError | aiohttp.InvalidURL):
-            is_ours = getattr(fault, "errno", None) in _OUR_FAULTS
-            kind, detail = "client out of sockets" if is_ours else "unreachable", first_line(fault)
+            kind = "client out of sockets" if getattr(fault, "errno", None) in _OUT_OF_SOCKETS else "unreachable"
+            detail = first_line(fault)
         else:
             kind, detail = "broken stream", first_line(fault)
         if self._target.api_key:
@@ -152,7 +172,7 @@ class Client:
 
 
 def printable(text: str) -> str:
-    """A server's text must not drive the terminal."""
+    """The text with spaces for its control characters, so that a server cannot drive the terminal."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
@@ -163,7 +183,8 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
             text = _message(_decode_chunk(text).error) or text
         except (msgspec.DecodeError, RecursionError):
             text = text or str(response.reason)
-        raise _FailedError("wrong or missing key" if response.status in (401, 403) else f"HTTP {response.status}", text)
+        kind = "wrong or missing key" if response.status in (401, 403) else f"HTTP {response.status}"
+        raise _FailedError(kind, text)
 
 
 async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None:
@@ -181,7 +202,8 @@ async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None
         for choice in chunk.choices or ():
             if choice.finish_reason in ("abort", "error"):
                 raise _FailedError("error in stream", f"the finish reason was {choice.finish_reason}")
-            is_whole |= bool(choice.finish_reason)
+            if choice.finish_reason:
+                is_whole = True
             if choice.has_text:
                 sample.text_times_s.append(arrived_s)
     if not is_whole:
@@ -191,6 +213,7 @@ async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, bytes]]:
+    """The data of each server-sent event, with the time at which its bytes came."""
     rest = b""
     async for data in response.content.iter_any():
         arrived_s = time.perf_counter()
@@ -198,9 +221,12 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float
         if len(rest) > _MAX_LINE_BYTES:
             raise _FailedError("broken stream", "a line is longer than 1 MiB")
         for line in lines:
-            if line.startswith(b"data:") and (payload := line[5:].strip()):
-                yield arrived_s, payload
+            name, _, payload = line.partition(b":")
+            if name == b"data" and payload.strip():
+                yield arrived_s, payload.strip()
 
 
 def _message(error: object) -> str:
-    return str((error.get("message", error) if isinstance(error, dict) else error) or "")
+    if isinstance(error, dict):
+        error = error.get("message", error)
+    return str(error or "")

@@ -1,81 +1,102 @@
 """A report as one SVG picture: each latency, and the throughput, against the load."""
 
 import math
-from collections.abc import Iterator, Sequence
-from html import escape
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from nybble.bench.results import LATENCIES, PERCENTILES, Report, Stage
 from nybble.bench.table import sweep_verdict
+from nybble_model.errors import NybbleError
 
 _COLORS = dict(zip(PERCENTILES, ("#0072b2", "#009e73", "#e69f00"), strict=True))  # apart for the colour-blind too
-_RED = "#c22"
-_WIDTH, _HEIGHT = 400, 190  # of a panel's axes
+_MISSED_COLOR = "#cc2222"
+_LOG_SCALE_RATIO = 50  # latencies that lie further apart than this get a log scale
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # text stays text in the file
+    "text.parse_math": False,  # a dollar sign in a model's name does not start a formula
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
-Series = dict[str, list[float | None]]  # by colour, a value for each stage
+
+def save_plot(report: Report, path: Path) -> None:
+    """Draw a report that has at least one stage."""
+    with matplotlib.rc_context(_STYLE):
+        try:
+            draw(report).savefig(path, format="svg")
+        except OSError as error:
+            raise NybbleError(f"Cannot write {path}: {error.strerror}.", "Choose another --plot.") from None
 
 
-def draw(report: Report) -> str:
+def draw(report: Report) -> Figure:
+    """A figure with a panel for each latency and one for the throughput."""
     stages = sorted(report.stages, key=lambda stage: stage.level)
-    panels = []
-    for latency, title in LATENCIES.items():
-        spreads = [stage.latency_ms[latency] or {} for stage in stages]
-        series: Series = {color: [spread.get(name) for spread in spreads] for name, color in _COLORS.items()}
-        goals = {_COLORS[goal.percentile]: goal.limit_ms for goal in report.goals if goal.latency == latency}
-        panels.append(_panel(f"{title}, ms", stages, series, goals))
-    panels.append(_panel("Output tokens a second", stages, {"#444": [s.output_tokens_per_s for s in stages]}, {}))
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    figure.suptitle(_title(report))
+    *latency_panels, throughput_panel = figure.subplots(2, 2).flat
+    for panel, latency in zip(latency_panels, LATENCIES, strict=True):
+        _draw_latency(panel, report, stages, latency)
+    latency_panels[0].legend()
 
-    parts = [
-        '<rect width="1000" height="660" fill="white"/>',
-        _text(20, 28, f"{report.model} at {report.url}", size=16),
-    ]
+    throughput_panel.set_title("Output tokens a second")
+    throughput_panel.plot([stage.output_tokens_per_s for stage in stages], marker="o", color="#444444")
+    _start_at_zero(throughput_panel)
+    for panel in figure.axes:
+        _label_loads(panel, stages)
+    return figure
+
+
+def _title(report: Report) -> str:
+    lines = [f"{report.model} at {report.url}"]
     if report.settings["sweep"]:
-        parts.append(_text(20, 48, sweep_verdict(report)))
-    parts += [_text(20 + 55 * i, 68, f"● {name}", color=color) for i, (name, color) in enumerate(_COLORS.items())]
+        lines.append(sweep_verdict(report))
     if report.goals:
-        parts.append(_text(185, 68, "Dashed: a goal. A load in red missed a goal."))
-    for i, panel in enumerate(panels):
-        parts.append(f'<g transform="translate({75 + 490 * (i % 2)} {115 + 280 * (i // 2)})">{"".join(panel)}</g>')
-    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1000 660" font-family="sans-serif">'
-    return "\n".join([opening, *parts, "</svg>\n"])
+        lines.append("Dashed: a goal. A load in red missed a goal.")
+    return "\n".join(lines)
 
 
-def _panel(title: str, stages: Sequence[Stage], series: Series, goals: dict[str, float]) -> Iterator[str]:
-    ticks, is_log = _ticks([value for values in (*series.values(), goals.values()) for value in values if value])
-    scale = math.log if is_log else float
-    xs = [_WIDTH * (i + 0.5) / len(stages) for i in range(len(stages))]
+def _draw_latency(panel: Axes, report: Report, stages: Sequence[Stage], latency: str) -> None:
+    drawn_ms = []
+    for percentile, color in _COLORS.items():
+        distributions = [stage.latency_ms[latency] or {} for stage in stages]
+        values_ms = [distribution.get(percentile, math.nan) for distribution in distributions]  # NaN leaves a gap
+        panel.plot(values_ms, marker="o", color=color, label=percentile)
+        drawn_ms += values_ms
+    for goal in report.goals:
+        if goal.latency == latency:
+            panel.axhline(goal.limit_ms, color=_COLORS[goal.percentile], linestyle="--", linewidth=1)
+            drawn_ms.append(goal.limit_ms)
 
-    def y(value: float) -> float:
-        share = (scale(max(value, ticks[0])) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
-        return round(_HEIGHT * (1 - share), 1)
-
-    yield _text(0, -14, title + " (log scale)" * is_log, size=14)
-    for tick in ticks:
-        yield f'<path d="M0 {y(tick)}h{_WIDTH}" stroke="#ddd"/>' + _text(-6, y(tick) + 4, f"{tick:,g}", anchor="end")
-    for color, limit in goals.items():
-        yield f'<path d="M0 {y(limit)}h{_WIDTH}" stroke="{color}" stroke-dasharray="6 4"/>'
-    for color, values in series.items():
-        points = [(round(x, 1), y(value)) for x, value in zip(xs, values, strict=True) if value is not None]
-        line = " ".join(f"{x},{height}" for x, height in points)
-        yield f'<polyline points="{line}" fill="none" stroke="{color}" stroke-width="2"/>'
-        yield from (f'<circle cx="{x}" cy="{height}" r="3.5" fill="{color}"/>' for x, height in points)
-    for x, stage in zip(xs, stages, strict=True):
-        color = _RED if stage.failed or stage.missed else "#222"
-        yield _text(x, _HEIGHT + 16, f"{stage.level:g}", anchor="middle", color=color, size=11)
-        if stage.failed:
-            yield _text(x, _HEIGHT + 29, f"{stage.failed} failed", anchor="middle", color=_RED, size=9)
-    unit = "Requests sent a second" if stages[0].kind == "rate" else "Requests at once"
-    yield _text(_WIDTH / 2, _HEIGHT + 44, unit, anchor="middle")
+    positive_ms = [value for value in drawn_ms if value > 0]
+    if positive_ms and max(positive_ms) > _LOG_SCALE_RATIO * min(positive_ms):
+        panel.set_title(f"{LATENCIES[latency]}, ms (log scale)")
+        panel.set_yscale("log")
+        panel.yaxis.set_major_formatter("{x:,g}")
+    else:
+        panel.set_title(f"{LATENCIES[latency]}, ms")
+        _start_at_zero(panel)
 
 
-def _ticks(values: list[float]) -> tuple[list[float], bool]:
-    """Round numbers that span the values, and whether they are powers of ten."""
-    low, high = min(values, default=1), max(values, default=1)
-    if high > 50 * low:
-        return [10.0**power for power in range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)], True
-    unit = 10.0 ** math.floor(math.log10(high / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if high <= 5 * unit * factor)
-    return [step * i for i in range(math.ceil(high / step) + 1)], False
+def _start_at_zero(panel: Axes) -> None:
+    _, top = panel.get_ylim()
+    panel.set_ylim(0, 1.05 * top)  # with room for the markers of a flat line
 
 
-def _text(x: float, y: float, text: str, *, anchor: str = "start", color: str = "#222", size: int = 12) -> str:
-    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="{color}" font-size="{size}">{escape(text)}</text>'
+def _label_loads(panel: Axes, stages: Sequence[Stage]) -> None:
+    """The stages are evenly spaced, since a sweep's rates crowd around its limit."""
+    panel.set_xlabel("Requests sent a second" if stages[0].kind == "rate" else "Requests at once")
+    panel.set_xticks(range(len(stages)), [_load_label(stage) for stage in stages], fontsize="small")
+    panel.set_xlim(-0.5, len(stages) - 0.5)
+    panel.grid(axis="y", color="#dddddd")
+    for label, stage in zip(panel.get_xticklabels(), stages, strict=True):
+        if stage.failed or stage.missed:
+            label.set_color(_MISSED_COLOR)
+
+
+def _load_label(stage: Stage) -> str:
+    return f"{stage.level:g}\n{stage.failed} failed" if stage.failed else f"{stage.level:g}"

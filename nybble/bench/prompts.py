@@ -19,17 +19,17 @@ before line right too mean old any same tell boy follow came want show also arou
 """
 
 
-def random_prompts(rng: random.Random, length: int, prefix_length: int, num_prefixes: int) -> Iterator[Row]:
-    """Each is one of the shared prefixes and then `length` words of its own."""
+def random_prompts(rng: random.Random, *, input_len: int, prefix_len: int, num_prefixes: int) -> Iterator[Row]:
+    """Prompts of random words: one of the shared prefixes in turn, and then `input_len` words of its own."""
     words = _WORDS.split()
     seed = rng.getrandbits(64)
-    for prefix in (index % num_prefixes for index in itertools.count()):
-        shared = random.Random(seed + prefix).choices(words, k=prefix_length)
-        yield " ".join(shared + rng.choices(words, k=length))
+    for index in itertools.count():
+        shared = random.Random(seed + index % num_prefixes).choices(words, k=prefix_len)
+        yield " ".join(shared + rng.choices(words, k=input_len))
 
 
 def file_prompts(source: str, endpoint: Endpoint) -> Iterator[Row]:
-    """In the file's order, and then again. Plain text has one on each line."""
+    """The prompts of a file, in its order and then again. Plain text has one on each line."""
     rows = read_rows(source)
     if is_plain_text(source):
         rows = [line for line in str(rows[0]).split("\n") if line.strip()]

@@ -1,12 +1,19 @@
-"""What a load test is told to do."""
+"""The settings of a load test."""
 
+import contextlib
+import json
 import math
+import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from nybble_model.errors import NybbleError
+from nybble_model.errors import NybbleError, check_positive
+from nybble_model.settings import REQUIRED, Check, check_settings, number, setting
 
 Endpoint = Literal["chat", "completions"]
 
@@ -14,86 +21,224 @@ MAX_REQUESTS = 1_000_000  # in a stage; every token's time is kept
 MAX_CONCURRENCY = 50_000  # a client has about that many ports
 MAX_WORDS = 2_000_000
 
+_DURATION_S = 30
+_INPUT_LEN = 128
+_GOAL = re.compile(r"(ttft|itl|tpot|e2e):(p50|p95|p99)=(\d*\.?\d+)(ms|s)")
+
+_check_above_zero = number(lambda value: 0 < value < math.inf, "Use a number above 0.")
+
+
+def _between(low: int, high: int) -> Check:
+    return number(lambda value: low <= value <= high, f"Use {low} to {high}.")
+
+
+def _check_url(flag: str, url: str) -> None:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = parts.port != 0 and parts.username is None and not parts.query and not parts.fragment
+        if parts.scheme in ("http", "https") and parts.hostname and is_plain and url.isprintable():
+            return
+    # It is not quoted, since it may hold a password.
+    raise NybbleError(f"{flag} is not a plain HTTP address.", "Write it as http://HOST:PORT, with no user or query.")
+
+
+def api_root(url: str) -> str:
+    """The address below which /models and /completions lie, from a server's address, its /v1, or a whole route."""
+    url = url.rstrip("/")
+    if url.endswith("/completions"):
+        return url.removesuffix("/completions").removesuffix("/chat")
+    has_version = re.search(r"/v\d\w*(/|$)", urlsplit(url).path)
+    return url if has_version else f"{url}/v1"
+
+
+def _check_key(flag: str, key: str) -> None:
+    if not (key.isascii() and key.isprintable()):
+        raise NybbleError("The API key holds a character that a header cannot.", f"Check {flag}.")
+
+
+def _parse_object(text: str | dict[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        fields = json.loads(text) if isinstance(text, str) else text
+        if isinstance(fields, dict):
+            return fields
+    raise NybbleError("--extra-body is not a JSON object.", """Write it as '{"temperature": 0}'.""")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Target:
-    url: str  # ends where /models and /completions begin
-    endpoint: Endpoint = "chat"
-    model: str | None = None  # None: the first that the server lists
-    api_key: str | None = field(default=None, repr=False)
-    metrics_url: str | None = None  # None: /metrics beside /v1, if it is there
-    timeout_s: float = 300
-    extra_body: dict[str, Any] = field(default_factory=dict)
+    """The server under test, and how to ask it."""
+
+    url: str = setting(REQUIRED, "The server, such as http://localhost:8000.", convert=str.strip, check=_check_url)
+    model: str | None = setting(None, "Default: the first that the server lists.")
+    api_key: str | None = setting(None, "Or set NYBBLE_API_KEY.", convert=str.strip, check=_check_key, secret=True)
+    endpoint: Endpoint = setting("chat", "The route to stream from.")
+    extra_body: dict[str, Any] | None = setting(
+        None, "Fields for every request; null removes one.", convert=_parse_object, metavar="JSON"
+    )
+    timeout_s: float = setting(
+        300, "Seconds after which a request has failed.", check=_check_above_zero, flag="--timeout"
+    )
+    metrics_url: str | None = setting(None, "Where to read memory. Default: /metrics beside /v1.", check=_check_url)
 
     def __post_init__(self) -> None:
-        check_above_zero("--timeout", self.timeout_s)
-        if self.api_key is not None and not (self.api_key.isascii() and self.api_key.isprintable()):
-            raise NybbleError("The API key holds a character that a header cannot.", "Check --api-key.")
+        check_settings(self)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PromptConfig:
+    """What each request holds: random words or a row of a file, and the length of its answer."""
+
+    input_len: int | None = setting(
+        None, f"Random words, of about a token each. Default: {_INPUT_LEN}.", check=_between(1, MAX_WORDS)
+    )
+    output_len: int = setting(64, "Tokens in each answer.", check=check_positive)
+    prefix_len: int | None = setting(None, "Shared words before each prompt's own.", check=_between(0, MAX_WORDS))
+    num_prefixes: int | None = setting(None, "How many such prefixes there are. Default: 1.", check=check_positive)
+    prompts: str | None = setting(
+        None, "In place of random words: lines of text, JSON lines, CSV or Parquet.", metavar="FILE"
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if self.prompts is not None and (self.input_len, self.prefix_len, self.num_prefixes) != (None, None, None):
+            raise NybbleError("--input-len and the prefix flags shape random prompts.", "Drop them, or drop --prompts.")
+        if self.num_prefixes and not self.prefix_len:
+            raise NybbleError("--num-prefixes needs their length.", "Add --prefix-len.")
+
+    @property
+    def random_shape(self) -> dict[str, int]:
+        """The lengths and the number of prefixes of random prompts, with the defaults filled in."""
+        return {
+            "input_len": self.input_len or _INPUT_LEN,
+            "prefix_len": self.prefix_len or 0,
+            "num_prefixes": self.num_prefixes or 1,
+        }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Load:
-    """One stage: clients that each wait for their answer, or arrivals that wait for nothing."""
+    """The load of one stage: a closed loop of clients that await their answers, or an open loop of arrivals."""
 
     kind: Literal["concurrency", "rate"]
     level: float  # clients, or requests a second
-    duration_s: float = 30
+    duration_s: float = _DURATION_S
     num_requests: int | None = None  # in place of the duration
 
     def __post_init__(self) -> None:
-        check_above_zero(f"--{self.kind}", self.level)
-        check_above_zero("--duration", self.duration_s)
+        if not 0 < self.level < math.inf:
+            raise NybbleError(f"--{self.kind} cannot be {self.level:g}.", "Use a number above 0.")
         if self.kind == "concurrency" and (self.level % 1 or self.level > MAX_CONCURRENCY):
             raise NybbleError(f"--concurrency cannot be {self.level:g}.", f"Use 1 to {MAX_CONCURRENCY} clients.")
         if self.kind == "concurrency" and self.num_requests and self.num_requests < self.level:
             cause = f"{self.num_requests} requests cannot keep {self.level:g} clients busy."
             raise NybbleError(cause, "Raise --requests, or lower --concurrency.")
-        if self.kind == "rate" and not self.num_requests and self.level * self.duration_s > MAX_REQUESTS:
+        if self.kind == "rate" and not self.allows_rate(self.level):
             raise NybbleError(f"A stage sends at most {MAX_REQUESTS} requests.", "Lower --rate or --duration.")
+
+    def allows_rate(self, rate: float) -> bool:
+        """Whether a stage of this length stays within MAX_REQUESTS at that rate."""
+        return self.num_requests is not None or rate * self.duration_s <= MAX_REQUESTS
 
     @property
     def num_arrivals(self) -> int:
+        """How many requests an open loop sends."""
         return self.num_requests or max(1, round(self.level * self.duration_s))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Goal:
+    """A service-level objective: the most that a percentile of a latency may be."""
+
     latency: str
     percentile: str
     limit_ms: float
 
     @staticmethod
     def parse(text: str) -> "Goal":
-        found = re.fullmatch(r"(ttft|itl|tpot|e2e):(p50|p95|p99)=(\d*\.?\d+)(ms|s)", text.replace(" ", "").lower())
+        """Read a goal such as ttft:p95=500ms."""
+        found = _GOAL.fullmatch(text.replace(" ", "").lower())
         if not found or not 0 < float(found[3]) < math.inf:
             remedy = "Write it as ttft:p95=500ms or e2e:p99=2s, with ttft, itl, tpot or e2e at p50, p95 or p99."
             raise NybbleError(f"--goal cannot be {text!r}.", remedy)
-        return Goal(latency=found[1], percentile=found[2], limit_ms=float(found[3]) * (1000 if found[4] == "s" else 1))
+        latency, percentile, limit, unit = found.groups()
+        unit_ms = 1000 if unit == "s" else 1
+        return Goal(latency=latency, percentile=percentile, limit_ms=float(limit) * unit_ms)
 
     def __str__(self) -> str:
         return f"{self.latency}:{self.percentile}={self.limit_ms:g}ms"
 
 
-def check_above_zero(flag: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise NybbleError(f"{flag} cannot be {value:g}.", "Use a number above 0.")
+def _parse_goals(goals: Iterable[str | Goal]) -> tuple[Goal, ...]:
+    return tuple(Goal.parse(goal) if isinstance(goal, str) else goal for goal in goals)
 
 
-def check_url(flag: str, url: str) -> str:
+def _parse_levels(flag: str, levels: str | list[float]) -> list[float]:
+    if not isinstance(levels, str):
+        return levels
     try:
-        parts = urlsplit(url)
-        is_plain = parts.port != 0 and parts.username is None and not parts.query and not parts.fragment
-        if parts.scheme in ("http", "https") and parts.hostname and is_plain and url.isprintable():
-            return url
+        return [float(level) for level in levels.split(",")]
     except ValueError:
-        pass
-    # It is not quoted, since it may hold a password.
-    raise NybbleError(f"{flag} is not a plain HTTP address.", "Write it as http://HOST:PORT, with no user or query.")
+        raise NybbleError(f"{flag} cannot be {levels!r}.", "Use a number, or several as 1,4,16.") from None
 
 
-def api_root(url: str) -> str:
-    """Takes a server's address, its /v1, or a whole route."""
-    url = check_url("--url", url.strip()).rstrip("/")
-    if (root := re.sub(r"(/chat)?/completions$", "", url)) != url:
-        return root
-    return url if re.search(r"/v\d\w*(/|$)", urlsplit(url).path) else f"{url}/v1"
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadConfig:
+    """The stages to run, and the goals that they must meet."""
+
+    concurrency: list[float] | None = setting(
+        None,
+        "Clients that each wait for an answer; a stage each. Default: 1.",
+        convert=partial(_parse_levels, "--concurrency"),
+        metavar="N,...",
+    )
+    rate: list[float] | None = setting(
+        None, "Poisson arrivals a second; a stage each.", convert=partial(_parse_levels, "--rate"), metavar="R,..."
+    )
+    goals: tuple[Goal, ...] = setting(
+        (), "A latency to meet, as ttft:p95=500ms. Repeatable.", convert=_parse_goals, flag="--goal", metavar="GOAL"
+    )
+    sweep: bool = setting(False, "Find the highest rate that meets the goals, from --rate.")
+    duration_s: float | None = setting(
+        None, f"Seconds for which a stage sends. Default: {_DURATION_S}.", check=_check_above_zero, flag="--duration"
+    )
+    num_requests: int | None = setting(
+        None, "In place of --duration.", check=_between(1, MAX_REQUESTS), flag="--requests"
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if self.concurrency and (self.rate or self.sweep):
+            raise NybbleError("--concurrency cannot go with --rate or --sweep.", "Choose clients or arrivals.")
+        if self.duration_s is not None and self.num_requests is not None:
+            raise NybbleError("--duration and --requests both end a stage.", "Give one of them.")
+        if self.sweep and len(self.loads) > 1:
+            raise NybbleError("--sweep starts from one --rate.", "Give one, or leave out --sweep.")
+        if self.sweep and not self.goals:
+            raise NybbleError("--sweep needs a goal.", "Add one, such as --goal ttft:p95=500ms.")
+
+    @property
+    def loads(self) -> list[Load]:
+        """The load of each stage. A sweep has only the one that it starts from."""
+        kind: Literal["concurrency", "rate"] = "rate" if self.rate or self.sweep else "concurrency"
+        duration_s = self.duration_s or _DURATION_S
+        levels = self.rate or self.concurrency or [1.0]
+        return [Load(kind=kind, level=level, duration_s=duration_s, num_requests=self.num_requests) for level in levels]
+
+
+def _check_plot(flag: str, path: Path) -> None:
+    if path.suffix.lower() != ".svg" or path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise NybbleError(f"Cannot write the plot to {path}.", f"Give {flag} an .svg file in a writable folder.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BenchConfig:
+    """All the settings of `nybble bench`."""
+
+    target: Target
+    load: LoadConfig
+    prompt: PromptConfig
+    seed: int | None = setting(None, "Default: a new one, so that a rerun misses the prefix cache.")
+    plot: Path | None = setting(None, "Draw the stages.", check=_check_plot, metavar="FILE.svg")
+
+    def __post_init__(self) -> None:
+        check_settings(self)

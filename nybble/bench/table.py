@@ -8,38 +8,36 @@ from nybble_model.errors import format_bytes
 
 
 def heading(report: Report) -> str:
-    titles = "".join(f"{f'{title}, ms':>21}" for title in LATENCIES.values())
-    names = "".join(f"{name:>7}" for name in PERCENTILES) * len(LATENCIES)
+    """The title, and the two lines of column names."""
+    titles = "".join(f"{title}, ms".rjust(21) for title in LATENCIES.values())
+    percentiles = "".join(f"{name:>7}" for name in PERCENTILES) * len(LATENCIES)
     return (
-        f"{report.model} at {report.url}\n\n{'Requests':>25}{'Per second':>16}{titles}{'Peak':>10}\n"
-        f"{'Load':12}{'OK':>6}{'Failed':>7}{'Requests':>9}{'Tokens':>7}{names}{'memory':>10}"
+        f"{report.model} at {report.url}\n\n"
+        f"{'Requests':>25}{'Per second':>16}{titles}{'Peak':>10}\n"
+        f"{'Load':12}{'OK':>6}{'Failed':>7}{'Requests':>9}{'Tokens':>7}{percentiles}{'memory':>10}"
     )
 
 
-def row(stage: Stage, has_goals: bool) -> str:
-    spreads = [stage.latency_ms[name] or {} for name in LATENCIES]
-    latencies = "".join(f" {figure(spread.get(name)):>6}" for spread in spreads for name in PERCENTILES)
-    peaks = stage.peak_memory_bytes
-    peak = max((nbytes for place, nbytes in peaks.items() if place != PROCESS), default=peaks.get(PROCESS))
-    rates = f" {figure(stage.requests_per_s):>8} {figure(stage.output_tokens_per_s):>6}"
-    verdict = f"  {'missed' if stage.missed else 'met'}" * has_goals
-    memory = format_bytes(peak) if peak else "-"
-    return f"{stage.label:12}{stage.succeeded:6}{stage.failed:7}{rates}{latencies}{memory:>10}{verdict}"
-
-
-def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+def row(stage: Stage, *, has_goals: bool) -> str:
+    """One stage's line of the table."""
+    line = f"{stage.label:12}{stage.succeeded:6}{stage.failed:7}"
+    line += f" {_figure(stage.requests_per_s):>8} {_figure(stage.output_tokens_per_s):>6}"
+    for latency in LATENCIES:
+        distribution = stage.latency_ms[latency] or {}
+        for percentile in PERCENTILES:
+            line += f" {_figure(distribution.get(percentile)):>6}"
+    line += f"{_peak_memory(stage):>10}"
+    if has_goals:
+        line += "  missed" if stage.missed else "  met"
+    return line
 
 
 def notes(report: Report) -> Iterator[str]:
-    if last := next((stage for stage in reversed(report.stages) if stage.succeeded), None):
-        answers = f"answers {figure(last.mean_output_tokens)}"
-        if last.mean_prompt_tokens is None:
-            yield f"The server sends no usage, so a chunk counts as a token. On average, {answers}."
-        else:
-            cached = f" ({figure(last.mean_cached_tokens)} cached)" if last.mean_cached_tokens else ""
-            yield f"Mean tokens at {last.label}: prompts {figure(last.mean_prompt_tokens)}{cached}, {answers}."
-        if list(last.peak_memory_bytes) == [PROCESS]:
+    """The lines under the table: the mean lengths, what went wrong in each stage, and a sweep's verdict."""
+    answered = [stage for stage in report.stages if stage.succeeded]
+    if answered:
+        yield _mean_lengths(answered[-1])
+        if list(answered[-1].peak_memory_bytes) == [PROCESS]:
             yield "Memory is that of the server's HTTP process. It reports none for its devices."
     for stage in report.stages:
         for kind, error in stage.errors.items():
@@ -55,9 +53,36 @@ def notes(report: Report) -> Iterator[str]:
 
 
 def sweep_verdict(report: Report) -> str:
+    """What a sweep found, in a sentence."""
     goals = " and ".join(map(str, report.goals))
     if report.highest_rate is None:
         return f"No rate met {goals}, down to {min(stage.level for stage in report.stages):.4g} requests a second."
-    is_bounded = any(stage.missed for stage in report.stages)
-    bound = "" if is_bounded else " No rate missed it, so the limit is higher."
-    return f"The highest rate that met {goals} is {report.highest_rate:.4g} requests a second.{bound}"
+    verdict = f"The highest rate that met {goals} is {report.highest_rate:.4g} requests a second."
+    if not any(stage.missed for stage in report.stages):
+        verdict += " No rate missed it, so the limit is higher."
+    return verdict
+
+
+def _mean_lengths(stage: Stage) -> str:
+    answers = f"answers {_figure(stage.mean_output_tokens)}"
+    if stage.mean_prompt_tokens is None:
+        return f"The server sends no usage, so a chunk counts as a token. On average, {answers}."
+    prompts = f"prompts {_figure(stage.mean_prompt_tokens)}"
+    if stage.mean_cached_tokens:
+        prompts += f" ({_figure(stage.mean_cached_tokens)} cached)"
+    return f"Mean tokens at {stage.label}: {prompts}, {answers}."
+
+
+def _peak_memory(stage: Stage) -> str:
+    """That of the fullest rank, or of the HTTP process if the server reports no ranks."""
+    of_ranks = [nbytes for place, nbytes in stage.peak_memory_bytes.items() if place != PROCESS]
+    peak = max(of_ranks, default=stage.peak_memory_bytes.get(PROCESS))
+    return format_bytes(peak) if peak else "-"
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}"

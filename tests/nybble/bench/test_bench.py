@@ -20,7 +20,8 @@ from typer.testing import CliRunner
 
 from nybble.bench.arrivals import poisson_times
 from nybble.bench.client import Failure, Sample, Usage
-from nybble.bench.results import summarize
+from nybble.bench.plot import draw
+from nybble.bench.results import Report, summarize
 from nybble.bench.settings import Goal, Load, api_root
 from nybble.bench.sweep import highest_rate, next_rate
 from nybble.cli import app
@@ -35,6 +36,10 @@ END = b'data: {"choices": [{"delta": {}, "finish_reason": "length"}]}\n\ndata: [
 def bench(url, *arguments):
     result = CliRunner().invoke(app, ["bench", "--url", url, "--json", *map(str, arguments)], catch_exceptions=False)
     return result.exit_code, json.loads(result.stdout), result.stderr
+
+
+def svg_text(path):
+    return "".join(ElementTree.parse(path).getroot().itertext())
 
 
 @contextlib.contextmanager
@@ -108,7 +113,7 @@ def test_counts_agree_with_the_real_servers_own(server, tmp_path):
     assert stages[1]["mean_cached_tokens"] >= 32
     assert stages[1]["peak_memory_bytes"]["rank 0 (cpu)"] == pytest.approx(server.metric("nybble_memory_bytes"), 0.2)
     assert "4 at once" in done.stderr and "secret" not in done.stdout + done.stderr
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}circle")) == 2 * (3 * 3 + 1)
+    assert "Requests at once" in svg_text(tmp_path / "plot.svg")
 
 
 def test_completions_take_their_prompts_from_a_file(server, tmp_path):
@@ -197,15 +202,33 @@ def test_the_role_chunk_is_no_token_and_any_framing_is_read():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_failure_is_reported_and_never_counted_as_fast(fault, kind, tmp_path):
-    with mock(lambda number: fault if number else [TOKEN, END], model="<b>&\x1b") as (url, _):
-        flags = ["--rate=100", "--requests=2", "--goal=ttft:p50=100s", "--plot", tmp_path / "plot.svg"]
-        status, report, text = bench(url, *flags)
+def test_a_failure_is_reported_and_never_counted_as_fast(fault, kind):
+    with mock(lambda number: fault if number else [TOKEN, END], model="\x1b") as (url, _):
+        status, report, text = bench(url, "--rate=100", "--requests=2", "--goal=ttft:p50=100s")
     (stage,) = report["stages"]
     assert status == 1 and stage["errors"][kind]["count"] == 2 and stage["missed"]
     assert stage["output_tokens_per_s"] == stage["requests_per_s"] == 0 and not any(stage["latency_ms"].values())
     assert f"2 FAILED: {kind}" in text and "\x1b" not in text
-    assert "<b>&" in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+
+
+def test_a_plot_shows_failures_and_any_name_of_a_model(tmp_path):
+    with mock(lambda number: 503 if number else [TOKEN, END], model="<b>& $\\oops$\x1b") as (url, _):
+        bench(url, "--requests=2", "--goal=ttft:p50=100s", "--plot", tmp_path / "plot.svg")
+    text = svg_text(tmp_path / "plot.svg")
+    assert "<b>& $\\oops$" in text and "2 failed" in text
+
+
+def test_a_plot_draws_each_stage_in_the_order_of_its_load():
+    goal = Goal.parse("ttft:p95=2s")
+    report = Report(url="", settings={"sweep": False}, goals=[goal])
+    for level, wait_s in [(4, 8), (1, 0.125)]:
+        sample = Sample(due_s=0, sent_s=0, text_times_s=[wait_s], ended_s=wait_s)
+        report.stages.append(summarize(Load(kind="concurrency", level=level), [sample], wait_s, [goal], {}))
+    first_token, _, _, throughput = draw(report).axes
+    assert [list(line.get_ydata()) for line in first_token.lines] == [[125, 8000]] * 3 + [[2000, 2000]]
+    assert first_token.get_yscale() == "log" and list(throughput.lines[0].get_ydata()) == [8, 0.125]
+    passed, missed = throughput.get_xticklabels()
+    assert (passed.get_text(), missed.get_text()) == ("1", "4") and passed.get_color() != missed.get_color()
 
 
 def test_a_server_that_hangs_times_out():
@@ -298,7 +321,10 @@ def test_any_form_of_the_address_is_taken(ending):
         ("--concurrency=4 --requests=2", "cannot keep 4 clients busy"),
         ("--concurrency=2 --rate=2", "clients or arrivals"),
         ("--duration=1 --requests=1", "both end a stage"),
+        ("--requests=0", "--requests cannot be 0"),
+        ("--timeout=0", "--timeout cannot be 0"),
         ("--sweep", "needs a goal"),
+        ("--sweep --rate=1,2", "starts from one --rate"),
         ("--goal=ttft=5", "ttft:p95=500ms"),
         ("--prompts=absent.txt", "Cannot read absent.txt"),
         ("--prompts=absent.txt --input-len=3", "shape random prompts"),
