@@ -91,7 +91,9 @@ class LLM:
         self, messages: Messages, template: Mapping[str, Any] | None, options: dict[str, Any]
     ) -> list[Choice]:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        prompt = self._model.render_chat(turns, **(template or {}))
+        variables = dict(template or {})
+        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+        prompt = self.tokenizer.render_chat(turns, **variables)
         return self._choices([prompt], options, add_special_tokens=False)
 
     def _choices(self, prompts: list[Any], options: dict[str, Any], *, add_special_tokens: bool) -> list[Choice]:

@@ -1,9 +1,8 @@
-"""Maps every failure to a status and OpenAI's error shape."""
-
-from typing import Any
+"""Maps every failure to an HTTP status and OpenAI's error shape."""
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
 
 from nybble_model.errors import NybbleError
 from nybble_server.engine.sampling_params import RequestError
@@ -12,22 +11,46 @@ HUNG_UP = 499  # nginx's code; nobody is there to read it
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _MAX_MESSAGE_CHARS = 1000  # it may quote the request
+_MAX_COMPLAINTS = 50
+
+
+class ErrorDetail(TypedDict):
+    """What went wrong. `param` names the field at fault."""
+
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    """An error in OpenAI's shape."""
+
+    error: ErrorDetail
 
 
 class ApiError(Exception):
-    """`code` may be logged. The message may not, since it can quote the request."""
+    """A failure with its HTTP status. `code` may be logged. The message may not, since it can quote the request."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         if len(message) > _MAX_MESSAGE_CHARS:
-            message = f"{message[: _MAX_MESSAGE_CHARS // 2]} [...] {message[-_MAX_MESSAGE_CHARS // 2 :]}"
+            half = _MAX_MESSAGE_CHARS // 2
+            message = f"{message[:half]} [...] {message[-half:]}"
         message = message.encode(errors="replace").decode()  # a template may have made half a surrogate pair
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
         kind = _TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.body: ErrorReply = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def hung_up() -> ApiError:
+    """The error that ends a request whose client has gone."""
+    return ApiError(HUNG_UP, "The client hung up.", code="hung_up")
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """The reply to any exception. One that we did not expect is a 500 that gives nothing away."""
     match error:
         case ApiError():
             return error
@@ -38,10 +61,20 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}. See /v1/completions and /v1/chat/completions.")
         case ValidationError():
-            # Of a union's complaints, the one that got furthest into the value is the one that was meant.
-            detail = max(error.errors(include_input=False)[:50], key=lambda detail: len(detail["loc"]))
-            param = str(detail["loc"][0]) if detail["loc"] else None
-            inner = detail["loc"][-1] if len(detail["loc"]) > 1 else None
-            place = f" at {inner!r}" if isinstance(inner, str) and inner.isidentifier() and inner != "str" else ""
-            return ApiError(400, f"{param or 'The request body'} is not valid{place}: {detail['msg']}.", param=param)
+            return _invalid_body(error)
     return ApiError(500, "The server failed on this request. Its log has the details.")
+
+
+def _invalid_body(error: ValidationError) -> ApiError:
+    # Of a union's complaints, the one that got furthest into the value is the one that was meant.
+    complaints = error.errors(include_input=False)[:_MAX_COMPLAINTS]
+    deepest = max(complaints, key=lambda complaint: len(complaint["loc"]))
+    path = deepest["loc"]
+    param = str(path[0]) if path else None
+    place = ""
+    if len(path) > 1:
+        last = path[-1]
+        is_field_name = isinstance(last, str) and last.isidentifier() and last != "str"  # not an index or a type
+        if is_field_name:
+            place = f" at {last!r}"
+    return ApiError(400, f"{param or 'The request body'} is not valid{place}: {deepest['msg']}.", param=param)

@@ -1,112 +1,67 @@
-"""The ways in which models mark their reasoning and write tool calls, and which of them a template uses."""
+"""Chooses a model's tool-call dialect and reasoning tags, from its chat template or from the flags."""
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from nybble_model.errors import check_choice
 from nybble_model.text.tokenizer import Tokenizer
+from nybble_server.text.dialects import DEFAULT_DIALECT, DIALECTS
+from nybble_server.text.dialects.base import Dialect, TemplateTraits
+from nybble_server.text.reasoning import REASONING_TAGS, ReasoningTags, detect_reasoning_tags
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CallStyle:
-    """Calls are written `marker before CALL after closer`, and CALL is {"name": ..., `arguments_key`: ...}."""
-
-    name: Literal["hermes", "llama3_json", "mistral"]
-    marker: str
-    before: str = ""
-    after: str = ""
-    closer: str = ""
-    between: str = ""
-    arguments_key: str = "arguments"
-    is_list: bool = False  # all the calls follow one marker
-    is_bare: bool = False  # an answer that begins with a call needs no marker
-    name_end: str = ""  # if set, CALL is the bare name, this, and the arguments
-
-    @property
-    def markers(self) -> list[str]:
-        return [marker for marker in (self.marker, self.closer, self.name_end, self.name_end and CALL_ID) if marker]
-
-    def spell(self, calls: list[tuple[str, str]]) -> str:
-        """The text of these names and JSON arguments."""
-        bodies = [self.head(name) + self.name_end + arguments + self.tail for name, arguments in calls]
-        opening, closing = ("" if self.is_bare else self.marker) + self.before, self.after + self.closer
-        if self.is_list:
-            return opening + self.between.join(bodies) + closing
-        return self.between.join(opening + body + closing for body in bodies)
-
-    def head(self, name: str) -> str:
-        return name if self.name_end else f'{{"name": "{name}", "{self.arguments_key}": '
-
-    @property
-    def tail(self) -> str:
-        return "" if self.name_end else "}"
-
-
-CALL_ID = "[CALL_ID]"  # some Mistral models write an id of their own between the name and the arguments
-
-HERMES = CallStyle(name="hermes", marker="<tool_call>", before="\n", after="\n", closer="</tool_call>", between="\n")
-LLAMA3 = CallStyle(
-    name="llama3_json", marker="<|python_tag|>", between="; ", arguments_key="parameters", is_list=True, is_bare=True
-)
-MISTRAL = CallStyle(name="mistral", marker="[TOOL_CALLS]", before="[", after="]", between=", ", is_list=True)
-MISTRAL_ARGS = CallStyle(name="mistral", marker="[TOOL_CALLS]", name_end="[ARGS]")  # from their 2506 models on
-
-
-@dataclass(frozen=True, slots=True)
-class ReasoningTags:
-    opener: str
-    closer: str
-    is_implied: bool = False  # an answer begins as reasoning, even if the prompt does not end with the opener
-
-
-THINK = ReasoningTags("<think>", "</think>")
-
-_CALL_STYLES = {"hermes": HERMES, "llama3_json": LLAMA3, "mistral": MISTRAL, "none": None}
-_THINK_STYLES = {
-    "deepseek_r1": ReasoningTags("<think>", "</think>", is_implied=True),
-    "qwen3": THINK,
-    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
-    "none": None,
-}
+_READS_TOOLS = re.compile(r"\{[{%](?:(?![%}]\}).)*\btools\b", re.DOTALL)  # the word inside {{ }} or {% %}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conventions:
-    calls: CallStyle | None
-    think: ReasoningTags | None
-    template_takes_tools: bool  # if it does not, we describe the tools in the first message
+    """How one model writes tool calls and marks its reasoning."""
+
+    dialect: Dialect | None  # None: unknown, so calls can only be forced
+    reasoning_tags: ReasoningTags | None
+    template_reads_tools: bool  # if it does not, we describe the tools in the first message
 
     def __str__(self) -> str:
-        calls = f"Tool calls are read as {self.calls.name}" if self.calls else "Tool calls can only be forced"
-        described = "" if self.template_takes_tools else ", with the tools in the first message: the template has none"
-        return f"{calls}{described}." + (f" Reasoning ends at {self.think.closer}." if self.think else "")
+        text = f"Tool calls are read as {self.dialect.name}" if self.dialect else "Tool calls can only be forced"
+        if not self.template_reads_tools:
+            text += ", with the tools in the first message: the template has none"
+        if self.reasoning_tags:
+            text += f". Reasoning ends at {self.reasoning_tags.closer}"
+        return f"{text}."
 
 
 def check_parser_names(tool_call_parser: str, reasoning_parser: str) -> None:
-    check_choice("--tool-call-parser", tool_call_parser, ["auto", *_CALL_STYLES])
-    check_choice("--reasoning-parser", reasoning_parser, ["auto", *_THINK_STYLES])
+    """Refuse an unknown value of --tool-call-parser or --reasoning-parser."""
+    dialect_names = sorted({dialect.name for dialect in DIALECTS})
+    check_choice("--tool-call-parser", tool_call_parser, ["auto", *dialect_names, "none"])
+    check_choice("--reasoning-parser", reasoning_parser, ["auto", *REASONING_TAGS, "none"])
 
 
 def choose_conventions(tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> Conventions:
+    """Resolve the two flags, whose names have been checked. `auto` goes by the chat template."""
     source = tokenizer.template.source(with_tools=True) if tokenizer.template else ""
-    takes_tools = re.search(r"\{[{%](?:(?![%}]\}).)*\btools\b", source, re.DOTALL) is not None
-    calls = _detect_calls(source, takes_tools) if tool_call_parser == "auto" else _CALL_STYLES[tool_call_parser]
-    if calls is MISTRAL and MISTRAL_ARGS.name_end in source:
-        calls = MISTRAL_ARGS
-    if reasoning_parser == "auto":
-        styles = (THINK, _THINK_STYLES["mistral"])
-        think = next((style for style in styles if style and (style.opener in source or style.closer in source)), None)
-    else:
-        think = _THINK_STYLES[reasoning_parser]
-    return Conventions(calls=calls, think=think, template_takes_tools=takes_tools)
+    template = TemplateTraits(source=source, reads_tools=_READS_TOOLS.search(source) is not None)
+    return Conventions(
+        dialect=_choose_dialect(template, tool_call_parser),
+        reasoning_tags=_choose_reasoning_tags(template, reasoning_parser),
+        template_reads_tools=template.reads_tools,
+    )
 
 
-def _detect_calls(source: str, takes_tools: bool) -> CallStyle | None:
-    if MISTRAL.marker in source:
-        return MISTRAL
-    if HERMES.marker in source:  # others borrow the tag, and fill it with XML
-        return None if "<function=" in source or "<arg_key>" in source else HERMES
-    if LLAMA3.marker in source or (takes_tools and "<|start_header_id|>" in source):
-        return LLAMA3
-    return None if takes_tools else HERMES
+def _choose_dialect(template: TemplateTraits, parser_name: str) -> Dialect | None:
+    if parser_name == "none":
+        return None
+    candidates = [dialect for dialect in DIALECTS if parser_name in ("auto", dialect.name)]
+    for dialect in candidates:
+        if dialect.detect(template):
+            return dialect
+    if parser_name != "auto":
+        return candidates[-1]  # of those that share a name, the most general
+    return None if template.reads_tools else DEFAULT_DIALECT
+
+
+def _choose_reasoning_tags(template: TemplateTraits, parser_name: str) -> ReasoningTags | None:
+    if parser_name == "none":
+        return None
+    if parser_name == "auto":
+        return detect_reasoning_tags(template.source)
+    return REASONING_TAGS[parser_name]

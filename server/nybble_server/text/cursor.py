@@ -1,4 +1,8 @@
-"""Reads text that is still arriving. A method that needs more than there is yields until there is."""
+"""Reads text that is still arriving.
+
+Each reading method is a generator that yields while it waits for more text, and returns its result. A parser that
+calls them with `yield from` reads as if it had the whole text, and gives the same result however the text was split.
+"""
 
 import re
 from collections.abc import Callable, Generator
@@ -7,94 +11,142 @@ from typing import TypeVar
 from nybble_server.text.stop_strings import start_of_partial
 
 T = TypeVar("T")
-Waits = Generator[None, None, T]
-Sink = Callable[[str], object]
-_SCALAR = re.compile(r"[\w.+-]*")
-_IN_STRING = re.compile(r'[^"\\]*')
-_IN_VALUE = re.compile(r'[^"{}\[\]<]*')
+Waits = Generator[None, None, T]  # a step that may wait for text, and then returns a T
+Sink = Callable[[str], object]  # takes text piece by piece, as soon as it is read
+
+_SPACE = re.compile(r"\s*")
+_JSON_SCALAR = re.compile(r"[\w.+-]*")
+_UNTIL_QUOTE_OR_ESCAPE = re.compile(r'[^"\\]*')
+_UNTIL_BRACKET_OR_TAG = re.compile(r'[^"{}\[\]<]*')
 
 
 class TextCursor:
+    """A position in a text that arrives in pieces."""
+
     def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
-        self.taken: list[str] | None = None  # what has been read, while it is not yet known what it is
+        self._text = ""
+        self._position = 0
+        self._has_ended = False
+        self._tentative: list[str] | None = None
 
     def add(self, text: str, *, final: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, final
+        """Append the next piece. After a `final` one, no method waits."""
+        self._text = self._text[self._position :] + text
+        self._position = 0
+        self._has_ended = final
 
-    def take(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += len(text)
-        if self.taken is not None:
-            self.taken.append(text)
-        return text
+    def begin_tentative(self, already_read: str) -> None:
+        """Keep what is read from now on, because it may turn out to be ordinary text."""
+        self._tentative = [already_read]
+
+    def commit(self) -> None:
+        """Drop what has been kept so far: it was part of a call."""
+        self._tentative = []
+
+    def end_tentative(self) -> str:
+        """Stop keeping text, and return what was read since the last commit."""
+        kept = self._tentative or []
+        self._tentative = None
+        return "".join(kept)
 
     def peek(self) -> Waits[str]:
-        """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self._ended:
+        """The next character, or "" at the end. It is left unread."""
+        while self._position == len(self._text) and not self._has_ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._ahead(1)
 
     def skip(self, word: str) -> Waits[bool]:
-        while len(ahead := self._text[self._at : self._at + len(word)]) < len(word):
-            if self._ended or not word.startswith(ahead):
-                break
+        """Read `word` if it comes next, and say whether it did."""
+        while self._ahead(len(word)) != word:
+            may_still_come = not self._has_ended and word.startswith(self._ahead(len(word)))
+            if not may_still_come:
+                return False
             yield
-        return ahead == word and bool(self.take(len(word)))
+        self._take(len(word))
+        return True
 
     def copy(self, run: re.Pattern[str], sink: Sink) -> Waits[None]:
+        """Copy a run of characters. The pattern must have the form `[...]*`."""
         while True:
-            found = run.match(self._text, self._at)
+            found = run.match(self._text, self._position)
             assert found is not None
-            sink(self.take(found.end() - self._at))
-            if self._at < len(self._text) or self._ended:
+            sink(self._take(found.end() - self._position))
+            if self._position < len(self._text) or self._has_ended:
                 return
             yield
 
     def read(self, run: re.Pattern[str]) -> Waits[str]:
+        """Read a run of characters whole. The pattern must have the form `[...]*`."""
         pieces: list[str] = []
         yield from self.copy(run, pieces.append)
         return "".join(pieces)
 
+    def read_space(self) -> Waits[str]:
+        """Read any white space."""
+        return self.read(_SPACE)
+
     def copy_until(self, markers: list[str], sink: Sink) -> Waits[str | None]:
-        """Reads the marker too, and returns it. No marker may hold another."""
+        """Copy the text before the first marker, read that marker and return it. None if the text ends first.
+
+        No marker may hold another.
+        """
         while True:
-            rest = self._text[self._at :]
-            if found := [(start, marker) for marker in markers if (start := rest.find(marker)) >= 0]:
+            rest = self._text[self._position :]
+            found = [(rest.index(marker), marker) for marker in markers if marker in rest]
+            if found:
                 start, marker = min(found)
-                sink(self.take(start))
-                return self.take(len(marker))
-            held = [] if self._ended else [start_of_partial(rest, marker) for marker in markers]
-            sink(self.take(min(held, default=len(rest))))
-            if self._ended:
+                sink(self._take(start))
+                return self._take(len(marker))
+            if self._has_ended:
+                sink(self._take(len(rest)))
                 return None
+            partial_starts = [start_of_partial(rest, marker) for marker in markers]
+            sink(self._take(min(partial_starts, default=len(rest))))
             yield
 
     def copy_json(self, sink: Sink) -> Waits[None]:
-        """One value, by its quotes and brackets alone. A tag outside a string ends one that was left open."""
+        """Copy one JSON value, found by its quotes and brackets alone. A tag outside a string ends one left open."""
         if (yield from self.peek()) not in ('"', "{", "["):
-            yield from self.copy(_SCALAR, sink)
+            yield from self.copy(_JSON_SCALAR, sink)
             return
         depth = 0
-        while (char := (yield from self.peek())) not in ("", "<"):
-            sink(self.take(1))
+        while True:
+            char = yield from self.peek()
+            if char in ("", "<"):
+                return
+            sink(self._take(1))
             if char == '"':
                 yield from self._copy_rest_of_string(sink)
-            depth += (char in "{[") - (char in "}]")
+            elif char in "{[":
+                depth += 1
+            elif char in "}]":
+                depth -= 1
             if depth == 0:
                 return
-            yield from self.copy(_IN_VALUE, sink)
+            yield from self.copy(_UNTIL_BRACKET_OR_TAG, sink)
 
     def read_json(self) -> Waits[str]:
+        """Read the source of one JSON value whole."""
         pieces: list[str] = []
         yield from self.copy_json(pieces.append)
         return "".join(pieces)
 
     def _copy_rest_of_string(self, sink: Sink) -> Waits[None]:
         while True:
-            yield from self.copy(_IN_STRING, sink)
-            sink(char := self.take(1))
+            yield from self.copy(_UNTIL_QUOTE_OR_ESCAPE, sink)
+            char = self._take(1)
+            sink(char)
             if char != "\\":
                 return
-            yield from self.peek()
-            sink(self.take(1))
+            yield from self.peek()  # waits for the escaped character
+            sink(self._take(1))
+
+    def _ahead(self, count: int) -> str:
+        return self._text[self._position : self._position + count]
+
+    def _take(self, count: int) -> str:
+        text = self._text[self._position : self._position + count]
+        self._position += len(text)
+        if self._tentative is not None:
+            self._tentative.append(text)
+        return text

@@ -1,7 +1,8 @@
 """Turns one sequence's tokens into text, as they arrive."""
 
 import codecs
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from nybble_model.text.tokenizer import Tokenizer
@@ -16,6 +17,8 @@ MAX_STOP_LENGTH = 1024
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextOptions:
+    """How tokens become text: the stop strings, and which tokens are shown."""
+
     stop: tuple[str, ...]
     include_stop: bool
     skip_special_tokens: bool
@@ -30,6 +33,8 @@ class TextOptions:
 
 @dataclass(slots=True)
 class Token:
+    """One token of a choice, with its log-probabilities if they were asked for."""
+
     id: int
     offset: int  # characters of the choice's text before it
     score: Score | None
@@ -38,7 +43,7 @@ class Token:
 
 @dataclass(slots=True)
 class Delta:
-    """A stretch of one choice."""
+    """The text and tokens that one choice has gained."""
 
     index: int
     text: str = ""
@@ -49,55 +54,83 @@ class Delta:
 
     @staticmethod
     def join(deltas: list["Delta"]) -> "Delta":
+        """Join the deltas of one choice, in order."""
         last = deltas[-1]
-        text, tokens = "".join(d.text for d in deltas), [token for d in deltas for token in d.tokens]
         return Delta(
-            last.index, text, tokens, sum(d.num_generated for d in deltas), last.finish_reason, last.stop_reason
+            index=last.index,
+            text="".join(delta.text for delta in deltas),
+            tokens=[token for delta in deltas for token in delta.tokens],
+            num_generated=sum(delta.num_generated for delta in deltas),
+            finish_reason=last.finish_reason,
+            stop_reason=last.stop_reason,
         )
+
+    @staticmethod
+    def join_by_choice(deltas: Iterable["Delta"]) -> list["Delta"]:
+        """Join the interleaved deltas of several choices into one for each choice, in order of index."""
+        by_index = defaultdict(list)
+        for delta in deltas:
+            by_index[delta.index].append(delta)
+        return [Delta.join(by_index[index]) for index in sorted(by_index)]
 
 
 class Choice:
+    """One sequence of a request: what the engine runs, and the incremental detokenizer of its output."""
+
     def __init__(self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer) -> None:
-        self.index, self.request = index, request
-        self._options, self._tokenizer = options, tokenizer
+        self.index = index
+        self.request = request
+        self.num_generated = 0
+        self.num_cached = 0  # prompt tokens that came from the prefix cache
+        self._options = options
+        self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # holds back half a character
         self._stops = StopScanner(options.stop, include_stop=options.include_stop)
         self._num_chars = 0
-        self.num_generated = self.num_cached = 0
 
     def advance(self, output: Output) -> Delta:
-        """If the delta is finished and the output was not, a stop string ended it: the caller aborts the request."""
+        """Turn the engine's next output into text.
+
+        If the delta is finished and the output was not, a stop string ended it: the caller aborts the request.
+        """
         delta = Delta(self.index, finish_reason=output.finish_reason)
         self.num_cached += output.num_cached_tokens
         if self._options.echo and self.num_generated == 0:
             self._echo(delta, output.prompt_scores)
 
         text = ""
-        if (token_id := output.token_id) is not None:
-            self.num_generated += 1
-            delta.num_generated = 1
-            is_special = token_id in self._tokenizer.special_ids
-            if output.finish_reason == "stop" and not is_special:
-                delta.stop_reason = token_id
-            is_cut = output.finish_reason == "stop" and not self._options.include_stop
-            is_skipped = is_special and self._options.skip_special_tokens and token_id not in self._options.kept_ids
-            shown = not (is_cut or is_skipped)
-            delta.tokens.append(Token(token_id, self._num_chars, output.score, shown))
-            if shown:
-                text = self._decode(self._tokenizer.token_bytes(token_id))
+        if output.token_id is not None:
+            text = self._add_token(delta, output.token_id, output)
         if output.finish_reason:
             text += self._decode(b"", final=True)
 
         text, stop = self._stops.feed(text, armed=self.num_generated >= self.request.params.min_tokens)
+        delta.text += text
         if stop is not None:
-            delta.finish_reason, delta.stop_reason = "stop", stop
-        delta.text += text + (self._stops.flush() if delta.finish_reason else "")
+            delta.finish_reason = "stop"
+            delta.stop_reason = stop
+        if delta.finish_reason:
+            delta.text += self._stops.flush()
         return delta
+
+    def _add_token(self, delta: Delta, token_id: int, output: Output) -> str:
+        """Record a generated token in `delta`, and return its text."""
+        self.num_generated += 1
+        delta.num_generated = 1
+        is_stop_token = output.finish_reason == "stop"
+        is_special = token_id in self._tokenizer.special_ids
+        if is_stop_token and not is_special:
+            delta.stop_reason = token_id
+        is_cut = is_stop_token and not self._options.include_stop
+        is_skipped = is_special and self._options.skip_special_tokens and token_id not in self._options.kept_ids
+        shown = not (is_cut or is_skipped)
+        delta.tokens.append(Token(token_id, self._num_chars, output.score, shown))
+        return self._decode(self._tokenizer.token_bytes(token_id)) if shown else ""
 
     def _echo(self, delta: Delta, scores: list[Score] | None) -> None:
         pieces = []
         for position, data in enumerate(self._tokenizer.prompt_bytes(self.request.prompt)):
-            score = scores[position - 1] if scores and position else None
+            score = scores[position - 1] if scores and position > 0 else None  # nothing predicts the first token
             delta.tokens.append(Token(self.request.prompt[position], self._num_chars, score))
             pieces.append(self._decode(data))
         delta.text = "".join(pieces)

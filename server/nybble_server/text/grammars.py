@@ -1,32 +1,52 @@
-"""Writes the grammars that the engine enforces, in llguidance's dialect of Lark.
+"""Writes the grammars that the engine enforces, in llguidance's variant of Lark.
 
-Most functions give an expression, which `whole_answer` puts in a grammar. The engine compiles it before the request
-starts, so a schema that cannot be enforced is refused and never ignored.
+A rule here is the right side of a Lark rule, which can be put inside others. The engine compiles a grammar before the
+request starts, so a schema that cannot be enforced is refused and never ignored.
 """
 
 import json
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.conventions import CallStyle, ReasoningTags
+from nybble_server.text.reasoning import ReasoningTags
 
 MAX_GRAMMAR_CHARS = 256 << 10
+ANY_TEXT = "/(?s:.*)/"
 
 # One space at most, after a comma or a colon. Left free, a small model writes white space until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_ANY_TEXT = "/(?s:.*)/"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AnswerFormat:
+    """What a caller wants an answer to match: a rule, a whole grammar of their own, or neither."""
+
+    rule: str | None = None
+    own_grammar: str | None = None
+
+    @property
+    def is_free(self) -> bool:
+        """Whether any text will do."""
+        return self.rule is None and self.own_grammar is None
+
+    @property
+    def grammar(self) -> str | None:
+        """The grammar of an answer that has no reasoning and no calls."""
+        return self.own_grammar if self.rule is None else f"start: {self.rule}"
 
 
 def check_size(grammar: str) -> None:
+    """Refuse a grammar or a schema that is too long to compile."""
     if len(grammar) > MAX_GRAMMAR_CHARS:
         cause = f"The schemas to enforce take {len(grammar)} characters."
         raise RequestError(cause, f"Keep them within {MAX_GRAMMAR_CHARS}.", "response_format")
 
 
 def from_response_format(wanted: Mapping[str, Any] | None) -> str | None:
+    """The rule for OpenAI's `response_format`, or None if it allows any text."""
     match wanted:
         case None | {"type": "text"}:
             return None
@@ -39,49 +59,68 @@ def from_response_format(wanted: Mapping[str, Any] | None) -> str | None:
 
 
 def from_schema(schema: Mapping[str, Any]) -> str:
-    check_size(text := json.dumps(schema))
-    schema = json.loads(text)
-    if not any(f'"{keyword}"' in text for keyword in ("allOf", "oneOf")):
-        objects: list[dict[str, Any]] = []
-        if _find_objects(schema, objects):
-            for node in objects:
-                node["additionalProperties"] = False
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+    """The rule for a JSON schema. An object that is silent about other properties than its own gets no others."""
+    text = json.dumps(schema)
+    check_size(text)
+    copy = json.loads(text)
+    open_objects: list[dict[str, Any]] = []
+    combines_schemas = '"allOf"' in text or '"oneOf"' in text
+    if not combines_schemas and _find_open_objects(copy, open_objects):
+        for node in open_objects:
+            node["additionalProperties"] = False
+    return "%json " + json.dumps({**copy, "x-guidance": _LAYOUT})
 
 
-def _find_objects(node: Any, found: list[dict[str, Any]]) -> bool:
-    """Collects the objects that list their properties and are silent about others, where a model would invent more.
+def _find_open_objects(node: Any, found: list[dict[str, Any]]) -> bool:
+    """Collect the objects that list their properties and are silent about others, where a model would invent more.
 
     False if the schema combines objects: closing one of those could leave nothing that matches.
     """
     if not isinstance(node, dict):
         return True
-    properties, required = node.get("properties"), node.get("required", [])
-    if ("$ref" in node or "anyOf" in node) and node.keys() & {"properties", "required"}:
+    if node.keys() & {"$ref", "anyOf"} and node.keys() & {"properties", "required"}:
         return False
-    if isinstance(properties, dict) and isinstance(required, list):
-        is_silent = not node.keys() & {"additionalProperties", "patternProperties", "minProperties"}
-        if properties and is_silent and all(isinstance(name, str) and name in properties for name in required):
-            found.append(node)
+    if _can_be_closed(node):
+        found.append(node)
+    return all(_find_open_objects(child, found) for child in _subschemas(node))
+
+
+def _can_be_closed(node: dict[str, Any]) -> bool:
+    properties = node.get("properties")
+    required = node.get("required", [])
+    if not properties or not isinstance(properties, dict) or not isinstance(required, list):
+        return False
+    if node.keys() & {"additionalProperties", "patternProperties", "minProperties"}:
+        return False
+    return all(isinstance(name, str) and name in properties for name in required)
+
+
+def _subschemas(node: dict[str, Any]) -> list[Any]:
     children = [node.get("items"), node.get("additionalProperties")]
     for keyword in ("properties", "$defs", "definitions", "anyOf", "prefixItems"):
         group = node.get(keyword)
-        children += group.values() if isinstance(group, dict) else group if isinstance(group, list) else []
-    return all(_find_objects(child, found) for child in children)
+        if isinstance(group, dict):
+            children += group.values()
+        elif isinstance(group, list):
+            children += group
+    return children
 
 
 def from_choices(choices: list[str]) -> str:
-    return f"({' | '.join(map(_literal, choices))})"
+    """The rule for exactly one of these strings."""
+    alternatives = " | ".join(_literal(choice) for choice in choices)
+    return f"({alternatives})"
 
 
 def from_regex(pattern: str) -> str:
+    """The rule for a regular expression."""
     import llguidance  # few requests need it here, and start-up is quicker without
 
     return f"/{llguidance.regex_to_lark(pattern, '')}/"
 
 
 def from_user_grammar(text: str) -> str:
-    """Lark or GBNF. This gives a whole grammar, and not an expression."""
+    """Convert a caller's Lark or GBNF. This gives a whole grammar, and not a rule."""
     from llguidance.gbnf_to_lark import any_to_lark
 
     check_size(text)
@@ -92,63 +131,60 @@ def from_user_grammar(text: str) -> str:
 
 
 class GrammarBuilder:
-    """Collects the rules of one answer."""
+    """Collects the named rules of one answer's grammar. Each method but `finish` returns a rule."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._rules: list[str] = []
+        self._definitions: list[str] = []
 
-    def calls(self, style: CallStyle, tools: Mapping[str, Any], *, several: bool, after_text: bool = False) -> str:
-        """Calls of `tools`, which maps names to schemas. With `after_text`, any text, which calls may follow."""
-        each = []
-        for name, schema in tools.items():
-            # Each schema is a grammar of its own, so that its references resolve.
-            is_empty = not schema or schema.get("properties") == {}
-            closed = {"additionalProperties": False} if is_empty and not schema.get("required") else {}
-            arguments = self._rule(from_schema({"type": "object", **closed, **schema}))
-            # The lexer never backs out of a lexeme, so the head is cut where other JSON that may come instead is.
-            head = self._sequence(*re.split(r'("[^"]*")', style.head(name)), style.name_end)
-            each.append(f"{head} {arguments} {self._sequence(style.tail)}")
-        call = self._rule(" | ".join(each))
-        marker = "" if style.is_bare else self._sequence(style.marker)
-        before, between = self._sequence(style.before), self._sequence(style.between)
-        closing = self._sequence(style.after, style.closer)
-        if style.is_list:
-            rest = f"{before} {call} " + (f"({between} {call})* " if several else "") + closing
-        else:
-            one = f"{before} {call} {closing}"
-            rest = one + (f" ({between} {marker} {one})*" if several else "")
-        if not after_text:
-            return f"{marker} {rest}"
-        if style.is_bare:
-            return rf"(/\s*[^{{\s](?s:.*)/ | {self._sequence(style.marker)}? {rest})"
-        return f"({_ANY_TEXT} | {self._text_until(style.marker)} {rest})"
+    def exactly(self, *pieces: str) -> str:
+        """These pieces of text in a row. A marker must be a piece of its own, since it may be a special token."""
+        return " ".join(self._special_token(piece) or _literal(piece) for piece in pieces)
 
-    def whole_answer(self, answer: str, think: ReasoningTags | None, *, is_thinking: bool) -> str:
-        """The model may reason freely first."""
-        if think:
-            thought = self._text_until(think.closer) + r" /\n{1,2}/?"
-            answer = f"{thought if is_thinking else f'({self._sequence(think.opener)} {thought})?'} ({answer})"
-        return "\n".join([f"start: {answer}", *self._rules])
+    def one_of(self, alternatives: list[str]) -> str:
+        """Any one of these rules."""
+        return self._define(" | ".join(alternatives))
 
-    def _rule(self, body: str, attributes: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
+    def arguments(self, schema: Mapping[str, Any]) -> str:
+        """A tool's arguments as a JSON object. Each schema is a grammar of its own, so that its references resolve."""
+        defaults: dict[str, Any] = {"type": "object"}
+        has_no_properties = not schema or schema.get("properties") == {}
+        if has_no_properties and not schema.get("required"):
+            defaults["additionalProperties"] = False
+        return self._define(from_schema({**defaults, **schema}))
+
+    def text_through(self, marker: str) -> str:
+        """Any text up to the first `marker`, and the marker."""
+        token = self._special_token(marker)
+        if token is not None:
+            return f"{ANY_TEXT} {token}"
+        return self._define(f"{ANY_TEXT} {_literal(marker)}", "[lazy]")
+
+    def after_reasoning(self, rule: str, tags: ReasoningTags, *, is_open: bool) -> str:
+        """Free reasoning, and then `rule`. The reasoning is optional unless the prompt has opened it."""
+        reasoning = self.text_through(tags.closer) + r" /\n{1,2}/?"
+        if not is_open:
+            reasoning = f"({self.exactly(tags.opener)} {reasoning})?"
+        return f"{reasoning} ({rule})"
+
+    def finish(self, rule: str) -> str:
+        """The whole grammar of an answer that matches `rule`."""
+        return "\n".join([f"start: {rule}", *self._definitions])
+
+    def _define(self, rule: str, attributes: str = "") -> str:
+        name = f"rule_{len(self._definitions)}"
+        self._definitions.append(f"{name}{attributes}: {rule}")
         return name
 
-    def _text_until(self, marker: str) -> str:
-        if (token := self._token(marker)) is not None:
-            return f"{_ANY_TEXT} {token}"
-        return self._rule(f"{_ANY_TEXT} {_literal(marker)}", "[lazy]")
-
-    def _sequence(self, *pieces: str) -> str:
-        return " ".join(self._token(piece) or _literal(piece) for piece in pieces if piece)
-
-    def _token(self, text: str) -> str | None:
+    def _special_token(self, text: str) -> str | None:
         """llguidance matches no text to a special token, and counts every added token like <this> as special."""
-        id_ = self._tokenizer.added_ids.get(text)
-        is_special = id_ in self._tokenizer.special_ids or (id_ is not None and text[0] + text[-1] == "<>")
-        return f"<[{id_}]>" if is_special else None
+        token_id = self._tokenizer.added_ids.get(text)
+        if token_id is None:
+            return None
+        looks_special = text.startswith("<") and text.endswith(">")
+        if looks_special or token_id in self._tokenizer.special_ids:
+            return f"<[{token_id}]>"
+        return None
 
 
 def _literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Turns what a caller asks for into requests that the engine can run. It needs no web stack."""
+"""Turns what a caller asks for into requests that the engine can run."""
 
 import itertools
 import secrets
@@ -35,7 +35,10 @@ _FILE_DEFAULTS = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationOptions:
-    """None means unset: the model's generation_config.json decides, and then OpenAI's default."""
+    """A caller's sampling and stopping options.
+
+    None means unset: the model's generation_config.json decides, and then OpenAI's default.
+    """
 
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -62,33 +65,52 @@ class GenerationOptions:
     cache_salt: str | None = None
     priority: int = 0
 
+    def answer_format(self) -> grammars.AnswerFormat:
+        """What `grammar` or `response_format` asks for."""
+        if self.grammar is not None:
+            return grammars.AnswerFormat(own_grammar=self.grammar)
+        return grammars.AnswerFormat(rule=grammars.from_response_format(self.response_format))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _ModelDefaults:
+    """What a model's generation_config.json sets."""
+
+    sampling: dict[str, Any]
+    max_tokens: int | None
+    eos_ids: list[int | None]
+
+
+def _read_defaults(folder: Path) -> _ModelDefaults:
+    path = folder / "generation_config.json"
+    fields = read_json_object(path) if path.is_file() else {}
+    sampling = {name: fields[name] for name in _FILE_DEFAULTS if fields.get(name) is not None}
+    eos_ids = fields.get("eos_token_id")
+    if eos_ids is None:
+        eos_ids = read_json_object(folder / "config.json").get("eos_token_id")
+    if not isinstance(eos_ids, list):
+        eos_ids = [eos_ids]
+    try:
+        msgspec.convert(sampling, SamplingParams)  # checks their types and ranges
+        max_tokens = msgspec.convert(fields.get("max_new_tokens"), int | None)
+        check_between("max_new_tokens", max_tokens or 1, 1, 2**31)
+        eos_ids = msgspec.convert(eos_ids, list[int | None])
+    except (msgspec.ValidationError, RequestError) as error:
+        raise NybbleError(f"{path} has a bad setting: {str(error).rstrip('.')}.", "Correct the file.") from None
+    return _ModelDefaults(sampling=sampling, max_tokens=max_tokens, eos_ids=eos_ids)
+
 
 class ServedModel:
+    """A loaded model as its callers see it: the tokenizer, the context length and the default options."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer, ready: Ready) -> None:
         self.tokenizer = tokenizer
         self.max_model_len = ready.limits.max_model_len
         self._vocab_size = ready.vocab_size
-        self._ids = itertools.count()
-
-        path = folder / "generation_config.json"
-        settings = {k: v for k, v in read_json_object(path).items() if v is not None} if path.is_file() else {}
-        self._defaults = {name: settings[name] for name in _FILE_DEFAULTS if name in settings}
-        ends = settings.get("eos_token_id", read_json_object(folder / "config.json").get("eos_token_id"))
-        try:
-            msgspec.convert(self._defaults, SamplingParams)
-            self._max_tokens: int | None = msgspec.convert(settings.get("max_new_tokens"), int | None)
-            check_between("max_new_tokens", self._max_tokens or 1, 1, 2**31)
-            ends = msgspec.convert(ends if isinstance(ends, list) else [ends], list[int | None])
-        except (msgspec.ValidationError, RequestError) as error:
-            raise NybbleError(f"{path} has a bad setting: {str(error).rstrip('.')}.", "Correct the file.") from None
-        self._eos_ids = {
-            id_ for id_ in (*ends, tokenizer.eos_token_id) if id_ is not None and 0 <= id_ < self._vocab_size
-        }
-
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> str:
-        """The template writes its own BOS, so the result is tokenized without special tokens."""
-        template_options.setdefault("add_generation_prompt", not template_options.get("continue_final_message"))
-        return self.tokenizer.render_chat(messages, **template_options)
+        self._request_ids = itertools.count()
+        self._defaults = _read_defaults(folder)
+        eos_ids = [*self._defaults.eos_ids, tokenizer.eos_token_id]
+        self._eos_ids = {id_ for id_ in eos_ids if id_ is not None and 0 <= id_ < self._vocab_size}
 
     def make_choices(
         self,
@@ -99,7 +121,10 @@ class ServedModel:
         default_max_tokens: int | None = None,  # None: the rest of the context
         kept_ids: Collection[int] = (),  # special tokens that stay in the text
     ) -> list[Choice]:
-        """Choice i is sample i % n of prompt i // n. Raises RequestError unless every one of them can run."""
+        """Make a request's sequences: choice i is sample i % n of prompt i // n.
+
+        Raises RequestError unless every one of them can run.
+        """
         check_between("n", options.n, 1, MAX_CHOICES)
         if not 0 < len(prompts) * options.n <= MAX_CHOICES:
             cause = f"The request asks for {len(prompts) * options.n} completions."
@@ -120,46 +145,66 @@ class ServedModel:
         )
         choices: list[Choice] = []
         for prompt, sample in itertools.product(encoded, range(options.n)):
-            seed = secrets.randbits(64) if options.seed in (None, -1) else (params.seed + sample) % 2**64
+            is_seeded = options.seed not in (None, -1)
+            seed = (params.seed + sample) % 2**64 if is_seeded else secrets.randbits(64)
             max_tokens = min(params.max_tokens, self.max_model_len - len(prompt))
-            own = msgspec.structs.replace(
-                params, seed=seed, max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens)
-            )
+            min_tokens = min(params.min_tokens, max_tokens)
             request = Request(
-                id=next(self._ids), prompt=prompt, params=own, cache_salt=options.cache_salt, priority=options.priority
+                id=next(self._request_ids),
+                prompt=prompt,
+                params=msgspec.structs.replace(params, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens),
+                cache_salt=options.cache_salt,
+                priority=options.priority,
             )
             choices.append(Choice(len(choices), request, text_options, self.tokenizer))
         return choices
 
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        """Refuse token ids outside the vocabulary. `param` names the field that they came from."""
+        if not ids:
+            return
+        for id_ in (min(ids), max(ids)):
+            if not 0 <= id_ < self._vocab_size:
+                raise RequestError(f"{param} has the token id {id_}.", f"Use ids 0 to {self._vocab_size - 1}.", param)
+
     def _params(self, options: GenerationOptions, default_max_tokens: int) -> SamplingParams:
-        max_tokens = options.max_tokens
-        if max_tokens is None:
-            max_tokens = max(self._max_tokens or default_max_tokens, min(options.min_tokens, self.max_model_len))
-        elif max_tokens > self.max_model_len:
-            cause = f"max_tokens is {max_tokens}, but this model's maximum context length is {self.max_model_len}."
-            raise RequestError(cause, "Ask for fewer tokens.", "max_tokens")
-        else:
-            check_between("max_tokens", max_tokens, 0 if options.echo else 1, self.max_model_len)
-        check_between("seed", options.seed or 0, -(2**63), 2**64 - 1)
+        max_tokens = self._max_tokens(options, default_max_tokens)
+        seed = options.seed or 0
+        check_between("seed", seed, -(2**63), 2**64 - 1)
         self.check_ids(list(options.logit_bias), "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
-        given = {name: value for name in _FILE_DEFAULTS if (value := getattr(options, name)) is not None}
-        grammar = options.grammar
-        if grammar is None and (answer := grammars.from_response_format(options.response_format)):
-            grammar = f"start: {answer}"
+        sampling = dict(self._defaults.sampling)
+        for name in _FILE_DEFAULTS:
+            if getattr(options, name) is not None:
+                sampling[name] = getattr(options, name)
+        stop_token_ids = set(options.stop_token_ids)
+        if not options.ignore_eos:
+            stop_token_ids |= self._eos_ids
+        grammar = options.answer_format().grammar
         if grammar is not None:
             grammars.check_size(grammar)
         return SamplingParams(
-            **self._defaults | given,
+            **sampling,
             max_tokens=max_tokens,
             min_tokens=options.min_tokens,
-            seed=(options.seed or 0) % 2**64,
+            seed=seed % 2**64,
             logit_bias={id_: min(max(float(bias), -100.0), 100.0) for id_, bias in options.logit_bias.items()},
-            stop_token_ids=sorted({*options.stop_token_ids, *(() if options.ignore_eos else self._eos_ids)}),
+            stop_token_ids=sorted(stop_token_ids),
             logprobs=options.logprobs,
             score_prompt=options.echo and options.logprobs is not None,
             grammar=grammar,
         )
+
+    def _max_tokens(self, options: GenerationOptions, default_max_tokens: int) -> int:
+        max_tokens = options.max_tokens
+        if max_tokens is None:
+            default = self._defaults.max_tokens or default_max_tokens
+            return max(default, min(options.min_tokens, self.max_model_len))
+        if max_tokens > self.max_model_len:
+            cause = f"max_tokens is {max_tokens}, but this model's maximum context length is {self.max_model_len}."
+            raise RequestError(cause, "Ask for fewer tokens.", "max_tokens")
+        check_between("max_tokens", max_tokens, 0 if options.echo else 1, self.max_model_len)
+        return max_tokens
 
     def _encode(self, prompt: str | Sequence[int], options: GenerationOptions, add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
@@ -168,21 +213,19 @@ class ServedModel:
             raise self._too_long(f"{len(prompt)} characters")
         else:
             ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
-        if (kept := options.truncate_prompt_tokens) is not None:
-            if kept != -1:
-                check_between("truncate_prompt_tokens", kept, 1, self.max_model_len)
-            ids = ids[-(self.max_model_len - 1 if kept == -1 else kept) :]
+        num_kept = options.truncate_prompt_tokens
+        if num_kept == -1:  # as many as leave room for one new token
+            ids = ids[-(self.max_model_len - 1) :]
+        elif num_kept is not None:
+            check_between("truncate_prompt_tokens", num_kept, 1, self.max_model_len)
+            ids = ids[-num_kept:]
         if not ids:
             raise RequestError("The prompt is empty.", "Send at least one token.", "prompt")
-        if len(ids) + (options.max_tokens != 0) > self.max_model_len:
+        room_for_answer = 0 if options.max_tokens == 0 else 1
+        if len(ids) + room_for_answer > self.max_model_len:
             raise self._too_long(f"{len(ids)} tokens")
         self.check_ids(ids, "prompt")
         return ids
-
-    def check_ids(self, ids: Sequence[int], param: str) -> None:
-        for id_ in (min(ids), max(ids)) if ids else ():
-            if not 0 <= id_ < self._vocab_size:
-                raise RequestError(f"{param} has the token id {id_}.", f"Use ids 0 to {self._vocab_size - 1}.", param)
 
     def _too_long(self, size: str) -> RequestError:
         cause = f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has {size}."

@@ -5,7 +5,8 @@ class StopScanner:
     """Lets text through, except for a tail that could still turn into a stop string."""
 
     def __init__(self, stops: tuple[str, ...], *, include_stop: bool) -> None:
-        self._stops, self._include_stop = stops, include_stop
+        self._stops = stops
+        self._include_stop = include_stop
         self._held = ""
 
     def feed(self, text: str, *, armed: bool = True) -> tuple[str, str | None]:
@@ -16,19 +17,32 @@ class StopScanner:
         """
         if not self._stops:
             return text, None
-        old, text = len(self._held), self._held + text
-        starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops if armed)
-        if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
-            end, start, stop = min(found)
+        num_held = len(self._held)
+        text = self._held + text
+        match = self._first_match(text, num_held) if armed else None
+        if match is not None:
+            end, start, stop = match
             self._held = ""
-            return text[: end if self._include_stop else start], stop
-        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
-        return text[:safe], None
+            cut = end if self._include_stop else start
+            return text[:cut], stop
+        num_safe = min(start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[num_safe:]
+        return text[:num_safe], None
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        """Release the tail that was held back, at the end of the text."""
+        held = self._held
+        self._held = ""
         return held
+
+    def _first_match(self, text: str, num_held: int) -> tuple[int, int, str] | None:
+        """The end, the start and the string of the first match that ends after the `num_held` old characters."""
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop, max(0, num_held - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        return min(matches, default=None)
 
 
 def start_of_partial(text: str, stop: str) -> int:

@@ -21,7 +21,7 @@ from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
 from nybble_server.engine import messages as m
 from nybble_server.engine.framing import FrameDecoder, frame
-from nybble_server.engine.plan import Limits, Memory
+from nybble_server.engine.plan import Limits, Memory, Score
 from tests.models import save_tokenizer
 from tests.processes import request, wait_for
 
@@ -70,8 +70,8 @@ def save_folder(folder, template, markers):
 
 
 class Scripted:
-    def __init__(self, folder, url, api_key):
-        self.url, self.tokenizer = url, Tokenizer(folder)
+    def __init__(self, folder, url, api_key, uvicorn_server):
+        self.url, self.tokenizer, self.uvicorn = url, Tokenizer(folder), uvicorn_server
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "unused", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key=api_key or "unused", max_retries=0)
         self._guide = llguidance.LLTokenizer(self.tokenizer.to_json(), eos_token=self.tokenizer.eos_token_id)
@@ -125,6 +125,11 @@ class Scripted:
         elif ending == "error":
             failure = m.Failure("numerics", "Not <b>finite</b>.", "Sorry.")
             outputs.append(m.Output(id=asked.id, finish_reason="error", failure=failure))
+        if asked.params.logprobs is not None:
+            score = Score(-1.0, [(id_, -2.0) for id_ in range(asked.params.logprobs)])
+            for output in outputs:
+                output.score = score
+            outputs[0].prompt_scores = [score] * (len(asked.prompt) - 1)
         return outputs
 
 
@@ -137,7 +142,7 @@ def scripted(folder, template, markers="added", **settings):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         state = ServerState(HttpConfig(**{"served_model_name": "m"} | settings), url)
         server = uvicorn.Server(uvicorn.Config(make_app(state), log_config=None, lifespan="off", ws="none"))
-        model = Scripted(folder, url, settings.get("api_key"))
+        model = Scripted(folder, url, settings.get("api_key"), server)
 
         async def main():
             following = asyncio.create_task(state.follow(ours))

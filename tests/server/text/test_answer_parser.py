@@ -6,17 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nybble_server.text.answer_parser import AnswerParser
-from nybble_server.text.conventions import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
+from nybble_server.text.answer_parser import AnswerParser, AnswerSyntax
+from nybble_server.text.conversation import EarlierCall
+from nybble_server.text.dialects import DIALECTS
+from nybble_server.text.dialects.hermes import Hermes
+from nybble_server.text.dialects.llama3_json import Llama3Json
+from nybble_server.text.dialects.mistral_args import MistralArgs
+from nybble_server.text.dialects.mistral_list import MistralList
+from nybble_server.text.reasoning import THINK
 
-STYLES = [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS]
+HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS = Hermes(), Llama3Json(), MistralList(), MistralArgs()
+TOOLS = {"f": {}, "g": {}}
 F = '{"name": "f", "arguments": {"a": 1}}'
 CALL = [("call", "f"), ("arguments", '{"a": 1}')]
 EMPTY_CALL = [("call", "f"), ("arguments", "{}")]
 
 
-def parse(pieces, **options):
-    parser, joined = AnswerParser(names={"f", "g"}, **options), []
+def parse(pieces, dialect, tools=TOOLS, **options):
+    parser, joined = AnswerParser(AnswerSyntax(dialect=dialect, tools=tools, **options)), []
     for kind, text in [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", final=True):
         if kind != "call" and joined and joined[-1][0] == kind:
             text = joined.pop()[1] + text
@@ -30,7 +37,7 @@ def split(text, data):
 
 
 @pytest.mark.parametrize(
-    ("style", "text", "expected"),
+    ("dialect", "text", "expected"),
     [
         (
             HERMES,
@@ -56,12 +63,12 @@ def split(text, data):
         (MISTRAL_ARGS, "[TOOL_CALLS] is a token ", None),
     ],
 )
-def test_calls_as_models_write_them(style, text, expected):
-    assert parse([text], calls=style) == parse(text, calls=style) == (expected or [("text", text)])
+def test_calls_as_models_write_them(dialect, text, expected):
+    assert parse([text], dialect=dialect) == parse(text, dialect=dialect) == (expected or [("text", text)])
 
 
 @pytest.mark.parametrize(
-    ("is_thinking", "text", "expected"),
+    ("starts_in_reasoning", "text", "expected"),
     [
         (False, "<think>a</think>b", [("reasoning", "a"), ("text", "b")]),
         (False, " b <think>a</think>", [("text", " b <think>a</think>")]),
@@ -71,18 +78,18 @@ def test_calls_as_models_write_them(style, text, expected):
         (True, f"<tool_call>{F}</think>\n\n<tool_call>{F}", [("reasoning", f"<tool_call>{F}"), *CALL]),
     ],
 )
-def test_reasoning(is_thinking, text, expected):
-    assert parse(text, think=THINK, is_thinking=is_thinking, calls=HERMES) == expected
+def test_reasoning(starts_in_reasoning, text, expected):
+    assert parse(text, reasoning_tags=THINK, starts_in_reasoning=starts_in_reasoning, dialect=HERMES) == expected
 
 
 def test_tags_inside_enforced_json_are_part_of_it():
     answer = json.dumps({"a": f"</think><tool_call>{F}"})
-    parts = parse(f"<think>a</think>\n\n{answer}", think=THINK, calls=HERMES, is_exact=True)
+    parts = parse(f"<think>a</think>\n\n{answer}", reasoning_tags=THINK, dialect=HERMES, is_enforced=True)
     assert parts == [("reasoning", "a"), ("text", answer)]
 
 
 def test_text_and_arguments_go_out_as_they_come():
-    parser = AnswerParser(calls=HERMES)
+    parser = AnswerParser(AnswerSyntax(dialect=HERMES, tools=TOOLS))
     pieces = ["a <to", 'ol_call>{"name": "f",', ' "arguments": {"a', '": 1']
     assert [parser.feed(piece) for piece in pieces] == [
         [("text", "a")],
@@ -93,7 +100,7 @@ def test_text_and_arguments_go_out_as_they_come():
 
 
 WORDS = [
-    *(marker for style in STYLES for marker in style.markers),
+    *(marker for dialect in DIALECTS for marker in dialect.markers),
     *(
         "<think>",
         "</think>",
@@ -112,13 +119,14 @@ WORDS = [
 
 
 @settings(max_examples=600)
-@given(st.lists(st.sampled_from(WORDS), max_size=14).map("".join), st.sampled_from([*STYLES, None]), st.data())
-def test_any_split_of_any_text_parses_as_the_whole_does(text, style, data):
-    flags = {name: data.draw(st.booleans()) for name in ("is_thinking", "is_exact")}
-    options = {"calls": style, "think": data.draw(st.sampled_from([THINK, None])), **flags}
+@given(st.lists(st.sampled_from(WORDS), max_size=14).map("".join), st.sampled_from(DIALECTS), st.data())
+def test_any_split_of_any_text_parses_as_the_whole_does(text, dialect, data):
+    flags = {name: data.draw(st.booleans()) for name in ("starts_in_reasoning", "is_enforced")}
+    tools, tags = data.draw(st.sampled_from([TOOLS, TOOLS, TOOLS, {}])), data.draw(st.sampled_from([THINK, None]))
+    options = {"dialect": dialect, "tools": tools, "reasoning_tags": tags, **flags}
     whole = parse([text], **options)
     assert parse(split(text, data), **options) == parse(text, **options) == whole
-    if options["think"] is None and all(kind == "text" for kind, _ in whole):
+    if tags is None and all(kind == "text" for kind, _ in whole):
         assert "".join(piece for _, piece in whole) == text  # what is not a call is not lost
 
 
@@ -127,14 +135,17 @@ VALUES = st.recursive(
     st.none() | st.integers() | STRINGS, lambda inner: st.lists(inner) | st.dictionaries(STRINGS, inner), max_leaves=4
 )
 CALLS = st.lists(
-    st.tuples(st.sampled_from("fg"), st.dictionaries(STRINGS, VALUES, max_size=2).map(json.dumps)),
+    st.tuples(st.sampled_from("fg"), st.dictionaries(STRINGS, VALUES, max_size=2)),
     min_size=1,
     max_size=3,
 )
 
 
-@given(CALLS, st.sampled_from(STYLES), st.sampled_from([None, 1]), st.data())
-def test_any_calls_come_back_as_they_were_written(calls, style, max_calls, data):
-    parts = parse(split(f"<think>a</think>\n{style.spell(calls)}", data), think=THINK, calls=style, max_calls=max_calls)
-    expected = [part for name, arguments in calls[:max_calls] for part in (("call", name), ("arguments", arguments))]
+@given(CALLS, st.sampled_from(DIALECTS), st.sampled_from([None, 1]), st.data())
+def test_any_calls_come_back_as_they_were_written(calls, dialect, max_calls, data):
+    spelled = dialect.spell([EarlierCall(id="", name=name, arguments=arguments) for name, arguments in calls])
+    parts = parse(split(f"<think>a</think>\n{spelled}", data), dialect, reasoning_tags=THINK, max_calls=max_calls)
+    expected = []
+    for name, arguments in calls[:max_calls]:
+        expected += [("call", name), ("arguments", json.dumps(arguments, ensure_ascii=False))]
     assert parts == [("reasoning", "a"), *expected]

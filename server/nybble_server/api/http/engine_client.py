@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Self, cast
 
 from nybble_server.api.errors import ApiError
 from nybble_server.api.http.metrics import Metrics, SequenceTiming
@@ -23,7 +22,8 @@ class Generation:
     """The choices of one HTTP request. Iterating gives their deltas, all that have come so far at a time."""
 
     def __init__(self, choices: list[Choice], arrived_s: float) -> None:
-        self.choices, self.arrived_s = choices, arrived_s
+        self.choices = choices
+        self.arrived_s = arrived_s
         self.has_started = False
         self.error: ApiError | None = None
         self.finish_reasons: list[str] = []
@@ -32,41 +32,56 @@ class Generation:
         self._is_writing = False  # others can see this only while a write waits for the client
 
     @property
+    def is_finished(self) -> bool:
+        """Whether every choice has ended."""
+        return len(self.finish_reasons) == len(self.choices)
+
+    @property
     def is_left_unread(self) -> bool:
+        """Whether the client has fallen too far behind its stream."""
         return self._is_writing and len(self._unread) > MAX_UNREAD_TOKENS
 
     def start(self) -> None:
+        """Note that the request has left the queue."""
         self.has_started = True
         self._news.set()
 
     def add(self, delta: Delta) -> None:
+        """Hand a delta to the reader."""
         self._unread.append(delta)
         if delta.finish_reason:
             self.finish_reasons.append(delta.finish_reason)
         self._news.set()
 
     def fail(self, error: ApiError) -> None:
+        """Make the reader raise `error`, after the deltas that came before it unless it is far behind."""
         if self.is_left_unread:
             self._unread = []
         self.error = error
         self._news.set()
 
     async def wait_for_start(self) -> None:
+        """Wait until the request leaves the queue. Raises if it fails first."""
         await self._news.wait()
         if self.error:
             raise self.error
 
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        while self._unread or len(self.finish_reasons) < len(self.choices):
-            if self._unread:
-                deltas, self._unread, self._is_writing = self._unread, [], True
-                yield deltas
-                self._is_writing = False
-            elif self.error:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        self._is_writing = False
+        while not self._unread:
+            if self.is_finished:
+                raise StopAsyncIteration
+            if self.error:
                 raise self.error
-            else:
-                self._news.clear()
-                await self._news.wait()
+            self._news.clear()
+            await self._news.wait()
+        deltas = self._unread
+        self._unread = []
+        self._is_writing = True
+        return deltas
 
 
 @dataclass(slots=True)
@@ -77,7 +92,7 @@ class _OpenSequence:
 
 
 class EngineClient(asyncio.Protocol):
-    """Text and metrics are worked out as tokens arrive, whether or not anyone is reading them.
+    """Sends requests to the engine, and turns its outputs into text and metrics whether or not anyone is reading.
 
     A protocol and not a stream reader, which would cost every token a timer and another turn of the event loop.
     """
@@ -94,6 +109,7 @@ class EngineClient(asyncio.Protocol):
 
     @property
     def silent_s(self) -> float:
+        """The time since the engine last sent anything."""
         return time.monotonic() - self._heard_s
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -111,44 +127,49 @@ class EngineClient(asyncio.Protocol):
                 self.notices.put_nowait(message)
 
     def submit(self, generation: Generation) -> None:
+        """Send a request's choices to the engine."""
         self.generations.add(generation)
         for choice in generation.choices:
             self._open[choice.request.id] = _OpenSequence(generation, choice, SequenceTiming(generation.arrived_s))
         self._transport.write(b"".join(frame(choice.request) for choice in generation.choices))
 
     def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:
-        """End whatever is left of it. With no `reason`, it counts as refused and not as finished."""
-        if generation in self.generations:
-            self.generations.remove(generation)
-            for choice in generation.choices:
-                if choice.request.id in self._open:
-                    self._close(choice.request.id, reason, abort=True)
-            generation.fail(error)
+        """Abort whatever is left of a request. With no `reason`, it counts as refused and not as finished."""
+        if generation not in self.generations:
+            return
+        self.generations.remove(generation)
+        for choice in generation.choices:
+            if choice.request.id in self._open:
+                self._close(choice.request.id, reason, abort=True)
+        generation.fail(error)
 
     def cancel_all(self, error: ApiError) -> None:
+        """Fail every open request."""
         for generation in list(self.generations):
             self.cancel(generation, error, "error")
 
     def _receive(self, update: Update, now_s: float) -> None:
         self._metrics.record_step(update)
         for request_id in update.started:
-            if entry := self._open.get(request_id):
-                entry.generation.start()
+            if request_id in self._open:
+                self._open[request_id].generation.start()
         for output in update.outputs:
-            if entry := self._open.get(output.id):  # otherwise it crossed our abort
-                self._deliver(entry, output, now_s)
+            if output.id in self._open:  # otherwise it crossed our abort
+                self._deliver(self._open[output.id], output, now_s)
 
     def _deliver(self, entry: _OpenSequence, output: Output, now_s: float) -> None:
         generation = entry.generation
-        if failure := output.failure:
+        failure = output.failure
+        if failure:
             error = ApiError(_STATUSES[failure.kind], f"{failure.cause} {failure.remedy}", code=failure.kind)
             self.cancel(generation, error, "error" if generation.has_started else None)
             return
         self._metrics.record_output(entry.timing, entry.choice.request, output, now_s)
-        generation.add(delta := entry.choice.advance(output))
+        delta = entry.choice.advance(output)
+        generation.add(delta)
         if delta.finish_reason:
             self._close(output.id, delta.finish_reason, abort=output.finish_reason is None)
-            if len(generation.finish_reasons) == len(generation.choices):
+            if generation.is_finished:
                 self.generations.remove(generation)
         elif generation.is_left_unread:
             message = f"The client left more than {MAX_UNREAD_TOKENS} tokens unread. Read the stream as it comes."

@@ -25,9 +25,8 @@ def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: 
         with theirs:
             engine.start()
         try:
-            from nybble_server.api.http.uvicorn_server import (
-                run_http,  # the web stack loads while the engine imports torch
-            )
+            # Imported only now, so that the web stack loads while the engine imports torch.
+            from nybble_server.api.http.uvicorn_server import run_http
 
             asked_to_stop = run_http(listener, ours, http_config)
         finally:
@@ -47,11 +46,10 @@ def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: 
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before anything slow, so that a busy port is reported at once."""
+    """Open the port. This comes before anything slow, so that a busy one is reported at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise NybbleError(

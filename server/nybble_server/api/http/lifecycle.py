@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from fastapi import Request
+
 from nybble_model.errors import NybbleError
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
@@ -28,16 +30,27 @@ _STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gi
 
 
 class ServerState:
+    """The HTTP process's view of the engine, which decides whether a request is admitted."""
+
     def __init__(self, config: HttpConfig, url: str) -> None:
-        self.config, self._url = config, url
+        self.config = config
+        self._url = url
         self.metrics = Metrics(config.served_model_name)
         self.client = EngineClient(self.metrics)
         self.version = version("nybble")
         self.started = int(time.time())
         self.draining = False
         self._chat: ChatProcessor | None = None
-        self._max_open = self._num_preparing = 0
-        self._stopped = self._closed = False
+        self._max_open = 0
+        self._num_preparing = 0
+        self._stopped = False  # the engine has gone
+        self._closed = False  # the drain is over
+
+    @staticmethod
+    def of(request: Request) -> "ServerState":
+        """The state of the server that a request has reached."""
+        state: ServerState = request.app.state.server
+        return state
 
     @property
     def num_open(self) -> int:
@@ -45,12 +58,14 @@ class ServerState:
         return self._num_preparing + len(self.client.generations)
 
     def check_live(self) -> None:
+        """Raise a 503 if the engine has stopped or is stuck."""
         if self._stopped:
             raise ApiError(503, "The engine has stopped.")
         if self._chat and self.client.silent_s > self.config.step_timeout_s:
             raise ApiError(503, f"The engine has finished no step for {self.config.step_timeout_s:g} seconds.")
 
     def ready_chat(self) -> ChatProcessor:
+        """The loaded model's chat processor. Raises a 503 unless the server takes requests."""
         self.check_live()
         if self.draining:
             raise _shutting_down()
@@ -59,18 +74,21 @@ class ServerState:
         return self._chat
 
     def check_room(self) -> None:
+        """Raise a 503 or a 429 unless one more request can be admitted."""
         self.ready_chat()
         if self.num_open >= self._max_open:
             raise ApiError(429, f"The queue is full, with {self.num_open} open requests. Try again.", code="queue_full")
 
     def check_model_name(self, name: object) -> None:
-        if name and isinstance(name, str) and name != (served := self.config.served_model_name):
+        """Raise a 404 if a request names another model."""
+        served = self.config.served_model_name
+        if name and isinstance(name, str) and name != served:
             message = f"The model {name[:200]!r} is not served here. Use {served!r}, or leave it out."
             raise ApiError(404, message, param="model", code="model_not_found")
 
     @contextlib.contextmanager
     def admit(self) -> Iterator[ChatProcessor]:
-        """Holds a place for a request while it is prepared. `submit` must follow without an await."""
+        """Hold a place for a request while it is prepared. `submit` must follow without an await."""
         self.check_room()
         self._num_preparing += 1
         try:
@@ -79,6 +97,7 @@ class ServerState:
             self._num_preparing -= 1
 
     def submit(self, generation: Generation, num_samples: int) -> None:
+        """Send an admitted request to the engine."""
         self.check_live()
         if self._closed:
             raise _shutting_down()

@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nybble_server.api.errors import ApiError
-from nybble_server.api.protocols import messages
+from nybble_server.api.protocols import messages_reply
 
 log = logging.getLogger(__name__)
 
@@ -37,28 +37,39 @@ class RequestRecord:
 
     @staticmethod
     def of(scope: Scope) -> "RequestRecord":
+        """The record of the request that has this ASGI scope."""
         record: RequestRecord = scope["nybble.record"]
         return record
 
 
 def error_response(scope: Scope, error: ApiError) -> Response:
+    """The reply to a failed request, in the shape of the API that was asked."""
     if error.code:
         RequestRecord.of(scope).fields["error"] = error.code
-    body = messages.error_body(error) if scope["path"].startswith("/v1/messages") else error.body
-    closing = {"Connection": "close"} if error.code == "shutting_down" else {}  # the retry may reach another replica
-    return JSONResponse(body, error.status, _HEADERS.get(error.status, {}) | closing)
+    body = messages_reply.error_body(error) if scope["path"].startswith("/v1/messages") else error.body
+    headers = dict(_HEADERS.get(error.status, {}))
+    if error.code == "shutting_down":
+        headers["Connection"] = "close"  # so that the retry may reach another replica
+    return JSONResponse(body, error.status, headers)
 
 
 class AuthMiddleware:
+    """Gives each request an id, refuses it unless it has the API key or needs none, and logs it."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, paths: Collection[str], open_paths: Collection[str]) -> None:
-        self._app, self._paths, self._open_paths = app, paths, open_paths
+        self._app = app
+        self._paths = paths  # any other is a client's text, and stays out of the log
+        self._open_paths = open_paths
         self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = Headers(scope=scope), scope["path"]
+        if scope["method"] == "HEAD":  # FastAPI routes only GET. uvicorn, which keeps its own scope, drops the body.
+            scope = {**scope, "method": "GET"}
+        headers = Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
-        record = scope["nybble.record"] = RequestRecord(request_id, time.monotonic(), send)
+        record = RequestRecord(request_id, time.monotonic(), send)
+        scope["nybble.record"] = record
         status = 500
 
         async def send_with_id(message: Message) -> None:
@@ -69,8 +80,9 @@ class AuthMiddleware:
                 message["headers"] = [*message["headers"], *ids]
             await send(message)
 
+        is_open = scope["path"] in self._open_paths
         try:
-            if path in self._open_paths or self._has_key(headers):
+            if is_open or self._has_key(headers):
                 await self._app(scope, receive, send_with_id)
             else:
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or in x-api-key."
@@ -78,12 +90,22 @@ class AuthMiddleware:
                 await refusal(scope, receive, send_with_id)
         except Exception as error:  # the client has its 500. The error's own words may quote the prompt.
             frames = "".join(traceback.format_tb(error.__traceback__))
-            fields: dict[str, object] = {"request_id": request_id}
-            log.error("Traceback of a %s:\n%s", type(error).__name__, frames, extra={"fields": fields})
-        if path not in self._open_paths and (scope["method"] == "POST" or status not in (200, 503)):  # not the probes
-            fields = {"request_id": request_id, "path": path if path in self._paths else "unknown", "status": status}
-            fields["seconds"] = round(time.monotonic() - record.arrived_s, 4)
-            log.info("Request", extra={"fields": fields | record.fields})
+            log.error(
+                "Traceback of a %s:\n%s", type(error).__name__, frames, extra={"fields": {"request_id": request_id}}
+            )
+        is_polling = scope["method"] != "POST" and status in (200, 503)
+        if not is_open and not is_polling:
+            self._log(record, scope["path"], status)
+
+    def _log(self, record: RequestRecord, path: str, status: int) -> None:
+        fields = {
+            "request_id": record.request_id,
+            "path": path if path in self._paths else "unknown",
+            "status": status,
+            "seconds": round(time.monotonic() - record.arrived_s, 4),
+            **record.fields,
+        }
+        log.info("Request", extra={"fields": fields})
 
     def _has_key(self, headers: Headers) -> bool:
         if self._key_digest is None:

@@ -24,8 +24,8 @@ _LAST_WORDS_S = 1  # for the error events of a shutdown to reach their clients
 _NUM_THREADS = 4  # they parse and tokenize; the default follows the node's cores, and not the container's
 
 
-class _Protocol(HttpToolsProtocol):
-    """httptools would collect a header for as long as it kept coming, and before any key is checked."""
+class _HeadLimitProtocol(HttpToolsProtocol):
+    """Bounds a request's headers, which httptools would collect without end and before any key is checked."""
 
     _head_bytes: int | None = None  # None between the headers' end and the next request
 
@@ -45,8 +45,8 @@ class _Protocol(HttpToolsProtocol):
                 self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES >> 20} MiB.")
 
 
-class _Server(uvicorn.Server):
-    """uvicorn would close the port on SIGTERM. We keep it open while draining, so that probes are answered."""
+class _DrainingServer(uvicorn.Server):
+    """A uvicorn server that keeps its port open while it drains after SIGTERM, so that probes are answered."""
 
     def __init__(self, state: ServerState) -> None:
         config = uvicorn.Config(
@@ -54,7 +54,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
-            http=_Protocol,
+            http=_HeadLimitProtocol,
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
@@ -62,7 +62,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._state = state
         self._deadline_s: float | None = None
-        self._has_said_so = False
+        self._has_logged_drain = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self._deadline_s is None:
@@ -75,8 +75,8 @@ class _Server(uvicorn.Server):
         if self._deadline_s is not None:
             if not self._state.num_open or time.monotonic() >= self._deadline_s:
                 return True
-            if not self._has_said_so:
-                self._has_said_so = True
+            if not self._has_logged_drain:
+                self._has_logged_drain = True
                 log.info("Shutting down once the open requests have finished (%d).", self._state.num_open)
         return await super().on_tick(counter)
 
@@ -92,17 +92,20 @@ class _Server(uvicorn.Server):
 
 
 def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -> bool:
-    """True if a signal ended it, false if the engine did."""
+    """Serve on `listener`. Returns true if a signal ended it, and false if the engine did."""
     host = f"[{config.host}]" if ":" in config.host else config.host
     state = ServerState(config, f"http://{host}:{listener.getsockname()[1]}")
-    server = _Server(state)
+    server = _DrainingServer(state)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)
+
+    def stop_serving(_: object) -> None:
+        server.should_exit = True
 
     async def main() -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_THREADS))
         following = asyncio.create_task(state.follow(link))
-        following.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        following.add_done_callback(stop_serving)
         await server.serve([listener])
         if following.done():
             following.result()

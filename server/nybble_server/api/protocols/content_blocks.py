@@ -1,19 +1,27 @@
-"""What /v1/responses and /v1/messages share: one answer, as a row of blocks that open, grow and close."""
+"""What the replies of /v1/responses and /v1/messages share: one answer, as content blocks that open, grow and close."""
 
 from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import msgspec
 
-from nybble_server.api.protocols.body import Json
-from nybble_server.api.protocols.reply import Reply, RequestContext
-from nybble_server.text.answer_parser import AnswerParser, PartKind
+from nybble_server.api.protocols.generation import GenerationBody
+from nybble_server.api.protocols.reply import Reply
+from nybble_server.api.protocols.route import RequestContext
+from nybble_server.text.answer_parser import AnswerParser
+from nybble_server.text.answer_parts import PartKind
 from nybble_server.text.chat_processor import PreparedChat
 from nybble_server.text.detokenizer import Delta
+
+Event = Mapping[str, Any]  # its "type" is also its name in the stream
 
 
 @dataclass(slots=True)
 class ContentBlock:
+    """A stretch of reasoning, a stretch of text, or one tool call."""
+
     index: int
     kind: PartKind  # never "arguments": they are the pieces of a "call"
     name: str = ""
@@ -22,21 +30,24 @@ class ContentBlock:
 
     @property
     def text(self) -> str:
+        """The text so far, or a call's arguments."""
         return "".join(self.pieces)
 
 
 class ContentBlocksReply(Reply):
-    call_id_prefix: str
+    """A reply with one choice, which is a list of content blocks. Its stream has named events."""
 
-    def __init__(self, context: RequestContext, chat: PreparedChat) -> None:
-        super().__init__(context, chat.body, chat.choices)
-        self._chat = chat
-        self._parser = (chat.make_parser or AnswerParser)()
+    call_id_prefix: ClassVar[str]
+
+    def __init__(self, context: RequestContext, body: GenerationBody, chat: PreparedChat) -> None:
+        super().__init__(context, body, chat.choices)
+        self._dialect = chat.syntax.dialect
+        self._parser = AnswerParser(chat.syntax)
         self._blocks: list[ContentBlock] = []
-        self._last = Delta(0)
+        self._last_delta = Delta(0)  # says how the answer ended, once it has
         self._num_reasoning_tokens = 0
 
-    def whole(self, deltas: list[Delta]) -> Json:
+    def whole(self, deltas: list[Delta]) -> Mapping[str, object]:
         for delta in deltas:
             self._advance(delta)
         return self._result()
@@ -44,39 +55,52 @@ class ContentBlocksReply(Reply):
     def events(self, delta: Delta) -> bytes:
         return self._encode(self._advance(delta))
 
-    def _advance(self, delta: Delta) -> list[Json]:
-        blocks, events = self._blocks, []
+    def _advance(self, delta: Delta) -> list[Event]:
+        blocks = self._blocks
+        events: list[Event] = []
         self._num_generated += delta.num_generated
         for kind, text in self._parser.feed(delta.text, final=delta.finish_reason is not None):
-            if kind == "call" or (kind != "arguments" and (not blocks or blocks[-1].kind != kind)):
-                events += self._close(blocks[-1]) if blocks else []
-                call = (text, self._chat.new_call_id(self.call_id_prefix)) if kind == "call" else ("", "")
-                blocks.append(ContentBlock(len(blocks), kind, *call))
-                events += self._open(blocks[-1])
-            if kind != "call":
-                blocks[-1].pieces.append(text)
-                events.append(self._grow(blocks[-1], text))
+            if kind == "call":
+                call_id = self._dialect.new_call_id(self.call_id_prefix)
+                events += self._begin(ContentBlock(len(blocks), kind, name=text, call_id=call_id))
+                continue
+            continues_block = kind == "arguments" or (blocks and blocks[-1].kind == kind)
+            if not continues_block:
+                events += self._begin(ContentBlock(len(blocks), kind))
+            blocks[-1].pieces.append(text)
+            events.append(self._grow(blocks[-1], text))
         if blocks and blocks[-1].kind == "reasoning":
             self._num_reasoning_tokens = self._num_generated
         if delta.finish_reason:
-            self._last = delta
+            self._last_delta = delta
             if not blocks:  # clients read the first block without looking
-                blocks.append(ContentBlock(0, "text"))
-                events += self._open(blocks[0])
+                events += self._begin(ContentBlock(0, "text"))
             events += self._close(blocks[-1])
         return events
 
-    def _encode(self, events: list[Json]) -> bytes:
-        return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)
+    def _begin(self, block: ContentBlock) -> list[Event]:
+        events = self._close(self._blocks[-1]) if self._blocks else []
+        self._blocks.append(block)
+        return events + self._open(block)
+
+    def _encode(self, events: Sequence[Event]) -> bytes:
+        data = b""
+        for event in events:
+            data += b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+        return data
 
     @abstractmethod
-    def _open(self, block: ContentBlock) -> list[Json]: ...
+    def _open(self, block: ContentBlock) -> list[Event]:
+        """The events that announce an empty block."""
 
     @abstractmethod
-    def _grow(self, block: ContentBlock, text: str) -> Json: ...
+    def _grow(self, block: ContentBlock, text: str) -> Event:
+        """The event that adds `text` to a block."""
 
     @abstractmethod
-    def _close(self, block: ContentBlock) -> list[Json]: ...
+    def _close(self, block: ContentBlock) -> list[Event]:
+        """The events that end a block."""
 
     @abstractmethod
-    def _result(self) -> Json: ...
+    def _result(self) -> Mapping[str, object]:
+        """The whole reply so far."""

@@ -1,85 +1,91 @@
-"""Anthropic's /v1/messages, as a translation to and from a chat."""
+"""Anthropic's /v1/messages: the request, its translation into a chat, and the routes."""
 
-# ruff: noqa: RUF012 (Pydantic copies defaults)
+# ruff: noqa: RUF012 (pydantic copies defaults)
 
 from typing import Annotated, Any, Literal
 
-import pydantic_core
+import fastapi
 from pydantic import Field
+from typing_extensions import TypedDict
 
-from nybble_server.api.errors import ApiError
-from nybble_server.api.protocols.body import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Body,
-    ChatBody,
-    Json,
-    Many,
-    ModelBody,
-    TextPart,
-    join_text,
-)
-from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply
+from nybble_server.api.protocols.body import MAX_MESSAGES, MAX_TOOLS, Body, Many, ModelBody, TextPart, join_text
+from nybble_server.api.protocols.chat import ChatBody, as_response_format
+from nybble_server.api.protocols.messages_reply import AnthropicErrorReply, AnthropicMessage, MessagesReply
+from nybble_server.api.protocols.route import Context, JsonRoute, error_responses
+from nybble_server.api.protocols.tokenizer import encode
+from nybble_server.text.conversation import Json
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-}
+_HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+
+router = fastapi.APIRouter(route_class=JsonRoute, tags=["Anthropic"], responses=error_responses(AnthropicErrorReply))
 
 
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+class ThinkingParam(Body):
+    """The assistant's earlier reasoning."""
 
-
-class _Thinking(Body):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class _ToolUse(Body):
+class ToolUseParam(Body):
+    """A call that the assistant made earlier."""
+
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class _ToolResult(Body):
+class ToolResultParam(Body):
+    """The result of an earlier call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Many[TextPart] = ""
     is_error: bool = False
 
+    def as_chat(self) -> Json:
+        """The chat message that holds this result."""
+        text = join_text(self.content)
+        if self.is_error:
+            text = f"Error: {text}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
-class _Message(Body):
+
+_ContentParam = Annotated[TextPart | ThinkingParam | ToolUseParam | ToolResultParam, Field(discriminator="type")]
+
+
+class MessageParam(Body):
+    """One turn. If the last is the assistant's, it is the beginning of the answer."""
+
     role: Literal["user", "assistant", "system"]
-    content: str | Many[Annotated[TextPart | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]]
+    content: str | Many[_ContentParam]
 
     def as_chat(self) -> list[Json]:
+        """The chat messages of this turn: one for each tool result, and then one for the rest."""
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
         results: list[Json] = []
-        turn: Json = {}
+        rest: Json = {}
         for block in self.content:
             match block:
                 case TextPart():
-                    turn.setdefault("content", []).append(block)
-                case _Thinking():
-                    turn["reasoning"] = turn.get("reasoning", "") + block.thinking
-                case _ToolUse():
+                    rest.setdefault("content", []).append(block)
+                case ThinkingParam():
+                    rest["reasoning"] = rest.get("reasoning", "") + block.thinking
+                case ToolUseParam():
                     call = {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-                    turn.setdefault("tool_calls", []).append(call)
-                case _ToolResult():
-                    text = "Error: " * block.is_error + join_text(block.content)
-                    results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
-        return [*results, {"role": self.role, **turn}] if turn or not results else results
+                    rest.setdefault("tool_calls", []).append(call)
+                case ToolResultParam():
+                    results.append(block.as_chat())
+        if results and not rest:
+            return results
+        return [*results, {"role": self.role, **rest}]
 
 
-class _Tool(Body):
+class ToolParam(Body):
+    """A function that the model may call."""
+
     type: Literal["custom"] = "custom"  # the others run on Anthropic's side
     name: str
     description: str = ""
@@ -87,126 +93,98 @@ class _Tool(Body):
     strict: bool = False
 
 
-class _ToolChoice(Body):
+class ToolChoiceParam(Body):
+    """Whether the model may, must or must not call a tool."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
-    def as_chat(self) -> str | Json:
-        return {"function": {"name": self.name}} if self.type == "tool" else self.type.replace("any", "required")
+    def chat_fields(self) -> Json:
+        """The fields of a chat that mean the same."""
+        fields: Json = {"tool_choice": self.type}
+        if self.type == "any":
+            fields["tool_choice"] = "required"
+        elif self.type == "tool":
+            fields["tool_choice"] = {"function": {"name": self.name}}
+        if self.disable_parallel_tool_use is not None:
+            fields["parallel_tool_calls"] = not self.disable_parallel_tool_use
+        return fields
 
 
-class _ThinkingOptions(Body):
+class ThinkingConfig(Body):
+    """Sets the template's `enable_thinking`. Only `max_tokens` bounds the reasoning."""
+
     type: Literal["enabled", "adaptive", "disabled"]
 
 
-class _OutputOptions(Body):
-    format: Json | None = None
+class OutputConfig(Body):
+    """The answer's format, and the effort that goes to the template."""
+
+    format: Json | None = Field(None, description='`{"type": "json_schema", "schema": ...}`')
     effort: str | None = None
 
+    def chat_fields(self) -> Json:
+        """The fields of a chat that mean the same."""
+        return {"response_format": as_response_format(self.format), "reasoning_effort": self.effort}
 
-class CountBody(ModelBody):
-    messages: Annotated[Many[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+class CountTokensBody(ModelBody):
+    """The fields that decide a message's prompt."""
+
+    messages: Annotated[Many[MessageParam], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Many[TextPart] = ""
-    tools: Annotated[Many[_Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: _ToolChoice | None = None
-    thinking: _ThinkingOptions | None = None
-    output_config: _OutputOptions | None = None
+    tools: Annotated[Many[ToolParam], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: ToolChoiceParam | None = None
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig | None = None
 
     def as_chat(self, **fields: Any) -> ChatBody:
-        self.refuse(dict.fromkeys(("mcp_servers", "container", "output_format"), ()))
-        messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
-        messages += [turn for message in self.messages for turn in message.as_chat()]
-        output = self.output_config or _OutputOptions()
-        is_single = self.tool_choice and self.tool_choice.disable_parallel_tool_use
-        chat = ChatBody.translated(
-            self,
-            messages=messages,
-            # A last turn of the assistant's is the beginning of its answer.
-            continue_final_message=self.messages[-1].role == "assistant" or None,
-            tools=[{"function": tool.model_dump() | {"parameters": tool.input_schema}} for tool in self.tools],
-            tool_choice=self.tool_choice and self.tool_choice.as_chat(),
-            parallel_tool_calls=None if is_single is None else not is_single,
-            response_format=output.format and {"type": output.format.get("type"), "json_schema": output.format},
-            reasoning_effort=output.effort,
-            **fields,
-        )
+        """The chat that this request stands for, with these further fields."""
+        self.refuse({"mcp_servers": (), "container": (), "output_format": ()})
+        messages: list[Json] = []
+        if self.system:
+            messages.append({"role": "system", "content": self.system})
+        for message in self.messages:
+            messages += message.as_chat()
+        if self.messages[-1].role == "assistant":
+            fields["continue_final_message"] = True
+        if self.tool_choice:
+            fields |= self.tool_choice.chat_fields()
+        if self.output_config:
+            fields |= self.output_config.chat_fields()
+        tools = [{"function": tool.model_dump() | {"parameters": tool.input_schema}} for tool in self.tools]
+        chat = ChatBody.translated(self, messages=messages, tools=tools, **fields)
         if self.thinking:
             chat.chat_template_kwargs.setdefault("enable_thinking", self.thinking.type != "disabled")
         return chat
 
 
-class MessagesBody(CountBody):
+class MessagesBody(CountTokensBody):
+    """A request for the assistant's next turn. It also takes a chat's sampling fields, such as `temperature`."""
+
     max_tokens: int
     stream: bool = False
     stop_sequences: Many[str] | None = None
 
-    def as_chat(self, **fields: Any) -> ChatBody:
-        return super().as_chat(max_tokens=self.max_tokens, stream=self.stream, stop=self.stop_sequences, **fields)
+
+class TokenCount(TypedDict):
+    """The length of a prompt."""
+
+    input_tokens: int
 
 
-_DELTAS = {
-    "text": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
-}
+@router.post("/v1/messages", response_model=AnthropicMessage)
+def create_message(
+    body: Annotated[MessagesBody, fastapi.Body(examples=[_HELLO | {"max_tokens": 64}])], context: Context
+) -> MessagesReply:
+    """Answer a conversation, with text, thinking or tool use."""
+    chat_body = body.as_chat(max_tokens=body.max_tokens, stream=body.stream, stop=body.stop_sequences)
+    return MessagesReply(context, chat_body, chat_body.prepare(context.chat))
 
 
-class MessagesReply(ContentBlocksReply):
-    call_id_prefix = "toolu_"
-
-    def opening(self) -> bytes:
-        return self._encode([{"type": "message_start", "message": self._result()}])
-
-    def closing(self) -> bytes:
-        delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-        return self._encode([delta, {"type": "message_stop"}])
-
-    def failing(self, error: ApiError) -> bytes:
-        return self._encode([error_body(error)])
-
-    def _open(self, block: ContentBlock) -> list[Json]:
-        return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
-
-    def _grow(self, block: ContentBlock, text: str) -> Json:
-        kind, field = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
-
-    def _close(self, block: ContentBlock) -> list[Json]:
-        return [{"type": "content_block_stop", "index": block.index}]
-
-    def _ending(self) -> Json:
-        last = self._last
-        if last.finish_reason != "stop":
-            return {"stop_reason": last.finish_reason and "max_tokens", "stop_sequence": None}
-        if isinstance(last.stop_reason, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-        has_call = any(block.kind == "call" for block in self._blocks)
-        return {"stop_reason": "tool_use" if has_call else "end_turn", "stop_sequence": None}
-
-    def _usage(self) -> Json:
-        return {"input_tokens": self.num_prompt_tokens, "output_tokens": self._num_generated}
-
-    def _result(self) -> Json:
-        return {
-            "id": f"msg_{self._context.request_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": self._context.model_name,
-            "content": [_content(block) for block in self._blocks],
-            **self._ending(),
-            "usage": self._usage(),
-        }
-
-
-def _content(block: ContentBlock) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    try:
-        arguments = pydantic_core.from_json(block.text or "{}", allow_partial=True)  # as the SDK reads a cut stream
-    except ValueError:
-        arguments = None
-    given = arguments if isinstance(arguments, dict) else {"INVALID_JSON": block.text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
+@router.post("/v1/messages/count_tokens")
+def count_tokens(body: Annotated[CountTokensBody, fastapi.Body(examples=[_HELLO])], context: Context) -> TokenCount:
+    """Count the tokens of a conversation's prompt."""
+    prompt = context.chat.render(body.as_chat().conversation())
+    return {"input_tokens": len(encode(context.chat.model, prompt, add_special_tokens=False))}

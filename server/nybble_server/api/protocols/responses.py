@@ -1,102 +1,134 @@
-"""OpenAI's /v1/responses, without stored state, as a translation to and from a chat."""
+"""OpenAI's /v1/responses, without stored state: the request, its translation into a chat, and the route."""
 
-# ruff: noqa: RUF012 (Pydantic copies defaults)
+# ruff: noqa: RUF012 (pydantic copies defaults)
 
-import itertools
-import time
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+import fastapi
+from pydantic import Discriminator, Field, SkipValidation, Tag
 
-from nybble_server.api.errors import ApiError
-from nybble_server.api.protocols.body import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Body,
-    ChatBody,
-    Function,
-    Json,
-    Many,
-    ModelBody,
-    join_text,
-)
-from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply
-from nybble_server.api.protocols.reply import RequestContext
+from nybble_server.api.protocols.body import MAX_MESSAGES, MAX_TOOLS, Body, Many, ModelBody, join_text
+from nybble_server.api.protocols.chat import ChatBody, Function, as_response_format
+from nybble_server.api.protocols.generation import ranged
+from nybble_server.api.protocols.responses_reply import ResponseObject, ResponsesReply
+from nybble_server.api.protocols.route import Context, JsonRoute, error_responses
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.chat_processor import PreparedChat
+from nybble_server.text.conversation import Json
+
+_EXAMPLE = {"input": "Hello", "max_output_tokens": 64}
+_NEED_STORED_STATE = ("previous_response_id", "conversation", "prompt", "background")
+_ECHOED_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "text",
+    "reasoning",
+    "metadata",
+}
+
+router = fastapi.APIRouter(route_class=JsonRoute, tags=["OpenAI"], responses=error_responses())
 
 
-class _Text(Body):
+class InputText(Body):
+    """A part of an item's content. The parts are joined with newlines."""
+
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
-class _Message(Body):
+class InputMessage(Body):
+    """A turn's text."""
+
+    type: SkipValidation[Literal["message"]] = "message"  # `_item_type` has read it
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Many[_Text]
+    content: str | Many[InputText]
 
 
-class _Reasoning(Body):
-    content: Many[_Text] = []
+class InputReasoning(Body):
+    """The assistant's earlier reasoning."""
+
+    type: Literal["reasoning"]
+    content: Many[InputText] = []
 
 
-class _Call(Body):
+class InputCall(Body):
+    """A call that the assistant made earlier."""
+
+    type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str = ""
 
 
-class _CallOutput(Body):
+class InputCallOutput(Body):
+    """The result of an earlier call."""
+
+    type: Literal["function_call_output"]
     call_id: str
-    output: str | Many[_Text]
+    output: str | Many[InputText]
 
 
-_Item = Annotated[
-    Annotated[_Message, Tag("message")]
-    | Annotated[_Reasoning, Tag("reasoning")]
-    | Annotated[_Call, Tag("function_call")]
-    | Annotated[_CallOutput, Tag("function_call_output")],
+def _item_type(item: Any) -> str | None:
+    if not isinstance(item, dict):
+        return None
+    return str(item.get("type") or "message")
+
+
+_InputItem = Annotated[
+    Annotated[InputMessage, Tag("message")]
+    | Annotated[InputReasoning, Tag("reasoning")]
+    | Annotated[InputCall, Tag("function_call")]
+    | Annotated[InputCallOutput, Tag("function_call_output")],
     Discriminator(
-        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
+        _item_type,
         custom_error_type="item",
         custom_error_message="Each item should be a message, reasoning, function_call or function_call_output",
     ),
 ]
 
 
-class _Tool(Function):
+class FunctionTool(Function):
+    """A function that the model may call, or as `tool_choice` the one to call."""
+
     type: Literal["function"]
 
 
-class _TextOptions(Body):
-    format: Json = {"type": "text"}
+class TextConfig(Body):
+    """The answer's format."""
+
+    format: Json = Field({"type": "text"}, description="`text`, `json_object`, or `json_schema` with a `schema`.")
 
 
-class _ReasoningOptions(Body):
+class ReasoningConfig(Body):
+    """The effort that goes to the template. `none` switches its `enable_thinking` off."""
+
     effort: str | None = None
 
 
 class ResponsesBody(ModelBody):
-    input: str | Annotated[Many[_Item], Field(min_length=1, max_length=MAX_MESSAGES)]
+    """A request for the assistant's next turn. It also takes a chat's sampling fields, such as `seed`."""
+
+    input: str | Annotated[Many[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    tools: Annotated[Many[_Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    temperature: float | None = ranged(None, 0, 2, "0 is greedy.")
+    top_p: float | None = ranged(None, 0, 1, "1 is off.")
+    tools: Annotated[Many[FunctionTool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
-    text: _TextOptions | None = None
-    reasoning: _ReasoningOptions | None = None
+    text: TextConfig | None = None
+    reasoning: ReasoningConfig | None = None
     metadata: Json = {}
 
     def as_chat(self) -> ChatBody:
-        for name in ("previous_response_id", "conversation", "prompt", "background"):
-            if (self.model_extra or {}).get(name):
+        """The chat that this request stands for."""
+        for name in _NEED_STORED_STATE:
+            if self.extras.get(name):
                 raise RequestError(f"{name} needs stored state, and this server keeps none.", "Send all input.", name)
         self.refuse({"top_logprobs": (), "truncation": ("disabled",), "include": (["reasoning.encrypted_content"],)})
-        wanted = self.text and self.text.format
-        choice = self.tool_choice
         return ChatBody.translated(
             self,
             messages=self._messages(),
@@ -105,134 +137,50 @@ class ResponsesBody(ModelBody):
             temperature=self.temperature,
             top_p=self.top_p,
             tools=[{"function": tool} for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else {"function": choice},
+            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else {"function": self.tool_choice},
             parallel_tool_calls=self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None,
-            response_format=wanted and {"type": wanted.get("type"), "json_schema": wanted},
-            reasoning_effort=self.reasoning and self.reasoning.effort,
+            response_format=as_response_format(self.text.format) if self.text else None,
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
         )
 
     def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-
-        def assistant(*unless_it_has: str) -> Json:
-            """One turn's reasoning, text and calls come as items of their own, in that order."""
-            if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & set(unless_it_has):
-                messages.append({"role": "assistant"})
-            return messages[-1]
-
-        for item in [_Message(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        if isinstance(self.input, str):
+            return [*messages, {"role": "user", "content": self.input}]
+        for item in self.input:
             match item:
-                case _Reasoning():
-                    assistant("reasoning", "content", "tool_calls")["reasoning"] = join_text(item.content)
-                case _Message(role="assistant"):
-                    assistant("content")["content"] = join_text(item.content)
-                case _Message():
+                case InputReasoning():
+                    turn = _assistant_turn(messages, unless_it_has={"reasoning", "content", "tool_calls"})
+                    turn["reasoning"] = join_text(item.content)
+                case InputMessage(role="assistant"):
+                    turn = _assistant_turn(messages, unless_it_has={"content"})
+                    turn["content"] = join_text(item.content)
+                case InputMessage():
                     messages.append({"role": item.role, "content": join_text(item.content)})
-                case _Call():
+                case InputCall():
+                    turn = _assistant_turn(messages, unless_it_has=set())
                     call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                    assistant().setdefault("tool_calls", []).append(call)
-                case _CallOutput():
+                    turn.setdefault("tool_calls", []).append(call)
+                case InputCallOutput():
                     messages.append({"role": "tool", "tool_call_id": item.call_id, "content": join_text(item.output)})
         return messages
 
 
-_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+def _assistant_turn(messages: list[Json], *, unless_it_has: set[str]) -> Json:
+    """The assistant's last turn, or a new one. A turn's reasoning, text and calls come as items, in that order."""
+    is_assistants = bool(messages) and messages[-1]["role"] == "assistant"
+    if not is_assistants or unless_it_has & messages[-1].keys():
+        messages.append({"role": "assistant"})
+    return messages[-1]
 
 
-class ResponsesReply(ContentBlocksReply):
-    call_id_prefix = "call_"
-
-    def __init__(self, context: RequestContext, chat: PreparedChat, body: ResponsesBody) -> None:
-        super().__init__(context, chat)
-        self._numbers = itertools.count()
-        echoed = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "metadata"}
-        params = chat.choices[0].request.params
-        self._envelope: Json = {
-            "id": f"resp_{context.request_id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": context.model_name,
-            "status": "in_progress",
-            "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
-            **body.model_dump(include={*echoed, "text", "reasoning"}),
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "store": False,
-        }
-
-    def opening(self) -> bytes:
-        return self._encode([{"type": f"response.{s}", "response": self._envelope} for s in ("created", "in_progress")])
-
-    def closing(self) -> bytes:
-        result = self._result()
-        return self._encode([{"type": f"response.{result['status']}", "response": result}])
-
-    def failing(self, error: ApiError) -> bytes:
-        fault = {"code": "server_error", "message": str(error)}
-        failed = {"type": "response.failed", "response": self._envelope | {"status": "failed", "error": fault}}
-        # The SDK raises only for an event with an "error" key.
-        return self._encode([failed, {"type": "error", **fault, "param": None, **error.body}])
-
-    def _encode(self, events: list[Json]) -> bytes:
-        return super()._encode([event | {"sequence_number": next(self._numbers)} for event in events])
-
-    def _open(self, block: ContentBlock) -> list[Json]:
-        item: Json = self._item(block) | {"status": "in_progress"}
-        events: list[Json] = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
-        if block.kind != "call":
-            events.append(self._about(block, "content_part.added", part=item["content"].pop()))
-        return events
-
-    def _grow(self, block: ContentBlock, text: str) -> Json:
-        return self._about(block, f"{_STREAMS[block.kind]}.delta", delta=text)
-
-    def _close(self, block: ContentBlock) -> list[Json]:
-        item, done = self._item(block), f"{_STREAMS[block.kind]}.done"
-        if block.kind == "call":
-            events = [self._about(block, done, name=block.name, arguments=block.text)]
-        else:
-            part = item["content"][0]
-            events = [self._about(block, done, text=block.text), self._about(block, "content_part.done", part=part)]
-        return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
-
-    def _about(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
-        event = {"type": f"response.{kind}", "item_id": self._id(block), "output_index": block.index, **fields}
-        if block.kind != "call":
-            event["content_index"] = 0
-        return event | {"logprobs": []} if kind.startswith("output_text") else event
-
-    def _id(self, block: ContentBlock) -> str:
-        return f"{_PREFIXES[block.kind]}_{self._context.request_id}_{block.index}"
-
-    def _item(self, block: ContentBlock) -> Json:
-        is_cut = self._last.finish_reason == "length" and block is self._blocks[-1]
-        item = {"id": self._id(block), "status": "incomplete" if is_cut else "completed"}
-        if block.kind == "call":
-            return {
-                **item,
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
-        part = {"type": _STREAMS[block.kind], "text": block.text}
-        if block.kind == "reasoning":
-            return {**item, "type": "reasoning", "summary": [], "content": [part]}
-        return {**item, "type": "message", "role": "assistant", "content": [{**part, "annotations": []}]}
-
-    def _result(self) -> Json:
-        is_cut = self._last.finish_reason == "length"
-        return self._envelope | {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block) for block in self._blocks],
-            "usage": {
-                "input_tokens": self.num_prompt_tokens,
-                "input_tokens_details": {"cached_tokens": self.num_cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": self._num_generated,
-                "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
-                "total_tokens": self.num_prompt_tokens + self._num_generated,
-            },
-        }
+@router.post("/v1/responses", response_model=ResponseObject)
+def create_response(
+    body: Annotated[ResponsesBody, fastapi.Body(examples=[_EXAMPLE])], context: Context
+) -> ResponsesReply:
+    """Answer a conversation, with text, reasoning or function calls. Nothing is stored."""
+    chat_body = body.as_chat()
+    chat = chat_body.prepare(context.chat)
+    return ResponsesReply(context, chat_body, chat, echoed=body.model_dump(include=_ECHOED_FIELDS))

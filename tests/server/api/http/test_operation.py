@@ -77,8 +77,8 @@ def test_the_threads_follow_the_cores_that_the_server_may_use(server, prefix):
     assert re.search(r"\b1 threads?\b", server.log)
 
 
-def test_only_probes_metrics_and_the_page_need_no_key(server):
-    for path in ("/livez", "/readyz", "/health", "/metrics", "/"):
+def test_only_probes_metrics_and_the_pages_need_no_key(server):
+    for path in ("/livez", "/readyz", "/health", "/metrics", "/", "/docs", "/openapi.json"):
         assert request(server.url + path)[0] == 200
     wrong = [
         {},

@@ -1,4 +1,4 @@
-"""The chat page, in a real browser."""
+"""The chat page and the API page, in a real browser."""
 
 import re
 import shutil
@@ -64,3 +64,27 @@ def test_a_conversation_with_a_key_markup_a_stop_and_a_failure(page, tmp_path):
         expect(alert).to_contain_text("Not <b>finite</b>.")
         assert "More" not in model.prompt and page.locator("img, b, i").count() == 0
         assert not faults and all(url.startswith(model.url) for url in urls)
+
+
+def test_the_api_page_loads_from_the_server_alone_and_sends_a_request_with_the_key(page, tmp_path):
+    faults, urls = [], []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: faults.append(message.text) if "Security Policy" in message.text else None)
+    page.on("request", lambda request: urls.append(request.url))
+    chat = page.locator(".opblock", has_text="/v1/chat/completions")
+    reply = chat.locator(".live-responses-table tbody")
+    with scripted(tmp_path, "qwen3", api_key="secret") as model:
+        model.say(MARKUP)
+        page.goto(f"{model.url}/docs")
+        chat.locator(".opblock-summary-control").click()
+        chat.get_by_role("button", name="Execute").click()
+        expect(reply).to_contain_text("invalid_api_key")
+
+        page.get_by_role("button", name="Authorize", exact=True).click()
+        page.locator("#auth-bearer-value").fill("secret")
+        page.keyboard.press("Enter")
+        page.locator(".close-modal").click()
+        chat.get_by_role("button", name="Execute").click()
+        expect(reply).to_contain_text("<b>é</b>")
+        assert "user\nHello" in model.prompt
+        assert not faults and all(url.startswith((model.url, "data:")) for url in urls)

@@ -15,7 +15,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nybble_server.api.protocols.body import ChatBody, CompletionBody
+from nybble_server.api.protocols.chat import ChatBody
+from nybble_server.api.protocols.completions import CompletionBody
 from tests.models import random_ids, transformers_logprobs
 from tests.processes import serving, wait_for
 

@@ -1,0 +1,35 @@
+"""The two web pages: the chat page at / and the interactive API page at /docs. Neither loads from anywhere else."""
+
+from importlib import resources
+
+from fastapi import APIRouter, Request, Response
+
+_OURS = "nybble_server.api.http"
+_SWAGGER_UI = "fastapi_offline"  # a package that carries the built files
+
+# Each path with its package, its file there and its media type.
+FILES = {
+    "/": (_OURS, "page/index.html", "text/html"),
+    "/chat.js": (_OURS, "page/chat.js", "text/javascript"),
+    "/chat.css": (_OURS, "page/chat.css", "text/css"),
+    "/docs": (_OURS, "page/docs.html", "text/html"),
+    "/docs.js": (_OURS, "page/docs.js", "text/javascript"),
+    "/swagger-ui.js": (_SWAGGER_UI, "static/swagger-ui-bundle.js", "text/javascript"),
+    "/swagger-ui.css": (_SWAGGER_UI, "static/swagger-ui.css", "text/css"),
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+async def _send_file(request: Request) -> Response:
+    package, name, media_type = FILES[request.scope["path"]]
+    data = resources.files(package).joinpath(name).read_bytes()
+    return Response(data, headers=_HEADERS, media_type=media_type)
+
+
+router = APIRouter()
+for _path in FILES:
+    router.add_route(_path, _send_file)

@@ -1,0 +1,134 @@
+"""The routes that describe the server: probes, metrics, the model and its tokenizer."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.routing import APIRoute
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import with_config
+from typing_extensions import TypedDict
+
+from nybble_server.api.http.lifecycle import ServerState
+from nybble_server.api.protocols.route import error_responses
+
+OPEN_PATHS = ("/livez", "/readyz", "/health", "/ping", "/metrics")  # probes and scrapers have no key
+
+
+class _DirectRoute(APIRoute):
+    """Calls its endpoint without FastAPI's search for dependencies, which costs half as much again as a probe."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            response: Response = await self.endpoint(request, **request.path_params)
+            return response
+
+        return handle
+
+
+router = APIRouter(route_class=_DirectRoute, tags=["Server"])
+_ERRORS = error_responses()
+
+
+class ProbeStatus(TypedDict):
+    """A probe that has passed."""
+
+    status: Literal["ok"]
+
+
+class ModelCard(TypedDict):
+    """The served model. `created` is when the server started."""
+
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: Literal["nybble"]
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    """The served models. There is one."""
+
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+@with_config(extra="allow")
+class TokenizerInfo(TypedDict):
+    """The chat template and the named special tokens. A tokenizer may name more than these."""
+
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+
+
+class Version(TypedDict):
+    """The version of nybble."""
+
+    version: str
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """The Prometheus metrics."""
+    return Response(ServerState.of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/livez", response_model=ProbeStatus, responses=_ERRORS)
+async def liveness(request: Request) -> Response:
+    """503 if the engine has stopped or is stuck."""
+    ServerState.of(request).check_live()
+    return JSONResponse(ProbeStatus(status="ok"))
+
+
+@router.get("/ping", response_model=ProbeStatus, responses=_ERRORS)
+@router.get("/health", response_model=ProbeStatus, responses=_ERRORS)
+@router.get("/readyz", response_model=ProbeStatus, responses=_ERRORS)
+async def readiness(request: Request) -> Response:
+    """503 unless the server is live, has loaded its model and is not shutting down."""
+    ServerState.of(request).ready_chat()
+    return JSONResponse(ProbeStatus(status="ok"))
+
+
+@router.get("/v1/models", response_model=ModelList, responses=_ERRORS)
+async def list_models(request: Request) -> Response:
+    """List the served model."""
+    return JSONResponse(ModelList(object="list", data=[_model_card(ServerState.of(request))]))
+
+
+@router.get("/v1/models/{name:path}", response_model=ModelCard, responses=_ERRORS)
+async def get_model(request: Request, name: str) -> Response:
+    """Describe the served model. Another name gets 404."""
+    if not name:  # the list's path with a slash after it
+        return await list_models(request)
+    state = ServerState.of(request)
+    card = _model_card(state)
+    state.check_model_name(name)
+    return JSONResponse(card)
+
+
+@router.get("/tokenizer_info", response_model=TokenizerInfo, responses=_ERRORS)
+async def tokenizer_info(request: Request) -> Response:
+    """Give the tokenizer's special tokens and its chat template."""
+    tokenizer = ServerState.of(request).ready_chat().model.tokenizer
+    template = tokenizer.template.source() if tokenizer.template else None
+    unset = {"bos_token": None, "eos_token": None, "pad_token": None}
+    return JSONResponse({**unset, **tokenizer.named_tokens, "chat_template": template})
+
+
+@router.get("/version", response_model=Version, responses=_ERRORS)
+async def version(request: Request) -> Response:
+    """Give the version of nybble."""
+    return JSONResponse(Version(version=ServerState.of(request).version))
+
+
+def _model_card(state: ServerState) -> ModelCard:
+    return {
+        "id": state.config.served_model_name,
+        "object": "model",
+        "created": state.started,
+        "owned_by": "nybble",
+        "max_model_len": state.ready_chat().model.max_model_len,
+    }
