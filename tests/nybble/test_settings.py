@@ -85,6 +85,25 @@ def test_only_serve_reads_its_flags_from_the_environment():
     assert not any(read.values())
 
 
+@pytest.mark.parametrize(
+    ("command", "function", "only_keywords"),
+    [
+        ("serve", nybble.LLM, set()),
+        ("quantize", nybble.quantize, {"progress"}),
+        ("eval", nybble.evaluate, {"progress"}),
+        ("inspect", nybble.inspect, set()),
+        ("export", nybble.export, set()),
+    ],
+)
+def test_each_keyword_is_a_flag_with_the_same_default(command, function, only_keywords):
+    flags = {flag.name: flag.default for flag in typer.main.get_command(app).commands[command].params}
+    parameters = inspect.signature(function).parameters.values()
+    keywords = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert keywords.keys() - flags.keys() == only_keywords
+    for name in keywords.keys() & flags.keys():
+        assert flags[name] == keywords[name], name
+
+
 def test_the_command_line_imports_no_heavy_library():
     code = "import sys, nybble.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
