@@ -4,16 +4,20 @@ import json
 import os
 import random
 import time
+from collections.abc import Iterable
 
 from locust import HttpUser, between, task
 from requests import RequestException
 
 
 class ChatUser(HttpUser):
+    """A user who asks for a short story, reads the whole stream, and pauses."""
+
     wait_time = between(0.1, 1)
 
     def on_start(self) -> None:
-        if key := os.environ.get("NYBBLE_API_KEY"):
+        key = os.environ.get("NYBBLE_API_KEY")
+        if key:
             self.client.headers["Authorization"] = f"Bearer {key}"
 
     @task
@@ -36,9 +40,10 @@ class ChatUser(HttpUser):
             )
 
 
-def read_answer(lines) -> float:
+def read_answer(lines: Iterable[bytes]) -> float:
     """When the first text came. Raises unless the stream is whole."""
-    first_s, is_whole = None, False
+    first_s = None
+    is_whole = False
     for line in lines:
         if line == b"data: [DONE]":
             is_whole = True

@@ -39,8 +39,9 @@ def json_records(path: Path) -> Iterator[Record]:
     text = read_text(path)
     decoder = json.JSONDecoder()
     line_number = 1
-    start = end = 0
-    while found := _NOT_BLANK.search(text, end):
+    start = 0
+    found = _NOT_BLANK.search(text)
+    while found:
         line_number += text.count("\n", start, found.start())
         start = found.start()
         try:
@@ -49,6 +50,7 @@ def json_records(path: Path) -> Iterator[Record]:
             cause = f"In {path}, what begins on line {line_number} is not valid JSON ({first_line(error)})."
             raise NybbleError(cause, FORMS) from None
         yield f"line {line_number}", value
+        found = _NOT_BLANK.search(text, end)
 
 
 def table_records(path: Path) -> Iterator[Record]:
