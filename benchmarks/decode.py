@@ -44,7 +44,7 @@ def time_nybble(ops: Backend[Any], config: Any, args: Namespace) -> tuple[float,
     decoder = Decoder(ops, cast("Checkpoint", checkpoint), Shard.whole(checkpoint.spec))
     positions = range(args.prompt, args.prompt + args.steps)
     tables, num_blocks = shuffled_tables([positions.stop] * args.batch)
-    caches = decoder.new_kv_caches(num_blocks)
+    caches = decoder.new_kv_caches([num_blocks])
     buffers, *steps = (make_batch([range(p, p + 1)] * args.batch, tables, device=ops.device) for p in (0, *positions))
     replay = ops.capture(lambda batch: decoder(batch, caches), buffers)
     size = BatchSize(num_tokens=args.batch, num_seqs=args.batch, num_logits=args.batch)

@@ -3,18 +3,13 @@
 from typing import Any
 
 from nybble_kernels.batch import KV_BLOCK
-from nybble_kernels.packing import ceil_div
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.outline import Outline
-from nybble_model.planning.memory import (
-    RankMemory,
-    Workload,
-    parse_devices,
-    plan_memory,
-    usable_on,
-    usual_kv_bytes,
-)
+from nybble_model.planning.devices import parse_devices, usable_on
+from nybble_model.planning.kv_cache import usual_kv_bytes
+from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_model.planning.sharding import check_split
 from nybble_server.config import EngineConfig
 
@@ -24,7 +19,7 @@ _UNLIMITED = 1 << 60
 def describe_plan(
     model: Checkpoint | Outline, serving: EngineConfig, device_memory: str | None, *, on_gpu: bool
 ) -> dict[str, Any]:
-    """With no `device_memory`, each device's needs are given, and whatever depends on its size is None."""
+    """The memory plan as plain data. With no `device_memory`, whatever depends on a device's size is None."""
     sizes = [] if device_memory is None else parse_devices("--device-memory", device_memory)
     num_stages = serving.pipeline_parallel_size
     tensor_size = serving.tensor_parallel_size or max(1, len(sizes) // (num_stages or 1))
@@ -44,19 +39,11 @@ def describe_plan(
         max_num_seqs=serving.max_num_seqs,
     )
     plan = plan_memory(model, workload, tensor_size, [usable] * (tensor_size * num_stages))
-    context = plan.max_model_len or model.spec.max_position_embeddings
-
-    def of_rank(rank: RankMemory) -> dict[str, Any]:
-        return {
-            "first_layer": rank.shard.layers.start,
-            "num_layers": len(rank.shard.layers),
-            "num_heads": len(rank.shard.heads),
-            "weights_bytes": rank.weights_bytes,
-            "working_bytes": rank.working_bytes,
-            "kv_bytes_per_context": ceil_div(context, KV_BLOCK) * rank.kv_block_bytes,
-            "kv_room_bytes": rank.spare_bytes if sizes else None,
-        }
-
+    wanted = serving.max_model_len or model.spec.max_position_embeddings
+    longest = plan.kv.longest_context(wanted)
+    context = serving.max_model_len or longest or wanted
+    fits = longest >= context
+    kv_tokens = plan.kv.pool_sizes(context, serving.max_num_seqs)[0] * KV_BLOCK if fits else longest
     return {
         "device": "cuda" if on_gpu else "cpu",
         "tensor_parallel_size": tensor_size,
@@ -64,7 +51,28 @@ def describe_plan(
         "device_bytes": sizes[0] if sizes else None,
         "usable_bytes": usable if sizes else None,
         "max_model_len": context,
-        "kv_tokens": plan.kv_tokens if sizes else None,
-        "fits": plan.fits if sizes else None,
-        "ranks": [of_rank(rank) for rank in plan.ranks],
+        "kv_tokens": kv_tokens if sizes else None,
+        "fits": fits if sizes else None,
+        "ranks": [
+            _describe_rank(model.spec, plan, index, context, is_sized=bool(sizes)) for index in range(len(plan.ranks))
+        ],
+    }
+
+
+def _describe_rank(spec: ModelSpec, plan: MemoryPlan, index: int, context: int, *, is_sized: bool) -> dict[str, Any]:
+    rank = plan.ranks[index]
+    shard = rank.shard
+    num_heads = 0
+    for layer in spec.layers:
+        for state in layer.states:
+            query_heads, _ = state.heads.heads(shard.rank.size, shard.rank.index)
+            num_heads = max(num_heads, len(query_heads))
+    return {
+        "first_layer": shard.layers.start,
+        "num_layers": len(shard.layers),
+        "num_heads": num_heads,
+        "weights_bytes": rank.weights_bytes,
+        "working_bytes": rank.working_bytes,
+        "kv_bytes_per_context": plan.kv.nbytes(index, plan.kv.blocks_for(context)),
+        "kv_room_bytes": rank.spare_bytes if is_sized else None,
     }

@@ -15,8 +15,9 @@ from nybble_model.settings import build_config, check_settings, setting, setting
 from nybble_model.storage.folder import MANIFEST, ModelFolder
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.manifest import read_manifest
+from nybble_quantize.allocation.settings import Fit
 from nybble_quantize.data import corpora
-from nybble_quantize.job.recipe import Fit, Recipe
+from nybble_quantize.job.recipe import Recipe
 from nybble_server.config import ModelConfig
 
 

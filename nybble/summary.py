@@ -6,25 +6,26 @@ from typing import Any
 
 import msgspec
 
+from nybble_kernels.batch import KV_BLOCK
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
 from nybble_model.outline import Outline
-from nybble_model.planning.memory import (
-    kv_bytes_per_token,
-    usual_kv_bytes,
-)
+from nybble_model.planning.kv_cache import blocks_needed, kv_bytes_per_token, usual_kv_bytes
 from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedMatrix
 from nybble_model.storage.folder import list_files, weight_candidates
 
 
 def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:
+    """The model in a folder: with its weights if they are there and wanted, and otherwise from its settings."""
     has_weights = not config_only and weight_candidates(list_files(folder))
     return Checkpoint(folder, quiet=True) if has_weights else Outline(folder)
 
 
 def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
+    """The model's sizes, formats and recorded quality, as plain data."""
     spec = model.spec
     recorded = msgspec.to_builtins(model.manifest) or {}
     errors = recorded.get("cost", {}).pop("errors", {})
@@ -45,15 +46,22 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
         "num_parameters": model.num_parameters,
         "max_model_len": spec.max_position_embeddings,
         "bits_per_weight": 8 * model.nbytes / model.num_parameters,
-        "memory": {
-            "weights_bytes": model.nbytes,
-            "kv_bytes_per_token": kv_bytes_per_token(spec, Shard.whole(spec), usual_kv_bytes(spec, on_gpu=False)),
-        },
+        "memory": {"weights_bytes": model.nbytes, **_kv_sizes(spec)},
         **dict.fromkeys(("format_version", "source", "recipe", "cost", "evidence")),
         **recorded,
         "warnings": model.notes,
         "layers": layers,
     }
+
+
+def _kv_sizes(spec: ModelSpec) -> dict[str, int]:
+    """A full context takes less than its tokens' sum where layers have a sliding window."""
+    by_group = kv_bytes_per_token(spec, Shard.whole(spec), usual_kv_bytes(spec, on_gpu=False))
+    context_bytes = 0
+    for group, token_bytes in zip(spec.cache_groups, by_group, strict=True):
+        num_blocks = blocks_needed(group, spec.max_position_embeddings, num_seqs=1, num_tokens_in_flight=0)
+        context_bytes += num_blocks * KV_BLOCK * token_bytes
+    return {"kv_bytes_per_token": sum(by_group), "kv_bytes_per_context": context_bytes}
 
 
 def _kind(matrix: SizedMatrix) -> dict[str, Any]:

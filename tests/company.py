@@ -37,9 +37,9 @@ class Oracle:
     def __init__(self, wholes, rng, vocab_size=VOCAB):
         self._wholes, self._rng, self._vocab_size = wholes, rng, vocab_size
 
-    def propose(self, asks, min_chance):
+    def propose(self, requests, min_chance):
         rng, drafts = self._rng, []
-        for request_id, tokens, max_tokens in asks:
+        for request_id, tokens, max_tokens in requests:
             rest = [*self._wholes[request_id][len(tokens) :], 5, 5][: rng.randint(0, max_tokens)]
             drafts.append([token if rng.random() < 0.8 else rng.randrange(self._vocab_size) for token in rest])
         return drafts
@@ -80,7 +80,7 @@ def drive(engine, requests, rng=None):
             told[output.id].append(replace(output, queued_s=None, num_cached_tokens=0))
             finished |= {output.id} if output.finish_reason else set()
     load = engine.scheduler.load
-    assert (load.num_running, load.num_waiting, load.num_used_blocks) == (0, 0, 0)
+    assert (load.num_running, load.num_waiting, load.kv_usage) == (0, 0, 0)
     return {id_: told[id_] for id_ in finished}
 
 
@@ -94,7 +94,8 @@ def check_same_bits(workers, grammars, seed, num_requests=24):
 
     wholes = {r.id: r.prompt + [o.token_id for o in alone[r.id] if o.token_id is not None] for r in requests}
     sizes = {"max_num_seqs": 5, "max_tokens_per_step": rng.randint(12, 25), "max_logits_per_step": rng.randint(8, 12)}
-    tight = replace(workers.limits, max_model_len=112, num_blocks=9, **sizes)
+    pools = [replace(pool, num_blocks=9) for pool in workers.limits.pools]
+    tight = replace(workers.limits, max_model_len=112, pools=pools, **sizes)
     scheduler = Scheduler(tight, policy(max_draft_tokens=5, max_prompt_tokens_beside_streams=11), Oracle(wholes, rng))
     for _ in range(10):  # until the company has been as bad as intended
         together = drive(Engine(workers, scheduler, grammars), requests, rng)

@@ -7,31 +7,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from nybble_quantize.data import corpora
+from tests.families.table import VOCAB, tiny_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB = 400
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-# Widths that are no multiple of any group size, and weights large enough for attention to matter.
-_SHARED = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.15}
-_NEOX = {
-    "hidden_size": 80,
-    "intermediate_size": 168,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 5,
-    "max_position_embeddings": 256,
-}
-_LLAMA = _NEOX | {"num_attention_heads": 4, "num_key_value_heads": 2}
-SHAPES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA | {"head_dim": 32},
-    "gpt_neox": _NEOX,
-    "gpt2": {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_positions": 256},
-}
 
 
 def held_out_prose():
@@ -57,8 +39,7 @@ def save_tokenizer(folder, chat_template=TEMPLATE):
 
 def save_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SHARED | SHAPES[family] | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **settings))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # or norms and biases would be ones and zeros, and prove nothing

@@ -8,18 +8,21 @@ from nybble_quantize.quality.summary_lines import record_lines
 
 
 def print_summary(summary: dict[str, Any]) -> None:
-    memory, context = summary["memory"], summary["max_model_len"]
+    """Print labelled lines, and the memory plan if there is one."""
+    memory = summary["memory"]
+    context = summary["max_model_len"]
     kinds = Counter(map(_kind, summary["layers"].values()))
     lines = [
         ("Model", f"{summary['model']} ({summary['model_type']}, {summary['num_parameters'] / 1e6:,.1f}M parameters)"),
         ("Format", summary["format"]),
         ("Weights", f"{format_bytes(memory['weights_bytes'])}, {summary['bits_per_weight']:.2f} bits each with scales"),
         ("Matrices", ", ".join(f"{count} x {kind}" for kind, count in kinds.most_common())),
-        ("KV cache", f"{format_bytes(context * memory['kv_bytes_per_token'])} for a full context of {context} tokens"),
+        ("KV cache", f"{format_bytes(memory['kv_bytes_per_context'])} for a full context of {context} tokens"),
         *record_lines(summary),
         *(("Note", note) for note in summary["warnings"]),
-        *(_plan_lines(summary["plan"], context) if summary["plan"] else []),
     ]
+    if summary["plan"]:
+        lines += _plan_lines(summary["plan"], context)
     for label, value in lines:
         print(f"{label:10}{value}")
 
@@ -28,30 +31,42 @@ def _kind(layer: dict[str, Any]) -> str:
     if "bits" not in layer:
         return "dense"
     per_code = layer.get("weights_per_code", 1)
-    table = "" if layer["type"] == "affine" else " codebook" + " of pairs" * (per_code == 2)
-    return f"{layer['bits'] / per_code:g}-bit{table} in groups of {layer['group_size']}"
+    kind = f"{layer['bits'] / per_code:g}-bit"
+    if layer["type"] == "codebook":
+        kind += " codebook of pairs" if per_code == 2 else " codebook"
+    return f"{kind} in groups of {layer['group_size']}"
 
 
 def _plan_lines(plan: dict[str, Any], own_context: int) -> list[tuple[str, str]]:
     title = f"tensor size {plan['tensor_parallel_size']}, pipeline size {plan['pipeline_parallel_size']}"
-    is_sized, context = plan["device_bytes"] is not None, plan["max_model_len"]
-    if is_sized:
+    header = ["Device", "Layers", "Heads", "Weights", "A step", "KV of a context"]
+    if plan["device_bytes"] is not None:
         title += f", using {format_bytes(plan['usable_bytes'])} of each device's {format_bytes(plan['device_bytes'])}"
-    rows = [["Device", "Layers", "Heads", "Weights", "A step", "KV of a context", "Room for KV" * is_sized]]
-    for index, rank in enumerate(plan["ranks"]):
-        first, count, room = rank["first_layer"], rank["num_layers"], rank["kv_room_bytes"]
-        sizes = [format_bytes(rank[key]) for key in ("weights_bytes", "working_bytes", "kv_bytes_per_context")]
-        sizes.append("" if room is None else format_bytes(room) if room >= 0 else f"{format_bytes(-room)} short")
-        rows.append([str(index), f"{first}-{first + count - 1}" if count else "none", str(rank["num_heads"]), *sizes])
+        header.append("Room for KV")
+    rows = [header, *(_rank_cells(index, rank) for index, rank in enumerate(plan["ranks"]))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return [("Plan", title), *(("", line) for line in table), ("", _verdict(plan, own_context))]
 
-    verdict = f"A context is {context} tokens. Give --device-memory to see whether it fits."
+
+def _rank_cells(index: int, rank: dict[str, Any]) -> list[str]:
+    last_layer = rank["first_layer"] + rank["num_layers"] - 1
+    layers = f"{rank['first_layer']}-{last_layer}" if rank["num_layers"] else "none"
+    cells = [str(index), layers, str(rank["num_heads"])]
+    cells += [format_bytes(rank[key]) for key in ("weights_bytes", "working_bytes", "kv_bytes_per_context")]
+    room = rank["kv_room_bytes"]
+    if room is not None:
+        cells.append(format_bytes(room) if room >= 0 else f"{format_bytes(-room)} short")
+    return cells
+
+
+def _verdict(plan: dict[str, Any], own_context: int) -> str:
+    context = plan["max_model_len"]
+    if plan["device_bytes"] is None:
+        return f"A context is {context} tokens. Give --device-memory to see whether it fits."
     if plan["fits"]:
         whose = "the model's own" if context == own_context else f"of the model's {own_context}"
-        verdict = f"It fits, with a context of {context} tokens ({whose}) and KV room for {plan['kv_tokens']}."
-    elif plan["kv_tokens"]:
-        verdict = f"A context of {context} tokens does not fit. The longest that does is {plan['kv_tokens']}."
-    elif is_sized:
-        verdict = "The model does not fit."
-    return [("Plan", title), *(("", line) for line in (*table, verdict))]
+        return f"It fits, with a context of {context} tokens ({whose}) and KV room for {plan['kv_tokens']}."
+    if plan["kv_tokens"]:
+        return f"A context of {context} tokens does not fit. The longest that does is {plan['kv_tokens']}."
+    return "The model does not fit."

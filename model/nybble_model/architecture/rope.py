@@ -1,83 +1,131 @@
-"""Rotary frequencies from either spelling of the RoPE settings.
+"""Rotary position embeddings (RoPE): their frequencies, from either spelling of the settings.
 
 transformers 5 keeps them all in `rope_parameters`. Before, `rope_theta` stood at the top level
 beside an optional `rope_scaling`, whose kind was under `type` and later under `rope_type`.
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.spec import Rotary
+
+# The keys of config.json that `read_rope` reads, beside max_position_embeddings.
+ROPE_KEYS = dict.fromkeys(("rope_parameters", "rope_scaling", "original_max_position_embeddings"))
+
+_WIDEST_HEAD = 4096  # far above any model; a damaged width would exhaust memory
 
 
-def read_rotary(config: Config, head_dim: int, *, theta: float, fraction: float | None = None) -> Rotary:
-    """`theta` and `fraction` (of each head that rotates) are the top-level values. None: the family has no such."""
-    rope = _settings(config)
-    if fraction is None:
-        for level in (config, rope):
-            level.require("partial_rotary_factor", 1)
-    dim = int(head_dim * rope.number("partial_rotary_factor", fraction or 1.0))
-    if dim % 2 or not 0 < dim <= head_dim <= 4096:
-        config.reject("hidden_size", f"that gives {dim} rotary channels in heads of {head_dim}")
-    theta = rope.number("rope_theta", theta)
-    plain = [theta ** (-i / dim) for i in range(0, dim, 2)]
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rotary:
+    """The rotation of queries and keys by their position."""
 
-    match _kind(rope):
-        case "default" | "dynamic":  # dynamic scaling starts only past max_position_embeddings, where we stop
-            return Rotary(frequencies=tuple(plain))
-        case "linear":
-            return _slowed(plain, [1.0] * len(plain), rope.number("factor"))
-        case "llama3":
-            low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            turns = [frequency * _original_context(config) / math.tau for frequency in plain]
-            return _slowed(plain, [(high - t) / max(high - low, 1e-9) for t in turns], rope.number("factor"))
-        case "yarn":
-            return _yarn(config, plain, theta)
-    return rope.unsupported("rope_type" if "rope_type" in rope.fields else "type")
+    frequencies: tuple[float, ...]  # radians per position, for each rotated pair of channels
+    gain: float = 1.0  # multiplies queries and keys alike
 
 
-def context_length(config: Config, default: int) -> int:
-    """YaRN is switched on by editing the RoPE settings alone, so it may reach past the stated length."""
-    stated, rope = config.size("max_position_embeddings", default), _settings(config)
-    if _kind(rope) != "yarn":
-        return stated
-    return max(stated, int(_original_context(config) * rope.number("factor", 1.0)))
+@dataclass(frozen=True, slots=True)
+class Rope:
+    """One set of RoPE parameters."""
+
+    parameters: Config  # spelled as in `rope_parameters`
+    stated_context: int  # max_position_embeddings
+
+    @property
+    def context_length(self) -> int:
+        """YaRN is switched on by editing the RoPE settings alone, so it may reach past the stated length."""
+        if self._kind != "yarn":
+            return self.stated_context
+        return max(self.stated_context, int(self._original_context * self.parameters.number("factor", 1.0)))
+
+    def rotary(self, head_dim: int, *, may_be_partial: bool = False) -> Rotary:
+        """`may_be_partial` says whether the family can rotate only the first channels of a head."""
+        parameters = self.parameters
+        if not may_be_partial:
+            parameters.require("partial_rotary_factor", 1)
+        width = int(head_dim * parameters.number("partial_rotary_factor", 1.0))
+        if width % 2 or not 0 < width <= head_dim <= _WIDEST_HEAD:
+            parameters.refuse(f"gives {width} rotary channels in heads of {head_dim}")
+        theta = parameters.number("rope_theta")
+        plain = [theta ** (-channel / width) for channel in range(0, width, 2)]
+
+        match self._kind:
+            case "default" | "dynamic":  # dynamic scaling starts only past max_position_embeddings, where we stop
+                return Rotary(frequencies=tuple(plain))
+            case "linear":
+                return Rotary(frequencies=_slowed(plain, [1.0] * len(plain), parameters.number("factor")))
+            case "llama3":
+                return self._llama3(plain)
+            case "yarn":
+                return self._yarn(plain, theta)
+        return parameters.unsupported("rope_type" if "rope_type" in parameters.fields else "type")
+
+    @property
+    def _kind(self) -> str:
+        old_spelling = self.parameters.get("type", str, "default")
+        return self.parameters.get("rope_type", str, old_spelling)
+
+    @property
+    def _original_context(self) -> int:
+        return self.parameters.size("original_max_position_embeddings", self.stated_context)
+
+    def _llama3(self, plain: list[float]) -> Rotary:
+        """Pairs that turn only a few times over the original context are slowed, and fast ones are kept."""
+        low = self.parameters.number("low_freq_factor")
+        high = self.parameters.number("high_freq_factor")
+        shares = []
+        for frequency in plain:
+            turns = frequency * self._original_context / math.tau
+            shares.append((high - turns) / max(high - low, 1e-9))
+        return Rotary(frequencies=_slowed(plain, shares, self.parameters.number("factor")))
+
+    def _yarn(self, plain: list[float], theta: float) -> Rotary:
+        """Peng et al., "YaRN: Efficient Context Window Extension of Large Language Models" (2023)."""
+        parameters = self.parameters
+        factor = parameters.number("factor", self.stated_context / self._original_context)
+
+        def pair_with(turns: float) -> float:
+            return len(plain) * math.log(self._original_context / (turns * math.tau)) / math.log(theta)
+
+        first = pair_with(parameters.number("beta_fast", 32.0))
+        last = pair_with(parameters.number("beta_slow", 1.0))
+        if parameters.flag("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * len(plain) - 1)
+        shares = [(pair - first) / (last - first or 1e-3) for pair in range(len(plain))]
+        return Rotary(frequencies=_slowed(plain, shares, factor), gain=self._yarn_gain(factor))
+
+    def _yarn_gain(self, factor: float) -> float:
+        def gain_for(weight: float) -> float:
+            return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+        above = self.parameters.get("mscale", float, 0.0)
+        below = self.parameters.get("mscale_all_dim", float, 0.0)
+        derived = gain_for(above) / gain_for(below) if above and below else gain_for(1)
+        return self.parameters.number("attention_factor", derived)
 
 
-def _settings(config: Config) -> Config:
-    name = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
-    return Config(config.get(name, dict, {}))
+def read_rope(config: Config, **defaults: float) -> Rope:
+    """The parameters that all layers share. `defaults` are those that the old spelling has at the top level."""
+    key = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
+    parameters = dict(config.get(key, dict, {}))
+    if config.fields.get("original_max_position_embeddings") is not None:  # transformers prefers this one
+        parameters["original_max_position_embeddings"] = config.size("original_max_position_embeddings")
+    return make_rope(config, parameters, **defaults)
 
 
-def _kind(rope: Config) -> str:
-    return rope.get("rope_type", str, rope.get("type", str, "default"))
+def make_rope(config: Config, parameters: Mapping[str, Any], **defaults: float) -> Rope:
+    """From `parameters` as config.json has them, in which a null counts as missing."""
+    given = {key: value for key, value in parameters.items() if value is not None}
+    return Rope(Config(defaults | given), config.size("max_position_embeddings"))
 
 
-def _original_context(config: Config) -> int:
-    return _settings(config).size("original_max_position_embeddings", config.size("max_position_embeddings"))
-
-
-def _slowed(plain: list[float], shares: list[float], factor: float, gain: float = 1.0) -> Rotary:
+def _slowed(plain: list[float], shares: list[float], factor: float) -> tuple[float, ...]:
     """Move each frequency its share (clamped to 0..1) of the way to being `factor` times slower."""
-    clamped = (min(1.0, max(0.0, share)) for share in shares)
-    return Rotary(frequencies=tuple(f * (1 - s + s / factor) for f, s in zip(plain, clamped, strict=True)), gain=gain)
-
-
-def _yarn(config: Config, plain: list[float], theta: float) -> Rotary:
-    """Peng et al., "YaRN: Efficient Context Window Extension of Large Language Models" (2023)."""
-    rope, context = _settings(config), _original_context(config)
-    factor = rope.number("factor", config.size("max_position_embeddings") / context)
-
-    def pair_with(turns: float) -> float:
-        return len(plain) * math.log(context / (turns * math.tau)) / math.log(theta)
-
-    def gain_for(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    first, last = pair_with(rope.number("beta_fast", 32.0)), pair_with(rope.number("beta_slow", 1.0))
-    if rope.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    above, below = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
-    gain = rope.number("attention_factor", gain_for(above) / gain_for(below) if above and below else gain_for(1))
-    return _slowed(plain, [(i - first) / (last - first or 1e-3) for i in range(len(plain))], factor, gain)
+    frequencies = []
+    for frequency, share in zip(plain, shares, strict=True):
+        clamped = min(1.0, max(0.0, share))
+        frequencies.append(frequency * (1 - clamped + clamped / factor))
+    return tuple(frequencies)

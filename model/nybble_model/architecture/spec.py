@@ -1,47 +1,97 @@
-"""The shape and arithmetic of a decoder, free of any family's spelling."""
+"""A decoder as plain data: layers of sublayers, free of any family's spelling."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Protocol
 
-from nybble_model.errors import NybbleError
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Rotary:
-    frequencies: tuple[float, ...]  # radians per position, for each rotated pair of channels
-    gain: float = 1.0  # multiplies queries and keys alike
+from nybble_model.architecture.norm import NormSpec
+from nybble_model.architecture.sites import Site
+from nybble_model.architecture.state import CacheGroup, PagedState
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class MixerSpec(Protocol):
+    """What a sublayer does between its norms: attention mixes tokens, and an MLP mixes channels."""
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """In the order in which they run. The first reads the sublayer's input, and the last writes the residual."""
+
+    @property
+    def norms(self) -> list[NormSpec]:
+        """Those inside it."""
+
+    @property
+    def state(self) -> PagedState | None:
+        """What it keeps for a request."""
+
+
+@dataclass(frozen=True, slots=True)
+class SublayerSpec:
+    """residual + residual_scale * norm_after(mixer(norm_before(residual)))."""
+
+    mixer: MixerSpec
+    norm_before: NormSpec | None = None
+    norm_after: NormSpec | None = None
+    residual_scale: float = 1.0
+    reads_layer_input: bool = False  # a parallel residual: it does not see what the sublayers before it added
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return self.mixer.sites
+
+    @property
+    def norms(self) -> list[NormSpec]:
+        outer = [norm for norm in (self.norm_before, self.norm_after) if norm is not None]
+        return outer + self.mixer.norms
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """One decoder layer. The layers of a model may differ in everything but the hidden size."""
+
+    name: str  # of its module, such as model.layers.0
+    sublayers: tuple[SublayerSpec, ...]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [site for sublayer in self.sublayers for site in sublayer.sites]
+
+    @property
+    def states(self) -> list[PagedState]:
+        states = (sublayer.mixer.state for sublayer in self.sublayers)
+        return [state for state in states if state is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """The shape and arithmetic of a whole decoder."""
+
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
     max_position_embeddings: int
-    sliding_windows: tuple[int | None, ...]  # one for each layer; None sees the whole context
-    attention_scales: tuple[float, ...]  # one for each layer
-    rotary: Rotary | None  # None means learned positions
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu"]
-    norm_eps: float
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
     tie_word_embeddings: bool
-    layer_norm: bool = False  # LayerNorm with a bias; otherwise RMSNorm
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    parallel_residual: bool = False
+    embedding_scale: float = 1.0
     fragile_keys: bool = False  # attention scores hang on differences between keys that 16 bits round away
-
-    def __post_init__(self) -> None:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise NybbleError(
-                f"config.json has {self.num_attention_heads} attention heads, which "
-                f"{self.num_key_value_heads} key-value heads cannot share evenly.",
-                "Restore the model's original config.json.",
-            )
 
     @property
     def num_layers(self) -> int:
-        return len(self.sliding_windows)
+        return len(self.layers)
+
+    @cached_property
+    def cache_groups(self) -> list[CacheGroup]:
+        """The kinds of state that its layers keep, the widest window first."""
+        groups = {state.group for layer in self.layers for state in layer.states}
+        return sorted(groups, key=lambda group: group.window or float("inf"), reverse=True)
+
+    @property
+    def widest_input(self) -> int:
+        """The most inputs that any matrix has."""
+        return max(site.num_inputs for site in self.sites())
+
+    def sites(self) -> Iterator[Site]:
+        """Those of all layers, in the order in which they run."""
+        for layer in self.layers:
+            yield from layer.sites

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
 from nybble_kernels.weights import WeightFormat
-from nybble_model.architecture.layout import ROLES, Role
-from nybble_model.checkpoint import Checkpoint
-from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
+from nybble_model.formats.lazy import LazyWeight
+from nybble_model.nn.weights import ModelWeights
+from nybble_quantize.calibration.estimates import estimate_energy, estimate_table_energy
 from nybble_quantize.calibration.gradients import Curvature
 from nybble_quantize.calibration.rotation import transform_weights
 from nybble_quantize.calibration.statistics import InputStatistics
@@ -23,72 +23,86 @@ from nybble_quantize.methods.solver import choose_transform, sample_rows
 from nybble_quantize.methods.steps import Steps
 
 _TRIED_ROWS = 64
-# Without text: the relative cost of the same relative error, in all the blocks' matrices of a role together
-# and in each table. These are round figures from the measured sensitivities of small models.
-_PRIORS: dict[Role, tuple[float, ...]] = {"qkv": (1, 1.5, 2.5), "out": (2,), "up": (6, 10), "down": (14,)}
-_HEAD_PRIOR, _EMBEDDING_PRIOR = 15, 1.5
+# The tables' counterparts of `Projection.sensitivity_prior`, which stands for all the layers together.
+_HEAD_PRIOR = 15
+_EMBEDDING_PRIOR = 1.5
 
 
 def measured_sensitivities(
-    checkpoint: Checkpoint, curvatures: Iterable[dict[str, Curvature]], reference: WeightFormat, steps: Steps
+    weights: ModelWeights, curvatures: Iterable[dict[str, Curvature]], reference: WeightFormat, steps: Steps
 ) -> tuple[dict[str, float], InputStatistics]:
-    """In nats. Also returns the statistics by which the embedding should be rounded."""
-    sensitivities, generator = {}, torch.Generator().manual_seed(0)
-    for shared in curvatures:
-        inputs = next(iter(shared.values())).inputs
-        samples = [sample_rows(checkpoint.matrices[module], inputs.energy.device) for module in shared]
+    """Each matrix's sensitivity in nats, and the statistics by which the embedding should be rounded."""
+    sensitivities = {}
+    generator = torch.Generator().manual_seed(0)
+    for by_module in curvatures:
+        inputs = next(iter(by_module.values())).inputs
+        device = inputs.energy.device
+        samples = [sample_rows(weights.matrices[module], device) for module in by_module]
         transform = choose_transform(samples, reference, inputs, steps)
-        for module, curvature in shared.items():
-            matrix = checkpoint.matrices[module]
-            drawn = torch.multinomial(curvature.rows + 1e-12, _TRIED_ROWS, replacement=True, generator=generator)
-            picks = ((rows, drawn[(drawn >= rows.start) & (drawn < rows.stop)]) for rows in row_chunks(matrix.shape))
-            weight = torch.cat([matrix.read(rows).rows(inside - rows.start).dequantize() for rows, inside in picks])
-            weight = transform_weights(weight.to(inputs.energy.device), transform)
-            seen = curvature.inputs.transformed(transform)
-            loss = seen.output_energy(round_weights(weight, reference, seen, steps).dequantize() - weight).mean()
-            if seen.hessian is not None and transform and transform.scale is not None:  # it was scaled to a mean of 1
-                loss *= (curvature.inputs.energy * transform.scale.square()).mean()
+        for module, curvature in by_module.items():
+            rows = torch.multinomial(curvature.rows + 1e-12, _TRIED_ROWS, replacement=True, generator=generator)
+            weight = transform_weights(_read_rows(weights.matrices[module], rows).to(device), transform)
+            transformed = curvature.inputs.transformed(transform)
+            loss = _rounding_loss(weight, reference, transformed, steps).mean()
+            if transformed.hessian is not None and transform is not None and transform.scale is not None:
+                loss *= (curvature.inputs.energy * transform.scale.square()).mean()  # it was scaled to a mean of 1
             sensitivities[module] = curvature.gain * float(loss)
-    return sensitivities, inputs
+    return sensitivities, inputs  # the embedding comes last
 
 
-def guessed_sensitivities(checkpoint: Checkpoint, reference: WeightFormat, steps: Steps) -> dict[str, float]:
-    """In no unit: each matrix's relative error under the reference, times a prior for its role."""
-    layout, num_layers = checkpoint.layout, checkpoint.spec.num_layers
-
-    def errors(priors: dict[str, float], energy: Tensor) -> dict[str, float]:
-        inputs, samples = (
-            InputStatistics(energy=energy),
-            [sample_rows(checkpoint.matrices[m], energy.device) for m in priors],
-        )
-        transform = choose_transform(samples, reference, inputs, steps)
-        inputs, found = inputs.transformed(transform), {}
-        for (module, prior), sample in zip(priors.items(), samples, strict=True):
-            weight = transform_weights(sample[:: max(1, len(sample) // _TRIED_ROWS)], transform)
-            loss = inputs.output_energy(round_weights(weight, reference, inputs, steps).dequantize() - weight)
-            found[module] = prior * float(loss.sum() / inputs.output_energy(weight).sum().clamp_min(1e-30))
-        return found
-
-    tables = {layout.names.embedding: _EMBEDDING_PRIOR}
-    tables[layout.head] = tables.get(layout.head, 0) + _HEAD_PRIOR
+def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, steps: Steps) -> dict[str, float]:
+    """Each matrix's sensitivity without text, in no unit: its relative error under the reference, times a prior."""
+    layout = weights.layout
     sensitivities: dict[str, float] = {}
-    for module, prior in tables.items():
-        sensitivities |= errors({module: prior}, guess_table_energy(checkpoint, module))
-    for layer in range(num_layers):
-        for role in ROLES:
-            modules = layout.linears(layer, role)
-            priors = _PRIORS[role] if len(modules) == len(_PRIORS[role]) else (sum(_PRIORS[role]),)
-            shares = {module: prior / num_layers for module, prior in zip(modules, priors, strict=True)}
-            sensitivities |= errors(shares, guess_energy(checkpoint, layer, role))
+
+    def add_site(priors: dict[str, float], energy: Tensor) -> None:
+        inputs = InputStatistics(energy=energy)
+        samples = [sample_rows(weights.matrices[module], energy.device) for module in priors]
+        transform = choose_transform(samples, reference, inputs, steps)
+        inputs = inputs.transformed(transform)
+        for (module, prior), sample in zip(priors.items(), samples, strict=True):
+            stride = max(1, len(sample) // _TRIED_ROWS)
+            weight = transform_weights(sample[::stride], transform)
+            loss = _rounding_loss(weight, reference, inputs, steps).sum()
+            total = inputs.output_energy(weight).sum().clamp_min(1e-30)
+            sensitivities[module] = prior * float(loss / total)
+
+    table_priors = {layout.names.embedding: _EMBEDDING_PRIOR}
+    table_priors[layout.head] = table_priors.get(layout.head, 0) + _HEAD_PRIOR
+    for module, prior in table_priors.items():
+        add_site({module: prior}, estimate_table_energy(weights, module))
+    for layer in layout.spec.layers:
+        for sublayer in layer.sublayers:
+            for site in sublayer.sites:
+                priors = {
+                    module: sum(projection.sensitivity_prior for projection in projections) / layout.spec.num_layers
+                    for module, projections in site.modules.items()
+                }
+                add_site(priors, estimate_energy(weights, sublayer, site))
     return sensitivities
 
 
 @cache
 def typical_error(scheme: WeightFormat, steps: Steps) -> float:
-    """Squared, on Gaussian weights if they are rotated, and otherwise on ones with the usual heavier tails."""
+    """A scheme's mean squared error on Gaussian weights if they are rotated, and otherwise on heavier tails."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(64, 1024, generator=generator)
     if not steps.rotate:
         weight *= (0.3 * torch.randn(weight.shape, generator=generator)).exp()
     rounded = round_weights(weight, scheme, InputStatistics(energy=torch.ones(weight.shape[1])), steps)
     return float((rounded.dequantize() - weight).square().mean())
+
+
+def _rounding_loss(weight: Tensor, scheme: WeightFormat, inputs: InputStatistics, steps: Steps) -> Tensor:
+    """[N]: the mean squared error that rounding causes in each row's output."""
+    error = round_weights(weight, scheme, inputs, steps).dequantize() - weight
+    return inputs.output_energy(error)
+
+
+def _read_rows(matrix: LazyWeight, rows: Tensor) -> Tensor:
+    """Those rows in fp32, in no particular order."""
+    parts = []
+    for chunk in row_chunks(matrix.shape):
+        inside = rows[(rows >= chunk.start) & (rows < chunk.stop)]
+        parts.append(matrix.read(chunk).rows(inside - chunk.start).dequantize())
+    return torch.cat(parts)

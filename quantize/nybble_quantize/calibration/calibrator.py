@@ -1,118 +1,131 @@
-"""Runs the calibration text through a block one projection at a time, and gathers what each is fed.
+"""Runs the calibration text through a layer one site at a time, and gathers what each site reads.
 
-A projection is seen after those before it have been quantized, and nothing is computed twice. With a second
-stream through the original model, it also gathers how far the quantized model has drifted from that.
+A site is seen after those before it have been quantized. With a second stream through the original model,
+it also gathers how far the quantized model has drifted from that.
 """
 
-import copy
-from typing import Any
+from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Backend
-from nybble_kernels.cpu.backend import CpuBackend
-from nybble_kernels.cpu.native import supported_isas
-from nybble_kernels.reference.backend import PlainLayer, ReferenceBackend
-from nybble_kernels.weights import DenseWeight, Weight
-from nybble_model.architecture.layout import Role
-from nybble_model.checkpoint import Checkpoint
-from nybble_model.nn.decoder import Block
-from nybble_model.nn.layers import Norm
-from nybble_model.planning.sharding import Shard
+from nybble_model.architecture.sites import Site
+from nybble_model.architecture.spec import LayerSpec, SublayerSpec
+from nybble_model.formats.lazy import LazyWeight
+from nybble_model.nn.context import StepContext
+from nybble_model.nn.head import Head
+from nybble_model.nn.layer import DecoderLayer, Sublayer
+from nybble_model.nn.weights import ModelWeights, Overlay
+from nybble_quantize.calibration.backends import ExactBackend, fastest_backend
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
-from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.calibration.stream import Stream
 
-_WRITERS = ("out", "down")  # the roles whose outputs are added to the residual stream
-
-
-class _NativeOps(CpuBackend):
-    """The server's kernels run a packed layer several times faster than torch does. A dense one they do not."""
-
-    def load(self, weight: Weight, bias: Tensor | None = None) -> Any:
-        return PlainLayer(weight, bias) if isinstance(weight, DenseWeight) else super().load(weight, bias)
-
-    def linear(self, x: Tensor, layer: Any, *, float32: bool = False) -> Tensor:
-        return ReferenceBackend().linear(x, layer) if isinstance(layer, PlainLayer) else super().linear(x, layer)
-
-    def embed(self, ids: Tensor, table: Any, first_id: int = 0) -> Tensor:
-        return ReferenceBackend().embed(ids, table, first_id)
+# Given the statistics of a site's input, returns its quantized matrices by module.
+QuantizeSite = Callable[[Site, InputStatistics], Mapping[str, LazyWeight]]
 
 
-class Calibration:
-    """For each block call `begin`, and then `observe` and `advance` for each role in order."""
+class _Pass:
+    """One stream's way through a layer, a sublayer at a time."""
 
-    def __init__(self, windows: list[list[int]], model: Checkpoint, source: Checkpoint | None, ops: StreamOps) -> None:
-        """`model` is the quantized one, whose matrices the caller replaces as it goes. `source` is for the drift."""
-        self._model, self._device = model, ops.device
-        self._ops: Backend[Any] = ops
-        if ops.device.type == "cpu" and supported_isas()[0] != "portable":
-            self._ops = _NativeOps(num_threads=torch.get_num_threads(), kv_dtype=torch.float32)
-        self._stream = Stream(windows, model, self._ops)
-        self._original = Stream(windows, source, self._ops) if source else None
-        self._blocks: dict[Stream, Block] = {}
-        self._mlp_sources: dict[Stream, list[Tensor]] = {}
-        self._held: list[Tensor] = []  # a writer's inputs, by batch
+    def __init__(self, stream: Stream, layer: LayerSpec) -> None:
+        self.residuals = stream.by_batch
+        self._stream = stream
+        self._layer = layer
+        self._layer_inputs = self.residuals
+        if any(sublayer.reads_layer_input for sublayer in layer.sublayers):
+            self._layer_inputs = tuple(x.clone() for x in self.residuals)
 
-    def begin(self, layer: int) -> None:
-        """The model's matrices in that layer must still be the original ones."""
-        spec = self._model.spec
-        block = Block(self._ops, self._model, layer, Shard.whole(spec))
-        for stream in filter(None, (self._stream, self._original)):
-            self._blocks[stream] = copy.copy(block)
-            self._blocks[stream].projections = dict(block.projections)
-            # With a parallel residual the MLP reads the block's input, and not attention's result.
-            self._mlp_sources[stream] = [x.clone() if spec.parallel_residual else x for x in stream.states]
+    def input_of(self, sublayer: SublayerSpec, index: int) -> Tensor:
+        """What the sublayer reads in that batch, on the host."""
+        return self._layer_inputs[index] if sublayer.reads_layer_input else self.residuals[index]
 
-    def observe(self, role: Role, sums: StatisticsAccumulator | None) -> None:
-        """Add the role's inputs to `sums`, which a step that is only replayed does not need."""
-        for index in range(len(self._stream.states)):
-            x = self._inputs(self._stream, role, index)
-            if role in _WRITERS:
-                self._held.append(x.cpu())
-            drifts = {}
-            if self._original:
-                reference = self._inputs(self._original, role, index)
-                if role not in _WRITERS:
-                    drifts["input_drift"] = reference.sub_(x)
-                else:  # a writer can make up for the drift of the residual stream as well
-                    project, state = self._blocks[self._original].projections[role], self._original.states[index]
-                    state += project(reference)[0].cpu()
-                    if sums:
-                        drifts["output_drift"] = (state - self._stream.states[index]).to(x.device) - project(x)[0]
-            if sums:
-                sums.add(x, **drifts)
+    def context(self, index: int) -> StepContext:
+        return self._stream.context(index, self._layer)
 
-    def advance(self, role: Role) -> None:
-        """The model now holds the role's quantized matrices."""
-        block = self._blocks[self._stream]
-        project = block.projections[role] = block.load_projection(role)
-        if role in _WRITERS:
-            for state in self._stream.states:
-                state += project(self._held.pop(0).to(self._device))[0].cpu()
-        if role == "down":
-            self._blocks.clear()
 
-    def observe_head(self) -> InputStatistics:
-        norm = Norm(self._ops, self._model, self._model.layout.names.final_norm)
-        sums = StatisticsAccumulator(len(norm.weight), self._device)
-        for index, state in enumerate(self._stream.states):
-            x = norm(state.to(self._device))
-            if self._original:
-                sums.add(x, input_drift=norm(self._original.states[index].to(self._device)) - x)
-            else:
+class Calibrator:
+    """Carries the calibration text through a model while that is quantized. Call it for each layer in order."""
+
+    def __init__(
+        self,
+        windows: list[list[int]],
+        source: ModelWeights,
+        embedded: ModelWeights,
+        ops: ExactBackend,
+        *,
+        measures_drift: bool,
+    ) -> None:
+        """`embedded` is the source with its embedding quantized."""
+        self._source = source
+        self._device = ops.device
+        self._ops = fastest_backend(ops)
+        self._stream = Stream(windows, embedded, self._ops)
+        self._original_stream = Stream(windows, source, self._ops) if measures_drift else None
+
+    def calibrate(self, layer: LayerSpec, quantize: QuantizeSite) -> None:
+        """Have each site of the layer quantized in turn, and move the text past the result."""
+        own = _Pass(self._stream, layer)
+        original = None if self._original_stream is None else _Pass(self._original_stream, layer)
+        for spec in layer.sublayers:
+            self._calibrate_sublayer(spec, own, original, quantize)
+
+    def skip(self, layer: LayerSpec, quantized: ModelWeights) -> None:
+        """Move the text past a layer that is already quantized, to where `calibrate` would have left it."""
+        self._stream.advance(DecoderLayer(self._ops, quantized, layer))
+        if self._original_stream is not None:
+            self._original_stream.advance(DecoderLayer(self._ops, self._source, layer))
+
+    def head_statistics(self) -> InputStatistics:
+        """Those of the head's input, after the last layer."""
+        norm = Head(self._ops, self._source).norm
+        sums = StatisticsAccumulator(self._source.layout.spec.hidden_size, self._device)
+        for index, residual in enumerate(self._stream.by_batch):
+            x = norm(residual.to(self._device))
+            if self._original_stream is None:
                 sums.add(x)
+            else:
+                original_x = norm(self._original_stream.by_batch[index].to(self._device))
+                sums.add(x, input_drift=original_x - x)
         return sums.finish()
 
-    def _inputs(self, stream: Stream, role: Role, index: int) -> Tensor:
-        block = self._blocks[stream]
-        x = (stream.states if role in ("qkv", "out") else self._mlp_sources[stream])[index].to(self._device)
-        match role:
-            case "qkv":
-                return block.attention_norm(x)
-            case "out":
-                return block.attend(x, *stream.context(index))
-            case "up":
-                return block.mlp_norm(x)
-            case "down":
-                return block.expand(x)
+    def _calibrate_sublayer(
+        self, spec: SublayerSpec, own: _Pass, original: _Pass | None, quantize: QuantizeSite
+    ) -> None:
+        unquantized = Sublayer(self._ops, self._source, spec)
+        current = unquantized
+        quantized: dict[str, LazyWeight] = {}
+        mixed: list[Tensor] = []  # the last site's input, by batch, kept so that nothing is computed twice
+        for site in spec.sites:
+            sums = StatisticsAccumulator(site.num_inputs, self._device)
+            for index in range(len(own.residuals)):
+                x = self._site_input(current, site, own, index)
+                if site.writes_residual:
+                    mixed.append(x.cpu())
+                drift = {} if original is None else self._follow_original(unquantized, site, x, own, original, index)
+                sums.add(x, **drift)
+            quantized |= quantize(site, sums.finish())
+            current = Sublayer(self._ops, Overlay(self._source, quantized), spec)
+        for index in range(len(own.residuals)):
+            self._write(current, mixed.pop(0).to(self._device), own, index)
+
+    def _follow_original(
+        self, unquantized: Sublayer, site: Site, x: Tensor, own: _Pass, original: _Pass, index: int
+    ) -> dict[str, Tensor]:
+        """Take the original stream through the site, and return the drift of the other, whose input there is x."""
+        original_x = self._site_input(unquantized, site, original, index)
+        if not site.writes_residual:
+            return {"input_drift": original_x - x}
+        self._write(unquantized, original_x, original, index)
+        if unquantized.spec.norm_after is not None:  # what it adds is then not linear in its weights
+            return {"input_drift": original_x - x}
+        # It can make up for the drift of the residual stream as well as for that of its input.
+        wanted = (original.residuals[index] - own.residuals[index]).to(self._device)
+        lacking = wanted - unquantized.contribution(x, own.context(index))
+        return {"output_drift": lacking.div_(unquantized.spec.residual_scale)}
+
+    def _site_input(self, sublayer: Sublayer, site: Site, stream: _Pass, index: int) -> Tensor:
+        x = stream.input_of(sublayer.spec, index).to(self._device)
+        return sublayer.site_input(site, x, stream.context(index))
+
+    def _write(self, sublayer: Sublayer, mixed: Tensor, stream: _Pass, index: int) -> None:
+        residual = stream.residuals[index]
+        residual.copy_(sublayer.write(residual.to(self._device), mixed, stream.context(index)))

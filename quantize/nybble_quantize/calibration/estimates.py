@@ -1,40 +1,47 @@
-"""What the weights alone tell of each layer's inputs, for recipes that read no text."""
+"""Estimates the energy (mean square) of each matrix's inputs from the weights alone, for recipes without text.
+
+A norm's outputs are taken to be as large as its weights, and unrelated to each other.
+"""
 
 import torch
 from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
-from nybble_model.architecture.layout import Role
-from nybble_model.checkpoint import Checkpoint
+from nybble_model.architecture.norm import NormSpec
+from nybble_model.architecture.sites import Projection, Site
+from nybble_model.architecture.spec import SublayerSpec
+from nybble_model.nn.norm import read_norm
+from nybble_model.nn.weights import ModelWeights
+from nybble_model.planning.cuts import stored_rows
 
 
-def guess_energy(checkpoint: Checkpoint, layer: int, role: Role) -> Tensor:
-    """[K]. A norm's outputs are taken to be as large as its gains, and unrelated to each other."""
-    layout, spec = checkpoint.layout, checkpoint.spec
-    norm = layout.names.attention_norm if role in ("qkv", "out") else layout.names.mlp_norm
-    gains = norm_energy(checkpoint, layout.in_block(layer, norm))
-    if role in ("qkv", "up"):
-        return gains
-
-    def outputs(module: str) -> Tensor:
-        matrix = checkpoint.matrices[module]
-        return torch.cat([matrix.read(rows).dequantize().square() @ gains for rows in row_chunks(matrix.shape)])
-
-    if role == "down":  # a gated MLP multiplies two outputs
-        return torch.stack([outputs(module) for module in layout.linears(layer, "up")]).prod(0)
-    values = outputs(layout.linears(layer, "qkv")[-1])  # attention only averages them
-    if layout.names.qkv_per_head:
-        values = values.view(-1, 3, spec.head_dim)[:, 2].flatten()
-    values = values[-spec.num_key_value_heads * spec.head_dim :].view(-1, spec.head_dim)
-    return values.repeat_interleave(spec.num_attention_heads // spec.num_key_value_heads, dim=0).flatten()
+def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -> Tensor:
+    """[K]: of the input of one of the sublayer's sites."""
+    if not site.made_from:
+        return _norm_energy(weights, sublayer.norm_before)
+    factors = [_output_energy(weights, sublayer, projection) for projection in site.made_from]
+    energy = torch.stack(factors).prod(0)
+    # A narrower source is shared by neighbours, as a KV head is by query heads.
+    unit_width = 1 if site.input_split is None else site.input_split.unit_width
+    return energy.view(-1, unit_width).repeat_interleave(site.num_inputs // len(energy), dim=0).flatten()
 
 
-def guess_table_energy(checkpoint: Checkpoint, module: str) -> Tensor:
-    if module != checkpoint.layout.head:
-        return torch.ones(checkpoint.spec.hidden_size)
-    return norm_energy(checkpoint, checkpoint.layout.names.final_norm)
+def estimate_table_energy(weights: ModelWeights, module: str) -> Tensor:
+    """[hidden_size]: of the head's input. For an embedding that is not the head, all channels count alike."""
+    layout = weights.layout
+    return _norm_energy(weights, layout.spec.final_norm if module == layout.head else None)
 
 
-def norm_energy(checkpoint: Checkpoint, norm: str) -> Tensor:
-    parts = (checkpoint.vectors.get(f"{norm}.{field}") for field in ("weight", "bias"))
-    return torch.stack([part.read().float().square() for part in parts if part]).sum(0)
+def _output_energy(weights: ModelWeights, sublayer: SublayerSpec, projection: Projection) -> Tensor:
+    site = next(site for site in sublayer.sites if projection in site.projections)
+    input_energy = estimate_energy(weights, sublayer, site)
+    matrix = weights.matrices[projection.linear.module]
+    by_chunk = [matrix.read(rows).dequantize().square() @ input_energy for rows in row_chunks(matrix.shape)]
+    return torch.cat(by_chunk)[stored_rows(site, projection)]
+
+
+def _norm_energy(weights: ModelWeights, norm: NormSpec | None) -> Tensor:
+    if norm is None:
+        return torch.ones(weights.layout.spec.hidden_size)
+    weight, bias = read_norm(weights, norm)
+    return weight.square() if bias is None else weight.square() + bias.square()

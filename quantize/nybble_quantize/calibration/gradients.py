@@ -1,6 +1,6 @@
-"""Measures how much the model's predictions hang on each matrix, with one backward pass, a block at a time.
+"""Measures how much the model's predictions hang on each matrix, with one backward pass, a layer at a time.
 
-A small error d in a layer's output costs d.T F d / 2 in KL divergence, where F is the Fisher information there.
+A small error d in a matrix's output costs d.T F d / 2 in KL divergence, where F is the Fisher information there.
 Back-propagating noise whose covariance is the Fisher information of the logits gives gradients g with
 E[g g.T] = F in every layer at once.
 """
@@ -13,135 +13,156 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nybble_model.architecture.layout import ROLES, Role
-from nybble_model.checkpoint import Checkpoint
+from nybble_model.architecture.sites import Site
+from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.nn.decoder import Block
-from nybble_model.nn.layers import Norm
-from nybble_model.planning.sharding import Shard
+from nybble_model.nn.head import Head
+from nybble_model.nn.layer import DecoderLayer
+from nybble_model.nn.weights import ModelWeights
+from nybble_model.planning.cuts import stored_rows
+from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
-from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.calibration.stream import Stream
 from nybble_quantize.calibration.vocabulary import vocabulary_chunks
+
+_LOWEST_LOGPROB = -40  # lower ones would give subnormal numbers, which are slow
 
 
 @dataclass(frozen=True, slots=True)
 class Curvature:
-    """An error D in a matrix costs about `gain` * sum over n of `rows[n]` * `inputs.output_energy(D)[n]`."""
+    """The loss's curvature in one matrix.
+
+    An error D in it costs about `gain` * sum over n of `rows[n]` * `inputs.output_energy(D)[n]`.
+    """
 
     rows: Tensor  # [N] on the CPU; adds up to 1
     inputs: InputStatistics
     gain: float
 
 
+@dataclass(frozen=True, slots=True)
+class _LogitNoise:
+    """Noise on the logits with covariance diag(p) - p p.T, for the predicted distributions p."""
+
+    gradient: Tensor  # [num_tokens, hidden_size]: at the head's input
+    uncertainty: Tensor  # [num_tokens, 1]: 1 - sum(p ** 2)
+    frequencies: Tensor  # [vocab_size] on the CPU: p summed over the tokens
+
+
 def measure_curvatures(
-    checkpoint: Checkpoint, windows: list[list[int]], ops: StreamOps, scratch: Path, tick: Callable[[], None]
+    weights: ModelWeights, windows: list[list[int]], ops: ExactBackend, scratch: Path, tick: Callable[[], None]
 ) -> Iterator[dict[str, Curvature]]:
-    """For each set of matrices that share an input. The blocks' inputs wait on disk, in the folder `scratch`."""
-    layout, spec, device = checkpoint.layout, checkpoint.spec, ops.device
-    stream = Stream(windows, checkpoint, ops)
+    """The curvatures of each site's matrices, and last the tables'. Layer inputs wait on disk, in `scratch`."""
+    layout = weights.layout
+    spec = layout.spec
+    stream = Stream(windows, weights, ops)
     num_tokens = len(stream.hidden)
 
     with tempfile.TemporaryFile(dir=scratch) as spill:
-        for layer in range(spec.num_layers):
+        for layer in spec.layers:
             spill.write(stream.hidden.numpy().data)
-            stream.advance(Block(ops, checkpoint, layer, Shard.whole(spec)))
+            stream.advance(DecoderLayer(ops, weights, layer))
             tick()
 
         with torch.enable_grad():
-            last = stream.hidden.to(device, copy=True).requires_grad_()
-            normed = Norm(ops, checkpoint, layout.names.final_norm)(last)
-        noise, doubt, frequencies = _logit_noise(normed.detach(), checkpoint.matrices[layout.head])
-        gradients = list(torch.autograd.grad(normed, last, noise)[0].cpu().split([len(x) for x in stream.states]))
-        sums = StatisticsAccumulator(spec.hidden_size, device)
-        sums.add(normed.detach() * doubt.sqrt())
+            residual = stream.hidden.to(ops.device, copy=True).requires_grad_()
+            head_input = Head(ops, weights).norm(residual)
+        noise = _logit_noise(head_input.detach(), weights.matrices[layout.head])
+        (gradient,) = torch.autograd.grad(head_input, residual, noise.gradient)
+        gradients = list(gradient.cpu().split([len(x) for x in stream.by_batch]))
+        sums = StatisticsAccumulator(spec.hidden_size, ops.device)
+        sums.add(head_input.detach() * noise.uncertainty.sqrt())
 
-        for layer in reversed(range(spec.num_layers)):
-            spill.seek(layer * stream.hidden.nbytes)
+        for index in reversed(range(spec.num_layers)):
+            spill.seek(index * stream.hidden.nbytes)
             spill.readinto(stream.hidden.numpy().data.cast("B"))
-            yield from _through_block(checkpoint, layer, stream, gradients, ops)
+            yield from _backward(weights, spec.layers[index], stream, gradients, ops)
             tick()
 
-    def table(sums: StatisticsAccumulator, rows: Tensor) -> Curvature:
-        gain = sums.total() / num_tokens / 2
-        return Curvature(rows / rows.sum(), sums.finish(), gain)
+    def table_curvature(table_sums: StatisticsAccumulator) -> Curvature:
+        # A row's error matters as often as its token occurs, both where it is read and where it is predicted.
+        gain = table_sums.mean_energy() / num_tokens / 2
+        return Curvature(noise.frequencies / noise.frequencies.sum(), table_sums.finish(), gain)
 
     if not spec.tie_word_embeddings:
-        yield {layout.head: table(sums, frequencies)}
-        sums = StatisticsAccumulator(spec.hidden_size, device)
-    # A row's error matters as often as its token occurs, both where it is read and where it is predicted.
-    sums.add(torch.cat(gradients).to(device))
-    yield {layout.names.embedding: table(sums, frequencies)}
+        yield {layout.head: table_curvature(sums)}
+        sums = StatisticsAccumulator(spec.hidden_size, ops.device)
+    sums.add(torch.cat(gradients).to(ops.device) * spec.embedding_scale)
+    yield {layout.names.embedding: table_curvature(sums)}
 
 
-def _logit_noise(x: Tensor, head: LazyWeight) -> tuple[Tensor, Tensor, Tensor]:
-    """For the head's inputs x: the noise's gradient, each token's 1 - sum(p ** 2), and p summed over the tokens.
-
-    The noise is u - p * sum(u) with u = sqrt(p) * (random signs), whose covariance is diag(p) - p p.T.
-    """
+def _logit_noise(x: Tensor, head: LazyWeight) -> _LogitNoise:
+    """For the head's inputs x. The noise is u - p * sum(u), with u = sqrt(p) * (random signs)."""
     normalizer = torch.full_like(x[:, :1], -torch.inf)
     for rows in vocabulary_chunks(head, x):
         logits = x @ head.read(rows).to(x.device).dequantize().T
         torch.logaddexp(normalizer, logits.logsumexp(1, keepdim=True), out=normalizer)
+
     generator = torch.Generator().manual_seed(0)
-    drawn, mean, frequencies = torch.zeros_like(x), torch.zeros_like(x), torch.empty(head.shape[0])
-    total, doubt = torch.zeros_like(normalizer), torch.ones_like(normalizer)
+    u_gradient = torch.zeros_like(x)
+    p_gradient = torch.zeros_like(x)
+    u_sum = torch.zeros_like(normalizer)
+    uncertainty = torch.ones_like(normalizer)
+    frequencies = torch.empty(head.shape[0])
     for rows in vocabulary_chunks(head, x):
         weight = head.read(rows).to(x.device).dequantize()
-        p = (x @ weight.T).sub_(normalizer).clamp_min_(-40).exp_()  # subnormal numbers would be slow
+        p = (x @ weight.T).sub_(normalizer).clamp_min_(_LOWEST_LOGPROB).exp_()
         signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8).to(x.device) * 2 - 1
         u = p.sqrt().mul_(signs)
-        drawn.addmm_(u, weight)
-        mean.addmm_(p, weight)
-        total += u.sum(1, keepdim=True)
+        u_gradient.addmm_(u, weight)
+        p_gradient.addmm_(p, weight)
+        u_sum += u.sum(1, keepdim=True)
         frequencies[rows] = p.sum(0).cpu()
-        doubt -= p.square_().sum(1, keepdim=True)
-    return drawn - total * mean, doubt.clamp_min(0), frequencies
+        uncertainty -= p.square_().sum(1, keepdim=True)
+    return _LogitNoise(u_gradient - u_sum * p_gradient, uncertainty.clamp_min(0), frequencies)
 
 
-def _through_block(
-    checkpoint: Checkpoint, layer: int, stream: Stream, gradients: list[Tensor], ops: StreamOps
-) -> Iterator[dict[str, Curvature]]:
-    """Replaces `gradients`, by batch, with those at the block's input."""
-    layout, spec = checkpoint.layout, checkpoint.spec
-    block = Block(ops, checkpoint, layer, Shard.whole(spec))
-    rows: dict[str, Tensor] = {}
-    energies: dict[str, Tensor] = {}
+class _SiteSums:
+    """Sums of squared gradients over the tokens, for each matrix of a site."""
 
-    def watched(role: Role) -> Callable[[Tensor], list[Tensor]]:
-        project, modules = block.projections[role], layout.linears(layer, role)
+    def __init__(self, site: Site, device: torch.device) -> None:
+        self._site = site
+        self._by_row = {module: torch.zeros(site.shape(module)[0], device=device) for module in site.modules}
+        self._by_input = {module: torch.zeros(site.num_inputs, device=device) for module in site.modules}
 
-        def call(x: Tensor) -> list[Tensor]:
-            outputs = project(x)
-            seen[role] = modules, x.detach(), outputs
-            return outputs
+    def add(self, x: Tensor, output_gradients: list[Tensor]) -> None:
+        for projection, gradient in zip(self._site.projections, output_gradients, strict=True):
+            module = projection.linear.module
+            square = gradient.square()
+            self._by_row[module][stored_rows(self._site, projection)] += square.sum(0)
+            self._by_input[module] += square.sum(1) @ x.square()
 
-        return call
+    def curvatures(self, num_tokens: int) -> dict[str, Curvature]:
+        curvatures = {}
+        for module, by_row in self._by_row.items():
+            shares = by_row / by_row.sum().clamp_min(1e-30)
+            inputs = InputStatistics(energy=self._by_input[module])
+            curvatures[module] = Curvature(shares.cpu(), inputs, gain=1 / num_tokens / 2)
+        return curvatures
 
-    seen: dict[Role, tuple[list[str], Tensor, list[Tensor]]] = {}
-    block.projections = {role: watched(role) for role in ROLES}
-    for index, state in enumerate(stream.states):
+
+def _backward(
+    weights: ModelWeights, spec: LayerSpec, stream: Stream, gradients: list[Tensor], ops: ExactBackend
+) -> list[dict[str, Curvature]]:
+    """The curvatures of each site, given the layer's input in `stream`.
+
+    `gradients` holds those at the layer's output, by batch, and is overwritten with those at its input.
+    """
+    layer = DecoderLayer(ops, weights, spec)
+    sums = {site: _SiteSums(site, ops.device) for site in spec.sites}
+    seen: list[tuple[Site, Tensor, list[Tensor]]] = []
+
+    def observe(site: Site, x: Tensor, outputs: list[Tensor]) -> None:
+        seen.append((site, x.detach(), outputs))
+
+    for index, hidden in enumerate(stream.by_batch):
         with torch.enable_grad():
-            x = state.to(ops.device, copy=True).requires_grad_()
-            y = block(x, *stream.context(index))
-        wanted = [output for _, _, outputs in seen.values() for output in outputs]
-        first, *found = torch.autograd.grad(y, [x, *wanted], gradients[index].to(ops.device))
-        gradients[index] = first.cpu()
-        for modules, inputs, outputs in seen.values():
-            squares, found = [g.square() for g in found[: len(outputs)]], found[len(outputs) :]
-            if len(modules) < len(squares):  # back into the order of the rows of one fused matrix
-                width = spec.head_dim if layout.names.qkv_per_head else squares[0].shape[1]
-                squares = [torch.stack([part.view(len(part), -1, width) for part in squares], dim=2).flatten(1)]
-            for module, square in zip(modules, squares, strict=True):
-                rows[module] = rows.get(module, 0) + square.sum(0)
-                energies[module] = energies.get(module, 0) + square.sum(1) @ inputs.square()
+            layer_input = hidden.to(ops.device, copy=True).requires_grad_()
+            layer_output = layer(layer_input, stream.context(index, spec, observe))
+        site_outputs = [output for _, _, outputs in seen for output in outputs]
+        found = iter(torch.autograd.grad(layer_output, [layer_input, *site_outputs], gradients[index].to(ops.device)))
+        gradients[index] = next(found).cpu()
+        for site, x, outputs in seen:
+            sums[site].add(x, [next(found) for _ in outputs])
         seen.clear()
-
-    for role in ROLES:
-        yield {
-            module: Curvature(
-                (rows[module] / rows[module].sum().clamp_min(1e-30)).cpu(),
-                InputStatistics(energy=energies[module]),
-                1 / len(stream.hidden) / 2,
-            )
-            for module in layout.linears(layer, role)
-        }
+    return [site_sums.curvatures(len(stream.hidden)) for site_sums in sums.values()]

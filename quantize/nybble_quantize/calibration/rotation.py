@@ -16,6 +16,7 @@ _MAX_BLOCK = 128  # larger blocks gained nothing, and a tensor rank must keep ea
 
 
 def block_size(width: int) -> int:
+    """The size of the Hadamard blocks for an input of that width."""
     return math.gcd(width, _MAX_BLOCK)
 
 
@@ -25,34 +26,45 @@ def balanced_scales(energy: Tensor, column_energy: Tensor) -> Tensor:
 
 
 def even_scales(column_energy: Tensor) -> Tensor:
-    """The same for GPTQ, whose error follows the determinant of the Hessian, and so not any one input's energy."""
+    """[K] factors for GPTQ, whose error follows the determinant of the Hessian, and so not any one input's energy."""
     return floored(column_energy).sqrt()
 
 
 def floored(energy: Tensor) -> Tensor:
-    """With a mean near 1 and no value near 0: a channel that looked dead may wake on other text."""
+    """The energies with a mean near 1 and no value near 0: a channel that looked dead may wake on other text."""
     return energy / energy.mean().clamp_min(1e-30) + 0.01
 
 
 def random_signs(width: int, device: torch.device) -> Tensor:
-    return (torch.randint(2, (width,), generator=torch.Generator().manual_seed(width)) * 2.0 - 1).to(device)
+    """[width] of 1 and -1, the same in every run."""
+    generator = torch.Generator().manual_seed(width)
+    bits = torch.randint(2, (width,), generator=generator)
+    return (bits * 2.0 - 1).to(device)
 
 
 def transform_inputs(x: Tensor, transform: InputTransform | None) -> Tensor:
+    """Apply a transform that has no gather to the rows of x."""
     if transform is None:
         return x
-    return _rotate(x if transform.scale is None else x * transform.scale, transform.hadamard)
+    if transform.scale is not None:
+        x = x * transform.scale
+    return _rotate(x, transform.hadamard)
 
 
 def transform_weights(weight: Tensor, transform: InputTransform | None) -> Tensor:
     """The rows that give the same outputs from transformed inputs."""
     if transform is None:
         return weight
-    return _rotate(weight if transform.scale is None else weight / transform.scale, transform.hadamard)
+    if transform.scale is not None:
+        weight = weight / transform.scale
+    return _rotate(weight, transform.hadamard)
 
 
 def _rotate(x: Tensor, size: int) -> Tensor:
-    return x if size == 1 else (x.reshape(-1, size) @ _hadamard(size).to(x.device)).view(x.shape)
+    if size == 1:
+        return x
+    blocks = x.reshape(-1, size)
+    return (blocks @ _hadamard(size).to(x.device)).view(x.shape)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What a method knows about the inputs of a layer."""
+"""Statistics of a linear layer's inputs: their energy, their Hessian and their drift."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,14 @@ from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError
 from nybble_quantize.calibration.rotation import transform_inputs
 
-_STRIP = 256
+_STRIP = 256  # rows of the Hessian that are summed at a time
 _CARRY = 0.5  # the share of the drift that is made up for; the whole of it overfits the calibration text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Factor:
+class HessianFactor:
+    """The Cholesky factor by which GPTQ spreads each rounding error over the later inputs."""
+
     order: Tensor  # [K] inputs, from the most energetic to the least
     upper: Tensor  # [K, K] U, where U.T @ U is the inverse of the damped Hessian in that order
     damping: float
@@ -23,9 +25,10 @@ class Factor:
 
 @dataclass(frozen=True, kw_only=True)
 class InputStatistics:
-    """Sums over tokens, in units where the mean energy is 1. Without calibration there is only a guess at `energy`.
+    """The statistics of a site's inputs x: sums over tokens, in units where the mean energy is 1.
 
-    Drift is what the original model has and the quantized one so far lacks.
+    Without calibration there is only an estimate of `energy`. Drift is what the original model has
+    and the quantized one so far lacks.
     """
 
     energy: Tensor  # [K] of x ** 2
@@ -36,10 +39,14 @@ class InputStatistics:
 
     @property
     def damping(self) -> float:
-        """More where few tokens stand for many inputs. The GPTQ paper's 1% trusts the calibration text too far."""
+        """What is added to the Hessian's diagonal: more where few tokens stand for many inputs.
+
+        The GPTQ paper's 1% trusts the calibration text too far.
+        """
         return 0.06 + len(self.energy) / (4 * self.num_tokens)
 
     def transformed(self, transform: InputTransform | None) -> "InputStatistics":
+        """The statistics of the inputs after a transform."""
         if transform is None:
             return self
         if self.hessian is None:
@@ -48,15 +55,19 @@ class InputStatistics:
             return InputStatistics(energy=blocks.mean(1, keepdim=True).expand_as(blocks).flatten())
         hessian = transform_inputs(transform_inputs(self.hessian, transform).T, transform)
         unit = hessian.diagonal().mean().clamp_min(1e-30)
-        before, after = (
-            None if drift is None else transform_inputs(drift, transform).div_(unit)
-            for drift in (self.input_drift, self.output_drift)
-        )
+        input_drift = None
+        if self.input_drift is not None:
+            one_side = transform_inputs(self.input_drift, transform).div_(unit)
+            input_drift = transform_inputs(one_side.T, transform).T
+        output_drift = None
+        if self.output_drift is not None:
+            output_drift = transform_inputs(self.output_drift, transform).div_(unit)
+        hessian.div_(unit)
         return InputStatistics(
-            energy=hessian.div_(unit).diagonal(),
+            energy=hessian.diagonal(),
             hessian=hessian,
-            input_drift=None if before is None else transform_inputs(before.T, transform).T,
-            output_drift=after,
+            input_drift=input_drift,
+            output_drift=output_drift,
             num_tokens=self.num_tokens,
         )
 
@@ -69,7 +80,8 @@ class InputStatistics:
         else:
             return weight
         order, upper = self.factor.order, self.factor.upper
-        return weight.add((pull[:, order] @ upper.T @ upper)[:, order.argsort()], alpha=_CARRY)
+        correction = pull[:, order] @ upper.T @ upper  # times the inverse Hessian
+        return weight.add(correction[:, order.argsort()], alpha=_CARRY)
 
     def output_energy(self, weight: Tensor) -> Tensor:
         """[N]: the mean square of each row's output."""
@@ -77,7 +89,8 @@ class InputStatistics:
         return (weighted * weight).sum(1).clamp_min(0)
 
     @cached_property
-    def factor(self) -> Factor:
+    def factor(self) -> HessianFactor:
+        """Raises the damping tenfold, up to three times, until the Hessian can be factored."""
         assert self.hessian is not None
         order = self.energy.argsort(descending=True, stable=True)
         # The Cholesky factor of the reversed matrix, inverted and reversed, is U: one factorisation, not two.
@@ -90,7 +103,7 @@ class InputStatistics:
                 inverse = torch.eye(len(matrix), device=matrix.device)
                 torch.linalg.solve_triangular(matrix, inverse, upper=False, out=inverse)
                 del matrix
-                return Factor(order=order, upper=inverse.flip(0, 1).contiguous(), damping=damping)
+                return HessianFactor(order=order, upper=inverse.flip(0, 1).contiguous(), damping=damping)
         raise NybbleError("The model's activations overflow on the calibration text.", "Use --samples 0.")
 
 
@@ -103,21 +116,25 @@ class StatisticsAccumulator:
         self._num_tokens = 0
 
     def add(self, x: Tensor, **drifts: Tensor) -> None:
-        """`drifts` are named as in `InputStatistics`."""
+        """Count a batch of inputs. `drifts` are named as in `InputStatistics`."""
         self._num_tokens += len(x)
         for k in range(0, x.shape[1], _STRIP):  # the matrix is symmetric, so only strips from the diagonal on
             self._upper[k : k + _STRIP, k:].addmm_(x[:, k : k + _STRIP].T, x[:, k:])
         for name, drift in drifts.items():
-            self._drifts[name] = self._drifts[name].addmm_(drift.T, x) if name in self._drifts else drift.T @ x
+            if name in self._drifts:
+                self._drifts[name].addmm_(drift.T, x)
+            else:
+                self._drifts[name] = drift.T @ x
 
-    def total(self) -> float:
+    def mean_energy(self) -> float:
         """The mean energy so far, which `finish` divides by."""
         return float(self._upper.diagonal().mean())
 
     def finish(self) -> InputStatistics:
-        """Hands over its memory, so nothing can be added after this."""
-        unit = max(self.total(), 1e-30)
-        hessian, drifts = self._upper.div_(unit), {name: drift.div_(unit) for name, drift in self._drifts.items()}
+        """The statistics. They take over its memory, so nothing can be added after this."""
+        unit = max(self.mean_energy(), 1e-30)
+        hessian = self._upper.div_(unit)
+        drifts = {name: drift.div_(unit) for name, drift in self._drifts.items()}
         del self._upper, self._drifts
         for k in range(_STRIP, len(hessian), _STRIP):
             hessian[k : k + _STRIP, :k] = hessian[:k, k : k + _STRIP].T

@@ -1,4 +1,4 @@
-"""Windows of text on their way through the model, one block at a time."""
+"""Windows of text on their way through the model, one layer at a time."""
 
 from itertools import chain
 from typing import Any
@@ -6,61 +6,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Backend, KVCache
+from nybble_kernels.backend import Backend
 from nybble_kernels.batch import KV_BLOCK, Batch, make_batch
 from nybble_kernels.packing import ceil_div, row_chunks
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_kernels.transform import InputTransform
-from nybble_model.checkpoint import Checkpoint
-from nybble_model.formats.lazy import fold
-from nybble_model.nn.decoder import Block
-from nybble_model.nn.layers import Positions
-from nybble_quantize.calibration.rotation import transform_inputs
+from nybble_kernels.weights import stack_rows
+from nybble_model.architecture.spec import LayerSpec
+from nybble_model.nn.caches import new_caches
+from nybble_model.nn.context import SiteObserver, StepContext
+from nybble_model.nn.embedding import Embedding
+from nybble_model.nn.layer import DecoderLayer
+from nybble_model.nn.weights import ModelWeights
+from nybble_model.planning.sharding import TensorRank
 
 _BATCH_TOKENS = 2048  # enough to hide the cost of dequantizing a weight
 
 
-class StreamOps(ReferenceBackend):
-    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
-        return transform_inputs(x, transform) if transform.gather is None else super().prepare(x, transform)
-
-
 class Stream:
-    """Holds the hidden states in host memory. Only one batch of them is on the device at a time."""
+    """The residual stream of some text, in host memory. Only one batch of it is on the device at a time."""
 
-    def __init__(self, windows: list[list[int]], checkpoint: Checkpoint, ops: Backend[Any]) -> None:
-        self._ops, self._spec = ops, checkpoint.spec
-        self._positions = Positions(ops, checkpoint, with_table=True)
+    def __init__(self, windows: list[list[int]], weights: ModelWeights, ops: Backend[Any]) -> None:
+        """It starts as the model's embedding of the windows, none of which is longer than the first."""
+        self._ops = ops
+        self._cache_groups = weights.layout.spec.cache_groups
         step = max(1, _BATCH_TOKENS // len(windows[0]))
-        self._batches = [_make_batch(windows[i : i + step], ops.device) for i in range(0, len(windows), step)]
-        ids = torch.tensor([token for window in windows for token in window])
-        self.hidden = torch.empty(len(ids), self._spec.hidden_size)  # [num_tokens, hidden]
-        self.states = self.hidden.split([len(batch.token_ids) for batch in self._batches])  # views, by batch
+        self._batches = [self._make_batch(windows[first : first + step]) for first in range(0, len(windows), step)]
+        batch_sizes = [len(batch.token_ids) for batch in self._batches]
+        self.hidden = torch.empty(sum(batch_sizes), weights.layout.spec.hidden_size)  # [num_tokens, hidden_size]
+        self.by_batch: tuple[Tensor, ...] = self.hidden.split(batch_sizes)  # views
 
-        table = checkpoint.matrices[checkpoint.layout.names.embedding]
-        for rows in row_chunks(table.shape):
-            inside = (ids >= rows.start) & (ids < rows.stop)
-            if inside.any():
-                self.hidden[inside] = fold(
-                    table.read(rows).rows(ids[inside] - rows.start).dequantize(), table.transform, table.shape[1]
-                )
-        for x, batch in zip(self.states, self._batches, strict=True):
-            x.copy_(self._positions.add_to(x.to(ops.device), batch.positions))
+        token_ids = torch.tensor(list(chain.from_iterable(windows)))
+        distinct_ids, rows = token_ids.unique(return_inverse=True)
+        embedding = _embedding_of(distinct_ids, weights)
+        for x, own_rows, batch in zip(self.by_batch, rows.split(batch_sizes), self._batches, strict=True):
+            x.copy_(embedding(own_rows, batch.positions.cpu()))
 
-    def advance(self, block: Block) -> None:
-        for index, x in enumerate(self.states):
-            x.copy_(block(x.to(self._ops.device), *self.context(index)))
+    def advance(self, layer: DecoderLayer) -> None:
+        """Replace the stream with the layer's output."""
+        for index, x in enumerate(self.by_batch):
+            x.copy_(layer(x.to(self._ops.device), self.context(index, layer.spec)))
 
-    def context(self, index: int) -> tuple[Tensor | None, KVCache, Batch]:
-        """What a block needs beside the hidden states of that batch."""
-        batch, spec = self._batches[index], self._spec
-        num_blocks = batch.page_tables[0].block_tables.numel()
-        cache = self._ops.new_kv_cache(num_blocks, spec.num_key_value_heads, spec.head_dim)
-        return self._positions.angles(batch.positions), cache, batch
+    def context(self, index: int, layer: LayerSpec, observer: SiteObserver | None = None) -> StepContext:
+        """What the layer needs, beside the residual stream, to compute that batch. Its caches are empty."""
+        batch = self._batches[index]
+        num_blocks = dict.fromkeys(self._cache_groups, batch.page_tables[0].block_tables.numel())
+        return StepContext(batch, new_caches(self._ops, [layer], TensorRank(), num_blocks), observer)
+
+    def _make_batch(self, windows: list[list[int]]) -> Batch:
+        """Whole windows, each in blocks of its own."""
+        width = ceil_div(len(windows[0]), KV_BLOCK)
+        tables = [list(range(index * width, (index + 1) * width)) for index in range(len(windows))]
+        spans = [range(len(window)) for window in windows]
+        token_ids = list(chain.from_iterable(windows))
+        return make_batch(spans, tables, token_ids, self._ops.device, num_groups=len(self._cache_groups))
 
 
-def _make_batch(windows: list[list[int]], device: torch.device) -> Batch:
-    """Whole windows, none longer than the first, each in blocks of its own."""
-    width = ceil_div(len(windows[0]), KV_BLOCK)
-    tables = [list(range(first, first + width)) for first in range(0, len(windows) * width, width)]
-    return make_batch([range(len(window)) for window in windows], tables, list(chain(*windows)), device)
+def _embedding_of(token_ids: Tensor, weights: ModelWeights) -> Embedding:
+    """The model's embedding on the host, with only those rows of its table. The ids are sorted."""
+    table = weights.matrices[weights.layout.names.embedding]
+    parts = []
+    for chunk in row_chunks(table.shape):
+        inside = token_ids[(token_ids >= chunk.start) & (token_ids < chunk.stop)]
+        if len(inside):
+            parts.append(table.read(chunk).rows(inside - chunk.start))
+    ops = ReferenceBackend()
+    return Embedding(ops, weights, ops.load(stack_rows(parts)))

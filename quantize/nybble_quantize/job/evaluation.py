@@ -1,4 +1,4 @@
-"""Measures any checkpoint that we can read against its original, a block at a time and in float32."""
+"""Measures any checkpoint that we can read against its original, a layer at a time and in float32."""
 
 from pathlib import Path
 
@@ -6,16 +6,16 @@ from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError
-from nybble_model.nn.decoder import Block
-from nybble_model.planning.sharding import Shard
+from nybble_model.nn.layer import DecoderLayer
 from nybble_model.storage.manifest import Evidence
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.calibration.backends import ExactBackend
+from nybble_quantize.calibration.stream import Stream
 from nybble_quantize.data.corpora import Row
 from nybble_quantize.data.windows import check_tokens, first_windows
 from nybble_quantize.job.progress import show_progress
 from nybble_quantize.job.resources import computing
-from nybble_quantize.quality.evidence import Subject, measure
+from nybble_quantize.quality.evidence import ModelRun, measure
 
 
 @computing(None, "Free some, or use fewer --windows or a shorter --seq-len.")
@@ -30,7 +30,7 @@ def evaluate_model(
     device: Device,
     quiet: bool,
 ) -> Evidence:
-    """`original` may be the candidate itself, which is then run only once."""
+    """Compare two models on `count` windows of `rows`, which `text` names. They may be one, which then runs once."""
     models = [Checkpoint(folder) for folder in dict.fromkeys((original, candidate))]
     if len({model.spec.vocab_size for model in models}) > 1:
         sizes = " and ".join(str(model.spec.vocab_size) for model in models)
@@ -43,14 +43,16 @@ def evaluate_model(
     if len(windows[0]) < 2:
         raise NybbleError(f"{text} has only one token, so there is nothing to predict.", "Give a longer text.")
 
-    ops, subjects = StreamOps(pick_device(device)), []
+    ops = ExactBackend(pick_device(device))
+    runs = []
     with show_progress(quiet=quiet) as progress:
         progress.begin("Evaluating", sum(model.spec.num_layers for model in models))
         for model in models:
             model.verify_checksums()
             stream = Stream(windows, model, ops)
-            for layer in range(model.spec.num_layers):
-                stream.advance(Block(ops, model, layer, Shard.whole(model.spec)))
+            for layer in model.spec.layers:
+                stream.advance(DecoderLayer(ops, model, layer))
                 progress.tick()
-            subjects.append(Subject(model, stream.hidden))
-    return measure(windows, [subjects[0], subjects[-1]], ops, text=text)[0]
+            runs.append(ModelRun(model, stream.hidden))
+    evidence, _ = measure(windows, runs[0], runs[-1], ops, text=text)
+    return evidence

@@ -1,29 +1,28 @@
-"""The steps of quantizing a model: its embedding, each block, and its head."""
+"""The steps of quantizing a model: its embedding, each layer, and its head."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nybble_kernels.weights import WeightFormat
-from nybble_model.architecture.layout import ROLES
-from nybble_model.checkpoint import Checkpoint
+from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.in_memory import InMemoryWeight
-from nybble_model.nn.decoder import Block
-from nybble_model.planning.sharding import Shard
+from nybble_model.nn.layer import DecoderLayer
+from nybble_model.nn.weights import ModelWeights, Overlay
 from nybble_model.storage.manifest import Evidence, Probe
-from nybble_quantize.calibration.calibrator import Calibration
-from nybble_quantize.calibration.estimates import guess_energy, guess_table_energy
-from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
-from nybble_quantize.calibration.stream import Stream, StreamOps
+from nybble_quantize.calibration.backends import ExactBackend
+from nybble_quantize.calibration.calibrator import Calibrator
+from nybble_quantize.calibration.estimates import estimate_energy, estimate_table_energy
+from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.calibration.stream import Stream
 from nybble_quantize.data.corpora import HELD_OUT_NAME
 from nybble_quantize.methods.solver import quantize_matrices
 from nybble_quantize.methods.steps import Steps
-from nybble_quantize.quality.evidence import Subject, measure
+from nybble_quantize.quality.evidence import ModelRun, measure
 
 
 @dataclass(slots=True)
-class Outcome:
-    """Of one step. One that arrives already filled, from an earlier run, is replayed and not solved again."""
+class StepResult:
+    """The quantized matrices of one step, by module, with their relative RMS errors."""
 
     matrices: dict[str, InMemoryWeight] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
@@ -32,89 +31,105 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Texts:
+    """Windows of token ids: those on which the loss is measured, and those to calibrate on, if any."""
+
     held_out: list[list[int]]
     calibration: list[list[int]]
 
 
-class Run:
-    """Call the steps in order. The held-out text passes through them in both models, as may the calibration text."""
+class LayerQuantizer:
+    """Quantizes a model part by part. Call `embedding`, then `layer` for each layer, `head` and `evidence`.
+
+    The held-out text passes through each part in both models, as may the calibration text. A step that is given
+    the result of an `earlier` run only moves the texts on.
+    """
 
     def __init__(
-        self, source: Checkpoint, schemes: Mapping[str, WeightFormat | None], steps: Steps, texts: Texts, ops: StreamOps
+        self,
+        source: ModelWeights,
+        schemes: Mapping[str, WeightFormat | None],
+        steps: Steps,
+        texts: Texts,
+        ops: ExactBackend,
     ) -> None:
-        self._source, self._schemes, self._steps, self._texts, self._ops = source, schemes, steps, texts, ops
+        self._source = source
         self._layout = source.layout
-        # The quantized model: the source, with the matrices of the step at hand and the head replaced.
-        self._model = copy.copy(source)
-        self._model.matrices = dict(source.matrices)
-        self._calibration: Calibration | None = None
+        self._schemes = schemes
+        self._steps = steps
+        self._texts = texts
+        self._ops = ops
+        self._calibrator: Calibrator | None = None
+        self._head: dict[str, InMemoryWeight] = {}  # the only quantized matrix that outlives its step
 
-    def embedding(self, outcome: Outcome, measured: InputStatistics | None) -> None:
-        """`measured` is what the sensitivities' backward pass saw of the table, if there was one."""
+    def embedding(self, measured: InputStatistics | None, earlier: StepResult | None) -> StepResult:
+        """Quantize the embedding. `measured` is what the backward pass for sensitivities saw of it, if one ran."""
         module = self._layout.names.embedding
-        if not outcome.matrices:
-            guess = InputStatistics(energy=guess_table_energy(self._source, module).to(self._ops.device))
-            self._solve([module], measured if measured and self._steps.calibrates else guess, outcome)
-        self._model.matrices |= outcome.matrices
+        result = earlier or StepResult()
+        if earlier is None:
+            if measured is None or not self._steps.calibrates:
+                measured = self._estimated_table_inputs(module)
+            self._quantize([module], measured, result)
+        if module == self._layout.head:
+            self._head = result.matrices
 
-        self._held_out = [Stream(self._texts.held_out, model, self._ops) for model in (self._source, self._model)]
+        quantized = Overlay(self._source, result.matrices)
+        self._original_stream = Stream(self._texts.held_out, self._source, self._ops)
+        self._quantized_stream = Stream(self._texts.held_out, quantized, self._ops)
         if self._steps.calibrates:
-            original = self._source if self._steps.carry else None
-            self._calibration = Calibration(self._texts.calibration, self._model, original, self._ops)
-        if module != self._layout.head:
-            self._model.matrices[module] = self._source.matrices[module]
-
-    def block(self, outcome: Outcome, layer: int) -> None:
-        calibration, device, solves = self._calibration, self._ops.device, not outcome.matrices
-        self._held_out[0].advance(self._block(layer))
-        if calibration:
-            calibration.begin(layer)
-        for role in ROLES:
-            modules = self._layout.linears(layer, role)
-            sums = (
-                StatisticsAccumulator(self._source.matrices[modules[0]].shape[1], device)
-                if calibration and solves
-                else None
+            self._calibrator = Calibrator(
+                self._texts.calibration, self._source, quantized, self._ops, measures_drift=self._steps.carry
             )
-            if calibration:
-                calibration.observe(role, sums)
-            if solves:
-                inputs = (
-                    sums.finish()
-                    if sums
-                    else InputStatistics(energy=guess_energy(self._source, layer, role).to(device))
-                )
-                self._solve(modules, inputs, outcome)
-                del inputs  # the next role's Hessian may need the room
-            self._model.matrices |= {module: outcome.matrices[module] for module in modules}
-            if calibration:
-                calibration.advance(role)
-        self._held_out[1].advance(self._block(layer))
-        self._model.matrices |= {module: self._source.matrices[module] for module in outcome.matrices}
+        return result
 
-    def head(self, outcome: Outcome) -> None:
+    def layer(self, layer: LayerSpec, earlier: StepResult | None) -> StepResult:
+        """Quantize the matrices of the next layer."""
+        result = earlier or self._quantize_layer(layer)
+        quantized = Overlay(self._source, result.matrices)
+        if earlier is not None and self._calibrator is not None:
+            self._calibrator.skip(layer, quantized)
+        self._original_stream.advance(DecoderLayer(self._ops, self._source, layer))
+        self._quantized_stream.advance(DecoderLayer(self._ops, quantized, layer))
+        return result
+
+    def head(self, earlier: StepResult | None) -> StepResult:
+        """Quantize the head, unless it is the embedding."""
         module = self._layout.head
-        if not outcome.matrices and module != self._layout.names.embedding:
-            if self._calibration:
-                inputs = self._calibration.observe_head()
-            else:
-                inputs = InputStatistics(energy=guess_table_energy(self._source, module).to(self._ops.device))
-            self._solve([module], inputs, outcome)
-        self._model.matrices |= outcome.matrices
+        result = earlier or StepResult()
+        if module == self._layout.names.embedding:
+            return result
+        if earlier is None:
+            inputs = self._calibrator.head_statistics() if self._calibrator else self._estimated_table_inputs(module)
+            self._quantize([module], inputs, result)
+        self._head = result.matrices
+        return result
 
     def evidence(self) -> tuple[Evidence, Probe]:
-        subjects = [
-            Subject(model, stream.hidden)
-            for model, stream in zip((self._source, self._model), self._held_out, strict=True)
-        ]
-        return measure(self._texts.held_out, subjects, self._ops, text=HELD_OUT_NAME)
+        """What quantizing lost on the held-out text, and the probe that a server replays."""
+        original = ModelRun(self._source, self._original_stream.hidden)
+        quantized = ModelRun(Overlay(self._source, self._head), self._quantized_stream.hidden)
+        return measure(self._texts.held_out, original, quantized, self._ops, text=HELD_OUT_NAME)
 
-    def _block(self, layer: int) -> Block:
-        return Block(self._ops, self._model, layer, Shard.whole(self._source.spec))
+    def _quantize_layer(self, layer: LayerSpec) -> StepResult:
+        result = StepResult()
+        if self._calibrator is not None:
+            self._calibrator.calibrate(layer, lambda site, inputs: self._quantize(site.modules, inputs, result))
+            return result
+        for sublayer in layer.sublayers:
+            for site in sublayer.sites:
+                energy = estimate_energy(self._source, sublayer, site).to(self._ops.device)
+                self._quantize(site.modules, InputStatistics(energy=energy), result)
+        return result
 
-    def _solve(self, modules: list[str], inputs: InputStatistics, outcome: Outcome) -> None:
+    def _estimated_table_inputs(self, module: str) -> InputStatistics:
+        return InputStatistics(energy=estimate_table_energy(self._source, module).to(self._ops.device))
+
+    def _quantize(
+        self, modules: Iterable[str], inputs: InputStatistics, result: StepResult
+    ) -> dict[str, InMemoryWeight]:
+        """Quantize matrices that share an input, add them to `result`, and return them."""
         matrices = {module: self._source.matrices[module] for module in modules}
-        held, errors, notes = quantize_matrices(matrices, self._schemes, inputs, self._steps)
-        outcome.matrices |= held
-        outcome.errors |= {module: round(error, 5) for module, error in errors.items()}
-        outcome.notes += notes
+        quantized, errors, notes = quantize_matrices(matrices, self._schemes, inputs, self._steps)
+        result.matrices |= quantized
+        result.errors |= {module: round(error, 5) for module, error in errors.items()}
+        result.notes += notes
+        return quantized

@@ -1,7 +1,8 @@
-"""The quantizer's main loop: load a block, run the text through it, solve, write its shard, drop it."""
+"""The quantizer's main loop: load a layer, run the text through it, solve, write its shard, drop it."""
 
 import logging
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
+from nybble_model.planning.sizes import SizedModel
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import (
     FORMAT_VERSION,
@@ -28,15 +30,15 @@ from nybble_model.storage.writer import ShardWriter, staged_folder
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.allocation.allocator import Allocator
 from nybble_quantize.allocation.fit import serving_flags
-from nybble_quantize.allocation.sensitivity import guessed_sensitivities, measured_sensitivities
+from nybble_quantize.allocation.sensitivity import estimated_sensitivities, measured_sensitivities
+from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.gradients import measure_curvatures
 from nybble_quantize.calibration.statistics import InputStatistics
-from nybble_quantize.calibration.stream import StreamOps
 from nybble_quantize.data.corpora import Row
 from nybble_quantize.job import preflight
 from nybble_quantize.job.identity import run_identity
-from nybble_quantize.job.journal import JOURNAL, Entry, Journal, open_journal, read_shard
-from nybble_quantize.job.layer_quantizer import Outcome, Run, Texts
+from nybble_quantize.job.journal import JOURNAL, Journal, JournalEntry, open_journal, read_shard
+from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
 from nybble_quantize.job.progress import Progress, show_progress
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
@@ -56,62 +58,118 @@ def quantize_model(
     threads: int | None = None,
     quiet: bool = False,
 ) -> Manifest:
-    """`rows` are those of the recipe's calibration text, if the caller has already read them."""
+    """Write a checkpoint of `source` to `output`. `rows` are the calibration text's, if the caller has read them."""
     with computing(threads, "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."):
-        return _quantize(source, output, recipe, rows, quiet)
+        job = _Job(source, recipe, rows)
+        with staged_folder(output, journal=JOURNAL) as folder, show_progress(quiet=quiet) as progress:
+            return job.run(folder, progress)
 
 
-def _quantize(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row] | None, quiet: bool) -> Manifest:
-    started = time.monotonic()
-    checkpoint = Checkpoint(source.path)
-    if checkpoint.format != "dense":
-        raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
-    recipe = recipe.resolved(checkpoint.spec)
-    ops, sizing = StreamOps(pick_device(recipe.device)), Allocator(checkpoint, recipe)
-    tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
-    texts, calibration, notes = preflight.read_texts(checkpoint, tokenizer, recipe, rows, ops.device)
-    preflight.check_memory(checkpoint, recipe, texts, ops.device)
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """A part of the model that is quantized together and written as one shard."""
 
-    with staged_folder(output, journal=JOURNAL) as folder, show_progress(quiet=quiet) as progress:
+    name: str
+    layer: int | None = None
+
+
+_EMBEDDING = _Step("embedding")
+_HEAD = _Step("head")
+
+
+class _Job:
+    """One run. Making it reads the texts and refuses what cannot work, before anything is written."""
+
+    def __init__(self, source: ModelFolder, recipe: Recipe, rows: list[Row] | None) -> None:
+        self._started_s = time.monotonic()
+        self._source = source
+        self._checkpoint = Checkpoint(source.path)
+        if self._checkpoint.format != "dense":
+            raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
+        self._recipe = recipe.resolved(self._checkpoint.spec)
+        self._ops = ExactBackend(pick_device(recipe.device))
+        self._allocator = Allocator(self._checkpoint, self._recipe)
+        tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
+        self._texts, self._calibration_record, self._notes = preflight.read_texts(
+            self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
+        )
+        preflight.check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
+
+    def run(self, folder: Path, progress: Progress) -> Manifest:
+        """Fill the folder, going on from whatever an earlier run left in it."""
+        checkpoint = self._checkpoint
         preflight.check_weights(checkpoint)
-        journal = open_journal(folder, run_identity(source, recipe, texts))
-        started -= journal.seconds
+        journal = open_journal(folder, run_identity(self._source, self._recipe, self._texts))
+        self._started_s -= journal.seconds
         table_inputs = None
         if journal.entries:
             log.info("Resuming after step %d.", len(journal.entries))
         else:
-            table_inputs = _plan(journal, checkpoint, recipe, sizing, texts, ops, folder, progress)
-        run = Run(checkpoint, journal.schemes, recipe.steps, texts, ops)
-        parts = ["embedding", *range(checkpoint.spec.num_layers), "head"]
-        writer = ShardWriter(folder, len(parts))
-        progress.begin("Quantizing", len(parts))
+            table_inputs = self._allocate(journal, folder, progress)
 
-        for step, part in enumerate(parts):
-            replayed = step < len(journal.entries)
-            outcome = _recall(checkpoint, folder, journal.entries[step]) if replayed else Outcome()
-            if isinstance(part, int):
-                run.block(outcome, part)
-            elif part == "embedding":
-                run.embedding(outcome, table_inputs)
+        quantizer = LayerQuantizer(checkpoint, journal.schemes, self._recipe.steps, self._texts, self._ops)
+        layers = [_Step(f"layer {index}", index) for index in range(checkpoint.spec.num_layers)]
+        steps = [_EMBEDDING, *layers, _HEAD]
+        writer = ShardWriter(folder, len(steps))
+        progress.begin("Quantizing", len(steps))
+        for index, step in enumerate(steps):
+            is_done = index < len(journal.entries)
+            earlier = _recall(checkpoint, folder, journal.entries[index]) if is_done else None
+            if step.layer is not None:
+                result = quantizer.layer(checkpoint.spec.layers[step.layer], earlier)
+            elif step is _EMBEDDING:
+                result = quantizer.embedding(table_inputs, earlier)
             else:
-                run.head(outcome)
-            entry = _write(writer, checkpoint, part, outcome)
+                result = quantizer.head(earlier)
+            entry = _write(writer, checkpoint, step, result)
+            del result, earlier  # the next step needs the room
             release_freed_memory()
-            if not replayed:
-                journal.entries.append(entry)
-                journal.seconds = time.monotonic() - started
-                journal.peak_memory_bytes = max(journal.peak_memory_bytes, peak_resident_bytes())
-                journal.save(folder)
-                for note in entry.notes:
-                    log.warning(note)
-            name = f"block {part}" if isinstance(part, int) else part
-            progress.report(name, entry.errors, is_typical=isinstance(part, int) and not replayed)
+            if not is_done:
+                self._record(journal, entry, folder)
+            progress.report(step.name, entry.errors, is_typical=step.layer is not None and not is_done)
 
         settings = {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION}
-        writer.finish(checkpoint.config | {"quantization_config": settings}, source.path)
-        evidence, probe = run.evidence()
-        sizes = sizing.paper(journal.schemes)
-        manifest = Manifest(
+        writer.finish(checkpoint.config | {"quantization_config": settings}, self._source.path)
+        sizes = self._allocator.paper(journal.schemes)
+        manifest = self._manifest(journal, quantizer, sizes, writer.checksums)
+        write_reports(folder, manifest, sizes, checkpoint)
+        write_manifest(folder, manifest)
+        return manifest
+
+    def _allocate(self, journal: Journal, folder: Path, progress: Progress) -> InputStatistics | None:
+        """Fill in the journal's schemes and sensitivities. Returns what was measured of the embedding, if anything."""
+        checkpoint = self._checkpoint
+        reference = self._allocator.reference
+        table_inputs = None
+        if self._recipe.allocation == "measured":
+            progress.begin("Measuring sensitivities", 2 * checkpoint.spec.num_layers)
+            windows = _spread(self._texts.calibration, _SURVEY_TOKENS)
+            curvatures = measure_curvatures(checkpoint, windows, self._ops, folder, progress.tick)
+            sensitivities, table_inputs = measured_sensitivities(checkpoint, curvatures, reference, self._recipe.steps)
+        else:
+            sensitivities = estimated_sensitivities(checkpoint, reference, self._recipe.steps)
+        journal.sensitivities = {name: float(f"{value:.3g}") for name, value in sensitivities.items()}
+        if self._recipe.allocation == "uniform":
+            journal.schemes = self._allocator.uniform()
+        else:
+            journal.schemes = self._allocator.allocated(journal.sensitivities)
+        return table_inputs
+
+    def _record(self, journal: Journal, entry: JournalEntry, folder: Path) -> None:
+        journal.entries.append(entry)
+        journal.seconds = time.monotonic() - self._started_s
+        journal.peak_memory_bytes = max(journal.peak_memory_bytes, peak_resident_bytes())
+        journal.save(folder)
+        for note in entry.notes:
+            log.warning(note)
+
+    def _manifest(
+        self, journal: Journal, quantizer: LayerQuantizer, sizes: SizedModel, checksums: dict[str, str]
+    ) -> Manifest:
+        source = self._source
+        recipe = self._recipe
+        evidence, probe = quantizer.evidence()
+        return Manifest(
             format_version=FORMAT_VERSION,
             source=Source(model=source.name if source.revision else str(source.path), revision=source.revision),
             recipe=RecipeRecord(
@@ -123,59 +181,41 @@ def _quantize(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row]
                 target=recipe.target,
                 fit=recipe.fit.devices if recipe.fit else None,
                 serve_flags=serving_flags(sizes, recipe.fit) if recipe.fit else None,
-                calibration=calibration,
+                calibration=self._calibration_record,
             ),
             cost=Cost(
-                seconds=round(time.monotonic() - started, 1),
+                seconds=round(time.monotonic() - self._started_s, 1),
                 peak_memory_bytes=max(journal.peak_memory_bytes, peak_resident_bytes()),
                 errors={name: error for entry in journal.entries for name, error in entry.errors.items()},
-                notes=notes + [note for entry in journal.entries for note in entry.notes],
+                notes=self._notes + [note for entry in journal.entries for note in entry.notes],
             ),
             sensitivities=journal.sensitivities,
             evidence=evidence,
             probe=probe,
-            layers={name: layer for entry in journal.entries for name, layer in entry.layers.items()},
-            checksums=writer.checksums,
+            layers={name: record for entry in journal.entries for name, record in entry.layers.items()},
+            checksums=checksums,
         )
-        write_reports(folder, manifest, sizes, checkpoint)
-        write_manifest(folder, manifest)
-    return manifest
 
 
-def _plan(
-    journal: Journal,
-    checkpoint: Checkpoint,
-    recipe: Recipe,
-    sizing: Allocator,
-    texts: Texts,
-    ops: StreamOps,
-    folder: Path,
-    progress: Progress,
-) -> InputStatistics | None:
-    """Fill in the journal's schemes and sensitivities. Returns what was measured of the embedding, if anything."""
-    table_inputs = None
-    if recipe.allocation == "measured":
-        windows = texts.calibration
-        count = max(1, _SURVEY_TOKENS // len(windows[0]))
-        progress.begin("Measuring sensitivities", 2 * checkpoint.spec.num_layers)
-        curvatures = measure_curvatures(
-            checkpoint, windows[:: max(1, len(windows) // count)][:count], ops, folder, progress.tick
-        )
-        sensitivities, table_inputs = measured_sensitivities(checkpoint, curvatures, sizing.reference, recipe.steps)
-    else:
-        sensitivities = guessed_sensitivities(checkpoint, sizing.reference, recipe.steps)
-    journal.sensitivities = {name: float(f"{value:.3g}") for name, value in sensitivities.items()}
-    journal.schemes = sizing.uniform() if recipe.allocation == "uniform" else sizing.allocated(journal.sensitivities)
-    return table_inputs
+def _spread(windows: list[list[int]], num_tokens: int) -> list[list[int]]:
+    """Evenly spaced windows that hold about `num_tokens`."""
+    count = max(1, num_tokens // len(windows[0]))
+    stride = max(1, len(windows) // count)
+    return windows[::stride][:count]
 
 
-def _write(writer: ShardWriter, checkpoint: Checkpoint, part: int | str, outcome: Outcome) -> Entry:
-    layout, entry = checkpoint.layout, Entry(errors=outcome.errors, notes=outcome.notes)
-    vectors = () if part == "embedding" else layout.vectors(part if isinstance(part, int) else None)
-    tensors: dict[str, Tensor] = {name: checkpoint.vectors[name].read() for name in vectors}
-    matrices = dict(outcome.matrices)
-    if part == "embedding" and (positions := layout.names.position_embedding):
-        matrices[positions] = InMemoryWeight(checkpoint.matrices[positions].read())
+def _write(writer: ShardWriter, checkpoint: Checkpoint, step: _Step, result: StepResult) -> JournalEntry:
+    """Write a step's matrices, with the tensors of the same part that are not quantized."""
+    layout = checkpoint.layout
+    matrices = dict(result.matrices)
+    tensors: dict[str, Tensor] = {}
+    if step is not _EMBEDDING:
+        tensors = {name: checkpoint.vectors[name].read() for name in layout.vectors(step.layer)}
+    elif layout.names.position_embedding:
+        positions = checkpoint.matrices[layout.names.position_embedding]
+        matrices[layout.names.position_embedding] = InMemoryWeight(positions.read())
+
+    entry = JournalEntry(errors=result.errors, notes=result.notes)
     for module, matrix in matrices.items():
         if isinstance(matrix.weight, DenseWeight):
             tensors |= dense_tensors(layout, module, matrix.weight.values)
@@ -187,11 +227,14 @@ def _write(writer: ShardWriter, checkpoint: Checkpoint, part: int | str, outcome
     return entry
 
 
-def _recall(checkpoint: Checkpoint, folder: Path, entry: Entry) -> Outcome:
-    tensors, outcome = read_shard(folder, entry), Outcome(errors=entry.errors)
+def _recall(checkpoint: Checkpoint, folder: Path, entry: JournalEntry) -> StepResult:
+    """The result of a step that an earlier run wrote."""
+    tensors = read_shard(folder, entry)
+    result = StepResult(errors=entry.errors)
     for module in entry.errors:
-        matrix, layer = checkpoint.matrices[module], entry.layers.get(module)
-        outcome.matrices[module] = (
-            restore_packed(module, layer, tensors, matrix.shape[1]) if layer else InMemoryWeight(matrix.read())
-        )
-    return outcome
+        original = checkpoint.matrices[module]
+        if module in entry.layers:
+            result.matrices[module] = restore_packed(module, entry.layers[module], tensors, original.shape[1])
+        else:
+            result.matrices[module] = InMemoryWeight(original.read())
+    return result

@@ -20,15 +20,17 @@ from nybble_quantize.quality.evidence import affordable_tokens
 log = logging.getLogger(__name__)
 
 _HELD_OUT_WINDOW = 256
+_FP32_BYTES = 4
 
 
 def read_texts(
     checkpoint: Checkpoint, tokenizer: Tokenizer, recipe: Recipe, rows: list[corpora.Row] | None, device: torch.device
 ) -> tuple[Texts, CalibrationRecord | None, list[str]]:
-    """With the record of the calibration text, and notes of where it falls short."""
+    """The tokenized texts, the manifest's record of the calibration text, and notes of where that falls short."""
     spec = checkpoint.spec
     length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
-    count = max(1, (recipe.evidence_tokens or affordable_tokens(checkpoint.num_parameters, device)) // length)
+    evidence_tokens = recipe.evidence_tokens or affordable_tokens(checkpoint.num_parameters, device)
+    count = max(1, evidence_tokens // length)
     held_out = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=count, length=length)
     check_tokens(held_out, spec)
     if not recipe.reads_text:
@@ -38,13 +40,14 @@ def read_texts(
     rows = rows or corpora.read_rows(recipe.calibration or corpora.CALIBRATION)
     windows = calibration_windows(rows, tokenizer, count=recipe.samples, length=recipe.seq_len)
     check_tokens(windows, spec)
-    num_tokens, notes = sum(map(len, windows)), []
+    num_tokens = sum(map(len, windows))
+    notes = []
     if num_tokens < recipe.samples * recipe.seq_len:
         asked = f"{recipe.samples} x {recipe.seq_len}"
         notes.append(f"The calibration text has {num_tokens} tokens, fewer than the {asked} asked for.")
-    if num_tokens < spec.intermediate_size:
+    if num_tokens < spec.widest_input:
         notes.append(
-            f"{num_tokens} calibration tokens cannot describe a layer of {spec.intermediate_size} inputs, so its "
+            f"{num_tokens} calibration tokens cannot describe a layer of {spec.widest_input} inputs, so its "
             "Hessian is damped heavily. Expect little gain over no calibration; use more text."
         )
     for note in notes:
@@ -55,27 +58,40 @@ def read_texts(
 
 
 def check_memory(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, device: torch.device) -> None:
-    spec, steps = checkpoint.spec, recipe.steps
-    per_token = (1 + steps.carry) * spec.hidden_size + spec.intermediate_size
-    states = 4 * (per_token * sum(map(len, texts.calibration)) + 2 * spec.hidden_size * sum(map(len, texts.held_out)))
-    block = sum(checkpoint.matrices[module].nbytes for module in checkpoint.layout.matrices(0))
-    solver = 3 * 4 * spec.intermediate_size**2 * steps.calibrates  # the Hessian and two factors
-    on_cpu = device.type == "cpu"
-    needs = {"memory": (states + (2 * block + solver if on_cpu else block), free_memory_bytes())}
-    if device.type == "cuda":
-        needs["GPU memory"] = (2 * block + solver, torch.cuda.mem_get_info(device)[0])
-    for kind, (needed, free) in needs.items():
-        if needed > free:
+    """Refuse a run for which the host or the GPU has too little memory."""
+    spec = checkpoint.spec
+    steps = recipe.steps
+    num_calibration_streams = 2 if steps.carry else 1
+    calibration_width = num_calibration_streams * spec.hidden_size + spec.widest_input
+    stream_bytes = _FP32_BYTES * calibration_width * sum(map(len, texts.calibration))
+    stream_bytes += _FP32_BYTES * 2 * spec.hidden_size * sum(map(len, texts.held_out))
+    layer_bytes = max(_layer_bytes(checkpoint, index) for index in range(spec.num_layers))
+    device_bytes = 2 * layer_bytes
+    if steps.calibrates:
+        device_bytes += 3 * _FP32_BYTES * spec.widest_input**2  # the Hessian and two factors
+
+    def check(kind: str, needed_bytes: int, free_bytes: int) -> None:
+        if needed_bytes > free_bytes:
             raise NybbleError(
-                f"Quantizing needs about {format_bytes(needed)} of {kind}, but {format_bytes(free)} is free.",
+                f"Quantizing needs about {format_bytes(needed_bytes)} of {kind}, "
+                f"but {format_bytes(free_bytes)} is free.",
                 "Free some, or use fewer --samples, or --samples 0." if steps.calibrates else "Free some.",
             )
 
+    check("memory", stream_bytes + (device_bytes if device.type == "cpu" else layer_bytes), free_memory_bytes())
+    if device.type == "cuda":
+        check("GPU memory", device_bytes, torch.cuda.mem_get_info(device)[0])
+
 
 def check_weights(checkpoint: Checkpoint) -> None:
-    """Reads them all once: one NaN would spoil the statistics of every other layer."""
+    """Read all the weights once: one NaN would spoil the statistics of every other layer."""
     for name, vector in checkpoint.vectors.items():
-        check_range(name, vector.read())
-    for name, matrix in checkpoint.matrices.items():
+        if not vector.read().isfinite().all():  # it is stored as it is, so any finite value will do
+            check_range(name, vector.read())
+    for module, matrix in checkpoint.matrices.items():
         for rows in row_chunks(matrix.shape):
-            check_range(f"{name}.weight", matrix.read(rows).dequantize())
+            check_range(f"{module}.weight", matrix.read(rows).dequantize())
+
+
+def _layer_bytes(checkpoint: Checkpoint, index: int) -> int:
+    return sum(checkpoint.matrices[module].nbytes for module in checkpoint.layout.matrices(index))

@@ -1,6 +1,5 @@
 """The settings for quantizing."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -9,14 +8,11 @@ from nybble_model.architecture.spec import ModelSpec
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
 from nybble_model.settings import check_settings, number, setting
+from nybble_quantize.allocation.settings import GROUP_SIZES, WHOLE_BITS, Fit, Override, Target
 from nybble_quantize.methods.steps import Steps
 
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]
-Target = Literal["nybble", "gptq", "compressed-tensors"]
-
-WHOLE_BITS = (2, 3, 4, 5, 6, 8)
-GROUP_SIZES = (32, 64, 128, 256, 512, 1024)
 
 TEXT_FORMS = "Text, JSON lines, JSON, CSV, Parquet, or dataset:NAME[:CONFIG[:SPLIT]]."
 
@@ -28,44 +24,6 @@ METHODS: dict[Method, Steps] = {
     "awq": Steps(rounding="rtn", scales="searched"),
     "higgs": Steps(rounding="higgs", scales="balanced", rotate=True),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Override:
-    """A width, and maybe a group size, that the user has fixed for the matrices that match a pattern."""
-
-    pattern: str  # matches the end of a module's name, with * for any text
-    bits: int | None  # None leaves the matrix as it is
-    group_size: int | None
-
-    @staticmethod
-    def parse(text: str) -> "Override":
-        """Read PATTERN=BITS, PATTERN=BITS:GROUP_SIZE or PATTERN=dense."""
-        found = re.fullmatch(r"\s*([^=\s]+)\s*=\s*(?:dense|([0-9]{1,2})(?::([0-9]{1,5}))?)\s*", text)
-        if not found:
-            raise NybbleError(
-                f"--override cannot be {text!r}.", "Write it as lm_head=8, 'layers.0.*=6:64' or down_proj=dense."
-            )
-        bits = int(found[2]) if found[2] else None
-        group_size = int(found[3]) if found[3] else None
-        if bits is not None:
-            check_choice(f"The width in --override {text}", bits, WHOLE_BITS)
-        if group_size is not None:
-            check_choice(f"The group size in --override {text}", group_size, GROUP_SIZES)
-        return Override(found[1], bits, group_size)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Fit:
-    """The load that a server of the checkpoint must hold."""
-
-    devices: str  # such as 24GB or 4x24GB
-    max_model_len: int | None = None  # None: the model's own
-    max_num_seqs: int = 1
-
-    def __post_init__(self) -> None:
-        check_positive("--max-model-len", self.max_model_len)
-        check_positive("--max-num-seqs", self.max_num_seqs)
 
 
 def _as_tuple(texts: str | Iterable[str]) -> tuple[str, ...]:

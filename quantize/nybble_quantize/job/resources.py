@@ -12,7 +12,7 @@ from nybble_model.host import usable_cpus
 
 @contextmanager
 def computing(threads: int | None, remedy: str) -> Iterator[None]:
-    """Puts torch's thread count back afterwards. `remedy` is for running out of memory."""
+    """Run without gradients on that many threads. Running out of memory becomes a NybbleError with `remedy`."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or usable_cpus())
     try:

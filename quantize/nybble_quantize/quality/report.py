@@ -2,22 +2,26 @@
 
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 import msgspec
 
+from nybble_model.architecture.layout import Layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import format_bytes
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.storage.manifest import Manifest
-from nybble_quantize.allocation.schemes import parts_of
+from nybble_quantize.allocation.schemes import matrix_kinds
 from nybble_quantize.quality.summary_lines import record_lines
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Matrix:
+class _MatrixRow:
+    """What the report says of one matrix."""
+
     name: str
     shape: tuple[int, int]
     stored_as: str
@@ -27,29 +31,20 @@ class Matrix:
 
 
 def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: Checkpoint) -> None:
-    layout, matrices = sizes.layout, {}
-    for name in parts_of(layout):
-        size, layer = sizes.matrices[name], manifest.layers.get(name)
-        matrices[name] = Matrix(
-            name=name,
-            shape=size.shape,
-            stored_as=f"{layer.bits / layer.weights_per_code:g}-bit {layer.type}, groups of {layer.group_size}"
-            if layer
-            else "dense",
-            bits=8 * size.nbytes / math.prod(size.shape),
-            error=manifest.cost.errors[name],
-            sensitivity=manifest.sensitivities[name],
-        )
+    """Write README.md and report.html into a checkpoint's folder."""
+    layout = sizes.layout
+    kinds = matrix_kinds(layout)
+    matrices = {name: _describe(name, manifest, sizes) for name in kinds}
     nbytes = source.nbytes + sum(sizes.matrices[name].nbytes - source.matrices[name].nbytes for name in matrices)
-    blocks = [[matrices[name] for name in layout.matrices(layer)] for layer in range(layout.spec.num_layers)]
     bits = 8 * nbytes / source.num_parameters
     size_line = f"{format_bytes(nbytes)}, {bits:.2f} bits a weight with scales (original {format_bytes(source.nbytes)})"
     facts = {
         "manifest": manifest,
         "title": f"{Path(manifest.source.model).name} at {bits:.2f} bits a weight",
         "lines": [("Size", size_line), *record_lines(msgspec.to_builtins(manifest))],
-        "matrices": list(matrices.values()),
-        "rows": {row[0].name.removeprefix(layout.in_block(0, "")): row for row in zip(*blocks, strict=True)},
+        "tables": [matrix for name, matrix in matrices.items() if kinds[name] != "layer"],
+        "in_layers": [matrix for name, matrix in matrices.items() if kinds[name] == "layer"],
+        "heatmap_rows": _heatmap_rows(layout, matrices),
     }
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -62,6 +57,31 @@ def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: C
     templates.filters |= {"markdown": _as_markdown, "log": lambda value: math.log(max(value, 1e-12))}
     for template, name in (("report.html", "report.html"), ("card.md", "README.md")):
         (folder / name).write_text(templates.get_template(template).render(facts), encoding="utf-8", errors="replace")
+
+
+def _describe(name: str, manifest: Manifest, sizes: SizedModel) -> _MatrixRow:
+    size = sizes.matrices[name]
+    stored_as = "dense"
+    if name in manifest.layers:
+        record = manifest.layers[name]
+        stored_as = f"{record.bits / record.weights_per_code:g}-bit {record.type}, groups of {record.group_size}"
+    return _MatrixRow(
+        name=name,
+        shape=size.shape,
+        stored_as=stored_as,
+        bits=8 * size.nbytes / math.prod(size.shape),
+        error=manifest.cost.errors[name],
+        sensitivity=manifest.sensitivities[name],
+    )
+
+
+def _heatmap_rows(layout: Layout, matrices: dict[str, _MatrixRow]) -> dict[str, list[_MatrixRow | None]]:
+    """A row for each name within a layer, with a cell for each layer. It is None where a layer has no such matrix."""
+    rows: dict[str, list[_MatrixRow | None]] = defaultdict(lambda: [None] * layout.spec.num_layers)
+    for index, layer in enumerate(layout.spec.layers):
+        for module in layout.matrices(index):
+            rows[module.removeprefix(f"{layer.name}.")][index] = matrices[module]
+    return dict(rows)
 
 
 def _as_markdown(text: str) -> str:

@@ -14,8 +14,9 @@ from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_quantize.allocation.schemes import SchemeOptions
+from nybble_quantize.allocation.settings import WHOLE_BITS
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
-from nybble_quantize.job.recipe import WHOLE_BITS, Recipe
+from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.methods.solver import check_range, quantize_matrices
 from nybble_quantize.torch_modules.attention import UnfusedAttention, plain_linear
 from nybble_quantize.torch_modules.linear import PackedLinear

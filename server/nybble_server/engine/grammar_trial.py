@@ -18,7 +18,7 @@ _STACK_BYTES = 1 << 20  # less than any thread of the engine has
 
 
 def compiles_within_limits(grammar: str) -> bool:
-    """True also for a grammar that is refused in an orderly way."""
+    """Whether compiling it ends within the limits, with a matcher or with an orderly refusal."""
     command = [sys.executable, "-P", "-m", __name__]
     # A session of its own keeps the terminal's Ctrl-C from it.
     done = subprocess.run(command, input=grammar.encode(), capture_output=True, start_new_session=True, check=False)
@@ -27,9 +27,15 @@ def compiles_within_limits(grammar: str) -> bool:
     return done.returncode == 0
 
 
-if __name__ == "__main__":
-    for kind, limit in ((resource.RLIMIT_CPU, MAX_CPU_S), (resource.RLIMIT_AS, MAX_BYTES), (resource.RLIMIT_CORE, 0)):
+def _compile_from_stdin() -> None:
+    limits = {resource.RLIMIT_CPU: MAX_CPU_S, resource.RLIMIT_AS: MAX_BYTES, resource.RLIMIT_CORE: 0}
+    for kind, limit in limits.items():
         with contextlib.suppress(ValueError):  # a lower limit holds already
             resource.setrlimit(kind, (limit, limit))
+    grammar = sys.stdin.buffer.read().decode()
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(sys.stdin.buffer.read().decode(),)).start()
+    threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(grammar,)).start()
+
+
+if __name__ == "__main__":
+    _compile_from_stdin()

@@ -52,7 +52,7 @@ class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
 class Load(msgspec.Struct, array_like=True):
     num_running: int = 0
     num_waiting: int = 0
-    num_used_blocks: int = 0  # not those that only the prefix cache holds
+    kv_usage: float = 0.0  # the share of blocks in use in the fullest pool, not counting those only cached
     # Totals since the start:
     num_preemptions: int = 0
     num_queried_tokens: int = 0  # looked up in the prefix cache, not counting recomputation

@@ -7,6 +7,13 @@ import msgspec
 from nybble_server.engine.sampling_params import SamplingParams
 
 
+class PoolSize(msgspec.Struct, frozen=True):
+    """The blocks of KV cache that one cache group has."""
+
+    num_blocks: int
+    window: int | None = None  # the positions that its layers attend to; None for all
+
+
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """What the workers have room for."""
 
@@ -14,12 +21,19 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_tokens_per_step: int
     max_logits_per_step: int
-    num_blocks: int
+    pools: list[PoolSize]  # one for each cache group, the widest window first
     block_size: int
     max_plans_in_flight: int = 1  # one for each pipeline stage
 
+    @property
+    def num_blocks(self) -> int:
+        """The size of the KV cache in one figure: that of the pool whose layers see furthest."""
+        return self.pools[0].num_blocks
+
 
 class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    """How a model is split over the ranks, and what they then have room for."""
+
     tensor_size: int
     boundaries: list[int]  # of the stages' layers
     limits: Limits
@@ -29,8 +43,8 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     """One sequence's share of a step: compute `token_ids` at the positions from `start` on.
 
     Logits are wanted at the last `num_logits` of them. Each scores the token after it. If there is none
-    after the last, its logits draw a new one. The last `num_draft` are only guesses: the logits before each
-    draw too, and the drawing ends at the first token that was not guessed.
+    after the last, its logits draw a new one. The last `num_draft` are draft tokens: the logits before each
+    draw too, and the drawing ends at the first token that differs from the draft.
     """
 
     request_id: int
@@ -38,7 +52,7 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     start: int
     num_logits: int
     next_token_id: int | None
-    blocks: list[int]
+    block_tables: list[list[int]]  # one for each cache group
     params: SamplingParams
     num_prompt_tokens: int
     history: list[int]  # the whole sequence without the draft, but only when a penalty needs it
@@ -77,7 +91,7 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 class Numerics(msgspec.Struct, frozen=True, kw_only=True):
-    """How a worker computes."""
+    """The back end and the precision in which a worker computes."""
 
     backend: str
     hardware: str
@@ -89,6 +103,8 @@ class Numerics(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
+    """What one rank's device holds."""
+
     rank: int
     device: str
     weights_bytes: int
@@ -101,19 +117,20 @@ class Pending(Protocol):
     """A plan that has been submitted, such as a Future."""
 
     def result(self) -> list[Result]:
-        """Waits until it has run."""
+        """The result of each of its works. Waits until it has run."""
 
 
 class Workers(Protocol):
-    """One worker or many."""
+    """The ranks that run plans: one in this process, or many in their own."""
 
     @property
     def limits(self) -> Limits: ...
 
     def submit(self, plan: Plan) -> Pending:
-        """Plans run in the order in which they were submitted, and are read before this returns."""
+        """Start a step. Plans run in the order in which they were submitted, and are read before this returns."""
 
     def memory(self) -> list[Memory]:
-        """Like a plan's result, raises NybbleError once a worker has failed."""
+        """Each rank's memory. Like a plan's result, it raises NybbleError once a worker has failed."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the ranks."""

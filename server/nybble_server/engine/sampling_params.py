@@ -18,11 +18,14 @@ class RequestError(NybbleError):
 
 
 def check_between(name: str, value: float, low: float, high: float) -> None:
+    """Refuse a request whose field `name` is out of range."""
     if not low <= value <= high:  # also refuses NaN
         raise RequestError(f"{name} cannot be {value}.", f"Use a value from {low} to {high}.", name)
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a sequence's tokens are drawn, and when it ends. The names are those of vLLM."""
+
     max_tokens: int = 16
     min_tokens: int = 0
     temperature: float = 1.0

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from nybble_server.engine.block_pool import PrefixKeys
 from nybble_server.engine.grammar_matcher import GrammarMatcher
+from nybble_server.engine.kv_cache import BlockTables
 from nybble_server.engine.messages import Failure, Output, Request
 from nybble_server.engine.plan import Result, Score, Work
 
@@ -14,17 +15,19 @@ _NOT_FINITE = Failure(
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """A request in the scheduler, with its prompt and the tokens generated so far."""
+
     request: Request
     tokens: list[int]
     keys: PrefixKeys
     order: tuple[int, int]  # priority, then arrival; the least goes first
     arrived_s: float
     started_s: float | None = None
-    guide: GrammarMatcher | None = None
-    num_computed: int = 0  # those in flight too
+    grammar: GrammarMatcher | None = None
+    num_computed: int = 0  # tokens, those in flight too
     num_in_flight: int = 0  # plans
     num_cached_tokens: int = 0  # at its first start
-    blocks: list[int] = field(default_factory=list)
+    tables: BlockTables | None = None  # only while it runs
     prompt_scores: list[Score] = field(default_factory=list)
 
     @property
@@ -33,32 +36,47 @@ class Sequence:
 
     @property
     def is_scoring(self) -> bool:
+        """Whether it still needs logits at every position of its prompt."""
         return self.request.params.score_prompt and self.num_generated == 0
+
+    @property
+    def can_decode(self) -> bool:
+        """Whether all that is left to compute is the token that it generated last."""
+        return self.num_computed == len(self.tokens) - 1 and self.num_generated > 0
+
+    @property
+    def needs_prefill(self) -> bool:
+        """Whether it has prompt tokens to compute, or generated ones to recompute after a preemption."""
+        return self.num_computed < len(self.tokens) and not self.can_decode
 
     def take(self, max_tokens: int, max_logits: int) -> Work:
         """The next uncomputed tokens, which from now on count as computed."""
-        params, start, length = self.request.params, self.num_computed, len(self.tokens)
-        logits_from = max(start, len(self.prompt_scores) if self.is_scoring else length - 1)
-        end = self.num_computed = min(length, start + max_tokens, logits_from + max_logits)
+        assert self.tables is not None
+        params = self.request.params
+        start = self.num_computed
+        length = len(self.tokens)
+        first_logit = max(start, len(self.prompt_scores) if self.is_scoring else length - 1)
+        end = min(length, start + max_tokens, first_logit + max_logits)
+        self.num_computed = end
         self.num_in_flight += 1
         draws = end == length
         return Work(
             request_id=self.request.id,
             token_ids=self.tokens[start:end],
             start=start,
-            num_logits=max(0, end - logits_from),
+            num_logits=max(0, end - first_logit),
             next_token_id=None if draws else self.tokens[end],
-            blocks=self.blocks,
+            block_tables=self.tables.blocks,
             params=params,
             num_prompt_tokens=len(self.request.prompt),
             history=self.tokens if draws and params.has_penalties else [],
-            masks=[self.guide.mask] if draws and self.guide and self.guide.mask else [],
+            masks=[self.grammar.mask] if draws and self.grammar and self.grammar.mask else [],
         )
 
     def add_draft(self, work: Work, draft: list[int]) -> int:
-        """Adds to the work that `take` has just given as much of the draft as the grammar allows."""
-        if self.guide:
-            work.masks += self.guide.look_ahead(draft)
+        """Add as much of the draft as the grammar allows to the work that `take` has just given, and count it."""
+        if self.grammar:
+            work.masks += self.grammar.look_ahead(draft)
             draft = draft[: len(work.masks) - 1]
         work.token_ids += draft
         work.num_logits += len(draft)
@@ -66,46 +84,58 @@ class Sequence:
         return len(draft)
 
     def finish(self, work: Work, result: Result) -> list[Output]:
-        """Takes in the result. If the sequence has ended, the last Output has a reason."""
+        """Take in the result of a work. If the sequence has ended, the last Output has a finish reason."""
         self.num_in_flight -= 1
         num_scored = work.num_logits - work.num_draws
         self.prompt_scores += result.scores[:num_scored]
-        is_first, outputs = self.num_generated == 0, []
+        is_first = self.num_generated == 0
+
+        outputs: list[Output] = []
+        has_ended = False
         for index, token_id in enumerate(result.token_ids):
-            outputs += self._extend(token_id, result.scores[num_scored + index] if result.scores else None)
-            if outputs[-1].finish_reason:
+            score = result.scores[num_scored + index] if result.scores else None
+            outputs += self._extend(token_id, score)
+            has_ended = outputs[-1].finish_reason is not None
+            if has_ended:
                 break
-        else:
-            if result.failed:
-                outputs.append(self.fail(_NOT_FINITE))
+        if result.failed and not has_ended:
+            outputs.append(self.fail(_NOT_FINITE))
+
         if result.token_ids:
             self.num_computed = len(self.tokens) - 1
             if is_first:
-                assert self.started_s is not None
-                outputs[0].queued_s = self.started_s - self.arrived_s
-                outputs[0].num_cached_tokens = self.num_cached_tokens
-                outputs[0].prompt_scores = self.prompt_scores if self.request.params.score_prompt else None
+                self._describe_prompt(outputs[0])
         return outputs
 
     def fail(self, failure: Failure) -> Output:
+        """The Output that ends it with an error."""
         return Output(id=self.request.id, finish_reason="error", failure=failure)
 
+    def _describe_prompt(self, first: Output) -> None:
+        assert self.started_s is not None
+        first.queued_s = self.started_s - self.arrived_s
+        first.num_cached_tokens = self.num_cached_tokens
+        if self.request.params.score_prompt:
+            first.prompt_scores = self.prompt_scores
+
     def _extend(self, token_id: int, score: Score | None) -> list[Output]:
-        params, guide = self.request.params, self.guide
+        params = self.request.params
+        grammar = self.grammar
         if params.max_tokens == 0:
             return [Output(id=self.request.id, finish_reason="length")]
-        if guide and guide.mask is None:  # it matches only the empty text
+        if grammar and grammar.mask is None:  # it matches only the empty text
             return [Output(id=self.request.id, finish_reason="stop")]
         self.tokens.append(token_id)
         output = Output(id=self.request.id, token_id=token_id, score=score)
         if token_id in params.stop_token_ids:
             output.finish_reason = "stop"
             return [output]
-        if guide:
-            guide.advance(token_id)
-            if guide.mask is None:
-                ending = self.fail(guide.failure) if guide.failure else Output(id=output.id, finish_reason="stop")
-                return [output, ending]
+        if grammar:
+            grammar.advance(token_id)
+            if grammar.failure:
+                return [output, self.fail(grammar.failure)]
+            if grammar.mask is None:
+                return [output, Output(id=output.id, finish_reason="stop")]
         if self.num_generated >= params.max_tokens:
             output.finish_reason = "length"
         return [output]

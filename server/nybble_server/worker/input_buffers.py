@@ -11,7 +11,10 @@ from nybble_server.engine.plan import Limits, Plan
 
 
 class InputBuffers:
-    """All fields share one buffer, block tables last, so that a step needs a single short upload."""
+    """The `Batch` of a captured step. All fields share one buffer, so that a step needs a single short upload:
+
+    token_ids | positions | seq_starts | logit_rows | slots of each group | block tables [seq, group, block]
+    """
 
     def __init__(self, limits: Limits, device: torch.device, hidden: Tensor | None, *, split_drafts: bool) -> None:
         """With `split_drafts`, each token of a draft is laid out as a sequence of its own on the same blocks.
@@ -20,44 +23,62 @@ class InputBuffers:
         attention that stores all of a step's keys and values before it reads any.
         """
         self._split_drafts = split_drafts
-        max_seqs = max(limits.max_num_seqs, limits.max_logits_per_step * split_drafts)
+        self._num_groups = len(limits.pools)
         self._table_width = ceil_div(limits.max_model_len, KV_BLOCK)
-        sizes = [limits.max_tokens_per_step] * 3 + [max_seqs + 1, limits.max_logits_per_step]
+        max_tokens = limits.max_tokens_per_step
+        max_seqs = limits.max_num_seqs
+        if split_drafts:
+            max_seqs = max(max_seqs, limits.max_logits_per_step)
+
+        sizes = [max_tokens, max_tokens, max_seqs + 1, limits.max_logits_per_step, *[max_tokens] * self._num_groups]
         self._tables_start = sum(sizes)
-        sizes.append(max_seqs * self._table_width)
+        sizes.append(max_seqs * self._num_groups * self._table_width)
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)
+        # Written through memoryviews and not numpy, whose calls would be much of a small model's time between steps.
         *self._fields, self._tables = (part.numpy().data for part in self._host.split(sizes))
 
-        token_ids, positions, slots, seq_starts, logit_rows, block_tables = self._device.split(sizes)
+        token_ids, positions, seq_starts, logit_rows, *slots, tables = self._device.split(sizes)
+        tables = tables.view(max_seqs, self._num_groups, self._table_width)
         self.buffers = Batch(
             token_ids=token_ids,
             positions=positions,
             seq_starts=seq_starts,
             logit_rows=logit_rows,
             hidden=hidden,
-            page_tables=(PageTable(slots=slots, block_tables=block_tables.view(-1, self._table_width)),),
+            page_tables=tuple(PageTable(slots=own, block_tables=tables[:, group]) for group, own in enumerate(slots)),
         )
 
     def write(self, plan: Plan) -> BatchSize:
-        """Through memoryviews and not numpy, whose calls would be much of a small model's time between steps."""
-        split = self._split_drafts and all(len(work.token_ids) == work.num_draws for work in plan)
-        token_ids, positions, slots, starts, logit_rows = fields = [array("i") for _ in self._fields]
-        starts.append(0)
+        """Fill the buffers for a step, and return how much of them it uses."""
+        splits_drafts = self._split_drafts and all(len(work.token_ids) == work.num_draws for work in plan)
+        fields = [array("i") for _ in self._fields]
+        token_ids, positions, seq_starts, logit_rows, *slots = fields
+        seq_starts.append(0)
         for work in plan:
-            span, blocks, first = range(work.start, work.end), array("i", work.blocks), len(token_ids)
+            first_seq = len(seq_starts) - 1
+            first_row = len(token_ids)
+            end_row = first_row + len(work.token_ids)
+            span = range(work.start, work.end)
             token_ids.extend(work.token_ids)
             positions.extend(span)
-            slots.extend([blocks[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for p in span])
-            logit_rows.extend(range(len(token_ids) - work.num_logits, len(token_ids)))
-            for end in range(first + 1, len(token_ids) + 1) if split else (len(token_ids),):
-                table = (len(starts) - 1) * self._table_width
-                self._tables[table : table + len(blocks)] = blocks
-                starts.append(end)
+            logit_rows.extend(range(end_row - work.num_logits, end_row))
+            if splits_drafts:
+                seq_starts.extend(range(first_row + 1, end_row))
+            seq_starts.append(end_row)
+
+            for group, table in enumerate(work.block_tables):
+                slots[group].extend([table[p // KV_BLOCK] * KV_BLOCK + p % KV_BLOCK for p in span])
+                blocks = array("i", table)
+                for seq in range(first_seq, len(seq_starts) - 1):
+                    start = (seq * self._num_groups + group) * self._table_width
+                    self._tables[start : start + len(blocks)] = blocks
+
         for field, values in zip(self._fields, fields, strict=True):
             field[: len(values)] = values
+        num_seqs = len(seq_starts) - 1
         if self._device is not self._host:
-            used = self._tables_start + (len(starts) - 1) * self._table_width
+            used = self._tables_start + num_seqs * self._num_groups * self._table_width
             # Blocking: a step that draws nothing returns at once, and the next would overwrite a pending copy.
             self._device[:used].copy_(self._host[:used])
-        return BatchSize(num_tokens=len(token_ids), num_seqs=len(starts) - 1, num_logits=len(logit_rows))
+        return BatchSize(num_tokens=len(token_ids), num_seqs=num_seqs, num_logits=len(logit_rows))

@@ -6,6 +6,8 @@ from nybble_model.host import free_memory_bytes, peak_resident_bytes, resident_b
 
 
 class MemoryMeter:
+    """Measures one device's memory."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._peak_bytes = 0
@@ -18,6 +20,7 @@ class MemoryMeter:
         return min(free, int(share * total))
 
     def used_and_peak_bytes(self) -> tuple[int, int]:
+        """The bytes in use now, and the most that ever were."""
         if self._device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self._device)
             used = total - free

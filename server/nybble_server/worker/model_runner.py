@@ -19,19 +19,26 @@ from nybble_server.worker.sampler import pick_tokens
 
 
 def describe(ops: Backend[Any], checkpoint: Checkpoint) -> Numerics:
-    dtype, kv_dtype = (str(dtype).removeprefix("torch.") for dtype in (ops.dtype, ops.kv_dtype))
+    """The precision in which that back end would run the checkpoint."""
+    rounds_activations = ops.int8_activations and checkpoint.format != "dense"
     return Numerics(
         backend=ops.name,
         hardware=ops.detail,
         on_gpu=ops.device.type == "cuda",
-        activations="int8" if ops.int8_activations and checkpoint.format != "dense" else dtype,
+        activations="int8" if rounds_activations else _dtype_name(ops.dtype),
         activation_bytes=ops.dtype.itemsize,
-        kv_dtype=kv_dtype,
+        kv_dtype=_dtype_name(ops.kv_dtype),
         kv_bytes=ops.kv_dtype.itemsize,
     )
 
 
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class ModelRunner:
+    """Loads one rank's shard, captures its forward pass, and replays that for each plan."""
+
     def __init__(
         self,
         ops: Backend[Any],
@@ -40,34 +47,32 @@ class ModelRunner:
         rank: int = 0,
         peers: Collectives | None = None,
     ) -> None:
-        self._ops, self._rank, self._peers, self._spec = ops, rank, peers, checkpoint.spec
-        self.limits = limits = placement.limits
-        self._shard = shard = make_shard(checkpoint, placement.tensor_size, placement.boundaries, rank)
+        self._ops = ops
+        self._rank = rank
+        self._peers = peers
+        self._spec = checkpoint.spec
+        self.limits = placement.limits
+        self._shard = make_shard(checkpoint.spec, placement.tensor_size, placement.boundaries, rank)
         self._meter = MemoryMeter(ops.device)
+        pool_sizes = [pool.num_blocks for pool in self.limits.pools]
         try:
-            decoder = Decoder(ops, checkpoint, shard, peers.all_reduce if peers and placement.tensor_size > 1 else None)
-            caches = decoder.new_kv_caches(limits.num_blocks)
-            shape = (limits.max_tokens_per_step, self._spec.hidden_size)
-            hidden = None if shard.has_embedding else torch.zeros(shape, dtype=ops.dtype, device=ops.device)
-            self._inputs = InputBuffers(limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
-            self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
+            self._load(checkpoint, pool_sizes)
         except Exception as error:
             self._fail(error, "while loading")
         release_freed_memory()
-
-        self._weights_bytes = decoder.nbytes
-        self._block_bytes = sum(cache.nbytes for cache in caches) // limits.num_blocks
-        # A CPU's blocks become resident as they are first used, which the pool does in rising order.
-        self._num_resident_blocks = 0 if ops.device.type == "cpu" else limits.num_blocks
+        # A CPU's blocks become resident as they are first used, which a pool does in rising order.
+        self._num_resident_blocks = [0] * len(pool_sizes) if ops.device.type == "cpu" else pool_sizes
 
     def run(self, plan: Plan) -> list[Result] | None:
-        """Only the first rank of the last stage has results."""
-        size, peers = self._inputs.write(plan), self._peers
+        """Compute one step. Only the first rank of the last stage has results."""
+        size = self._inputs.write(plan)
+        peers = self._peers
         try:
-            if peers and (hidden := self._inputs.buffers.hidden) is not None:
+            hidden = self._inputs.buffers.hidden
+            if peers and hidden is not None:
                 peers.receive_into(hidden[: size.num_tokens])
             output = self._forward(size)
-            self._num_resident_blocks = max(self._num_resident_blocks, *(max(work.blocks) + 1 for work in plan))
+            self._note_resident_blocks(plan)
             if peers and not self._shard.has_head:
                 peers.send_on(output)
                 return None
@@ -77,8 +82,9 @@ class ModelRunner:
             self._fail(error, f"in a step of {size.num_tokens} tokens")
 
     def memory(self) -> Memory:
+        """What the rank's device holds now."""
         used_bytes, peak_bytes = self._meter.used_and_peak_bytes()
-        kv_bytes = self._num_resident_blocks * self._block_bytes
+        kv_bytes = sum(count * size for count, size in zip(self._num_resident_blocks, self._block_bytes, strict=True))
         return Memory(
             rank=self._rank,
             device=str(self._ops.device),
@@ -87,6 +93,31 @@ class ModelRunner:
             other_bytes=max(0, used_bytes - self._weights_bytes - kv_bytes),
             peak_bytes=peak_bytes,
         )
+
+    def _load(self, checkpoint: Checkpoint, pool_sizes: list[int]) -> None:
+        ops = self._ops
+        decoder = Decoder(ops, checkpoint, self._shard, self._peers.all_reduce if self._peers else None)
+        self._weights_bytes = decoder.nbytes
+
+        caches = decoder.new_kv_caches(pool_sizes)
+        self._block_bytes = [0] * len(pool_sizes)
+        for index in self._shard.layers:
+            for state in self._spec.layers[index].states:
+                group = self._spec.cache_groups.index(state.group)
+                self._block_bytes[group] += caches[state.name].nbytes // pool_sizes[group]
+
+        hidden = None
+        if not self._shard.has_embedding:
+            shape = (self.limits.max_tokens_per_step, self._spec.hidden_size)
+            hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        self._inputs = InputBuffers(self.limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
+        self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
+
+    def _note_resident_blocks(self, plan: Plan) -> None:
+        resident = self._num_resident_blocks
+        for work in plan:
+            for group, table in enumerate(work.block_tables):
+                resident[group] = max(resident[group], max(table) + 1)
 
     def _fail(self, error: Exception, when: str) -> NoReturn:
         if not is_out_of_memory(error):
@@ -97,26 +128,30 @@ class ModelRunner:
         ) from None
 
 
-class _Finished(list[Result]):
-    """A Future's locks would take a percent of a small model's step."""
+class _Finished:
+    """A plan that has already run. A Future's locks would take a percent of a small model's step."""
+
+    def __init__(self, results: list[Result]) -> None:
+        self._results = results
 
     def result(self) -> list[Result]:
-        return self
+        return self._results
 
 
 class LocalWorker:
     """`Workers` for a single rank, which runs in the engine's own process."""
 
-    def __init__(self, worker: ModelRunner) -> None:
-        self._worker, self.limits = worker, worker.limits
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self.limits = runner.limits
 
     def submit(self, plan: Plan) -> _Finished:
-        results = self._worker.run(plan)
+        results = self._runner.run(plan)
         assert results is not None
         return _Finished(results)
 
     def memory(self) -> list[Memory]:
-        return [self._worker.memory()]
+        return [self._runner.memory()]
 
     def close(self) -> None:
         """It has nothing but memory, which goes with the last reference."""

@@ -15,22 +15,27 @@ from nybble_server.engine.plan import Plan, Result, Score, Work
 from nybble_server.engine.sampling_params import SamplingParams
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
+_GREEDY = Draw(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.0)
+_NOT_FINITE = -1  # what `Backend.sample` gives for a row that it cannot draw from
 
 
 def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
-    """logits: [num_logits, vocab] fp32, in the plan's order. They are changed in place."""
-    draws: list[Draw] = []
+    """The result of each work. `logits` is [num_logits, vocab] fp32, in the plan's order, and is changed in place."""
+    draws: list[Draw] = []  # one for each row
     logprobs: dict[int, Tensor] = {}
     for work in plan:
         if work.params.logprobs is not None:
             logprobs[work.request_id] = logits[len(draws) : len(draws) + work.num_logits].log_softmax(-1)
-        draws += [_GREEDY] * (work.num_logits - work.num_draws)  # for a scored row, only a check that it is finite
-        for index in range(work.num_draws):
-            _adjust(logits, len(draws), work, index)
-            draws.append(_draw(work.params, work.end - work.num_draft + index))
+        num_scored = work.num_logits - work.num_draws
+        draws += [_GREEDY] * num_scored  # only a check that those rows are finite
+        for num_drafted in range(work.num_draws):
+            position = work.end - work.num_draft + num_drafted
+            _process_logits(logits, len(draws), work, num_drafted, position)
+            draws.append(_draw(work.params, position))
 
-    picked, results, row = ops.sample(logits, draws) if draws else [], [], 0
+    picked = ops.sample(logits, draws) if draws else []
+    results = []
+    row = 0
     for work in plan:
         results.append(_result(work, picked[row : row + work.num_logits], logprobs.get(work.request_id)))
         row += work.num_logits
@@ -39,21 +44,30 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
 
 def _result(work: Work, picked: list[int], logprobs: Tensor | None) -> Result:
     num_scored = work.num_logits - work.num_draws
-    if -1 in picked[:num_scored]:
+    if _NOT_FINITE in picked[:num_scored]:
         return Result(failed=True)
     result = Result()
-    for token, guess in zip(picked[num_scored:], [*work.draft, None], strict=False):
-        if token == -1:
+    for token, drafted in zip(picked[num_scored:], [*work.draft, None], strict=False):
+        if token == _NOT_FINITE:
             result.failed = True
             break
         result.token_ids.append(token)
-        if token != guess:
+        if token != drafted:
             break
     if logprobs is not None and work.params.logprobs is not None:
-        following = work.token_ids[1:] + ([] if work.next_token_id is None else [work.next_token_id])
-        targets = following[len(work.token_ids) - work.num_logits :][:num_scored] + result.token_ids
-        result.scores = _scores(logprobs[: len(targets)], targets, work.params.logprobs) if targets else []
+        targets = _scored_tokens(work, num_scored) + result.token_ids
+        if targets:
+            result.scores = _scores(logprobs[: len(targets)], targets, work.params.logprobs)
     return result
+
+
+def _scored_tokens(work: Work, num_scored: int) -> list[int]:
+    """The prompt token that follows each of the work's first `num_scored` rows of logits."""
+    following = work.token_ids[1:]
+    if work.next_token_id is not None:
+        following.append(work.next_token_id)
+    first = len(work.token_ids) - work.num_logits
+    return following[first : first + num_scored]
 
 
 def _draw(params: SamplingParams, position: int) -> Draw:
@@ -61,14 +75,14 @@ def _draw(params: SamplingParams, position: int) -> Draw:
         return _GREEDY
     # Keyed by seed and position, so that neither neighbours, a preemption nor a draft can change the draw.
     digest = hashlib.blake2b(struct.pack("<QQ", params.seed, position), digest_size=8).digest()
-    uniform = (int.from_bytes(digest, "little") >> 11) / 2**53
+    uniform = (int.from_bytes(digest, "little") >> 11) / 2**53  # a float holds 53 of the 64 bits
     return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, uniform)
 
 
-def _adjust(logits: Tensor, row: int, work: Work, index: int) -> None:
-    """For the draw that follows `index` tokens of the draft."""
+def _process_logits(logits: Tensor, row: int, work: Work, num_drafted: int, position: int) -> None:
+    """Apply penalties, biases and the grammar's mask to the row that follows `num_drafted` draft tokens."""
     params = work.params
-    history = work.history + work.draft[:index] if index else work.history
+    history = work.history + work.draft[:num_drafted] if num_drafted else work.history
     if params.repetition_penalty != 1:
         seen = torch.tensor(list(set(history)), device=logits.device)
         values = logits[row, seen]
@@ -79,12 +93,15 @@ def _adjust(logits: Tensor, row: int, work: Work, index: int) -> None:
     if params.presence_penalty or params.frequency_penalty:
         for token, count in Counter(history[work.num_prompt_tokens :]).items():
             shifts[token] = shifts.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
+
+    must_go_on = position - work.num_prompt_tokens < params.min_tokens
     if work.masks:
-        allowed = np.unpackbits(np.frombuffer(work.masks[index], np.uint8), count=logits.shape[1], bitorder="little")
+        mask = np.frombuffer(work.masks[num_drafted], np.uint8)
+        allowed = np.unpackbits(mask, count=logits.shape[1], bitorder="little")
         logits[row].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -math.inf)
-    is_early = work.end - work.num_draft + index - work.num_prompt_tokens < params.min_tokens
-    # Where a grammar leaves nothing but stop tokens, it wins over min_tokens.
-    if is_early and (not work.masks or allowed.sum() > allowed[params.stop_token_ids].sum()):
+        if must_go_on and allowed.sum() <= allowed[params.stop_token_ids].sum():
+            must_go_on = False  # where a grammar leaves nothing but stop tokens, it wins over min_tokens
+    if must_go_on:
         shifts |= dict.fromkeys(params.stop_token_ids, -math.inf)
     if shifts:
         logits[row, list(shifts)] += torch.tensor(list(shifts.values()), device=logits.device)
@@ -93,5 +110,8 @@ def _adjust(logits: Tensor, row: int, work: Work, index: int) -> None:
 def _scores(logprobs: Tensor, targets: list[int], num_alternatives: int) -> list[Score]:
     logprobs = logprobs.clamp_min_(_LOWEST_LOGPROB)
     chosen = logprobs[range(len(targets)), targets].tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(min(num_alternatives, logprobs.shape[1])))
-    return [Score(c, list(zip(i, v, strict=True))) for c, i, v in zip(chosen, ids, values, strict=True)]
+    top = logprobs.topk(min(num_alternatives, logprobs.shape[1]))
+    scores = []
+    for logprob, ids, values in zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True):
+        scores.append(Score(logprob, list(zip(ids, values, strict=True))))
+    return scores

@@ -79,7 +79,7 @@ def test_a_decoder_never_waits_for_the_device_or_compiles_after_capture(variants
         folder = nybble.quantize(folder, tmp_path / "packed", method="rtn", progress=False)
     ops, checkpoint = TritonBackend("meta", dtype=torch.bfloat16), Checkpoint(folder)
     decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
-    caches = decoder.new_kv_caches(4)
+    caches = decoder.new_kv_caches([4])
     kernels = check_steps(ops, lambda batch: decoder(batch, caches), variants)
     assert kernels >= {"_norm", "_activate", "_store", "_attend", "_merge"} and ("_matmul" in kernels) == packed
 

@@ -257,9 +257,9 @@ def logprobs(checkpoint, ids, tensor_size=1, *, int8=False):
             barrier.wait()
 
         ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=int8)
-        shard = make_shard(checkpoint, tensor_size, [0, checkpoint.spec.num_layers], rank)
+        shard = make_shard(checkpoint.spec, tensor_size, [0, checkpoint.spec.num_layers], rank)
         decoder = Decoder(ops, checkpoint, shard, all_reduce)
-        return decoder(make_batch([range(len(ids))], [[0, 1]], ids), decoder.new_kv_caches(2))
+        return decoder(make_batch([range(len(ids))], [[0, 1]], ids), decoder.new_kv_caches([2]))
 
     with ThreadPoolExecutor(tensor_size) as pool:
         return torch.cat(list(pool.map(run, range(tensor_size))), dim=1).log_softmax(-1)

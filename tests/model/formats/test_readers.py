@@ -71,7 +71,7 @@ def test_ranks_share_out_act_order_and_per_row_layers(name, role, tmp_path):
     settings, make, _ = CASES[name]
     write_sample(tmp_path, settings, make, hidden_size=512, intermediate_size=1024, num_key_value_heads=4)
     checkpoint = Checkpoint(tmp_path)
-    shard = make_shard(checkpoint, 4, [0, 1], 1)
+    shard = make_shard(checkpoint.spec, 4, [0, 1], 1)
     loaded = Decoder(CpuBackend(num_threads=1), checkpoint, shard).nbytes
     kept_whole = checkpoint.matrices["model.layers.0.self_attn.o_proj"].nbytes if role == "mlp" else 0
     assert loaded == pytest.approx((checkpoint.nbytes + 3 * kept_whole) / 4, rel=0.2)

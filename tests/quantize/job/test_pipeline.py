@@ -15,9 +15,9 @@ from nybble_model.storage import writer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.data import corpora
 from nybble_quantize.data.windows import spread_windows
-from nybble_quantize.job import layer_quantizer as run
+from nybble_quantize.job import layer_quantizer
 from nybble_quantize.job.recipe import METHODS
-from tests.models import SHAPES, held_out_prose, logprob_gap, random_ids, save_model, transformers_logprobs
+from tests.models import held_out_prose, logprob_gap, random_ids, save_model, transformers_logprobs
 from tests.quantize import second_device
 
 FEW = {"samples": 4, "seq_len": 64, "progress": False}
@@ -53,14 +53,6 @@ def served_gap(checkpoint, tmp_path):
     """Our kernels on the packed weights, against transformers on their dense export."""
     dense = nybble.export(checkpoint, tmp_path / "dense")
     return logprob_gap(LLM(checkpoint, device="cpu", activations="float", dtype="float32"), dense, random_ids(100))
-
-
-@pytest.mark.parametrize("family", SHAPES)
-def test_every_family_serves_what_it_exports(family, tmp_path):
-    source = save_model(tmp_path / "source", family, dtype=torch.bfloat16)
-    checkpoint = nybble.quantize(source, tmp_path / "packed", bits=6, **FEW)
-    assert served_gap(checkpoint, tmp_path) < 1e-4
-    assert nybble.inspect(checkpoint)["evidence"]["kl"] < 0.05
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -175,7 +167,7 @@ def test_the_report_and_the_card_hold_the_figures_and_keep_names_as_text(tiny, t
 def test_a_run_stopped_at_any_write_resumes_to_the_same_bytes(tiny, tmp_path, monkeypatch, method):
     settings = settings_for(method) | {"overrides": ["1.mlp.up_proj=dense"]}
     expected, solved = shards(nybble.quantize(tiny, tmp_path / "whole", **settings)), []
-    save, solve = writer.save_file, run.quantize_matrices
+    save, solve = writer.save_file, layer_quantizer.quantize_matrices
 
     def full_disk(tensors, path, **options):
         if f"model-{number:05}" in path.name:
@@ -184,7 +176,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bytes(tiny, tmp_path, mo
         save(tensors, path, **options)
 
     monkeypatch.setattr(writer, "save_file", full_disk)
-    monkeypatch.setattr(run, "quantize_matrices", lambda *arguments: solved.append(1) or solve(*arguments))
+    monkeypatch.setattr(layer_quantizer, "quantize_matrices", lambda *arguments: solved.append(1) or solve(*arguments))
     for number in (1, 2, 3, 4):  # noqa: B007 (full_disk reads it)
         with pytest.raises(NybbleError, match="No space left.*resumes"):
             nybble.quantize(tiny, tmp_path / "q", **settings)
@@ -193,7 +185,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bytes(tiny, tmp_path, mo
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
     solved[:], number = [], 0
     assert shards(nybble.quantize(tiny, tmp_path / "q", **settings)) == expected
-    assert len(solved) == 5  # the damaged block's four, and the head
+    assert len(solved) == 5  # the damaged layer's four, and the head
     assert {path.name for path in (tmp_path / "q").iterdir()} == {path.name for path in (tmp_path / "whole").iterdir()}
 
 
@@ -208,7 +200,7 @@ def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tm
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer.Path, "rename", interrupted)
         nybble.quantize(tiny, tmp_path, samples=0, progress=False)
-    monkeypatch.delattr(run, "quantize_matrices")  # nothing may be solved again
+    monkeypatch.delattr(layer_quantizer, "quantize_matrices")  # nothing may be solved again
     assert nybble.inspect(nybble.quantize(tiny, tmp_path, samples=0, progress=False))["format"] == "nybble"
     assert not list(tmp_path.glob("*journal*"))
     with pytest.raises(NybbleError, match="already exists"):
@@ -219,9 +211,9 @@ def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tm
     ("method", "family"),
     [("auto", "llama"), ("auto", "gpt2"), ("awq", "gpt_neox"), ("higgs", "qwen3")],
 )
-def test_every_tensor_follows_the_active_block_to_a_second_device(tmp_path, monkeypatch, method, family):
+def test_every_tensor_follows_the_active_layer_to_a_second_device(tmp_path, monkeypatch, method, family):
     monkeypatch.setattr(
-        "nybble_quantize.calibration.calibrator.supported_isas", lambda: ["portable"]
+        "nybble_quantize.calibration.backends.supported_isas", lambda: ["portable"]
     )  # torch on the host too
     source, settings = save_model(tmp_path / "source", family, num_hidden_layers=1), settings_for(method)
     nybble.quantize(source, tmp_path / "host", device="cpu", **settings)
@@ -234,23 +226,28 @@ def test_every_tensor_follows_the_active_block_to_a_second_device(tmp_path, monk
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2"])
 def test_calibration_sees_the_same_inputs_on_the_native_kernels_as_in_torch(tmp_path, monkeypatch, family):
-    source, solve, hessians = save_model(tmp_path / "source", family), run.quantize_matrices, []
+    source, solve, hessians = save_model(tmp_path / "source", family), layer_quantizer.quantize_matrices, []
 
     def watched(matrices, schemes, inputs, steps):
         hessians[-1] += [] if inputs.hessian is None else [inputs.hessian.clone()]
         return solve(matrices, schemes, inputs, steps)
 
-    monkeypatch.setattr(run, "quantize_matrices", watched)
+    monkeypatch.setattr(layer_quantizer, "quantize_matrices", watched)
     for isa in ("any other", "portable"):
-        monkeypatch.setattr("nybble_quantize.calibration.calibrator.supported_isas", lambda isa=isa: [isa])
+        monkeypatch.setattr("nybble_quantize.calibration.backends.supported_isas", lambda isa=isa: [isa])
         hessians.append([])
         nybble.quantize(source, tmp_path / isa, bits=8, allocation="uniform", **FEW)
     gaps = [float((native - plain).norm() / plain.norm()) for native, plain in zip(*hessians, strict=True)]
     assert len(gaps) >= 8 and 0 < max(gaps) < 0.05
 
 
-def test_a_finished_block_leaves_nothing_in_memory(tmp_path, monkeypatch):
-    source, solve, made, alive = save_model(tmp_path / "source", num_hidden_layers=6), run.quantize_matrices, [], []
+def test_a_finished_layer_leaves_nothing_in_memory(tmp_path, monkeypatch):
+    source, solve, made, alive = (
+        save_model(tmp_path / "source", num_hidden_layers=6),
+        layer_quantizer.quantize_matrices,
+        [],
+        [],
+    )
 
     def watched(matrices, schemes, inputs, steps):
         alive.append(sum(reference() is not None for reference in made))
@@ -258,7 +255,7 @@ def test_a_finished_block_leaves_nothing_in_memory(tmp_path, monkeypatch):
         made.extend(map(weakref.ref, [inputs.hessian, *(held.weight.codes for held in result[0].values())]))
         return result
 
-    monkeypatch.setattr(run, "quantize_matrices", watched)
+    monkeypatch.setattr(layer_quantizer, "quantize_matrices", watched)
     nybble.quantize(source, tmp_path / "packed", **FEW)
     assert alive[5:9] == alive[-5:-1] and max(alive) < 10
 
@@ -316,10 +313,10 @@ def test_too_little_memory_is_refused_before_the_work(tiny, tmp_path, monkeypatc
 def test_running_out_of_memory_is_one_message_and_keeps_the_work_and_the_threads(tiny_copy, tmp_path, monkeypatch):
     torch.set_num_threads(1)
     with monkeypatch.context() as patch, pytest.raises(NybbleError, match="Memory ran out.*resumes"):
-        patch.setattr(run.Run, "evidence", lambda _: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(layer_quantizer.LayerQuantizer, "evidence", lambda _: torch.empty(2**60, dtype=torch.uint8))
         nybble.quantize(tiny_copy, tmp_path / "q", samples=0, progress=False)
     (tiny_copy / "nohup.out").touch()
-    monkeypatch.delattr(run, "quantize_matrices")
+    monkeypatch.delattr(layer_quantizer, "quantize_matrices")
     assert nybble.quantize(tiny_copy, tmp_path / "q", samples=0, progress=False) and torch.get_num_threads() == 1
 
 

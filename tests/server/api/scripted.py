@@ -21,7 +21,7 @@ from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
 from nybble_server.engine import messages as m
 from nybble_server.engine.framing import FrameDecoder, frame
-from nybble_server.engine.plan import Limits, Memory, Score
+from nybble_server.engine.plan import Limits, Memory, PoolSize, Score
 from tests.models import save_tokenizer
 from tests.processes import request, wait_for
 
@@ -99,7 +99,7 @@ class Scripted:
             link.sendall(frame(m.Update(load=m.Load(0, 0, 25, 0), **fields)))
 
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
-        limits = Limits(max_model_len=4096, num_blocks=100, block_size=16, **sizes)
+        limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, **sizes)
         ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels={"kv_cache_dtype": "float16"})
         link.sendall(frame(m.Located(str(folder))))
         update()

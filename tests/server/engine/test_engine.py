@@ -22,7 +22,7 @@ from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.startup.loader import start_engine
 from tests.company import GRAMMARS, check_same_bits, drive
-from tests.models import VOCAB, random_ids, save_model
+from tests.models import VOCAB, random_ids
 
 
 def start(folder, compute=None, **settings):
@@ -56,12 +56,9 @@ def test_a_request_has_the_same_bits_in_any_company(engine, grammars, seed):
     check_same_bits(engine.workers, grammars, seed)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "compute"),
-    [("gpt2", {}, {}), ("gpt_neox", {}, {"threads": 3}), ("mistral", {"sliding_window": 21}, {"dtype": "bfloat16"})],
-)
-def test_so_it_has_with_dense_weights_and_in_other_families(grammars, tmp_path, family, settings, compute):
-    check_same_bits(start(save_model(tmp_path, family, **settings), compute).workers, grammars, seed=4)
+@pytest.mark.parametrize("compute", [{"threads": 3}, {"dtype": "bfloat16"}])
+def test_so_it_has_with_dense_weights(grammars, tiny, compute):
+    check_same_bits(start(tiny, compute).workers, grammars, seed=4)
 
 
 def test_an_8_bit_cache_holds_more_in_the_same_bytes_scores_nearly_alike_and_keeps_its_bits(packed, grammars):

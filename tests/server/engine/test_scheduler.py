@@ -5,9 +5,9 @@ from concurrent.futures import Future
 
 import pytest
 
-from nybble_server.engine.drafts import Ask, PromptLookup
+from nybble_server.engine.drafts import DraftRequest, PromptLookup
 from nybble_server.engine.messages import Request
-from nybble_server.engine.plan import Limits, Result, Score
+from nybble_server.engine.plan import Limits, PoolSize, Result, Score
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.engine.scheduler import Scheduler
 from tests.company import Oracle, policy
@@ -18,9 +18,11 @@ def next_token(context):
 
 
 class Rig:
-    def __init__(self, drafter=None, rules=None, model=next_token, **changes):
+    def __init__(self, drafter=None, rules=None, model=next_token, num_blocks=16, windowed=(), **changes):
+        """`windowed` holds the pools beside that of full attention, which `num_blocks=0` leaves out."""
+        self.pools = [PoolSize(num_blocks), *windowed] if num_blocks else list(windowed)
         settings = {"max_model_len": 64, "max_num_seqs": 4, "max_tokens_per_step": 16, "max_logits_per_step": 6}
-        limits = Limits(**settings | {"num_blocks": 16, "block_size": 4} | changes)
+        limits = Limits(**settings | {"pools": self.pools, "block_size": 4} | changes)
         self.scheduler = Scheduler(limits, policy(**rules or {}), drafter or PromptLookup())
         self.model, self.memory, self.outputs, self.num_added = model, {}, {}, 0
 
@@ -33,15 +35,31 @@ class Rig:
         """Each result depends on the whole context as read back from memory, so any mix-up of blocks shows."""
         results = []
         for work in plan:
-            slots = [(work.blocks[p // 4], p % 4) for p in range(work.end)]
-            self.memory |= zip(slots[work.start :], work.token_ids, strict=True)
-            context = [self.memory[slot] for slot in slots]
+            context = self.read_context(work)
             rows = [self.model(context[: p + 1]) for p in range(work.end - work.num_logits, work.end)]
             while work.num_draft and rows[:-1] != work.draft[: len(rows) - 1]:
                 rows.pop()
             scores = [Score(row, []) for row in rows if work.params.logprobs is not None]
             results.append(Result(token_ids=rows[work.num_logits - work.num_draws :], scores=scores))
         return results
+
+    def read_context(self, work):
+        """Write the work's tokens to every pool, and read back what each pool's layers would attend to.
+
+        Like a key, an entry depends on all the tokens up to it: it is that prefix.
+        """
+        contexts = []
+        for group, (pool, table) in enumerate(zip(self.pools, work.block_tables, strict=True)):
+            first = max(0, work.start - pool.window + 1) if pool.window else 0
+            slots = {p: (group, table[p // 4], p % 4) for p in range(first, work.end)}
+            assert all(block < pool.num_blocks for _, block, _ in slots.values())
+            prefix = self.memory[slots[work.start - 1]] if work.start else []
+            for position, token in enumerate(work.token_ids, work.start):
+                prefix = self.memory[slots[position]] = [*prefix, token]
+            assert all(self.memory[slot] == prefix[: position + 1] for position, slot in slots.items())
+            contexts.append(prefix)
+        assert all(context == contexts[0] for context in contexts)
+        return contexts[0]
 
     def update(self, plan, results):
         for output in self.scheduler.update(plan, results):
@@ -140,7 +158,7 @@ def test_the_cache_drops_the_longest_unused_rather_than_grow_past_its_size():
     for other in range(2, 40):
         assert rig.cached_tokens([1] * 9) == 8 * (other > 2)
         assert rig.cached_tokens([other] * 9) == 0
-    assert rig.cached_tokens([2] * 9) == 0 and max(block for block, _ in rig.memory) < 6 + 3
+    assert rig.cached_tokens([2] * 9) == 0 and max(block for _, block, _ in rig.memory) < 6 + 3
 
 
 def test_recomputation_after_a_preemption_is_not_counted_as_hits():
@@ -155,7 +173,7 @@ def test_recomputation_after_a_preemption_is_not_counted_as_hits():
 
 def test_prompt_lookup_follows_the_longest_match_and_goes_round_a_loop():
     def draft(tokens):
-        return PromptLookup().propose([Ask(0, tokens, 3)], 0)[0]
+        return PromptLookup().propose([DraftRequest(0, tokens, 3)], 0)[0]
 
     assert draft([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == [4, 5, 6]
     assert draft([0, 7, 8, 7, 8]) == [7, 8, 7]
@@ -183,12 +201,41 @@ def test_drafts_shorten_a_copy_and_die_out_where_they_fail():
     assert together < alone / 10
 
 
+def test_a_windowed_pool_holds_only_the_window_however_long_the_sequence():
+    rig = Rig(max_model_len=400, num_blocks=100, windowed=[PoolSize(100, window=10)])
+    rig.add(list(range(200)), 150)
+    num_used = []
+    while not rig.scheduler.is_idle:
+        rig.step()
+        num_used.append([pool.num_used for pool in rig.scheduler.kv_cache.pools])
+    full, windowed = zip(*num_used, strict=True)
+    assert max(full) == 87 and max(windowed) <= (10 + 16) / 4 and max(windowed[1:]) == 3 and num_used[-1] == [0, 0]
+
+
+def test_a_prefix_is_reused_only_as_far_as_the_windowed_pool_still_has_its_end():
+    rig, prompt = Rig(num_blocks=64, windowed=[PoolSize(7, window=6)]), list(range(60))
+    assert [rig.cached_tokens(prompt) for _ in range(2)] == [0, 56]
+    assert rig.cached_tokens([*prompt[:12], 1]) == 0  # those blocks of the small pool have been reused
+
+    rig = Rig(num_blocks=64, windowed=[PoolSize(64, window=6)])
+    assert [rig.cached_tokens(tokens) for tokens in (prompt, [*prompt[:12], 1])] == [0, 12]
+
+
+# A windowed pool here is as small as the memory plan ever makes one: the window, two blocks and the steps in flight.
+POOLS = {
+    "full": lambda depth: {},
+    "windowed": lambda depth: {"num_blocks": 0, "windowed": [PoolSize(min(16, 2 + 2 + 4 * depth), window=7)]},
+    "both": lambda depth: {"num_blocks": 24, "windowed": [PoolSize(min(16, 3 + 2 + 4 * depth), window=9)]},
+}
+
+
+@pytest.mark.parametrize("pools", POOLS)
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("seed", range(20))
-def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_block(seed, depth):
+def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_block(seed, depth, pools):
     rng, wholes = random.Random(seed), {}
     rules = {"max_draft_tokens": seed % 4, "prefix_caching": seed % 5 > 0, "num_kept_blocks": rng.randint(1, 16)}
-    rig = Rig(Oracle(wholes, rng, 50), rules, max_plans_in_flight=depth)
+    rig = Rig(Oracle(wholes, rng, 50), rules, max_plans_in_flight=depth, **POOLS[pools](depth))
     scheduler, requests, aborted, in_flight = rig.scheduler, [], set(), []
     stems = [rng.choices(range(50), k=30) for _ in range(3)]
     for step in range(5000):
@@ -222,7 +269,8 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
             break
 
     load = scheduler.load
-    assert (load.num_running, load.num_waiting, load.num_used_blocks) == (0, 0, 0) and load.num_preemptions > 0
+    assert (load.num_running, load.num_waiting, load.kv_usage) == (0, 0, 0)
+    assert load.num_preemptions > 0 or pools != "full"
     assert bool(load.num_hit_tokens) == rules["prefix_caching"]
     assert bool(load.num_accepted_tokens) == bool(rules["max_draft_tokens"])
     for request in (request for request in requests if request.id not in aborted):

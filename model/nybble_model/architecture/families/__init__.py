@@ -1,24 +1,27 @@
-"""A family translates its config.json into a ModelSpec and names its tensors.
+"""The model families, a file each. docs/add-a-family.md shows how to write one.
 
 Defaults are those of transformers' config classes. We do not load those classes, because they import
 torch and most of transformers, which takes longer than loading a small model.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.families import gpt2, gpt_neox, llama, qwen
+from nybble_model.architecture.families import gemma3, gpt2, gpt_neox, granite, llama, mistral, qwen
+from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
 
-FAMILIES: dict[str, Callable[[Config], Layout]] = {
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "gpt_neox": gpt_neox.gpt_neox,
-    "gpt2": gpt2.gpt2,
+FAMILIES: dict[str, Family] = {
+    "llama": llama.LLAMA,
+    "mistral": mistral.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "gemma3_text": gemma3.GEMMA3_TEXT,
+    "granite": granite.GRANITE,
+    "gpt_neox": gpt_neox.GPT_NEOX,
+    "gpt2": gpt2.GPT2,
 }
 
 
@@ -38,4 +41,4 @@ def read_layout(fields: Mapping[str, Any]) -> Layout:
             "config.json has an auto_map to the model's own code, which nybble never runs.",
             f"Remove auto_map if the model is a plain {model_type}.",
         )
-    return FAMILIES[model_type](config)
+    return FAMILIES[model_type].layout(config)

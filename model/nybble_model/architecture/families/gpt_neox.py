@@ -1,53 +1,96 @@
 """GPT-NeoX, which includes Pythia."""
 
+from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
+from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout, Names
-from nybble_model.architecture.rope import context_length, read_rotary
-from nybble_model.architecture.spec import ModelSpec
+from nybble_model.architecture.mlp import MlpSpec, read_activation
+from nybble_model.architecture.norm import NormSpec
+from nybble_model.architecture.rope import ROPE_KEYS, Rope, read_rope
+from nybble_model.architecture.sites import Linear
+from nybble_model.architecture.spec import LayerSpec, ModelSpec, SublayerSpec
+from nybble_model.architecture.splits import HeadSplit
 
-NAMES = Names(
+_NAMES = Names(
     prefix="gpt_neox.",
     embedding="gpt_neox.embed_in",
-    final_norm="gpt_neox.final_layer_norm",
     head="embed_out",
-    block="gpt_neox.layers.{}",
-    attention_norm="input_layernorm",
-    mlp_norm="post_attention_layernorm",
-    linears={
-        "qkv": ("attention.query_key_value",),
-        "out": ("attention.dense",),
-        "up": ("mlp.dense_h_to_4h",),
-        "down": ("mlp.dense_4h_to_h",),
-    },
-    qkv_per_head=True,
     skippable=("*.attention.bias", "*.attention.masked_bias", "*.rotary_emb.inv_freq"),
 )
 
 
-def gpt_neox(config: Config) -> Layout:
-    num_heads, num_layers = config.size("num_attention_heads"), config.num_layers("num_hidden_layers")
-    head_dim = config.size("head_dim", config.size("hidden_size") // num_heads)
-    theta, fraction = config.number("rotary_emb_base", 10_000.0), config.number("rotary_pct", 0.25)
-    bias = config.flag("attention_bias", True)
+def _norm(config: Config, module: str) -> NormSpec:
+    return NormSpec(module, config.size("hidden_size"), config.number("layer_norm_eps"), center=True)
+
+
+def _layer(config: Config, name: str, rope: Rope) -> LayerSpec:
+    hidden_size = config.size("hidden_size")
+    num_heads = config.size("num_attention_heads")
+    head_dim = config.size("head_dim", hidden_size // num_heads)
+    bias = config.flag("attention_bias")
+    fused = Linear(f"{name}.attention.query_key_value", bias, num_row_groups=num_heads)
+    attention = AttentionSpec(
+        name=f"{name}.attention",
+        hidden_size=hidden_size,
+        heads=HeadSplit(num_heads=num_heads, num_kv_heads=num_heads, head_dim=head_dim),
+        query=fused,
+        key=fused,
+        value=fused,
+        output=Linear(f"{name}.attention.dense", bias),
+        score_scale=head_dim**-0.5,
+        rotary=rope.rotary(head_dim, may_be_partial=True),
+    )
+    mlp = MlpSpec(
+        hidden_size=hidden_size,
+        intermediate_size=config.size("intermediate_size"),
+        activation=read_activation(config, "hidden_act"),
+        up=Linear(f"{name}.mlp.dense_h_to_4h", bias=True),
+        down=Linear(f"{name}.mlp.dense_4h_to_h", bias=True),
+    )
+    is_parallel = config.flag("use_parallel_residual")
+    sublayers = (
+        SublayerSpec(attention, _norm(config, f"{name}.input_layernorm")),
+        SublayerSpec(mlp, _norm(config, f"{name}.post_attention_layernorm"), reads_layer_input=is_parallel),
+    )
+    return LayerSpec(name, sublayers)
+
+
+def _build(config: Config) -> Layout:
+    rope = read_rope(
+        config, rope_theta=config.number("rotary_emb_base"), partial_rotary_factor=config.number("rotary_pct")
+    )
+    indices = range(config.num_layers("num_hidden_layers"))
     spec = ModelSpec(
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),
-        intermediate_size=config.size("intermediate_size"),
-        num_attention_heads=num_heads,
-        num_key_value_heads=num_heads,
-        head_dim=head_dim,
-        max_position_embeddings=context_length(config, 2048),
-        sliding_windows=(None,) * num_layers,
-        attention_scales=(head_dim**-0.5,) * num_layers,
-        rotary=read_rotary(config, head_dim, theta=theta, fraction=fraction),
-        activation=config.activation("hidden_act", "gelu"),
-        norm_eps=config.number("layer_norm_eps", 1e-5),
-        tie_word_embeddings=config.flag("tie_word_embeddings", False),
-        layer_norm=True,
-        qkv_bias=bias,
-        out_bias=bias,
-        mlp_bias=True,
+        max_position_embeddings=rope.context_length,
+        layers=tuple(_layer(config, f"gpt_neox.layers.{index}", rope) for index in indices),
+        final_norm=_norm(config, "gpt_neox.final_layer_norm"),
+        tie_word_embeddings=config.flag("tie_word_embeddings"),
         fragile_keys=True,  # Pythia's queries reach 900: fp16 keys move its log-probabilities by 0.04
-        parallel_residual=config.flag("use_parallel_residual", True),
     )
-    return Layout(spec, NAMES)
+    return Layout(spec, _NAMES)
+
+
+GPT_NEOX = Family(
+    build=_build,
+    reads={
+        **ROPE_KEYS,
+        "vocab_size": None,
+        "hidden_size": None,
+        "intermediate_size": None,
+        "num_hidden_layers": None,
+        "num_attention_heads": None,
+        "head_dim": None,
+        "max_position_embeddings": 2048,
+        "rotary_emb_base": 10_000.0,
+        "rotary_pct": 0.25,
+        "attention_bias": True,
+        "hidden_act": "gelu",
+        "layer_norm_eps": 1e-5,
+        "use_parallel_residual": True,
+        "tie_word_embeddings": False,
+    },
+    # transformers takes the rotary fraction from rotary_pct, even where partial_rotary_factor stands beside it.
+    harmless=("classifier_dropout", "hidden_dropout", "is_decoder", "partial_rotary_factor"),
+)

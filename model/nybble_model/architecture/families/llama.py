@@ -1,71 +1,130 @@
-"""Llama, and Mistral, which adds a sliding window."""
+"""Llama, and the parts that its many descendants reuse."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 
+from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
+from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout, Names
-from nybble_model.architecture.rope import context_length, read_rotary
-from nybble_model.architecture.spec import ModelSpec
+from nybble_model.architecture.mlp import MlpSpec, read_activation
+from nybble_model.architecture.norm import NormSpec
+from nybble_model.architecture.rope import ROPE_KEYS, Rope, read_rope
+from nybble_model.architecture.sites import Linear
+from nybble_model.architecture.spec import LayerSpec, ModelSpec, SublayerSpec
+from nybble_model.architecture.splits import HeadSplit
 
-NAMES = Names(
-    prefix="model.",
-    embedding="model.embed_tokens",
-    final_norm="model.norm",
-    head="lm_head",
-    block="model.layers.{}",
-    attention_norm="input_layernorm",
-    mlp_norm="post_attention_layernorm",
-    linears={
-        "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        "out": ("self_attn.o_proj",),
-        "up": ("mlp.gate_proj", "mlp.up_proj"),
-        "down": ("mlp.down_proj",),
-    },
-    skippable=("*.rotary_emb.inv_freq",),
-)
+NAMES = Names(prefix="model.", embedding="model.embed_tokens", head="lm_head", skippable=("*.rotary_emb.inv_freq",))
+
+# What the functions below read in every descendant. They also read attention_bias and mlp_bias where a family does.
+KEYS = ROPE_KEYS | {
+    "vocab_size": None,
+    "hidden_size": None,
+    "intermediate_size": None,
+    "num_hidden_layers": None,
+    "num_attention_heads": None,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "max_position_embeddings": 2048,
+    "rope_theta": 10_000.0,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+}
 
 
-def llama_like(config: Config, *, context: int, head_dim: int | None = None) -> ModelSpec:
-    """The fields that Llama's descendants share. The arguments are the family's defaults."""
-    config.require("rope_interleaved", False)
-    num_heads, num_layers = config.size("num_attention_heads"), config.num_layers("num_hidden_layers")
-    head_dim = config.size("head_dim", head_dim or config.size("hidden_size") // num_heads)
-    return ModelSpec(
-        vocab_size=config.size("vocab_size"),
-        hidden_size=config.size("hidden_size"),
-        intermediate_size=config.size("intermediate_size"),
-        num_attention_heads=num_heads,
-        num_key_value_heads=config.size("num_key_value_heads", num_heads),
-        head_dim=head_dim,
-        max_position_embeddings=context_length(config, context),
-        sliding_windows=(None,) * num_layers,
-        attention_scales=(head_dim**-0.5,) * num_layers,
-        rotary=read_rotary(config, head_dim, theta=config.number("rope_theta", 10_000.0)),
-        activation=config.activation("hidden_act", "silu"),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        tie_word_embeddings=config.flag("tie_word_embeddings", False),
+def layer_names(config: Config) -> list[str]:
+    """The module of each layer."""
+    return [f"model.layers.{index}" for index in range(config.num_layers("num_hidden_layers"))]
+
+
+def rope(config: Config) -> Rope:
+    """The RoPE parameters of a model whose layers all share them."""
+    return read_rope(config, rope_theta=config.number("rope_theta"))
+
+
+def norm(config: Config, module: str, width: int | None = None) -> NormSpec:
+    """An RMSNorm, by default over the hidden size."""
+    return NormSpec(module, width or config.size("hidden_size"), config.number("rms_norm_eps"))
+
+
+def attention(config: Config, layer: str, layer_rope: Rope) -> AttentionSpec:
+    """Grouped-query attention over the whole context."""
+    name = f"{layer}.self_attn"
+    hidden_size = config.size("hidden_size")
+    num_heads = config.size("num_attention_heads")
+    num_kv_heads = config.size("num_key_value_heads", num_heads)
+    head_dim = config.size("head_dim", hidden_size // num_heads)
+    bias = config.flag("attention_bias", False)
+    return AttentionSpec(
+        name=name,
+        hidden_size=hidden_size,
+        heads=HeadSplit(num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim),
+        query=Linear(f"{name}.q_proj", bias),
+        key=Linear(f"{name}.k_proj", bias),
+        value=Linear(f"{name}.v_proj", bias),
+        output=Linear(f"{name}.o_proj", bias),
+        score_scale=head_dim**-0.5,
+        rotary=layer_rope.rotary(head_dim),
     )
 
 
-def llama(config: Config) -> Layout:
-    bias = config.flag("attention_bias", False)
-    spec = llama_like(config, context=2048)
-    return Layout(replace(spec, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias", False)), NAMES)
+def mlp(config: Config, layer: str, activation_key: str = "hidden_act") -> MlpSpec:
+    """A gated MLP."""
+    bias = config.flag("mlp_bias", False)
+    return MlpSpec(
+        hidden_size=config.size("hidden_size"),
+        intermediate_size=config.size("intermediate_size"),
+        activation=read_activation(config, activation_key),
+        gate=Linear(f"{layer}.mlp.gate_proj", bias),
+        up=Linear(f"{layer}.mlp.up_proj", bias),
+        down=Linear(f"{layer}.mlp.down_proj", bias),
+    )
 
 
-def mistral(config: Config) -> Layout:
-    spec = llama_like(config, context=131072)
-    return Layout(replace(spec, sliding_windows=windows_by_type(config, config.window(), first_sliding=0)), NAMES)
+def layer(config: Config, name: str, own_attention: AttentionSpec, residual_scale: float = 1.0) -> LayerSpec:
+    """Attention and then an MLP, each after a norm."""
+    attention_norm = norm(config, f"{name}.input_layernorm")
+    mlp_norm = norm(config, f"{name}.post_attention_layernorm")
+    sublayers = (
+        SublayerSpec(own_attention, attention_norm, residual_scale=residual_scale),
+        SublayerSpec(mlp(config, name), mlp_norm, residual_scale=residual_scale),
+    )
+    return LayerSpec(name, sublayers)
 
 
-def windows_by_type(config: Config, window: int | None, *, first_sliding: int) -> tuple[int | None, ...]:
-    """Each layer's window: as `layer_types` says, or else from layer `first_sliding` on."""
-    layers = range(config.num_layers("num_hidden_layers"))
-    types = config.get("layer_types", list, None)
-    if types is None:
-        return tuple(window if layer >= first_sliding else None for layer in layers)
-    if len(types) != len(layers):
-        config.reject("layer_types", f"the model has {len(layers)} layers")
+def model(config: Config, layers: Iterable[LayerSpec], context_length: int) -> ModelSpec:
+    """The layers, between an embedding and a norm with a head."""
+    return ModelSpec(
+        vocab_size=config.size("vocab_size"),
+        hidden_size=config.size("hidden_size"),
+        max_position_embeddings=context_length,
+        layers=tuple(layers),
+        final_norm=norm(config, "model.norm"),
+        tie_word_embeddings=config.flag("tie_word_embeddings"),
+    )
+
+
+def layer_types(config: Config, default: list[str]) -> list[str]:
+    """Each layer's kind of attention: "full_attention" or "sliding_attention"."""
+    types = config.get("layer_types", list, default)
+    if len(types) != len(default):
+        config.reject("layer_types", f"the model has {len(default)} layers")
     if any(kind not in ("full_attention", "sliding_attention") for kind in types):
         config.unsupported("layer_types")
-    return tuple(window if kind == "sliding_attention" else None for kind in types)
+    return types
+
+
+def window(config: Config, layer_type: str) -> int | None:
+    """The window of a layer of that type. A null `sliding_window` turns windows off."""
+    if layer_type == "full_attention" or config.fields["sliding_window"] is None:
+        return None
+    return config.size("sliding_window")
+
+
+def _build(config: Config) -> Layout:
+    shared_rope = rope(config)
+    layers = [layer(config, name, attention(config, name, shared_rope)) for name in layer_names(config)]
+    return Layout(model(config, layers, shared_rope.context_length), NAMES)
+
+
+LLAMA = Family(build=_build, reads=KEYS | {"attention_bias": False, "mlp_bias": False}, harmless=("pretraining_tp",))

@@ -1,25 +1,54 @@
-"""Qwen2 (Llama with q, k and v biases) and Qwen3 (with q and k norms)."""
+"""Qwen2, which is Llama with biases on q, k and v, and Qwen3, which norms q and k instead."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.families.llama import NAMES, llama_like, windows_by_type
+from nybble_model.architecture.families import llama
+from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 
+_KEYS = llama.KEYS | {
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "layer_types": None,
+}
 
-def _windows(config: Config) -> tuple[int | None, ...]:
-    window = config.window() if config.flag("use_sliding_window", False) else None
-    return windows_by_type(config, window, first_sliding=config.get("max_window_layers", int, 28))
 
-
-def qwen2(config: Config) -> Layout:
-    return Layout(replace(llama_like(config, context=32768), qkv_bias=True, sliding_windows=_windows(config)), NAMES)
-
-
-def qwen3(config: Config) -> Layout:
-    bias = config.flag("attention_bias", False)
-    spec = llama_like(config, context=32768, head_dim=128)
-    return Layout(
-        replace(spec, qkv_bias=bias, out_bias=bias, sliding_windows=_windows(config)),
-        replace(NAMES, qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
+def _with_biases(config: Config, attention: AttentionSpec) -> AttentionSpec:
+    return replace(
+        attention,
+        query=replace(attention.query, bias=True),
+        key=replace(attention.key, bias=True),
+        value=replace(attention.value, bias=True),
     )
+
+
+def _with_head_norms(config: Config, attention: AttentionSpec) -> AttentionSpec:
+    return replace(
+        attention,
+        query_norm=llama.norm(config, f"{attention.name}.q_norm", attention.heads.head_dim),
+        key_norm=llama.norm(config, f"{attention.name}.k_norm", attention.heads.head_dim),
+    )
+
+
+def _build(adapt: Callable[[Config, AttentionSpec], AttentionSpec], config: Config) -> Layout:
+    rope = llama.rope(config)
+    names = llama.layer_names(config)
+    num_full = config.get("max_window_layers", int, 0)
+    usual_types = ["full_attention" if index < num_full else "sliding_attention" for index in range(len(names))]
+    layers = []
+    for name, layer_type in zip(names, llama.layer_types(config, usual_types), strict=True):
+        attention = adapt(config, llama.attention(config, name, rope))
+        if config.flag("use_sliding_window"):
+            attention = replace(attention, window=llama.window(config, layer_type))
+        layers.append(llama.layer(config, name, attention))
+    return Layout(llama.model(config, layers, rope.context_length), llama.NAMES)
+
+
+QWEN2 = Family(build=partial(_build, _with_biases), reads=_KEYS)
+QWEN3 = Family(build=partial(_build, _with_head_norms), reads=_KEYS | {"head_dim": 128, "attention_bias": False})

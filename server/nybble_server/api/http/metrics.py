@@ -147,7 +147,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         load, limits = self._load, self._ready.limits if self._ready else None
-        usage = load.num_used_blocks / limits.num_blocks if limits else 0
+        usage = load.kv_usage
         capacity = limits.num_blocks * limits.block_size if limits else 0
         for names, text, value in [
             ("nybble_requests_running vllm:num_requests_running", "Sequences in the batch.", load.num_running),

@@ -1,7 +1,6 @@
 """One model on several CPU ranks over gloo: the same code that runs on GPUs."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import os
 import shutil
@@ -9,11 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
-from threading import Barrier
 
-import msgspec
 import openai
 import psutil
 import pytest
@@ -25,79 +20,17 @@ from nybble.locate import locate_model
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
-from nybble_model.formats.nybble import store_packed
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import weight_sizes
-from nybble_model.storage.manifest import write_manifest
-from nybble_model.storage.writer import ShardWriter
 from nybble_server.config import ModelConfig
 from nybble_server.engine.grammar_matcher import GrammarCompiler
-from tests.builders import make_batch, random_affine, random_codebook, random_transform, relative_error
 from tests.company import check_same_bits
-from tests.models import SHAPES, SMOL, VOCAB, held_out_prose, random_ids, save_model, transformers_logprobs
+from tests.models import SMOL, VOCAB, held_out_prose, random_ids, save_model
 from tests.processes import Server, has_ended, open_stream, run_cli, serving, wait_for
+from tests.ranks import logits_on_threads, with_every_weight_type
 
 EXACT = {"device": "cpu", "activations": "float", "dtype": "float32"}
-
-
-def with_every_weight_type(source, output, manifest):
-    """The model with random packed matrices, whose kinds and transforms change from one to the next."""
-    original, tensors, layers = Checkpoint(source), {}, {}
-    kinds = cycle([(random_affine, 3, {}), (random_codebook, 8, {"pairs": True}), (random_codebook, 4, {})])
-    transforms = cycle(
-        [None, {"permute": False, "hadamard": 64}, {"scale": False}, {"hadamard": 16}, {"permute": False}]
-    )
-    for seed, (name, matrix) in enumerate(original.matrices.items()):
-        (n, k), (build, bits, options), settings = matrix.shape, next(kinds), next(transforms)
-        is_table = name in (original.layout.names.embedding, original.layout.names.position_embedding)
-        transform = random_transform(k, **settings, seed=seed) if settings and not is_table else None
-        weight = build(n, transform.width(k) if transform else k, bits, 64, seed=seed, **options)
-        weight.scales.mul_(0.4)
-        layers[name], stored = store_packed(name, weight, transform)
-        tensors |= stored
-    output.mkdir()
-    writer = ShardWriter(output, 1)
-    writer.write(tensors | {name: vector.read() for name, vector in original.vectors.items()})
-    writer.finish(original.config | {"quantization_config": {"quant_method": "nybble"}}, source)
-    write_manifest(output, msgspec.structs.replace(manifest, layers=layers, checksums=writer.checksums))
-    return output
-
-
-def logits_on_threads(checkpoint, tensor_size, boundaries, ids):
-    """Threads stand in for processes, so that many splits can be tried quickly."""
-    barrier, parts, hidden = Barrier(tensor_size, timeout=60), {}, None
-
-    def run(rank):
-        def all_reduce(x):
-            parts[rank % tensor_size] = x.clone()
-            barrier.wait()
-            x.copy_(sum(parts[part] for part in range(tensor_size)))
-            barrier.wait()
-
-        ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=False)
-        decoder = Decoder(ops, checkpoint, make_shard(checkpoint, tensor_size, boundaries, rank), all_reduce)
-        blocks = list(range(len(ids) // 16 + 1))
-        batch = dataclasses.replace(make_batch([range(len(ids))], [blocks], ids), hidden=hidden)
-        return decoder(batch, decoder.new_kv_caches(len(blocks)))
-
-    for stage in range(len(boundaries) - 1):
-        with ThreadPoolExecutor(tensor_size) as pool:
-            outputs = list(pool.map(run, range(stage * tensor_size, (stage + 1) * tensor_size)))
-        hidden = outputs[0]
-    return torch.cat(outputs, dim=1)
-
-
-@pytest.mark.parametrize("family", SHAPES)
-def test_every_split_of_every_weight_type_matches_transformers(family, packed, tmp_path):
-    depth = {"n_layer": 5} if family == "gpt2" else {"num_hidden_layers": 5}
-    source, ids = save_model(tmp_path / "dense", family, **depth), random_ids(30)
-    mixed = with_every_weight_type(source, tmp_path / "mixed", Checkpoint(packed).manifest)
-    for folder, dense in [(source, source), (mixed, nybble.export(mixed, tmp_path / "exported"))]:
-        expected = transformers_logprobs(dense, ids)
-        for tensor_size, boundaries in [(1, [0, 5]), (2, [0, 5]), (3, [0, 2, 5]), (4, [0, 0, 1, 5, 5])]:
-            logits = logits_on_threads(Checkpoint(folder), tensor_size, boundaries, ids)
-            assert relative_error(logits.log_softmax(-1), expected) < 1e-3, (folder.name, tensor_size)
 
 
 def test_the_planned_bytes_are_what_a_rank_loads_and_near_its_share(tmp_path):
@@ -105,7 +38,7 @@ def test_the_planned_bytes_are_what_a_rank_loads_and_near_its_share(tmp_path):
     source = save_model(tmp_path / "dense", vocab_size=512, **sizes)
     checkpoint = Checkpoint(nybble.quantize(source, tmp_path / "packed", method="rtn", group_size=128, progress=False))
     for rank in range(4):
-        shard = make_shard(checkpoint, 4, [0, 2], rank)
+        shard = make_shard(checkpoint.spec, 4, [0, 2], rank)
         loaded = Decoder(CpuBackend(num_threads=1), checkpoint, shard).nbytes
         planned = weight_sizes(checkpoint, shard, 4).of(0, 2, has_embedding=True, has_head=True)
         assert loaded == pytest.approx(planned, rel=0.02) and loaded < 1.25 * checkpoint.nbytes / 4

@@ -14,13 +14,13 @@ from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import WeightSizes, balance_stages
 from nybble_model.storage.folder import read_config
 from nybble_server.config import EngineConfig, Torchrun
-from nybble_server.worker.startup import gpu_choice as devices
+from nybble_server.worker.startup import gpu_choice
 from nybble_server.worker.startup.gpu_survey import Survey
 from nybble_server.worker.startup.placement import choose_gpus, place
 from tests.models import edit_json
 
 GB = 10**9
-GPU = devices._ANY_GPU
+GPU = gpu_choice._ANY_GPU
 
 
 def on_paper(folder, bits=4.25, **sizes):
@@ -45,14 +45,19 @@ def llama_70b(tiny_copy):
 def test_tensor_ranks_cover_everything_once_and_keep_heads_with_their_kv_head(tiny_copy, num_heads, num_kv_heads):
     sizes = {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads, "intermediate_size": 1500}
     checkpoint = on_paper(tiny_copy, hidden_size=16 * num_heads, **sizes)
+    heads, channels = (site.input_split for site in checkpoint.spec.layers[0].sites if site.writes_residual)
     for size in range(1, num_heads + 1):
-        shards = [make_shard(checkpoint, size, [0, 2], rank) for rank in range(size)]
-        for field, count in [("heads", num_heads), ("mlp", 1500), ("vocab", 400)]:
-            assert [item for shard in shards for item in getattr(shard, field)] == list(range(count))
-            assert all(getattr(shard, field) for shard in shards)
-        for shard in shards:
-            local = [shard.kv_heads[i * len(shard.kv_heads) // len(shard.heads)] for i in range(len(shard.heads))]
-            assert local == [head * num_kv_heads // num_heads for head in shard.heads]
+        head_shares = [heads.heads(size, rank) for rank in range(size)]
+        shares_by_count = {
+            num_heads: [query_heads for query_heads, _ in head_shares],
+            1500: [channels.cut(size, rank, step=128) for rank in range(size)],
+            400: [make_shard(checkpoint.spec, size, [0, 2], rank).vocab for rank in range(size)],
+        }
+        for count, shares in shares_by_count.items():
+            assert [item for share in shares for item in share] == list(range(count)) and all(shares)
+        for query_heads, kv_heads in head_shares:
+            local = [kv_heads[i * len(kv_heads) // len(query_heads)] for i in range(len(query_heads))]
+            assert local == [head * num_kv_heads // num_heads for head in query_heads]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -92,19 +97,19 @@ def test_the_fewest_cards_that_fit_are_chosen(llama_70b, free, fast_link, settin
 
 
 def test_with_no_flags_the_gpus_are_surveyed_and_the_choice_is_logged(llama_70b, monkeypatch, caplog):
-    monkeypatch.setattr(devices, "count_gpus", lambda _: 4)
-    monkeypatch.setattr(devices, "survey_gpus", lambda _: Survey([22 * GB] * 4, 12e9))
+    monkeypatch.setattr(gpu_choice, "count_gpus", lambda _: 4)
+    monkeypatch.setattr(gpu_choice, "survey_gpus", lambda _: Survey([22 * GB] * 4, 12e9))
     with caplog.at_level(logging.INFO):
-        assert devices.choose_devices(llama_70b, EngineConfig()) == ([0, 1], 1)
+        assert gpu_choice.choose_devices(llama_70b, EngineConfig()) == ([0, 1], 1)
     assert "tensor size 1 by pipeline size 2. Their link is slow (12 GB/s)" in caplog.text
     with pytest.raises(NybbleError, match="8 ranks.*it has 4"):
-        devices.choose_devices(llama_70b, EngineConfig(tensor_parallel_size=8))
+        gpu_choice.choose_devices(llama_70b, EngineConfig(tensor_parallel_size=8))
 
 
 def test_a_torchrun_job_defaults_to_a_stage_for_each_node(llama_70b):
     def choose(**sizes):
         job = Torchrun(rank=0, world_size=8, local_rank=0, local_world_size=4, master_addr="localhost")
-        return devices.choose_devices(llama_70b, EngineConfig(torchrun=job, **sizes))[1]
+        return gpu_choice.choose_devices(llama_70b, EngineConfig(torchrun=job, **sizes))[1]
 
     assert (choose(), choose(pipeline_parallel_size=8), choose(tensor_parallel_size=2)) == (4, 1, 2)
     with pytest.raises(NybbleError, match="torchrun started 8 ranks"):

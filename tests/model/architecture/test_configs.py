@@ -1,4 +1,4 @@
-"""The decoder against transformers."""
+"""The settings and spellings of config.json, against transformers."""
 
 import json
 
@@ -9,12 +9,16 @@ from safetensors.torch import load_file, save_file
 from nybble import LLM, NybbleError
 from nybble_model.architecture.families import read_layout
 from nybble_model.storage.folder import read_config
+from tests.families.table import ROWS, tiny_config
 from tests.models import SMOL, edit_json, held_out_prose, logprob_gap, random_ids, save_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
 VARIANTS = {
-    "llama": ("llama", {}),
     "llama-tied-sharded-bf16": ("llama", {"tie_word_embeddings": True, "shard_size": "60KB", "dtype": torch.bfloat16}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 1}),
     "rope-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}}),
@@ -25,13 +29,13 @@ VARIANTS = {
         "qwen3",
         {"rope_parameters": YARN | {"beta_fast": 4.0, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}},
     ),
-    "mistral-window": ("mistral", {"sliding_window": 19}),
     "mistral-no-window": ("mistral", {"sliding_window": None, "dtype": torch.float16}),
     "qwen2-late-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"attention_bias": True}),
-    "neox": ("gpt_neox", {}),
+    "gemma3-scaled-rope": ("gemma3_text", {"rope_parameters": GEMMA_ROPES, "attention_bias": True}),
+    "gemma3-all-windowed": ("gemma3_text", {"sliding_window_pattern": 6, "tie_word_embeddings": False}),
+    "granite-tied-biases": ("granite", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
-    "gpt2": ("gpt2", {}),
     "gpt2-scaled-by-layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80}),
 }
 
@@ -56,6 +60,11 @@ def test_tiny_models_match_transformers(variant, tmp_path):
         ("llama", {"rope_theta": 777.0, "rope_scaling": {"type": "linear", "factor": 2}}),
         ("llama", {"rope_theta": 777.0, "rope_scaling": LLAMA3}),
         ("qwen2", {"rope_scaling": YARN, "layer_types": ..., "sliding_window": 5}),
+        (
+            "gemma3_text",
+            {"rope_theta": 900, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+        ("gemma3_text", {"layer_types": ..., "sliding_window_pattern": 2}),
         ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 777}),
     ],
 )
@@ -96,6 +105,11 @@ def test_real_models_match_transformers(model):
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal to False"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size to 8"),
+        ({"sliding_window": 8}, "sliding_window to 8"),
+        ({"model_type": "gemma3_text", "rope_parameters": ..., "final_logit_softcapping": 30}, "softcapping to 30"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"hidden_size": ...}, "lacks hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads to 0"),
         ({"num_key_value_heads": 3}, "cannot share evenly"),
@@ -107,9 +121,10 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(tiny_copy, changes, m
         read_layout(read_config(tiny_copy))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("family", ROWS)
 def test_no_value_of_a_config_field_gives_a_traceback(family, tmp_path):
-    path = save_model(tmp_path, family) / "config.json"
+    tiny_config(family).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
     fields, num_refused = json.loads(path.read_text()), 0
     for name in fields:
         for value in (None, -1, 0, 1, 1.5, 10**9, 10**15, "x", [], [[]], {}, {"rope_type": 3}, True):

@@ -1,0 +1,65 @@
+"""Sites: the matrices of a sublayer, grouped by the input that they read.
+
+Calibration, allocation, sharding, the memory plan and export see a layer only as its sites.
+"""
+
+from dataclasses import dataclass
+
+from nybble_model.architecture.splits import Split
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """A linear module in a checkpoint.
+
+    If several projections name the same module, it is fused. Its rows then come in `num_row_groups` groups,
+    and each group holds an equal share of every projection, in the site's order:
+
+        1 group      q q q q k k k k v v v v
+        2 groups     q q k k v v q q k k v v
+    """
+
+    module: str
+    bias: bool = False
+    num_row_groups: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Projection:
+    """One output of a site, such as the keys."""
+
+    name: str
+    linear: Linear
+    width: int
+    split: Split | None = None  # of its outputs over the tensor ranks; None if every rank computes all of them
+    # What a given relative error in it costs, against other projections. Recipes that read no text go by this.
+    # The figures are round ones, from the measured sensitivities of small models.
+    sensitivity_prior: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Site:
+    """The projections that read one input."""
+
+    num_inputs: int
+    projections: tuple[Projection, ...]
+    # Set where each tensor rank has a part of the input. The ranks' outputs are summed and join the residual.
+    input_split: Split | None = None
+    # The projections whose outputs, multiplied, are about as large as its input. Empty if that is the sublayer's.
+    made_from: tuple[Projection, ...] = ()
+
+    @property
+    def writes_residual(self) -> bool:
+        return self.input_split is not None
+
+    @property
+    def modules(self) -> dict[str, list[Projection]]:
+        """The projections that each module holds."""
+        by_module: dict[str, list[Projection]] = {}
+        for projection in self.projections:
+            by_module.setdefault(projection.linear.module, []).append(projection)
+        return by_module
+
+    def shape(self, module: str) -> tuple[int, int]:
+        """(N, K) of one of its modules."""
+        return sum(projection.width for projection in self.modules[module]), self.num_inputs

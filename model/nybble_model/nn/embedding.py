@@ -1,0 +1,47 @@
+"""From token ids to the start of the residual stream."""
+
+from typing import Any
+
+from torch import Tensor
+
+from nybble_kernels.backend import Backend, Loaded
+from nybble_model.formats.lazy import folding_steps
+from nybble_model.nn.parallel import ALONE, TensorGroup
+from nybble_model.nn.weights import ModelWeights
+
+
+class Embedding:
+    """The token embedding with its multiplier, and learned positions if the model has them.
+
+    The caller loads `table`, whose rows start at token `first_id`, because a tied head shares it.
+    """
+
+    def __init__(
+        self, ops: Backend[Any], weights: ModelWeights, table: Loaded, first_id: int = 0, group: TensorGroup = ALONE
+    ) -> None:
+        self._ops = ops
+        self._table = table
+        self._first_id = first_id
+        self._group = group
+        names = weights.layout.names
+        self._scale = weights.layout.spec.embedding_scale
+        # A table with a transform stores transformed rows, so each row that is looked up is turned back.
+        transform = weights.matrices[names.embedding].transform
+        self._undo_transform = [step.to(ops.device) for step in folding_steps(transform)]
+        self._positions: Loaded | None = None
+        if names.position_embedding:
+            self._positions = ops.load(weights.matrices[names.position_embedding].read())
+        self.nbytes = 0 if self._positions is None else self._positions.nbytes
+
+    def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """[num_tokens, hidden_size]."""
+        ops = self._ops
+        x = ops.embed(token_ids, self._table, self._first_id)
+        x = self._group.sum(ops, x)
+        for step in self._undo_transform:
+            x = ops.prepare(x, step)
+        if self._scale != 1:
+            x = ops.scale(x, self._scale)
+        if self._positions is not None:
+            x = ops.add(x, ops.embed(positions, self._positions))
+        return x

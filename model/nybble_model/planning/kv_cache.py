@@ -1,0 +1,83 @@
+"""Sizes the KV cache, which has a pool of blocks for each cache group."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nybble_kernels.batch import KV_BLOCK
+from nybble_kernels.packing import ceil_div, round_up
+from nybble_model.architecture.spec import ModelSpec
+from nybble_model.architecture.state import CacheGroup
+from nybble_model.planning.sharding import Shard
+
+_INT8_SCALE_BYTES = 4  # an 8-bit cache has a scale beside each head's key, and its value
+
+
+def usual_kv_bytes(spec: ModelSpec, *, on_gpu: bool) -> int:
+    """The bytes of an element of the cache, in the type that a server chooses by itself."""
+    return 4 if spec.fragile_keys and not on_gpu else 2
+
+
+def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> list[int]:
+    """The bytes that a shard keeps for one position, in each cache group."""
+    scale_bytes = _INT8_SCALE_BYTES if element_bytes == 1 else 0
+    by_group = dict.fromkeys(spec.cache_groups, 0)
+    for index in shard.layers:
+        for state in spec.layers[index].states:
+            _, kv_heads = state.heads.heads(shard.rank.size, shard.rank.index)
+            head_bytes = round_up(state.heads.head_dim, 16) * element_bytes + scale_bytes
+            by_group[state.group] += 2 * len(kv_heads) * head_bytes
+    return list(by_group.values())
+
+
+def blocks_needed(group: CacheGroup, length: int, num_seqs: int, num_tokens_in_flight: int) -> int:
+    """The most blocks of a group's pool that `num_seqs` sequences of `length` tokens hold at once."""
+    whole = num_seqs * ceil_div(length, KV_BLOCK)
+    if group.window is None:
+        return whole
+    # A sequence keeps its window and the tokens being computed, and both ends may lie inside a block.
+    windows = num_seqs * (ceil_div(group.window, KV_BLOCK) + 2)
+    return min(whole, windows + ceil_div(num_tokens_in_flight, KV_BLOCK))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KVBudget:
+    """The memory that the ranks have for their caches. Every rank has the same number of blocks in a pool."""
+
+    groups: Sequence[CacheGroup]
+    block_bytes: Sequence[Sequence[int]]  # by rank, then by group
+    room_bytes: Sequence[int]  # by rank; it may be negative
+    num_tokens_in_flight: int  # the most that the steps under way compute together
+
+    def blocks_for(self, length: int, num_seqs: int = 1) -> list[int]:
+        """The size of each pool that `num_seqs` sequences of `length` tokens need."""
+        return [blocks_needed(group, length, num_seqs, self.num_tokens_in_flight) for group in self.groups]
+
+    def nbytes(self, rank: int, num_blocks: Sequence[int]) -> int:
+        """What pools of those sizes take on a rank."""
+        return sum(count * size for count, size in zip(num_blocks, self.block_bytes[rank], strict=True))
+
+    def holds(self, num_blocks: Sequence[int]) -> bool:
+        """Whether every rank has room for pools of those sizes."""
+        return all(self.nbytes(rank, num_blocks) <= room for rank, room in enumerate(self.room_bytes))
+
+    def longest_context(self, limit: int, num_seqs: int = 1) -> int:
+        """The greatest length, up to `limit`, at which `num_seqs` sequences fit. 0 if there is none."""
+        lengths = range(1, limit + 1)
+        return bisect.bisect_left(lengths, True, key=lambda length: not self.holds(self.blocks_for(length, num_seqs)))
+
+    def pool_sizes(self, length: int, max_num_seqs: int) -> list[int]:
+        """The largest pools that fit, given that one sequence of `length` tokens does.
+
+        Beyond that sequence, all pools grow alike, since short sequences use as many blocks in each. The first
+        pool takes whatever the others, with their narrower windows, could never use.
+        """
+        least = self.blocks_for(length)
+        most = self.blocks_for(length, max_num_seqs)
+
+        def grown(num_extra: int) -> list[int]:
+            others = [min(low + num_extra, high) for low, high in zip(least[1:], most[1:], strict=True)]
+            return [least[0] + num_extra, *others]
+
+        extras = range(1, max(self.room_bytes) + 1)
+        return grown(bisect.bisect_left(extras, True, key=lambda num_extra: not self.holds(grown(num_extra))))

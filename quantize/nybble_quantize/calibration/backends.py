@@ -1,0 +1,44 @@
+"""The back ends on which the quantizer runs the decoder's layers, in fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.backend import Backend
+from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.cpu.native import supported_isas
+from nybble_kernels.reference.backend import PlainLayer, ReferenceBackend
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import DenseWeight, Weight
+from nybble_quantize.calibration.rotation import transform_inputs
+
+
+class ExactBackend(ReferenceBackend):
+    """The reference ops, which are differentiable, with a Hadamard rotation that is faster on many tokens."""
+
+    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
+        if transform.gather is None:
+            return transform_inputs(x, transform)
+        return super().prepare(x, transform)
+
+
+class _NativeBackend(CpuBackend):
+    """The server's kernels run a packed layer several times faster than torch does. A dense one they do not."""
+
+    def load(self, weight: Weight, bias: Tensor | None = None) -> Any:
+        if isinstance(weight, DenseWeight):
+            return PlainLayer(weight, bias)
+        return super().load(weight, bias)
+
+    def linear(self, x: Tensor, layer: Any, *, float32: bool = False) -> Tensor:
+        if isinstance(layer, PlainLayer):
+            return ReferenceBackend().linear(x, layer)
+        return super().linear(x, layer)
+
+
+def fastest_backend(exact: ExactBackend) -> Backend[Any]:
+    """The back end for calibration text on that device, where neither gradients nor the last digits are needed."""
+    if exact.device.type == "cpu" and supported_isas()[0] != "portable":
+        return _NativeBackend(num_threads=torch.get_num_threads(), kv_dtype=torch.float32)
+    return exact

@@ -1,0 +1,81 @@
+"""The table of families: a row for each model type, with the config of a tiny model that uses all it has.
+
+Every row's logits are checked. The slower checks run on `REPRESENTATIVES`, a few rows that between them have every
+kind of sublayer and every option of one. So a family made of known parts adds about a second to the tests.
+"""
+
+import dataclasses
+
+import transformers
+
+from nybble_model.architecture.families import read_layout
+
+VOCAB = 400
+
+# Widths that are no multiple of any group size, and weights large enough for attention to matter.
+_COMMON = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.15}
+_NEOX = {
+    "hidden_size": 80,
+    "intermediate_size": 168,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 5,
+    "max_position_embeddings": 256,
+}
+_LLAMA = _NEOX | {"num_attention_heads": 4, "num_key_value_heads": 2}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+
+ROWS = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 21},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 32},
+    "gemma3_text": _LLAMA | {"head_dim": 32, "sliding_window": 19, "sliding_window_pattern": 2},
+    "granite": _LLAMA | _MULTIPLIERS,
+    "gpt_neox": _NEOX,
+    "gpt2": {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_positions": 256},
+}
+
+
+def tiny_config(family, **settings):
+    return transformers.AutoConfig.for_model(family, **_COMMON | ROWS[family] | settings)
+
+
+def layout_of(family):
+    return read_layout(tiny_config(family).to_dict())
+
+
+def traits(spec):
+    """The kinds of spec inside a spec, and for each of their optional fields and flags, whether it is in use."""
+    if isinstance(spec, tuple):
+        return set().union(*map(traits, spec))
+    if not dataclasses.is_dataclass(spec):
+        return set()
+    found = {(type(spec).__name__,)}
+    for field in dataclasses.fields(spec):
+        value = getattr(spec, field.name)
+        if field.default is not dataclasses.MISSING:
+            found.add((type(spec).__name__, field.name, value != field.default))
+        elif value is None or isinstance(value, bool):
+            found.add((type(spec).__name__, field.name, bool(value)))
+        found |= traits(value)
+    return found
+
+
+def _choose_representatives():
+    """A greedy cover of all the rows' traits."""
+    uncovered = {family: traits(layout_of(family)) for family in ROWS}
+    chosen = []
+    while any(uncovered.values()):
+        best = max(uncovered, key=lambda family: len(uncovered[family]))
+        chosen.append(best)
+        covered = uncovered[best]
+        uncovered = {family: own - covered for family, own in uncovered.items()}
+    return chosen
+
+
+REPRESENTATIVES = _choose_representatives()
