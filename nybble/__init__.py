@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from nybble.checkpoints import export, inspect
-from nybble.llm import LLM, Completion
+from nybble.completion import Completion, ToolCall
+from nybble.llm import LLM
 from nybble.quantizing import evaluate, quantize
 from nybble_model.errors import NybbleError
 
@@ -16,6 +17,7 @@ __all__ = [
     "LLM",
     "Completion",
     "NybbleError",
+    "ToolCall",
     "evaluate",
     "export",
     "inspect",

@@ -3,35 +3,25 @@
 import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
+from nybble.completion import Completion, parse_completion, plain_completion
 from nybble.locate import locate_model
 from nybble_model.errors import NybbleError
 from nybble_model.settings import build_config, settings_of, with_keywords
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.config import EngineConfig, ModelConfig
+from nybble_server.config import EngineConfig, HttpConfig, ModelConfig
 from nybble_server.engine.messages import Abort, Output
+from nybble_server.text.answer_parser import AnswerParser
+from nybble_server.text.chat_processor import ChatProcessor, PreparedChat
+from nybble_server.text.conventions import check_parser_names, choose_conventions
+from nybble_server.text.conversation import Conversation
 from nybble_server.text.detokenizer import Choice, Delta
 from nybble_server.text.request_builder import GenerationOptions, ServedModel
 
 Messages = str | Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Completion:
-    """The model's whole answer to one prompt."""
-
-    text: str
-    token_ids: list[int]  # with `echo`, the prompt's come first
-    logprobs: list[float | None] | None  # one for each token, if asked for; None for a prompt's first
-    top_logprobs: list[dict[int, float]] | None  # the likeliest token ids at each place
-    finish_reason: str
-
-    def __str__(self) -> str:
-        return self.text
 
 
 class LLM:
@@ -41,11 +31,17 @@ class LLM:
     `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context.
     """
 
-    @with_keywords(*settings_of(ModelConfig), *settings_of(EngineConfig))
+    @with_keywords(
+        *settings_of(ModelConfig),
+        *settings_of(EngineConfig),
+        *settings_of(HttpConfig, "tool_call_parser", "reasoning_parser"),
+    )
     def __init__(self, model: str | Path, **settings: Any) -> None:
         """Load a folder or a Hub id."""
         model_config = build_config(ModelConfig, settings)
         engine_config = build_config(EngineConfig, settings)
+        parser_names = settings["tool_call_parser"], settings["reasoning_parser"]
+        check_parser_names(*parser_names)
         folder = locate_model(model, model_config, engine_config.compute)
         from nybble_server.worker.startup.loader import start_engine  # imports torch
 
@@ -54,6 +50,7 @@ class LLM:
         self._engine, ready = start_engine(folder, engine_config)
         self._close = weakref.finalize(self, self._engine.workers.close)
         self._model = ServedModel(folder, self.tokenizer, ready)
+        self._chat_processor = ChatProcessor(self._model, choose_conventions(self.tokenizer, *parser_names))
         self._lock = threading.RLock()  # the garbage collector may close an abandoned stream during a step
         self._inboxes: dict[int, list[Output]] = {}  # by request id; the requests of one call share a list
 
@@ -71,42 +68,70 @@ class LLM:
         """Continue a text or a list of token ids. A list of either runs as one batch and gives a list."""
         is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         prompts = [prompt] if is_single else prompt
-        choices = self._choices(prompts, options, add_special_tokens=True)
+        choices = self._model.make_choices(prompts, _generation_options(options), add_special_tokens=True)
         completions = self._complete(choices)
         return completions[0] if is_single else completions
 
-    def chat(self, messages: Messages, *, template: Mapping[str, Any] | None = None, **options: Any) -> Completion:
-        """Answer a user's text, or a list of {"role": ..., "content": ...}. `template` holds its variables."""
-        choices = self._chat_choices(messages, template, options)
-        return self._complete(choices)[0]
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
+        template: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Completion:
+        """Answer a user's text, or a list of {"role": ..., "content": ...}, with text, reasoning or tool calls.
+
+        The keywords are those of OpenAI's chat completions. `template` holds the chat template's variables.
+        """
+        if tools and "tools" in (template or {}):
+            raise NybbleError("tools is given twice: as a keyword and in template.", "Keep the keyword.")
+        conversation = Conversation.from_openai(
+            _as_turns(messages),
+            tools=tools or (),
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+            template_variables=template or {},
+        )
+        chat = self._prepare_chat(conversation, options)
+        (plain,) = self._complete(chat.choices)
+        return parse_completion(plain, chat)
 
     def stream_chat(
-        self, messages: Messages, *, template: Mapping[str, Any] | None = None, **options: Any
+        self,
+        messages: Messages,
+        *,
+        reasoning_effort: str | None = None,
+        template: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Generator[str, None, None]:
-        """Answer as `chat` does, and yield the text piece by piece."""
-        choices = self._chat_choices(messages, template, options)
-        return (delta.text for delta in self._run(choices) if delta.text)
+        """Answer as `chat` does without tools, and yield the answer's `text` piece by piece."""
+        if "tools" in options:
+            raise NybbleError("stream_chat yields only text, so it takes no tools.", "Use chat.")
+        conversation = Conversation.from_openai(
+            _as_turns(messages), reasoning_effort=reasoning_effort, template_variables=template or {}
+        )
+        return self._stream_text(self._prepare_chat(conversation, options))
 
-    def _chat_choices(
-        self, messages: Messages, template: Mapping[str, Any] | None, options: dict[str, Any]
-    ) -> list[Choice]:
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        variables = dict(template or {})
-        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
-        prompt = self.tokenizer.render_chat(turns, **variables)
-        return self._choices([prompt], options, add_special_tokens=False)
+    def _prepare_chat(self, conversation: Conversation, keywords: dict[str, Any]) -> PreparedChat:
+        options = _generation_options(keywords)
+        return self._chat_processor.prepare(conversation, options, options.answer_format())
 
-    def _choices(self, prompts: list[Any], options: dict[str, Any], *, add_special_tokens: bool) -> list[Choice]:
-        if options.get("n", 1) != 1:
-            raise NybbleError("The Python API gives one completion for each prompt.", "Repeat the prompt in a list.")
-        return self._model.make_choices(prompts, GenerationOptions(**options), add_special_tokens=add_special_tokens)
+    def _stream_text(self, chat: PreparedChat) -> Generator[str, None, None]:
+        parser = AnswerParser(chat.syntax)
+        for delta in self._run(chat.choices):
+            for part in parser.feed(delta.text, final=delta.finish_reason is not None):
+                if part.kind == "text":
+                    yield part.text
 
     def _complete(self, choices: list[Choice]) -> list[Completion]:
-        deltas_by_choice: list[list[Delta]] = [[] for _ in choices]
-        for delta in self._run(choices):
-            deltas_by_choice[delta.index].append(delta)
         with_logprobs = choices[0].request.params.logprobs is not None
-        return [_completion(Delta.join(deltas), with_logprobs) for deltas in deltas_by_choice]
+        answers = Delta.join_by_choice(self._run(choices))
+        return [plain_completion(answer, with_logprobs=with_logprobs) for answer in answers]
 
     def _run(self, choices: list[Choice]) -> Iterator[Delta]:
         """Submit the choices and yield their deltas. Closing the iterator aborts those that have not finished."""
@@ -150,17 +175,13 @@ class LLM:
             del self._inboxes[choice.request.id]
 
 
-def _completion(answer: Delta, with_logprobs: bool) -> Completion:
-    logprobs = None
-    top_logprobs = None
-    if with_logprobs:
-        scores = [token.score for token in answer.tokens]
-        logprobs = [score.logprob if score else None for score in scores]
-        top_logprobs = [dict(score.alternatives) if score else {} for score in scores]
-    return Completion(
-        text=answer.text,
-        token_ids=[token.id for token in answer.tokens],
-        logprobs=logprobs,
-        top_logprobs=top_logprobs,
-        finish_reason=str(answer.finish_reason),
-    )
+def _as_turns(messages: Messages) -> Sequence[Mapping[str, Any]]:
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    return messages
+
+
+def _generation_options(keywords: dict[str, Any]) -> GenerationOptions:
+    if keywords.get("n", 1) != 1:
+        raise NybbleError("The Python API gives one completion for each prompt.", "Repeat the prompt in a list.")
+    return GenerationOptions(**keywords)

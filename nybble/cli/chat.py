@@ -49,7 +49,7 @@ def chat(model: ModelArgument, **settings: Any) -> None:
     """Chat in the terminal, one line a turn, with no server."""
     config = build_config(ChatConfig, settings)
     keywords = {each.name: settings[each.name] for each in _LLM_SETTINGS}
-    llm = LLM(model, max_num_seqs=1, **keywords)
+    llm = LLM(model, max_num_seqs=1, reasoning_parser="none", **keywords)  # reasoning is shown as it comes
     if not llm.tokenizer.has_chat_template:
         raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
 

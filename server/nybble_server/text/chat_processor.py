@@ -60,6 +60,8 @@ class ChatProcessor:
     ) -> PreparedChat:
         """Make a chat's requests for the engine. Raises RequestError unless they can run."""
         tools = self._callable_tools(conversation)
+        if tools and options.echo:
+            raise RequestError("echo cannot be combined with tools.", "Leave it out.", "echo")
         prompt = self.render(conversation)
         is_call_forced = bool(tools) and conversation.tool_choice != "auto"
         reasoning_tags, starts_in_reasoning = self._reasoning(conversation, prompt)
@@ -73,6 +75,8 @@ class ChatProcessor:
         )
         has_strict_tool = any(tool.strict for tool in tools)
         grammar = self._grammar(syntax, answer_format, is_call_forced=is_call_forced, has_strict_tool=has_strict_tool)
+        if options.echo:  # the text then begins with the prompt, and is left as it is
+            syntax = AnswerSyntax(dialect=self._dialect)
         added_ids = self.model.tokenizer.added_ids
         choices = self.model.make_choices(
             [prompt],

@@ -75,6 +75,7 @@ class Scripted:
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "unused", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key=api_key or "unused", max_retries=0)
         self._guide = llguidance.LLTokenizer(self.tokenizer.to_json(), eos_token=self.tokenizer.eos_token_id)
+        self.ready = None  # what the engine said of itself
         self.request = None  # the latest
         self.say("")
 
@@ -101,6 +102,7 @@ class Scripted:
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
         limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, **sizes)
         ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels={"kv_cache_dtype": "float16"})
+        self.ready = ready
         link.sendall(frame(m.Located(str(folder))))
         update()
         link.sendall(frame(ready))
@@ -110,11 +112,12 @@ class Scripted:
                 for asked in (message for message in decoder.feed(data) if isinstance(message, m.Request)):
                     self.request = asked
                     update(started=[asked.id])
-                    for output in self._outputs(asked):
+                    for output in self.outputs(asked):
                         time.sleep(self._script[2])
                         update([output])
 
-    def _outputs(self, asked):
+    def outputs(self, asked):
+        """The script, as the answer to one request."""
         ids, ending, _ = self._script
         most = asked.params.max_tokens
         outputs = [m.Output(id=asked.id, token_id=id_) for id_ in ids[:most]]
