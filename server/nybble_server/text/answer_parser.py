@@ -65,7 +65,10 @@ class AnswerParser:
             yield from self._parse_leading_calls()
             if answer.num_calls or not syntax.is_enforced:
                 watched.append(syntax.dialect.opener)
-        while marker := (yield from self._cursor.copy_until(watched, answer.add_text)):
+        while True:
+            marker = yield from self._cursor.copy_until(watched, answer.add_text)
+            if marker is None:
+                break
             if marker == syntax.dialect.opener:
                 yield from self._parse_calls(is_marked=True)
         answer.finish()

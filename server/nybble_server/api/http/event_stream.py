@@ -28,9 +28,9 @@ class ReplyStream(EventSourceResponse):
             self._on_end()
 
     async def _send_with_timeout(self, send: Send, message: Message) -> None:
-        """Send a token without a cancel scope, since we set no timeout, and past the middleware, which ignores it.
+        """Override sse-starlette's send: no cancel scope, as we set no timeout, and no middleware for a token.
 
-        A step leaves the CPU's caches cold, so together they would add a third to the cost of an event.
+        A step leaves the CPU's caches cold, so every layer that a token passes takes time from the next step.
         """
         if message["type"] == "http.response.body":
             await self._send_to_socket(message)

@@ -119,8 +119,11 @@ class ServerState:
         transport, _ = await loop.create_unix_connection(lambda: self.client, sock=link)
         reason = "The engine stopped before this request was finished."
         try:
-            while message := await self._next_notice():
+            while True:
+                message = await self._next_notice()
                 match message:
+                    case None:
+                        return
                     case Located():
                         folder = Path(message.folder)
                         tokenizer = await asyncio.to_thread(self._load_tokenizer, folder)

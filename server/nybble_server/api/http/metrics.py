@@ -28,7 +28,7 @@ Observe = Callable[[float], None]
 
 @dataclass(slots=True)
 class SequenceTiming:
-    """One sequence's moments."""
+    """The timestamps of one sequence, from which its latencies come."""
 
     arrived_s: float
     queued_s: float = 0
@@ -37,30 +37,32 @@ class SequenceTiming:
 
 
 class Metrics(Collector):
-    """A token costs few calls here, because counters and gauges are only read when someone asks.
+    """The Prometheus collector of one server.
 
-    Gateways ask 20 times a second, so the histograms that change once a request are rendered only if they have.
+    A token costs few calls here, because counters and gauges are only read at a scrape. Gateways scrape 20 times a
+    second, so the histograms that change once a request have a registry of their own, whose text is cached.
     """
 
     def __init__(self, model_name: str) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._vllm_labels = {"model_name": model_name, "engine": "0"}
-        live = self._live = prometheus.CollectorRegistry()
-        slow = self._slow = prometheus.CollectorRegistry()
-        self._slow_text: bytes | None = None
+        self._live = prometheus.CollectorRegistry()
+        self._cached = prometheus.CollectorRegistry()
+        self._cached_text: bytes | None = None
         self._ready: Ready | None = None
         self._load = Load()
         self._memory: list[Memory] = []
-        self._num_prompt_tokens = self._num_generated = 0
+        self._num_prompt_tokens = 0
+        self._num_generated = 0
         self._ends = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._rejections = dict.fromkeys(_REJECTIONS, 0)
         self._step_sizes: list[int] = []
         self._gaps_s: list[float] = []
-        live.register(self)
-        prometheus.ProcessCollector(registry=live)
-        self._info = prometheus.Info("nybble", "The model, and the back end that runs it.", registry=slow)
+        self._live.register(self)
+        prometheus.ProcessCollector(registry=self._live)
+        self._info = prometheus.Info("nybble", "The model, and the back end that runs it.", registry=self._cached)
         text = "Requests answered with an error before they ran."
-        self._refusals = prometheus.Counter("nybble_request_refusals", text, ["status"], registry=live)
+        self._refusals = prometheus.Counter("nybble_request_refusals", text, ["status"], registry=self._live)
 
         def both(name: str, text: str, ours: str, theirs: str) -> Observe:
             return self._histograms(text, {f"nybble_{name}_seconds": ours, f"vllm:{name}_seconds": theirs})
@@ -86,7 +88,9 @@ class Metrics(Collector):
         self._step = self._histograms("Tokens in a step.", {"vllm:iteration_tokens_total": _STEP_TOKENS}, is_live=True)
 
     def set_model(self, ready: Ready, version: str) -> None:
-        self._ready, self._slow_text = ready, None
+        """Add the metrics that depend on the loaded model."""
+        self._ready = ready
+        self._cached_text = None
         self._info.info({"model_name": self._vllm_labels["model_name"], "version": version, **ready.labels})
         sizes = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
         bounds = " ".join(str(size) for size in sizes if size <= ready.limits.max_model_len)
@@ -95,37 +99,46 @@ class Metrics(Collector):
         self._max_tokens = self._histograms("Tokens allowed in an answer.", {"vllm:request_params_max_tokens": bounds})
 
     def record_request(self, num_samples: int) -> None:
+        """Count a request that goes to the engine."""
         self._samples(num_samples)
-        self._slow_text = None
+        self._cached_text = None
 
     def record_refusal(self, status: int, code: str | None) -> None:
+        """Count a request that got an error before it ran."""
         self._refusals.labels(status).inc()
         if code in self._rejections:
             self._rejections[code] += 1
 
     def record_step(self, update: Update) -> None:
-        self._load, self._memory = update.load, update.memory or self._memory
+        """Take the engine's load and memory after a step."""
+        self._load = update.load
+        if update.memory:
+            self._memory = update.memory
         if update.num_step_tokens:
             self._step_sizes.append(update.num_step_tokens)
             if len(self._step_sizes) + len(self._gaps_s) > _MAX_UNOBSERVED:
                 self._observe_steps()
 
     def record_output(self, timing: SequenceTiming, request: Request, output: Output, now_s: float) -> None:
+        """Count one output of a sequence, and update its `timing`."""
         if timing.first_token_s is None:
-            timing.first_token_s, timing.queued_s = now_s, output.queued_s or 0
+            timing.first_token_s = now_s
+            timing.queued_s = output.queued_s or 0
             self._first_token(now_s - timing.arrived_s)
             self._queue(timing.queued_s)
             self._num_prompt_tokens += len(request.prompt)
-            self._slow_text = None
+            self._cached_text = None
         elif output.token_id is not None:
             self._gaps_s.append(now_s - timing.last_token_s)
-        self._num_generated += output.token_id is not None
+        if output.token_id is not None:
+            self._num_generated += 1
         timing.last_token_s = now_s
 
     def record_end(self, timing: SequenceTiming, choice: Choice, reason: str, now_s: float) -> None:
+        """Count a sequence that has ended, with its latencies and lengths."""
         self._ends[reason] += 1
         self._whole(now_s - timing.arrived_s)
-        self._slow_text = None
+        self._cached_text = None
         if timing.first_token_s is None:
             return
         prefill_s = max(0, timing.first_token_s - timing.arrived_s - timing.queued_s)
@@ -140,10 +153,11 @@ class Metrics(Collector):
         self._max_tokens(choice.request.params.max_tokens)
 
     def render(self) -> bytes:
+        """The body of /metrics."""
         self._observe_steps()
-        if self._slow_text is None:
-            self._slow_text = prometheus.generate_latest(self._slow)
-        return prometheus.generate_latest(self._live) + self._slow_text
+        if self._cached_text is None:
+            self._cached_text = prometheus.generate_latest(self._cached)
+        return prometheus.generate_latest(self._live) + self._cached_text
 
     def collect(self) -> Iterator[Metric]:
         load, limits = self._load, self._ready.limits if self._ready else None
@@ -204,10 +218,12 @@ class Metrics(Collector):
             self._step(size)
         for gap_s in self._gaps_s:
             self._gap(gap_s)
-        self._step_sizes, self._gaps_s = [], []
+        self._step_sizes = []
+        self._gaps_s = []
 
     def _collect_memory(self) -> Iterator[Metric]:
-        uses, peaks = [], []
+        uses = []
+        peaks = []
         for memory in self._memory:
             place = {"rank": str(memory.rank), "device": memory.device}
             by_use = {"weights": memory.weights_bytes, "kv": memory.kv_bytes, "other": memory.other_bytes}
@@ -222,9 +238,12 @@ class Metrics(Collector):
     def _histograms(self, text: str, bounds_by_name: dict[str, str], *, is_live: bool = False) -> Observe:
         observers = []
         for name, bounds in bounds_by_name.items():
-            labels, registry = self._labels(name), self._live if is_live else self._slow
+            labels = self._labels(name)
+            registry = self._live if is_live else self._cached
             histogram = prometheus.Histogram(name, text, labels, buckets=bounds.split(), registry=registry)
-            observers.append((histogram.labels(**labels) if labels else histogram).observe)
+            if labels:
+                histogram = histogram.labels(**labels)
+            observers.append(histogram.observe)
 
         def observe(value: float) -> None:
             for observer in observers:
@@ -234,7 +253,8 @@ class Metrics(Collector):
 
 
 def _family(name: str, text: str, samples: Iterable[tuple[dict[str, str], float]]) -> Metric:
-    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text)
+    family_class = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = family_class(name, text)
     for labels, value in samples:
         family.add_sample(name, labels, value)
     return family

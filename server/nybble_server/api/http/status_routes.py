@@ -1,11 +1,9 @@
 """The routes that describe the server: probes, metrics, the model and its tokenizer."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
-from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import with_config
 from typing_extensions import TypedDict
@@ -15,19 +13,7 @@ from nybble_server.api.protocols.route import error_responses
 
 OPEN_PATHS = ("/livez", "/readyz", "/health", "/ping", "/metrics")  # probes and scrapers have no key
 
-
-class _DirectRoute(APIRoute):
-    """Calls its endpoint without FastAPI's search for dependencies, which costs half as much again as a probe."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        async def handle(request: Request) -> Response:
-            response: Response = await self.endpoint(request, **request.path_params)
-            return response
-
-        return handle
-
-
-router = APIRouter(route_class=_DirectRoute, tags=["Server"])
+router = APIRouter(tags=["Server"])
 _ERRORS = error_responses()
 
 
