@@ -1,8 +1,9 @@
 """Times the CPU kernels, and gives the share of this machine's measured roofline that each reaches."""
 
 import sys
-from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 from typing import NamedTuple
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from nybble_kernels.backend import Draw
 from nybble_kernels.batch import KV_BLOCK, make_batch
-from nybble_kernels.cpu.backend import CpuBackend, PanelLayer
+from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.cpu.panels import PanelLayer
 from nybble_kernels.doctor import inputs, timing
 from nybble_kernels.doctor.checks import scaled_error, tolerance
+from nybble_kernels.doctor.roofline import CpuGauge, Roofline
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
@@ -24,10 +27,13 @@ from nybble_kernels.weights import Weight
 SHAPES = {"7b": MODELS["7b"], "135m": ModelShape(576, 1536, 9, 3, 30, 49152)}  # the second is SmolLM2-135M
 COLUMNS = f"{'Tokens':>6}{'Time, us':>11}{'GB/s':>8}{'GOP/s':>8}{'Roofline':>10}"
 NUM_DISTINCT_ROWS = 64  # of a weight; speed does not depend on the values
-MAX_PRODUCTS = 2e10  # in a lap. More would only repeat work that arithmetic bounds, and not memory
+MAX_PRODUCTS = 1e10  # in a lap. More would only repeat work that arithmetic bounds, and not memory
+FLOAT_COST = 4  # of an fp32 operation in operations on bytes, of which a vector holds four times as many
 
 
-class Kind(NamedTuple):
+class WeightKind(NamedTuple):
+    """A weight format, with the input transform that it comes with."""
+
     make: Callable[..., Weight]
     group_size: int | None = None  # None: the usual one for the model
     hadamard: int = 1
@@ -35,88 +41,196 @@ class Kind(NamedTuple):
 
 
 def affine(bits: int, zeros: bool = False) -> Callable[..., Weight]:
+    """Makes random affine weights."""
     return partial(inputs.random_affine, bits=bits, zeros=zeros)
 
 
+def higgs(bits: int) -> WeightKind:
+    """A codebook of pairs, at that many bits a weight."""
+    return WeightKind(partial(inputs.random_codebook, bits=2 * bits, pairs=True), group_size=256, hadamard=512)
+
+
 KINDS = {
-    "4": Kind(affine(4)),
-    "4-rotated": Kind(affine(4), hadamard=64),
-    "4-act-order": Kind(affine(4, zeros=True), 128, gathers=True),
-    **{str(bits): Kind(affine(bits)) for bits in (2, 3, 5, 6, 8)},
-    "nf4": Kind(partial(inputs.random_codebook, bits=4), 64),
-    **{
-        f"higgs-{bits}": Kind(partial(inputs.random_codebook, bits=2 * bits, pairs=True), 256, 512)
-        for bits in (2, 3, 4)
-    },
+    "4": WeightKind(affine(4)),
+    "4-rotated": WeightKind(affine(4), hadamard=64),
+    "4-act-order": WeightKind(affine(4, zeros=True), group_size=128, gathers=True),
+    **{str(bits): WeightKind(affine(bits)) for bits in (2, 3, 5, 6, 8)},
+    "nf4": WeightKind(partial(inputs.random_codebook, bits=4), group_size=64),
+    **{f"higgs-{bits}": higgs(bits) for bits in (2, 3, 4)},
 }
 
 
-class Roofline(NamedTuple):
-    bytes_per_s: float
-    operations_per_s: float
+@dataclass(kw_only=True)
+class Row:
+    """One layer's work at one count of tokens, and what each round has measured of it."""
 
-    def cells(self, seconds: float, nbytes: float, operations: float) -> str:
-        share = max(nbytes / self.bytes_per_s, operations / self.operations_per_s) / seconds
-        return f"{seconds * 1e6:11.1f}{nbytes / seconds / 1e9:8.1f}{operations / seconds / 1e9:8.0f}{share:10.0%}"
+    name: str
+    num_tokens: int
+    run: Callable[[], object]  # does the work on `num_copies` copies of the layer
+    num_copies: int
+    nbytes: int
+    operations: int
+    operation_cost: int = 1
+    seconds: list[float] = field(default_factory=list)
+    rooflines: list[Roofline] = field(default_factory=list)
+
+    def measure(self, gauge: CpuGauge) -> None:
+        """Add a round."""
+        seconds, roofline = gauge.time(self.run)
+        self.seconds.append(seconds / self.num_copies)
+        self.rooflines.append(roofline)
+
+    def shares(self) -> list[float]:
+        """Each round's share of the roofline that was measured around it."""
+        least = [
+            roofline.least_seconds(self.nbytes, self.operations * self.operation_cost) for roofline in self.rooflines
+        ]
+        return [least_s / taken_s for least_s, taken_s in zip(least, self.seconds, strict=True)]
+
+    def __str__(self) -> str:
+        seconds = median(self.seconds)
+        rates = f"{self.nbytes / seconds / 1e9:8.1f}{self.operations / seconds / 1e9:8.0f}"
+        return f"{self.name:24}{self.num_tokens:6}{seconds * 1e6:11.1f}{rates}{median(self.shares()):10.0%}"
 
 
-def measure_roofline(ops: CpuBackend, num_threads: int) -> Roofline:
-    torch.set_num_threads(num_threads)
-    timing.memory_bandwidth.cache_clear()
-    bandwidth = timing.memory_bandwidth(ops.device)
-    torch.set_num_threads(1)  # torch's pool would fight the native one
-    return Roofline(bandwidth, timing.rate(ops.multiply_in_registers))
+class Projection(NamedTuple):
+    """One of a layer's matmuls, before it is loaded."""
+
+    num_inputs: int
+    transform: InputTransform | None
+    weight: Weight
+
+
+def make_projection(ops: CpuBackend, shape: tuple[int, int], kind: WeightKind, counts: list[int]) -> Projection:
+    """A random projection, whose product has been checked against the reference at each count of tokens."""
+    num_outputs, num_inputs = shape
+    transform, width = None, num_inputs
+    if kind.gathers or kind.hadamard > 1:
+        transform = inputs.random_transform(num_inputs, permute=kind.gathers, hadamard=kind.hadamard)
+        width = transform.width(num_inputs)
+    few_rows = kind.make(NUM_DISTINCT_ROWS, width, group_size=kind.group_size)
+
+    reference = ReferenceBackend(int8_activations=ops.int8_activations)
+    for num_tokens in counts:
+        x = inputs.randn(num_tokens, width)
+        error = scaled_error(ops.linear(x, ops.load(few_rows)), reference.linear(x, reference.load(few_rows)))
+        assert error <= tolerance(x.dtype), f"a matmul of {num_tokens} tokens is wrong by {error}"
+    return Projection(num_inputs, transform, few_rows.rows(torch.arange(num_outputs) % NUM_DISTINCT_ROWS))
 
 
 def project(ops: CpuBackend, x: Tensor, transform: InputTransform | None, layer: PanelLayer) -> Tensor:
-    return ops.linear(ops.prepare(x, transform) if transform else x, layer)
+    """A matmul with its input transform."""
+    if transform is not None:
+        x = ops.prepare(x, transform)
+    return ops.linear(x, layer)
 
 
-def load_block(ops: CpuBackend, model: ModelShape, kind: Kind, counts: list[int]) -> tuple[int, Callable[[int], float]]:
-    """The bytes of a block's four projections, and what times them for a count of tokens, transforms included."""
-    projections = []
-    group_size = kind.group_size or (64 if model.hidden_size < 2048 else 128)  # as the quantizer chooses
-    reference = ReferenceBackend(int8_activations=ops.int8_activations)
-    for num_outputs, num_inputs in model.linears():
-        transform = None
-        if kind.gathers or kind.hadamard > 1:
-            transform = inputs.random_transform(num_inputs, permute=kind.gathers, hadamard=kind.hadamard)
-        width = transform.width(num_inputs) if transform else num_inputs
-        few = kind.make(NUM_DISTINCT_ROWS, width, group_size=group_size)
-        for x in (inputs.randn(num_tokens, few.shape[1]) for num_tokens in counts):
-            error = scaled_error(ops.linear(x, ops.load(few)), reference.linear(x, reference.load(few)))
-            assert error <= tolerance(x.dtype), f"a matmul of {len(x)} tokens is wrong by {error}"
-        projections.append((num_inputs, transform, few.rows(torch.arange(num_outputs) % NUM_DISTINCT_ROWS)))
+def projection_rows(ops: CpuBackend, model: ModelShape, name: str, counts: list[int]) -> list[Row]:
+    """A layer's four projections in one kind of weight, at each count of tokens."""
+    kind = KINDS[name]
+    if kind.group_size is None:
+        kind = kind._replace(group_size=64 if model.hidden_size < 2048 else 128)  # as the quantizer chooses
+    projections = [make_projection(ops, shape, kind, counts) for shape in model.linears()]
+    nbytes = sum(projection.weight.nbytes for projection in projections)
+    num_weights = sum(num_outputs * num_inputs for num_outputs, num_inputs in model.linears())
+    copies = []
+    for _ in range(timing.num_copies(ops.device, nbytes)):
+        copies.append([ops.load(projection.weight) for projection in projections])
 
-    nbytes, num_weights = sum(weight.nbytes for *_, weight in projections), sum(n * k for n, k in model.linears())
-    blocks = [[ops.load(weight) for *_, weight in projections] for _ in range(timing.num_copies(ops.device, nbytes))]
+    rows = []
+    for num_tokens in counts:
+        activations = [inputs.randn(num_tokens, projection.num_inputs) for projection in projections]
+        used_copies = copies[: max(1, int(MAX_PRODUCTS / num_weights / num_tokens))]
+        calls = []
+        for layers in used_copies:
+            for x, projection, layer in zip(activations, projections, layers, strict=True):
+                calls.append(partial(project, ops, x, projection.transform, layer))
+        row = Row(
+            name=name,
+            num_tokens=num_tokens,
+            run=timing.capture_calls(ops, calls, num_tokens),
+            num_copies=len(used_copies),
+            nbytes=nbytes,
+            operations=2 * num_tokens * num_weights,
+        )
+        rows.append(row)
+    return rows
 
-    def seconds(num_tokens: int) -> float:
-        starts = [partial(project, ops, inputs.randn(num_tokens, k), transform) for k, transform, _ in projections]
-        used = blocks[: max(1, int(MAX_PRODUCTS / num_weights / num_tokens))]
-        calls = [partial(start, layer) for block in used for start, layer in zip(starts, block, strict=True)]
-        return len(starts) * timing.time_ops(ops, calls, num_tokens)
 
-    return nbytes, seconds
-
-
-def time_attention(ops: CpuBackend, model: ModelShape, span: range) -> tuple[int, float]:
-    """The bytes of one layer's cache up to the end of `span`, and the seconds to attend from its positions."""
+def attention_row(ops: CpuBackend, model: ModelShape, span: range) -> Row:
+    """One layer's attention from the positions of `span`, over a cache that is full up to its end."""
     head_dim, num_kv_heads = model.hidden_size // model.num_attention_heads, model.num_key_value_heads
     tables, num_blocks = inputs.shuffled_tables([span.stop])
-    pages = make_batch([range(KV_BLOCK)] * num_blocks, [[block] for block in range(num_blocks)])
-    filled, kv = (
-        ops.new_kv_cache(num_blocks, num_kv_heads, head_dim),
-        inputs.randn(num_blocks * KV_BLOCK, num_kv_heads * head_dim),
-    )
-    ops.attention(kv, kv, kv, filled, pages, group=0, scale=1.0, window=None)
-    q, new, batch = inputs.randn(len(span), model.hidden_size), kv[: len(span)], make_batch([span], tables)
+    filled = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)
+    contents = inputs.randn(num_blocks * KV_BLOCK, num_kv_heads * head_dim)
+    each_page = make_batch([range(KV_BLOCK)] * num_blocks, [[block] for block in range(num_blocks)])
+    ops.attention(contents, contents, contents, filled, each_page, group=0, scale=1.0, window=None)
+
+    q = inputs.randn(len(span), model.hidden_size)
+    kv = contents[: len(span)]
+    batch = make_batch([span], tables)
+    num_copies = timing.num_copies(ops.device, filled.nbytes) if len(span) == 1 else 1
     calls = []
-    for _ in range(timing.num_copies(ops.device, filled.nbytes) if len(span) == 1 else 1):
+    for _ in range(num_copies):
         cache = ops.new_kv_cache(num_blocks, num_kv_heads, head_dim)
-        cache.keys.copy_(filled.keys), cache.values.copy_(filled.values)
-        calls.append(partial(ops.attention, q, new, new, cache, batch, group=0, scale=head_dim**-0.5, window=None))
-    return filled.nbytes, timing.time_ops(ops, calls, len(span))
+        cache.keys.copy_(filled.keys)
+        cache.values.copy_(filled.values)
+        calls.append(partial(ops.attention, q, kv, kv, cache, batch, group=0, scale=head_dim**-0.5, window=None))
+    return Row(
+        name=str(ops.kv_dtype).removeprefix("torch."),
+        num_tokens=len(span),
+        run=timing.capture_calls(ops, calls, len(span)),
+        num_copies=num_copies,
+        nbytes=filled.nbytes,
+        operations=4 * model.hidden_size * sum(position + 1 for position in span),
+        operation_cost=FLOAT_COST,
+    )
+
+
+def report_projections(ops: CpuBackend, gauge: CpuGauge, args: Namespace) -> None:
+    """Print the roofline and the table of matmuls."""
+    rows = []
+    for name in args.kinds:
+        rows += projection_rows(ops, SHAPES[args.model], name, args.tokens)
+    rooflines = []
+    for _ in range(args.rounds):  # the kinds take turns, so that a drift in the machine's speed hits them all
+        for row in rows:
+            row.measure(gauge)
+            rooflines.append(row.rooflines[-1])
+
+    bandwidths = [roofline.bytes_per_s / 1e9 for roofline in rooflines]
+    peak = median(roofline.operations_per_s / 1e9 for roofline in rooflines)
+    memory = f"{median(bandwidths):.1f} GB/s of memory ({min(bandwidths):.1f} to {max(bandwidths):.1f})"
+    print(f"Roofline: {memory}, {peak:.0f} GOP/s on bytes")
+
+    print(f"\n{'Projections of a layer':24}{COLUMNS}  Speed against the first")
+    firsts = {row.num_tokens: row for row in rows if row.name == args.kinds[0]}
+    for row in rows:
+        pairs = zip(firsts[row.num_tokens].seconds, row.seconds, strict=True)
+        print(f"{row}{median(first_s / own_s for first_s, own_s in pairs):7.2f}x", flush=True)
+
+
+def report_attention(ops: CpuBackend, gauge: CpuGauge, args: Namespace) -> None:
+    """Print the table of attention, for a 16-bit and an 8-bit KV cache."""
+    print(f"\n{f'Attention after {args.context}':24}{COLUMNS}")
+    for kv_dtype in (torch.float16, torch.int8):
+        ops.kv_dtype = kv_dtype  # which only `new_kv_cache` reads
+        for num_tokens in args.tokens:
+            row = attention_row(ops, SHAPES[args.model], range(args.context, args.context + num_tokens))
+            for _ in range(args.rounds):
+                row.measure(gauge)
+            print(row, flush=True)
+
+
+def report_sampling(ops: CpuBackend, vocab_size: int) -> None:
+    """Print the time to pick one token."""
+    print(f"\n{f'Sampling from {vocab_size}':30}{'Time, us':>11}")
+    logits = 2 * inputs.randn(1, vocab_size)  # flatter than a model's, so the nucleus is large
+    greedy = Draw(temperature=0, top_k=0, top_p=1, min_p=0, uniform=0.5)
+    draws = {"greedy": greedy, "temperature 0.8, top-p 0.95": greedy._replace(temperature=0.8, top_p=0.95)}
+    for name, draw in draws.items():
+        seconds = timing.time_on_host(partial(ops.sample, logits, [draw]))
+        print(f"{name:30}{seconds * 1e6:11.1f}")
 
 
 def main() -> None:
@@ -129,43 +243,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=harness.positive, default=5, help="in each of which every kind has a turn")
     parser.add_argument("--threads", type=harness.positive, default=torch.get_num_threads(), help="to compute on")
     args = parser.parse_args()
-    model = SHAPES[args.model]
-    new_backend = partial(CpuBackend, num_threads=args.threads, int8_activations=args.activations == "int8")
     try:
-        ops = new_backend()
+        ops = CpuBackend(num_threads=args.threads, int8_activations=args.activations == "int8")
     except ImportError:
-        sys.exit("Error: the native CPU kernels are not built. Run `make install`, and use .venv/bin/python.")
+        sys.exit(harness.NOT_BUILT)
+    torch.set_num_threads(1)  # torch's pool would fight the native one
     print(f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.model} shapes", flush=True)
-    blocks = {name: load_block(ops, model, KINDS[name], args.tokens) for name in args.kinds}
-    roofs, times = [], {(name, num_tokens): [] for name in blocks for num_tokens in args.tokens}
-    for _ in range(args.rounds):  # a shared machine's limits drift from one second to the next
-        roofs.append(measure_roofline(ops, args.threads))
-        for (name, num_tokens), laps in times.items():
-            laps.append(blocks[name][1](num_tokens))
-    roof = Roofline(*map(median, zip(*roofs, strict=True)))
-    print(f"Roofline: {roof.bytes_per_s / 1e9:.1f} GB/s of memory, {roof.operations_per_s / 1e9:.0f} GOP/s on bytes")
 
-    print(f"\n{'Projections of a block':24}{COLUMNS}  Speed against the first")
-    for (name, num_tokens), laps in times.items():
-        cells = roof.cells(median(laps), blocks[name][0], 2 * num_tokens * sum(n * k for n, k in model.linears()))
-        speed = median(first / own for first, own in zip(times[args.kinds[0], num_tokens], laps, strict=True))
-        print(f"{name:24}{num_tokens:6}{cells}{speed:7.2f}x", flush=True)
-
-    print(f"\n{f'Attention after {args.context}':24}{COLUMNS}")
-    in_floats = roof._replace(operations_per_s=roof.operations_per_s / 4)  # a vector has a quarter as many
-    for kv_dtype in (torch.float16, torch.int8):
-        for span in (range(args.context, args.context + num_tokens) for num_tokens in args.tokens):
-            nbytes, seconds = time_attention(new_backend(kv_dtype=kv_dtype), model, span)
-            cells = in_floats.cells(seconds, nbytes, 4 * model.hidden_size * sum(p + 1 for p in span))
-            print(f"{str(kv_dtype).removeprefix('torch.'):24}{len(span):6}{cells}", flush=True)
-
-    print(f"\n{f'Sampling from {model.vocab_size}':30}{'Time, us':>11}")
-    logits = 2 * inputs.randn(1, model.vocab_size)  # flatter than a model's, so the nucleus is large
-    for name, draw in {
-        "greedy": Draw(0, 0, 1, 0, 0.5),
-        "temperature 0.8, top-p 0.95": Draw(0.8, 0, 0.95, 0, 0.5),
-    }.items():
-        print(f"{name:30}{timing.time_on_host(partial(ops.sample, logits, [draw])) * 1e6:11.1f}")
+    gauge = CpuGauge(ops)
+    patterns = ", ".join(f"{pattern.num_streams} x {pattern.prefetch_bytes}" for pattern in gauge.patterns)
+    print(f"Fastest reads, as streams x bytes prefetched: {patterns}", flush=True)
+    if args.kinds:
+        report_projections(ops, gauge, args)
+    report_attention(ops, gauge, args)
+    report_sampling(ops, SHAPES[args.model].vocab_size)
 
 
 if __name__ == "__main__":

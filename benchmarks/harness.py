@@ -11,10 +11,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "model"))
 
 from nybble_kernels.backend import Backend
-from nybble_kernels.doctor.timing import memory_bandwidth
+from nybble_kernels.doctor.roofline import memory_bandwidth
+
+NOT_BUILT = "Error: the native CPU kernels are not built. Run `make install`, and use .venv/bin/python."
 
 
 def new_parser(description: str | None) -> ArgumentParser:
+    """A parser with the flags that `start` reads."""
     parser = ArgumentParser(description=description, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu needs the native kernels built")
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16", help="the 16-bit type")
@@ -22,6 +25,7 @@ def new_parser(description: str | None) -> ArgumentParser:
 
 
 def positive(text: str) -> int:
+    """The type of a flag that takes a positive integer."""
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
@@ -37,7 +41,7 @@ def start(args: Namespace) -> tuple[Backend[Any], float]:
         try:
             ops = CpuBackend(num_threads=torch.get_num_threads(), kv_dtype=dtype)
         except ImportError:
-            sys.exit("Error: the native CPU kernels are not built. Run `make install`, and use .venv/bin/python.")
+            sys.exit(NOT_BUILT)
         software = f"{torch.get_num_threads()} threads, int8 activations"
     elif torch.cuda.is_available():
         import triton

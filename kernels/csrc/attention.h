@@ -18,6 +18,7 @@ constexpr int kPage = 16;  // KV_BLOCK in batch.py
 constexpr int kPart = 256;
 constexpr int kScoreStride = kPart + 16;  // + 16 spreads rows over cache sets
 
+// The arguments of one attention op. backend.py and batch.py explain them.
 struct Attention {
   Rows q, k, v, out;
   Format format;
@@ -30,25 +31,34 @@ struct Attention {
 
   Index padded_dim() const { return round_up(head_dim, 16); }
   Index num_kv_heads() const { return k.width / head_dim; }
-  Index group() const { return q.width / k.width; }
-  Index page_size() const { return (padded_dim() + (format == Format::int8 ? sizeof(float) : 0)) * kPage; }
+  Index heads_per_kv() const { return q.width / k.width; }
+  Index scale_size() const { return format == Format::int8 ? sizeof(float) : 0; }
+  Index page_size() const { return (padded_dim() + scale_size()) * kPage; }
 
   // What a row keeps of a part: its weighted sum of values, then its largest score and its sum of weights.
   Index result_size() const { return padded_dim() + 16; }
 };
 
-// Row r of a sequence's KV head is its new token r / group, query head r % group of that group.
+// Consecutive query rows of one sequence and KV head. Row r is new token r / heads_per_kv, and of the query heads
+// that share the KV head, number r % heads_per_kv.
 struct AttentionTile {
   Index seq, kv_head, first_row, num_rows;
   Index first_part = 0, num_parts = 0;
 };
 
-struct QueryRow { Index token, column, begin, end; };  // it sees the positions from begin up to end
+// One query head of one token.
+struct QueryRow {
+  Index token, column;  // where it lies in q and in the output
+  Index begin, end;     // it sees the positions from begin up to end
+};
 
 inline QueryRow query_row(const Attention& a, const AttentionTile& tile, int r) {
-  const int group = a.group(), row = tile.first_row + r;
-  const Index token = a.seq_starts[tile.seq] + row / group, end = a.positions[token] + 1;
-  return {token, (tile.kv_head * group + row % group) * a.head_dim, std::max<Index>(0, end - a.window), end};
+  const int heads_per_kv = a.heads_per_kv();
+  const int row = tile.first_row + r;
+  const Index token = a.seq_starts[tile.seq] + row / heads_per_kv;
+  const Index head = tile.kv_head * heads_per_kv + row % heads_per_kv;
+  const Index end = a.positions[token] + 1;
+  return {token, head * a.head_dim, std::max<Index>(0, end - a.window), end};
 }
 
 // Writes one head's vector as Elements, `stride` apart. Returns the scale of int8 ones.
@@ -72,9 +82,13 @@ INLINE float write_vector(const float* x, Index width, Index padded_width, Eleme
   return largest / 127;
 }
 
+// Writes a token's keys and values to its slot.
 template <class Element>
 void write_cache(const Attention& a, Index token) {
-  const Index block = a.slots[token] / kPage, offset = a.slots[token] % kPage, dim = a.padded_dim(), num_heads = a.num_kv_heads();
+  const Index block = a.slots[token] / kPage;
+  const Index offset = a.slots[token] % kPage;
+  const Index dim = a.padded_dim();
+  const Index num_heads = a.num_kv_heads();
   for (Index head = 0; head < num_heads; ++head) {
     Element* keys = static_cast<Element*>(a.keys) + (block * num_heads + head) * a.page_size();
     Element* values = static_cast<Element*>(a.values) + (block * num_heads + head) * a.page_size();
@@ -94,15 +108,19 @@ struct Pages {
   Index count, dim;
 
   template <class Element>
-  Pages(const Element* head, Index block_size, const int32_t* blocks, Index count, Index dim, const void* next) : count(count), dim(dim) {
+  Pages(const Element* head, Index block_size, const int32_t* blocks, Index count, Index dim, const void* next)
+      : count(count), dim(dim) {
     for (Index i = 0; i < Index(std::size(at)); ++i) at[i] = i * kPage < count ? head + blocks[i] * block_size : next;
   }
 
+  // The scales of int8 pages, for a vector of positions.
   Floats scales(Index position) const {
-    return load(reinterpret_cast<const float*>(static_cast<const int8_t*>(at[position / kPage]) + dim * kPage) + position % kPage);
+    const int8_t* page = static_cast<const int8_t*>(at[position / kPage]);
+    return load(reinterpret_cast<const float*>(page + dim * kPage) + position % kPage);
   }
 };
 
+// Writes the dot products of R queries with all the keys, in rows kScoreStride apart.
 template <int R, class Element>
 void score_keys(const float* queries, const Pages& keys, float* scores) {
   constexpr int C = tile_vectors(R);
@@ -162,33 +180,41 @@ inline void softmax_weights(float* scores, Index length, Index begin, Index end,
     store(scores + i, weights);
     sum += weights;
   }
-  largest_and_sum[0] = largest, largest_and_sum[1] = lane_sum(sum);
+  largest_and_sum[0] = largest;
+  largest_and_sum[1] = lane_sum(sum);
 }
 
 // Writes the tile's parts from `first` up to `last` into `results`, which is [part][row][result_size()].
 template <class Element>
 void attend(const Attention& a, const AttentionTile& tile, Index first, Index last, float* results) {
-  const Index dim = a.padded_dim(), size = a.result_size(), num_rows = tile.num_rows;
+  const Index dim = a.padded_dim();
+  const Index size = a.result_size();
+  const Index num_rows = tile.num_rows;
   float* queries = scratch<float, Attention>(num_rows * (dim + kScoreStride));
   float* scores = queries + num_rows * dim;
   QueryRow rows[kFloatRows];
   for (int r = 0; r < num_rows; ++r) {
     rows[r] = query_row(a, tile, r);
-    for (Index d = 0; d < dim; d += kLanes) store(queries + r * dim + d, load(a.q[rows[r].token] + rows[r].column + d, a.head_dim - d) * a.scale);
+    const float* query = a.q[rows[r].token] + rows[r].column;
+    for (Index d = 0; d < dim; d += kLanes) store(queries + r * dim + d, load(query + d, a.head_dim - d) * a.scale);
   }
   const int32_t* table = a.block_tables + tile.seq * a.table_stride;
-  const Index block_size = a.num_kv_heads() * a.page_size(), tile_end = rows[num_rows - 1].end;
+  const Index block_size = a.num_kv_heads() * a.page_size();
+  const Index tile_end = rows[num_rows - 1].end;
   const Element* head_keys = static_cast<const Element*>(a.keys) + tile.kv_head * a.page_size();
   const Element* head_values = static_cast<const Element*>(a.values) + tile.kv_head * a.page_size();
   for (Index part = first; part < last; ++part) {
     const Index start = (tile.first_part + part) * kPart;
-    const Index begin = std::max(start, rows[0].begin / kPage * kPage), end = std::min(start + kPart, tile_end);
+    // Pages before the first row's window are never read: they may have gone to another sequence.
+    const Index begin = std::max(start, rows[0].begin / kPage * kPage);
+    const Index end = std::min(start + kPart, tile_end);
     const Index length = round_up(end - begin, kLanes);
     const Element* next_keys = head_keys + table[std::min(end, tile_end - 1) / kPage] * block_size;
     const Pages values(head_values, block_size, table + begin / kPage, end - begin, dim, next_keys);
     const Pages keys(head_keys, block_size, table + begin / kPage, end - begin, dim, values.at[0]);
     float* result = results + part * num_rows * size;
-    with_constant<kFloatRows>(num_rows, [&](auto height) { score_keys<decltype(height)::value, Element>(queries, keys, scores); });
+    with_constant<kFloatRows>(
+        num_rows, [&](auto height) { score_keys<decltype(height)::value, Element>(queries, keys, scores); });
     for (int r = 0; r < num_rows; ++r) {
       float* weights = scores + r * kScoreStride;
       softmax_weights(weights, length, rows[r].begin - begin, rows[r].end - begin, result + r * size + dim);
@@ -197,12 +223,15 @@ void attend(const Attention& a, const AttentionTile& tile, Index first, Index la
       }
       std::fill_n(result + r * size, dim, 0.0f);
     }
-    with_constant<kFloatRows>(num_rows, [&](auto height) { mix_values<decltype(height)::value, Element>(scores, values, result, size); });
+    with_constant<kFloatRows>(
+        num_rows, [&](auto height) { mix_values<decltype(height)::value, Element>(scores, values, result, size); });
   }
 }
 
+// Combines the parts that `attend` wrote into the tile's rows of the output.
 inline void merge_parts(const Attention& a, const AttentionTile& tile, float* results) {
-  const Index dim = a.padded_dim(), stride = tile.num_rows * a.result_size();
+  const Index dim = a.padded_dim();
+  const Index stride = tile.num_rows * a.result_size();
   for (int r = 0; r < tile.num_rows; ++r) {
     // Only the parts that this row sees: what it has for the others is NaN.
     const QueryRow row = query_row(a, tile, r);
@@ -222,48 +251,72 @@ inline void merge_parts(const Attention& a, const AttentionTile& tile, float* re
   }
 }
 
-template <class Element>
-void attention_on(Pool& pool, const Attention& a, Index num_tokens) {
-  constexpr Index kSplitUpToTokens = 32;  // more tokens make enough tiles for all threads
-  pool.for_rows(num_tokens, 4 * a.k.width, [&](Index token) { write_cache<Element>(a, token); });
-
+// Cuts the query rows of every sequence and KV head into tiles.
+inline std::vector<AttentionTile> cut_into_tiles(const Attention& a, Index num_tokens) {
   std::vector<AttentionTile> tiles;
-  Index most_parts = 0;
   for (Index seq = 0; a.seq_starts[seq] < num_tokens; ++seq) {
-    const Index num_rows = (a.seq_starts[seq + 1] - a.seq_starts[seq]) * a.group();
+    const Index num_rows = (a.seq_starts[seq + 1] - a.seq_starts[seq]) * a.heads_per_kv();
     for (Index head = 0; head < a.num_kv_heads(); ++head) {
       for (Index row = 0; row < num_rows; row += kFloatRows) {
         AttentionTile tile{seq, head, row, std::min<Index>(kFloatRows, num_rows - row)};
         tile.first_part = query_row(a, tile, 0).begin / kPart;
         tile.num_parts = ceil_div(query_row(a, tile, tile.num_rows - 1).end, kPart) - tile.first_part;
-        most_parts = std::max(most_parts, tile.num_parts);
         tiles.push_back(tile);
       }
     }
   }
-  auto results_size = [&](const AttentionTile& tile) { return tile.num_parts * tile.num_rows * a.result_size(); };
+  return tiles;
+}
 
-  if (num_tokens > kSplitUpToTokens || most_parts == 1) {
-    return pool.run(tiles.size(), [&](Index i) {
-      float* results = scratch<float, AttentionTile>(results_size(tiles[i]));
-      attend<Element>(a, tiles[i], 0, tiles[i].num_parts, results);
-      merge_parts(a, tiles[i], results);
-    });
-  }
+// The floats that `attend` writes for all parts of a tile.
+inline Index results_size(const Attention& a, const AttentionTile& tile) {
+  return tile.num_parts * tile.num_rows * a.result_size();
+}
+
+// Makes each tile a task.
+template <class Element>
+void attend_by_tile(Pool& pool, const Attention& a, const std::vector<AttentionTile>& tiles) {
+  pool.run(tiles.size(), [&](Index i) {
+    float* results = scratch<float, AttentionTile>(results_size(a, tiles[i]));
+    attend<Element>(a, tiles[i], 0, tiles[i].num_parts, results);
+    merge_parts(a, tiles[i], results);
+  });
+}
+
+// Makes each part of each tile a task, and merges in a second job.
+template <class Element>
+void attend_by_part(Pool& pool, const Attention& a, const std::vector<AttentionTile>& tiles) {
   std::vector<std::pair<Index, Index>> tasks;  // a tile and one of its parts
-  std::vector<Index> offsets{0};
+  std::vector<Index> offsets{0};               // of each tile's results
   for (size_t i = 0; i < tiles.size(); ++i) {
     for (Index part = 0; part < tiles[i].num_parts; ++part) tasks.emplace_back(i, part);
-    offsets.push_back(offsets.back() + results_size(tiles[i]));
+    offsets.push_back(offsets.back() + results_size(a, tiles[i]));
   }
   float* results = scratch<float, AttentionTile>(offsets.back());
   pool.run(tasks.size(), [&](Index task) {
     const auto [i, part] = tasks[task];
     attend<Element>(a, tiles[i], part, part + 1, results + offsets[i]);
   });
-  pool.for_rows(tiles.size(), offsets.back() / tiles.size(), [&](Index i) { merge_parts(a, tiles[i], results + offsets[i]); });
+  const Index mean_size = offsets.back() / tiles.size();
+  pool.for_rows(tiles.size(), mean_size, [&](Index i) { merge_parts(a, tiles[i], results + offsets[i]); });
 }
 
+// Attention over a cache of Elements.
+template <class Element>
+void attention_on(Pool& pool, const Attention& a, Index num_tokens) {
+  constexpr Index kSplitUpToTokens = 32;  // more tokens make enough tiles for all threads
+  pool.for_rows(num_tokens, 4 * a.k.width, [&](Index token) { write_cache<Element>(a, token); });
+
+  const std::vector<AttentionTile> tiles = cut_into_tiles(a, num_tokens);
+  auto has_several_parts = [](const AttentionTile& tile) { return tile.num_parts > 1; };
+  if (num_tokens <= kSplitUpToTokens && std::any_of(tiles.begin(), tiles.end(), has_several_parts)) {
+    attend_by_part<Element>(pool, a, tiles);
+  } else {
+    attend_by_tile<Element>(pool, a, tiles);
+  }
+}
+
+// Writes the new keys and values to the cache, and then attends over it.
 inline void attention(Pool& pool, const Attention& a, Index num_tokens) {
   if (a.format == Format::int8) return attention_on<int8_t>(pool, a, num_tokens);
   with_element(a.format, [&](auto element) { attention_on<decltype(element)>(pool, a, num_tokens); });

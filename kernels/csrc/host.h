@@ -1,4 +1,4 @@
-// What this CPU offers.
+// The instruction sets and the cache sizes of this CPU.
 #pragma once
 #include <fstream>
 #include <string>
@@ -44,8 +44,10 @@ inline Index cache_bytes(int level) {
 #if defined(__APPLE__)
   return system_value(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize");
 #else
-  Index kilobytes = 0;  // index1 is the instruction cache
-  std::ifstream(std::string("/sys/devices/system/cpu/cpu0/cache/index") + (level == 1 ? "0" : "2") + "/size") >> kilobytes;
+  const std::string index = level == 1 ? "index0" : "index2";  // index1 is the instruction cache
+  std::ifstream file("/sys/devices/system/cpu/cpu0/cache/" + index + "/size");
+  Index kilobytes = 0;
+  file >> kilobytes;
   return kilobytes << 10;
 #endif
 }
@@ -53,5 +55,8 @@ inline Index cache_bytes(int level) {
 // They decide how work is cut up, never the order of a sum. The least values are those of the oldest CPUs with AVX2.
 inline const Index kL1Bytes = std::max<Index>(cache_bytes(1), 32 << 10);
 inline const Index kL2Bytes = std::max<Index>(cache_bytes(2), 256 << 10);
+
+// How far ahead of its loads a matmul prefetches each stream of weights.
+inline const Index kPrefetchBytes = kL1Bytes / 32;
 
 }  // namespace NYBBLE_MODULE

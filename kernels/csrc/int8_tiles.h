@@ -6,34 +6,44 @@ namespace NYBBLE_MODULE {
 
 // The ways in which a block of kStored vectors becomes 8 * kParts quads of operands for Dot<kBits>.
 
+// The codes of an affine weight, which are the operands themselves.
 template <int Bits>
 struct AffineCodes {
   static constexpr int kStored = Bits, kParts = 1, kBits = Bits;
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) { return Dot<Bits>::prepare(read_quad<Bits>(block, quad)); }
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) {
+    return Dot<Bits>::prepare(read_quad<Bits>(block, quad));
+  }
 };
 
+// The codes of a codebook with one weight in each entry.
 template <int Bits>
 struct SingleCodes {
   static constexpr int kStored = Bits, kParts = 1, kBits = table_bits(Bits);
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) { return look_up<Bits>(*table, read_quad<Bits>(block, quad)); }
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) {
+    return look_up<Bits>(*table, read_quad<Bits>(block, quad));
+  }
 };
 
+// The codes of a codebook of pairs. Once unrolled, two quads in a row share their look-up.
 template <int Bits>
-struct PairCodes {  // two quads in a row share their look-up, once unrolled
+struct PairCodes {
   static constexpr int kStored = Bits, kParts = 2, kBits = table_bits(Bits);
   static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) {
     return look_up_pairs<Bits>(*table, read_quad<Bits>(block, quad / 2))[quad % 2];
   }
 };
 
+// A byte for each weight, which `spread` has made of any of the others.
 template <int Bits>
-struct SpreadCodes {  // what `spread` has made of any of the others
+struct SpreadCodes {
   static constexpr int kStored = 8, kParts = 1, kBits = Bits;
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) { return read<Words>(block + quad * kBytes); }
+  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) {
+    return read<Words>(block + quad * kBytes);
+  }
 };
 
-// The same whole groups of a few panels. The last group may be short.
-struct Stretch {
+// A slice along K of a few panels: the same whole groups of each. The last group may be short.
+struct PanelSlice {
   const uint8_t* data;
   Index stride;  // bytes from one panel to the next
   Index num_blocks, per_group;
@@ -50,7 +60,7 @@ INLINE void prefetch(const uint8_t* from) {
 }
 
 // Where a tile's outputs go, and what they start from: the bias, nothing (null), or y itself.
-struct Outputs {
+struct TileOutputs {
   float* y;
   const float* start;
   Index y_stride, start_stride;  // from one token to the next
@@ -59,15 +69,17 @@ struct Outputs {
 
 // Multiplies P panels by T tokens.
 template <class Codes, int P, int T>
-void int8_tile(const Stretch& stretch, const RoundedBlock* x, const Outputs& out) {
+void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs& out) {
   using Product = Dot<Codes::kBits>;
   constexpr bool is_spread = std::is_same_v<Codes, SpreadCodes<Codes::kBits>>;
-  const Stretch w = stretch;
+  const PanelSlice w = slice;
   const bool prefetches = !is_spread && w.prefetch_bytes;
   const uint8_t* stream = w.data;
   Floats total[P][T];
   UNROLL for (int p = 0; p < P; ++p) {
-    UNROLL for (int t = 0; t < T; ++t) total[p][t] = out.start ? load(out.start + t * out.start_stride + p * out.gap) : Floats{};
+    UNROLL for (int t = 0; t < T; ++t) {
+      total[p][t] = out.start ? load(out.start + t * out.start_stride + p * out.gap) : Floats{};
+    }
   }
 
   for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_group) {
@@ -97,7 +109,10 @@ void int8_tile(const Stretch& stretch, const RoundedBlock* x, const Outputs& out
             const Words inputs = Words{} + read<uint32_t>(x[t].values + 4 * quad);
             UNROLL for (int p = 0; p < P; ++p) {
               run[p][t] = in_order(Product::add(run[p][t], codes[p], inputs));
-              if ((quad + 1) % Product::kRun == 0) dots[p][t] = in_order(dots[p][t] + Product::widen(run[p][t])), run[p][t] = Ints{};
+              if ((quad + 1) % Product::kRun == 0) {
+                dots[p][t] = in_order(dots[p][t] + Product::widen(run[p][t]));
+                run[p][t] = Ints{};
+              }
             }
           }
         }
@@ -114,7 +129,7 @@ void int8_tile(const Stretch& stretch, const RoundedBlock* x, const Outputs& out
     }
   }
 
-  const Outputs to = out;  // a copy, which the stores cannot change
+  const TileOutputs to = out;  // a copy, which the stores cannot change
   UNROLL for (int t = 0; t < T; ++t) {
     UNROLL for (int p = 0; p < P; ++p) store(to.y + t * to.y_stride + p * to.gap, total[p][t]);
   }
@@ -122,22 +137,25 @@ void int8_tile(const Stretch& stretch, const RoundedBlock* x, const Outputs& out
 
 // A copy of kIntPanels panels with a byte for each weight, in the calling thread's scratch memory.
 template <class Codes>
-Stretch spread(const Stretch& stretch) {
-  const Stretch w = stretch;
+PanelSlice spread(const PanelSlice& slice) {
+  const PanelSlice w = slice;
   const Index num_blocks = w.num_blocks * Codes::kParts, header_bytes = w.header_bytes();
   const Index stride = ceil_div(w.num_blocks, w.per_group) * kBytes + num_blocks * 8 * kBytes;
-  uint8_t* copy = scratch<uint8_t, Stretch>(kIntPanels * stride);
+  uint8_t* copy = scratch<uint8_t, PanelSlice>(kIntPanels * stride);
   for (int p = 0; p < kIntPanels; ++p) {
     const uint8_t* in = w.data + p * w.stride;
     uint8_t* out = copy + p * stride;
     for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_group) {
       store(out, read<Words>(in));  // a header is at most this long, and codes stay aligned
-      in += header_bytes, out += kBytes;
+      in += header_bytes;
+      out += kBytes;
       for (Index b = std::min(w.per_group, blocks_left); b > 0; --b, in += Codes::kStored * kBytes) {
         prefetch<Codes::kStored * kBytes>(in + w.prefetch_bytes);
         UNROLL for (int quad = 0; quad < 8 * Codes::kParts; quad += 2, out += 2 * kBytes) {
-          const Words first = Codes::quad(in, quad, w.table), second = Codes::quad(in, quad + 1, w.table);
-          store(out, first), store(out + kBytes, second);
+          const Words first = Codes::quad(in, quad, w.table);
+          const Words second = Codes::quad(in, quad + 1, w.table);
+          store(out, first);
+          store(out + kBytes, second);
         }
       }
     }
@@ -145,14 +163,14 @@ Stretch spread(const Stretch& stretch) {
   return {copy, stride, num_blocks, w.per_group * Codes::kParts, w.has_zeros, nullptr, 0};
 }
 
-using IntTile = void (*)(const Stretch&, const RoundedBlock*, const Outputs&);
+using IntTile = void (*)(const PanelSlice&, const RoundedBlock*, const TileOutputs&);
 using IntTiles = std::array<IntTile, kIntTokens>;  // by number of tokens, less one
 
 // All that is compiled for one kind of codes. Where it has no tile for packed codes, they are spread.
 struct IntKernels {
   IntTile decode;
   IntTiles packed, on_bytes;
-  Stretch (*spread)(const Stretch&);
+  PanelSlice (*spread)(const PanelSlice&);
 };
 
 template <class Codes, int... Less>
@@ -160,23 +178,30 @@ IntTiles int8_tiles(std::integer_sequence<int, Less...>) {
   return {int8_tile<Codes, kIntPanels, Less + 1>...};
 }
 
+// `Packed`: whether to compile tiles that multiply a few tokens by the packed codes.
 template <class Codes, bool Packed>
 IntKernels int8_kernels() {
   using Product = Dot<Codes::kBits>;
   constexpr std::make_integer_sequence<int, kIntTokens> heights;
   IntKernels kernels{nullptr, {}, int8_tiles<SpreadCodes<Product::kWidest>>(heights), spread<Codes>};
-  if constexpr (Codes::kStored <= 4 || Packed) kernels.decode = int8_tile<Codes, kTilePanels, 1>;  // wider look-ups would spill
+  // Wider look-ups would spill the registers of a decoding tile.
+  if constexpr (Codes::kStored <= 4 || Packed) kernels.decode = int8_tile<Codes, kTilePanels, 1>;
   if constexpr (Packed) kernels.packed = int8_tiles<Codes>(heights);
   return kernels;
 }
 
+// The kernels for a weight's format.
 inline IntKernels int8_kernels_for(const Panels& w) {
   IntKernels kernels;
   with_bits(w.bits, [&](auto bits) {
     constexpr int Bits = decltype(bits)::value;
-    kernels = !w.table                  ? int8_kernels<AffineCodes<Bits>, true>()
-              : w.weights_per_code == 1 ? int8_kernels<SingleCodes<Bits>, Bits == 4>()  // NF4 and FP4
-                                        : int8_kernels<PairCodes<Bits>, false>();
+    if (!w.table) {
+      kernels = int8_kernels<AffineCodes<Bits>, true>();
+    } else if (w.weights_per_code == 1) {
+      kernels = int8_kernels<SingleCodes<Bits>, Bits == 4>();  // NF4 and FP4
+    } else {
+      kernels = int8_kernels<PairCodes<Bits>, false>();
+    }
   });
   return kernels;
 }

@@ -1,6 +1,7 @@
 // All that differs between instruction sets. The kernels are written once, on the compiler's
 // vector types of kLanes 32-bit lanes and the few primitives here.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 
 #if defined(NYBBLE_SIMDE)
@@ -64,7 +65,9 @@ struct Dot {
 
 #elif defined(NYBBLE_NEON)
 
-INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 INLINE Floats from_half(Halves h) { return (Floats)vcvt_f32_f16((float16x4_t)h); }
 INLINE Halves to_half(Floats f) { return (Halves)vcvt_f16_f32((float32x4_t)f); }
 INLINE Words widen_halves(Halves h) { return (Words)vmovl_u16((uint16x4_t)h); }
@@ -87,8 +90,9 @@ struct Dot {
 // 8-bit codes fit only when centred.
 template <int Bits>
 struct ShortSums {
-  static constexpr int kRun = Bits <= 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
-  static constexpr int kOffset = Bits == 8 ? 128 : 0, kWidest = Bits < 4 ? 4 : Bits;
+  static constexpr int kRun = std::clamp(128 >> Bits, 1, 8);  // 8 up to 4 bits, then 4, 2 and 1
+  static constexpr int kOffset = Bits == 8 ? 128 : 0;
+  static constexpr int kWidest = std::max(Bits, 4);
   static INLINE Words prepare(Words codes) { return Bits == 8 ? codes ^ 0x80808080u : codes; }
 };
 
@@ -128,11 +132,13 @@ INLINE Floats from_half(Halves h) {
 }
 
 INLINE Halves to_half(Floats f) {
-  Words sign = (Words)f & 0x80000000u, bits = (Words)f ^ sign;
+  Words sign = (Words)f & 0x80000000u;
+  Words bits = (Words)f ^ sign;
   Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;  // to nearest, ties to even
   Words subnormal = (Words)((Floats)bits + 0.5f) - 0x3f000000;            // floats near 0.5 are 2^-24 apart
   Words not_finite = 0x7c00 | ((Words)(bits > 0x7f800000) & 0x200);
-  Words half = bits >= 0x47800000 ? not_finite : bits < 0x38800000 ? subnormal : normal;
+  Words finite = bits < 0x38800000 ? subnormal : normal;  // below 2^-14
+  Words half = bits >= 0x47800000 ? not_finite : finite;  // from 2^16 on
   return __builtin_convertvector(half | sign >> 16, Halves);
 }
 

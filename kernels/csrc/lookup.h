@@ -13,7 +13,9 @@ namespace NYBBLE_MODULE {
 using TwoQuads = std::array<Words, 2>;
 
 template <int... I>
-INLINE Floats pick_each(const float* table, Ints codes, std::integer_sequence<int, I...>) { return Floats{table[codes[I]]...}; }
+INLINE Floats pick_each(const float* table, Ints codes, std::integer_sequence<int, I...>) {
+  return Floats{table[codes[I]]...};
+}
 
 template <int Bits>
 INLINE Floats pick(const float* table, Ints codes) {
@@ -23,7 +25,8 @@ INLINE Floats pick(const float* table, Ints codes) {
   if constexpr (Bits <= 4) {
     const __m256 low = _mm256_permutevar8x32_ps((__m256)load(table), (__m256i)codes);
     if (Bits <= 3) return (Floats)low;
-    return (Floats)_mm256_blendv_ps(low, _mm256_permutevar8x32_ps((__m256)load(table + 8), (__m256i)codes), (__m256)(codes << 28));
+    const __m256 high = _mm256_permutevar8x32_ps((__m256)load(table + 8), (__m256i)codes);
+    return (Floats)_mm256_blendv_ps(low, high, (__m256)(codes << 28));
   }
 #endif
   return pick_each(table, codes, EachLane{});  // faster than a gather on Zen 3
@@ -60,19 +63,24 @@ INLINE __m512i look_up_words(const uint16_t* entries, __m512i codes) {
   } else if constexpr (Bits == 6) {
     return _mm512_permutex2var_epi16(read<__m512i>(entries), codes, read<__m512i>(entries + 32));
   } else {
-    return _mm512_mask_blend_epi16(_mm512_movepi16_mask((__m512i)((Words)codes << (16 - Bits))), look_up_words<Bits - 1>(entries, codes),
-                                   look_up_words<Bits - 1>(entries + (1 << (Bits - 1)), codes));
+    const __m512i lower = look_up_words<Bits - 1>(entries, codes);
+    const __m512i upper = look_up_words<Bits - 1>(entries + (1 << (Bits - 1)), codes);
+    const auto is_upper = _mm512_movepi16_mask((__m512i)((Words)codes << (16 - Bits)));
+    return _mm512_mask_blend_epi16(is_upper, lower, upper);
   }
 }
 
 template <int Bits>
 INLINE TwoQuads look_up_pairs(const ByteTable& table, Words codes) {
-  return {(Words)look_up_words<Bits>(table.entries, (__m512i)codes), (Words)look_up_words<Bits>(table.entries, (__m512i)(codes >> 8))};
+  return {(Words)look_up_words<Bits>(table.entries, (__m512i)codes),
+          (Words)look_up_words<Bits>(table.entries, (__m512i)(codes >> 8))};
 }
 
 template <int Bits>
 INLINE Words look_up(const ByteTable& table, Words codes) {
-  if constexpr (Bits <= 4) return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table.firsts)), (__m512i)codes);
+  if constexpr (Bits <= 4) {
+    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table.firsts)), (__m512i)codes);
+  }
   const TwoQuads words = look_up_pairs<Bits>(table, codes);  // whose second bytes are zero
   return words[0] | words[1] << 8;
 }
@@ -81,7 +89,9 @@ INLINE Words look_up(const ByteTable& table, Words codes) {
 
 constexpr int kPairOrder[] = {0, 2, 4, 6, 1, 3, 5, 7};
 
-struct ByteTable { alignas(64) uint8_t bytes[2][256]; };
+struct ByteTable {
+  alignas(64) uint8_t bytes[2][256];
+};
 
 #if defined(NYBBLE_AVX2)
 
@@ -94,7 +104,8 @@ template <int Bits>
 INLINE Words look_up_bytes(const uint8_t* bytes, Words codes, Words in_run) {
   if constexpr (Bits > 6) {
     return (Words)_mm256_blendv_epi8((__m256i)look_up_bytes<Bits - 1>(bytes, codes, in_run),
-                                     (__m256i)look_up_bytes<Bits - 1>(bytes + (1 << (Bits - 1)), codes, in_run), (__m256i)(codes << (8 - Bits)));
+                                     (__m256i)look_up_bytes<Bits - 1>(bytes + (1 << (Bits - 1)), codes, in_run),
+                                     (__m256i)(codes << (8 - Bits)));
   } else {
     Words found{};
     UNROLL for (int row = 0; row < 1 << Bits; row += 16) {
@@ -140,13 +151,18 @@ inline __attribute__((noinline)) Words look_up_bytes(const uint8_t* bytes, Words
 inline ByteTable arrange_table(const uint8_t (&bytes)[2][256]) {
   ByteTable table;
   for (int part = 0; part < 2; ++part) {
-    for (int i = 0; i < 256; ++i) table.bytes[part][i] = bytes[part][i] ^ (i % kChained < 16 ? 0 : bytes[part][i - 16]);
+    for (int i = 0; i < 256; ++i) {
+      const uint8_t row_before = i % kChained < 16 ? 0 : bytes[part][i - 16];
+      table.bytes[part][i] = bytes[part][i] ^ row_before;
+    }
   }
   return table;
 }
 
 template <int Bits>
-INLINE Words look_up(const ByteTable& table, Words codes) { return look_up_bytes<Bits>(table.bytes[0], codes); }
+INLINE Words look_up(const ByteTable& table, Words codes) {
+  return look_up_bytes<Bits>(table.bytes[0], codes);
+}
 
 template <int Bits>
 INLINE TwoQuads look_up_pairs(const ByteTable& table, Words codes) {

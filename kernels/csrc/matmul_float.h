@@ -20,7 +20,8 @@ INLINE void multiply_tile(Floats (&sums)[R][C], const float* a, Index a_stride, 
     }
     // The shorter side's operands are the ones held in registers.
     UNROLL for (int i = 0; i < R * C; ++i) {
-      const int r = R < C ? i % R : i / C, c = R < C ? i / R : i % C;
+      const int r = R < C ? i % R : i / C;
+      const int c = R < C ? i / R : i % C;
       sums[r][c] = fused(splat(a[r * a_stride + k]), load(b[c] + k * b_stride), sums[r][c]);
     }
   }
@@ -44,19 +45,24 @@ void float_tile(Rows x, const Element* panels, Index stride, Rows y) {
   }
 }
 
+// Each task computes kTilePanels panels of y. Packed weights are dequantized a slice of K at a time.
 inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, Rows y) {
   constexpr Index kDepth = 256;  // inputs at a time: their weights stay in the nearest caches for all tokens
   pool.run(w.num_panels() / kTilePanels, [&](Index task) {
-    const Index panel = task * kTilePanels, n = panel * kLanes;
+    const Index panel = task * kTilePanels;
+    const Index n = panel * kLanes;
     for (Index token = 0; token < num_tokens; ++token) {
-      for (Index i = n; i < n + kTilePanels * kLanes; i += kLanes) store(y[token] + i, w.bias ? load(w.bias + i) : Floats{});
+      for (Index i = n; i < n + kTilePanels * kLanes; i += kLanes) {
+        store(y[token] + i, w.bias ? load(w.bias + i) : Floats{});
+      }
     }
     for (Index k = 0; k < w.num_inputs; k += kDepth) {
       const Index depth = std::min(kDepth, w.num_inputs - k);
       auto accumulate = [&](const auto* panels, Index stride) {
         for (Index token = 0; token < num_tokens; token += kFloatRows) {
           with_constant<kFloatRows>(std::min<Index>(kFloatRows, num_tokens - token), [&](auto height) {
-            float_tile<decltype(height)::value>({x[token] + k, x.stride, depth}, panels, stride, {y[token] + n, y.stride, 0});
+            float_tile<decltype(height)::value>({x[token] + k, x.stride, depth}, panels, stride,
+                                                {y[token] + n, y.stride, 0});
           });
         }
       };
@@ -68,7 +74,9 @@ inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, 
         continue;
       }
       alignas(64) float values[kTilePanels][kDepth * kLanes];
-      for (int p = 0; p < kTilePanels; ++p) dequantize(w, panel + p, k / w.block_inputs(), ceil_div(depth, w.block_inputs()), values[p]);
+      const Index first_block = k / w.block_inputs();
+      const Index num_blocks = ceil_div(depth, w.block_inputs());
+      for (int p = 0; p < kTilePanels; ++p) dequantize(w, panel + p, first_block, num_blocks, values[p]);
       accumulate(&values[0][0], kDepth * kLanes);
     }
   });

@@ -15,57 +15,49 @@
 
 namespace NYBBLE_MODULE {
 
-// One product, cut into tasks. It holds all that a task needs by value, because each pointer that another thread
+// One matmul, cut into tasks. It holds all that a task needs by value, because each pointer that another thread
 // follows costs it a trip to this one's cache.
-class IntProduct {
+class Int8Matmul {
  public:
-  IntProduct() = default;
+  Int8Matmul() = default;
 
-  IntProduct(const Panels& w, Index num_tokens, RoundedBlock* rounded, Rows y, Index num_threads)
+  // `rounded` is scratch memory for the rounded inputs.
+  Int8Matmul(const Panels& w, Index num_tokens, RoundedBlock* rounded, Rows y, Index num_threads)
       : y_(y), bias_(w.bias), rounded_(rounded), num_tokens_(num_tokens) {
-    constexpr Index kSpreadFromTokens = 24;  // below this, spreading costs more than it saves
-    constexpr Index kTaskBytes = 32 << 10;
-    const IntKernels kernels = int8_kernels_for(w);
-    const bool is_prefill = num_tokens >= kSpreadFromTokens, decodes = num_tokens == 1 && kernels.decode;
-    const bool spreads = !decodes && (is_prefill || !kernels.packed[0]);
-    spread_ = spreads ? kernels.spread : nullptr;
-    tiles_ = decodes ? IntTiles{kernels.decode} : spreads ? kernels.on_bytes : kernels.packed;
-    tile_panels_ = decodes ? kTilePanels : kIntPanels;
+    const ByteTable* table = w.table ? &w.table->rounded : nullptr;
+    whole_ = {w.data, w.panel_bytes(), w.num_blocks(), w.blocks_per_group(), w.has_zeros, table, kPrefetchBytes};
     parts_ = w.weights_per_code;
-    unit_ = w.table ? w.table->step : 1;
-    zero_ = w.has_zeros ? 1 : w.table ? shared_zero(table_bits(w.bits)) - w.table->offset : shared_zero(w.bits);
-
-    // A column is kTilePanels panels. Where memory is the bound, it has one from each quarter of the weight, so that the
-    // next column continues the same streams: the hardware's prefetcher gives up on short ones. The quarters are an odd
-    // number of panels long, and a last column takes what is left. Streams a large power of two apart would compete for
-    // the same cache sets, which cost a 7B model's 4-bit layers 15% on Zen 3.
-    num_columns_ = w.num_panels() / kTilePanels, panel_bytes_ = w.panel_bytes();
-    quarter_ = is_prefill ? 0 : (num_columns_ - 1) | 1;
-    task_columns_ = is_prefill ? std::clamp<Index>(num_columns_ / (16 * num_threads), 1, 4) : ceil_div(kTaskBytes, kTilePanels * panel_bytes_ * num_tokens);
-    whole_ = {w.data, panel_bytes_, w.num_blocks(), w.blocks_per_group(), w.has_zeros, w.table ? &w.table->rounded : nullptr, kL1Bytes / 32};
-
-    // Spread weights stay in half of L1 while the tokens pass by, and those tokens' inputs in half of L2 while the panels do.
-    auto even_share = [](Index count, Index most) { return ceil_div(count, ceil_div(count, most)); };
-    const Index depth = spreads ? even_share(whole_.num_blocks, kL1Bytes / 2 / (kIntPanels * parts_ * 8 * kBytes)) : whole_.num_blocks;
-    depth_ = round_up(depth, whole_.per_group), depth_bytes_ = depth_ / whole_.per_group * w.group_bytes();
-    const Index most_tokens = std::max<Index>(4 * kSpreadFromTokens, kL2Bytes / 2 / (depth_ * parts_ * sizeof(RoundedBlock)));
-    span_ = round_up(even_share(num_tokens, most_tokens), kIntTokens);
+    choose_tiles(w);
+    choose_unit_and_zero(w);
+    cut_into_tasks(w, num_threads);
+    fit_to_caches(w);
   }
 
+  // Rounds the inputs of the tile of tokens that starts at `first`.
   void round_tile(Rows x, Index first) const {
+    const Index num_blocks = whole_.num_blocks * parts_;
+    const Index per_group = whole_.per_group * parts_;
+    RoundedBlock* tile = inputs(first, 0);
     for (Index t = 0; t < height(first); ++t) {
-      round_row(x[first + t], x.width, whole_.num_blocks * parts_, whole_.per_group * parts_, unit_, zero_, inputs(first, 0) + t, height(first));
+      round_row(x[first + t], x.width, num_blocks, per_group, unit_, zero_, tile + t, height(first));
     }
-    for (Index i = 0; parts_ == 2 && i < height(first) * whole_.num_blocks * parts_; ++i) put_in_pair_order(inputs(first, 0)[i]);
+    if (parts_ == 2) {
+      for (Index i = 0; i < height(first) * num_blocks; ++i) put_in_pair_order(tile[i]);
+    }
   }
 
   Index num_tasks() const { return ceil_div(num_columns_, task_columns_); }
 
+  // Computes one task's columns of y, for all tokens. Every tile must have been rounded.
   void run(Index task) const {
+    const Index first_column = task * task_columns_;
+    const Index end_column = std::min(num_columns_, first_column + task_columns_);
     for (Index first = 0; first < num_tokens_; first += span_) {
       for (Index block = 0, offset = 0; block < whole_.num_blocks; block += depth_, offset += depth_bytes_) {
-        for (Index column = task * task_columns_; column < std::min(num_columns_, (task + 1) * task_columns_); ++column) {
-          const Index panel = column < quarter_ ? column : column * kTilePanels, gap = column < quarter_ ? quarter_ : 1;
+        for (Index column = first_column; column < end_column; ++column) {
+          const bool is_strided = column < quarter_;
+          const Index panel = is_strided ? column : column * kTilePanels;
+          const Index gap = is_strided ? quarter_ : 1;
           for (Index p = 0; p < kTilePanels; p += tile_panels_) multiply(panel + p * gap, gap, block, offset, first);
         }
       }
@@ -73,58 +65,140 @@ class IntProduct {
   }
 
  private:
-  Index height(Index token) const { return std::min<Index>(kIntTokens, num_tokens_ - token); }
-  RoundedBlock* inputs(Index token, Index block) const { return rounded_ + (token * whole_.num_blocks + block * height(token)) * parts_; }
+  static constexpr Index kSpreadFromTokens = 24;  // below this, spreading costs more than it saves
 
-  // One tile's panels, `gap` apart, for depth_ blocks from `block`, which is `offset` bytes into each, by span_ tokens from `first`.
+  bool is_prefill() const { return num_tokens_ >= kSpreadFromTokens; }
+
+  void choose_tiles(const Panels& w) {
+    const IntKernels kernels = int8_kernels_for(w);
+    spread_ = nullptr;
+    tile_panels_ = kIntPanels;
+    if (num_tokens_ == 1 && kernels.decode) {
+      tiles_ = {kernels.decode};
+      tile_panels_ = kTilePanels;
+    } else if (is_prefill() || !kernels.packed[0]) {
+      tiles_ = kernels.on_bytes;
+      spread_ = kernels.spread;
+    } else {
+      tiles_ = kernels.packed;
+    }
+  }
+
+  // What `round_row` needs to know of the codes.
+  void choose_unit_and_zero(const Panels& w) {
+    unit_ = w.table ? w.table->step : 1;
+    if (w.has_zeros) {
+      zero_ = 1;  // the tiles multiply by each row's own
+    } else if (w.table) {
+      zero_ = shared_zero(table_bits(w.bits)) - w.table->offset;
+    } else {
+      zero_ = shared_zero(w.bits);
+    }
+  }
+
+  // A column is kTilePanels panels. Where memory is the bound, it has one from each quarter of the weight, so that the
+  // next column continues the same streams: the hardware's prefetcher gives up on short ones. The quarters are an odd
+  // number of panels long, and a last column takes what is left. Streams a large power of two apart would compete for
+  // the same cache sets, which cost a 7B model's 4-bit layers 15% on Zen 3.
+  void cut_into_tasks(const Panels& w, Index num_threads) {
+    constexpr Index kTaskBytes = 32 << 10;  // of weights, times the tokens
+    num_columns_ = w.num_panels() / kTilePanels;
+    if (is_prefill()) {
+      quarter_ = 0;
+      task_columns_ = std::clamp<Index>(num_columns_ / (16 * num_threads), 1, 4);
+    } else {
+      quarter_ = (num_columns_ - 1) | 1;
+      task_columns_ = ceil_div(kTaskBytes, kTilePanels * whole_.stride * num_tokens_);
+    }
+  }
+
+  // Spread weights stay in half of L1 while the tokens pass by.
+  // Those tokens' inputs stay in half of L2 while the panels pass by.
+  void fit_to_caches(const Panels& w) {
+    auto even_share = [](Index count, Index most) { return ceil_div(count, ceil_div(count, most)); };
+    const Index spread_block_bytes = kIntPanels * parts_ * 8 * kBytes;
+    const Index num_blocks =
+        spread_ ? even_share(whole_.num_blocks, kL1Bytes / 2 / spread_block_bytes) : whole_.num_blocks;
+    depth_ = round_up(num_blocks, whole_.per_group);
+    depth_bytes_ = depth_ / whole_.per_group * w.group_bytes();
+
+    const Index token_bytes = depth_ * parts_ * sizeof(RoundedBlock);
+    const Index most_tokens = std::max<Index>(4 * kSpreadFromTokens, kL2Bytes / 2 / token_bytes);
+    span_ = round_up(even_share(num_tokens_, most_tokens), kIntTokens);
+  }
+
+  // The number of tokens in the tile that starts at `token`.
+  Index height(Index token) const { return std::min<Index>(kIntTokens, num_tokens_ - token); }
+
+  // That tile's rounded inputs, from a block of codes on.
+  RoundedBlock* inputs(Index token, Index block) const {
+    return rounded_ + (token * whole_.num_blocks + block * height(token)) * parts_;
+  }
+
+  // Multiplies one tile's panels, `gap` apart, by span_ tokens from `first`.
+  // It takes depth_ blocks from `block`, which is `offset` bytes into each panel.
   void multiply(Index panel, Index gap, Index block, Index offset, Index first) const {
-    Stretch stretch = whole_;
-    stretch.data += panel * panel_bytes_ + offset, stretch.stride *= gap, stretch.num_blocks = std::min(depth_, whole_.num_blocks - block);
-    if (spread_) stretch = spread_(stretch);
+    PanelSlice slice = whole_;
+    slice.data += panel * whole_.stride + offset;
+    slice.stride *= gap;
+    slice.num_blocks = std::min(depth_, whole_.num_blocks - block);
+    if (spread_) slice = spread_(slice);
+
     const float* bias = bias_ ? bias_ + panel * kLanes : nullptr;
-    for (Index token = first; token < std::min(num_tokens_, first + span_); token += kIntTokens, stretch.prefetch_bytes = 0) {
+    const bool starts_sums = block == 0;
+    for (Index token = first; token < std::min(num_tokens_, first + span_); token += kIntTokens) {
       float* y = y_[token] + panel * kLanes;
-      tiles_[height(token) - 1](stretch, inputs(token, block), {y, block ? y : bias, y_.stride, block ? y_.stride : 0, gap * kLanes});
+      const TileOutputs outputs{y, starts_sums ? bias : y, y_.stride, starts_sums ? 0 : y_.stride, gap * kLanes};
+      tiles_[height(token) - 1](slice, inputs(token, block), outputs);
+      slice.prefetch_bytes = 0;  // the first tile has brought the weights into the cache
     }
   }
 
   Rows y_;
   const float* bias_;
   RoundedBlock* rounded_;
-  Stretch whole_;
-  Stretch (*spread_)(const Stretch&);
+  PanelSlice whole_;                         // all of K, from the first panel
+  PanelSlice (*spread_)(const PanelSlice&);  // null if the tiles read packed codes
   IntTiles tiles_;
-  Index num_tokens_, tile_panels_, parts_, num_columns_, task_columns_, panel_bytes_, quarter_, depth_, depth_bytes_, span_;
+  Index num_tokens_;
+  Index tile_panels_;
+  Index parts_;  // blocks of inputs for each block of codes: 2 for a codebook of pairs
+  Index num_columns_, task_columns_;
+  Index quarter_;              // its length in panels, which is also the number of columns that have one from each
+  Index depth_, depth_bytes_;  // the blocks of a panel that one pass takes
+  Index span_;                 // the tokens that one pass takes
   float unit_, zero_;
 };
 
-struct Target {
+// A weight, and where its product goes.
+struct MatmulTarget {
   Panels w;
   Rows y;
 };
 constexpr size_t kMaxTargets = 3;  // q, k and v
 
-// Weights that share an input run as one job, even if they are of different kinds.
-inline void matmul_int8(Pool& pool, Rows x, Index num_tokens, const std::vector<Target>& targets) {
+// Multiplies x by each target's weight. They run as one job, even if they are of different formats.
+inline void matmul_int8(Pool& pool, Rows x, Index num_tokens, const std::vector<MatmulTarget>& targets) {
   const Index most_blocks = num_tokens * round_up(ceil_div(x.width, kBlock), 2);
   RoundedBlock* rounded = scratch<RoundedBlock, RoundedBlock>(targets.size() * most_blocks);
   struct {
     Index num_tasks[kMaxTargets] = {};
-    IntProduct products[kMaxTargets];
+    Int8Matmul matmuls[kMaxTargets];
 
     void operator()(Index task) const {
       size_t i = 0;
-      while (task >= num_tasks[i]) task -= num_tasks[i++];
-      products[i].run(task);
+      for (; task >= num_tasks[i]; ++i) task -= num_tasks[i];
+      matmuls[i].run(task);
     }
   } job;
   Index num_tasks = 0;
   for (size_t i = 0; i < targets.size(); ++i) {
-    job.products[i] = IntProduct(targets[i].w, num_tokens, rounded + i * most_blocks, targets[i].y, pool.num_threads());
-    num_tasks += job.num_tasks[i] = job.products[i].num_tasks();
+    job.matmuls[i] = Int8Matmul(targets[i].w, num_tokens, rounded + i * most_blocks, targets[i].y, pool.num_threads());
+    job.num_tasks[i] = job.matmuls[i].num_tasks();
+    num_tasks += job.num_tasks[i];
   }
   pool.for_rows(ceil_div(num_tokens, kIntTokens), x.width * kIntTokens, [&](Index tile) {
-    for (size_t i = 0; i < targets.size(); ++i) job.products[i].round_tile(x, tile * kIntTokens);
+    for (size_t i = 0; i < targets.size(); ++i) job.matmuls[i].round_tile(x, tile * kIntTokens);
   });
   pool.run(num_tasks, job);
 }

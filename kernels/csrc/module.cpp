@@ -1,6 +1,7 @@
 // The Python binding. It is not linked against torch: tensors arrive as addresses, and
-// nybble_kernels/cpu/backend.py has checked their types and shapes.
+// nybble_kernels/cpu/ has checked their types and shapes.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -14,17 +15,23 @@ namespace nb = nanobind;
 namespace NYBBLE_MODULE {
 
 using Address = uintptr_t;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using DrawFields = std::tuple<double, Index, double, double, double>;  // a Draw, as Python's named tuple
 
 template <class T>
-T* at(Address address) { return reinterpret_cast<T*>(address); }
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
 
+// Fills the panels of `w` from the tensors of a weight.
 void repack(const Panels& w, Pool& pool, Address values, Address scales, Address zeros) {
   std::lock_guard lock(pool.submitting);
   pool.run(ceil_div(w.num_outputs, kLanes),
            [&](Index panel) { repack_panel(w, panel, at<uint8_t>(values), at<Half>(scales), at<Half>(zeros)); });
 }
 
-std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<std::tuple<double, Index, double, double, double>>& draws) {
+// Picks a token from each row of logits.
+std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<DrawFields>& draws) {
   std::lock_guard lock(pool.submitting);
   std::vector<int32_t> tokens(draws.size());
   pool.run(draws.size(), [&](Index row) {
@@ -34,73 +41,106 @@ std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<std::tupl
   return tokens;
 }
 
-void bind(nb::module_& m) {
-  nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
-  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
-  m.attr("ROW_PADDING") = kTilePanels * kLanes;
-  m.def("supported_isas", &supported_isas);
-  m.def("sample", &sample, without_gil);
-  m.def("multiply_in_registers", &multiply_in_registers, without_gil);
-  m.def("read_memory", [](Pool& pool, Address data, Index nbytes, int num_streams, Index ahead) {
-    return read_memory(pool, at<uint8_t>(data), nbytes, num_streams, ahead);
-  }, without_gil);
-
+void bind_types(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
-      .value("fp32", Format::fp32).value("fp16", Format::fp16).value("bf16", Format::bf16)
-      .value("int8", Format::int8).value("affine", Format::affine).value("codebook", Format::codebook);
+      .value("fp32", Format::fp32)
+      .value("fp16", Format::fp16)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("affine", Format::affine)
+      .value("codebook", Format::codebook);
   nb::enum_<Activation>(m, "Activation")
-      .value("silu", Activation::silu).value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh).value("relu", Activation::relu);
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
 
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
 
   nb::class_<Rows>(m, "Rows").def("__init__", [](Rows* self, Address data, Index stride, Index width) {
     new (self) Rows{at<float>(data), stride, width};
   });
+}
 
-  nb::class_<Panels>(m, "Panels")
-      .def("__init__", [](Panels* self, Format format, Index num_outputs, Index num_inputs, int bits, Index group_size, bool has_zeros,
-                          Index weights_per_code) {
-        new (self) Panels{format, num_outputs, num_inputs, bits, group_size, has_zeros, weights_per_code};
-      })
-      .def_prop_ro("nbytes", &Panels::nbytes)
-      .def("place", [](Panels& w, Address data, Address bias) { w.data = at<uint8_t>(data), w.bias = at<float>(bias); })
-      .def("set_table", [](Panels& w, Address values, Address rounded, float step, float offset) {
-        set_table(w, at<float>(values), at<int8_t>(rounded), step, offset);
-      })
-      .def("repack", &repack, without_gil);
+void bind_panels(nb::module_& m) {
+  nb::class_<Panels> panels(m, "Panels");
+  panels.def("__init__", [](Panels* self, Format format, Index num_outputs, Index num_inputs, int bits,
+                            Index group_size, bool has_zeros, Index weights_per_code) {
+    new (self) Panels{format, num_outputs, num_inputs, bits, group_size, has_zeros, weights_per_code};
+  });
+  panels.def_prop_ro("nbytes", &Panels::nbytes);
+  panels.def_prop_ro("takes_int8", &Panels::takes_int8);
+  panels.def("place", [](Panels& w, Address data, Address bias) {
+    w.data = at<uint8_t>(data);
+    w.bias = at<float>(bias);
+  });
+  panels.def("set_table", [](Panels& w, Address values, Address rounded, float step, float offset) {
+    set_table(w, at<float>(values), at<int8_t>(rounded), step, offset);
+  });
+  panels.def("repack", &repack, WithoutGil());
+}
 
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<>())
-      .def("run", &Program::run, without_gil)
-      .def("linear", &Program::linear)
-      .def("add", &Program::add)
-      .def("scale", &Program::scale)
-      .def("activate", &Program::activate)
-      .def("rotate", &Program::rotate)
-      .def("embed", [](Program& p, Address ids, const Panels& table, Index first_id, Rows out) {
-        p.embed(at<int32_t>(ids), table, first_id, out);
-      })
-      .def("prepare", [](Program& p, Rows x, Address gather, Address scale, Index hadamard, Rows out) {
-        p.prepare(x, at<int32_t>(gather), at<float>(scale), hadamard, out);
-      })
-      .def("logit_rows", [](Program& p, Rows x, Address rows, Rows out) { p.logit_rows(x, at<int32_t>(rows), out); })
-      .def("norm", [](Program& p, Rows x, Address weight, Address bias, Index span, float eps, bool center, Rows out) {
-        p.norm(x, at<float>(weight), at<float>(bias), span, eps, center, out);
-      })
-      .def("rotary_angles", [](Program& p, Address positions, Address frequencies, float gain, Rows out) {
-        p.rotary_angles(at<int32_t>(positions), at<float>(frequencies), gain, out);
-      })
-      .def("attention", [](Program& p, Rows q, Rows k, Rows v, Format format, Address keys, Address values, Index head_dim,
-                           Address positions, Address slots, Address seq_starts, Address block_tables, Index table_stride,
-                           float scale, Index window, Rows out) {
-        p.attention({q, k, v, out, format, at<void>(keys), at<void>(values), head_dim, at<int32_t>(positions), at<int32_t>(slots),
-                     at<int32_t>(seq_starts), at<int32_t>(block_tables), table_stride, scale, window});
-      });
+void bind_row_ops(nb::module_& m) {
+  nb::class_<RowOp>(m, "RowOp");
+  m.def("add", &add_op);
+  m.def("scale", &scale_op);
+  m.def("rotate", &rotate_op);
+  m.def("activate", &activate_op, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  m.def("embed", [](Address ids, const Panels& table, Index first_id, Rows out) {
+    return embed_op(at<int32_t>(ids), table, first_id, out);
+  });
+  m.def("prepare", [](Rows x, Address gather, Address scale, Index hadamard, Rows out) {
+    return prepare_op(x, at<int32_t>(gather), at<float>(scale), hadamard, out);
+  });
+  m.def("norm", [](Rows x, Address weight, Address bias, Index span, float eps, bool center, Rows out) {
+    return norm_op(x, at<float>(weight), at<float>(bias), span, eps, center, out);
+  });
+  m.def("rotary_angles", [](Address positions, Address frequencies, float gain, Rows out) {
+    return rotary_angles_op(at<int32_t>(positions), at<float>(frequencies), gain, out);
+  });
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<MatmulTarget>(m, "MatmulTarget").def(nb::init<const Panels&, Rows>());
+
+  nb::class_<Program> program(m, "Program");
+  program.def(nb::init<>());
+  program.def("run", &Program::run, WithoutGil());
+  program.def("row_ops", &Program::row_ops);
+  program.def("float_linear", &Program::float_linear);
+  program.def("int8_linears", &Program::int8_linears);
+  program.def("logit_rows",
+              [](Program& p, Rows x, Address rows, Rows out) { p.logit_rows(x, at<int32_t>(rows), out); });
+  program.def("attention", [](Program& p, Rows q, Rows k, Rows v, Format format, Address keys, Address values,
+                              Index head_dim, Address positions, Address slots, Address seq_starts,
+                              Address block_tables, Index table_stride, float scale, Index window, Rows out) {
+    p.attention({q, k, v, out, format, at<void>(keys), at<void>(values), head_dim, at<int32_t>(positions),
+                 at<int32_t>(slots), at<int32_t>(seq_starts), at<int32_t>(block_tables), table_stride, scale, window});
+  });
+}
+
+void bind(nb::module_& m) {
+  nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
+  bind_types(m);
+  bind_panels(m);
+  bind_row_ops(m);
+  bind_program(m);
+
+  m.attr("ROW_PADDING") = kTilePanels * kLanes;
+  m.attr("MAX_TARGETS") = kMaxTargets;
+  m.attr("PREFETCH_BYTES") = kPrefetchBytes;
+  m.def("supported_isas", &supported_isas);
+  m.def("sample", &sample, WithoutGil());
+  m.def("multiply_in_registers", &multiply_in_registers, WithoutGil());
+  auto read_at = [](Pool& pool, Address data, Index nbytes, int num_streams, Index prefetch_bytes) {
+    return read_memory(pool, at<uint8_t>(data), nbytes, num_streams, prefetch_bytes);
+  };
+  m.def("read_memory", read_at, WithoutGil());
 }
 
 }  // namespace NYBBLE_MODULE
 
 // NB_MODULE pastes its argument into names, so the macro has to be expanded first.
-#define DEFINE_MODULE(name) NB_MODULE(name, m) { name::bind(m); }
+#define DEFINE_MODULE(name) \
+  NB_MODULE(name, m) { name::bind(m); }
 DEFINE_MODULE(NYBBLE_MODULE)

@@ -1,4 +1,4 @@
-// How weights lie in memory. N is output rows and K inputs.
+// The CPU's weight layout, with its repacking and dequantization. N is output rows and K inputs.
 //
 // Rows are cut into panels of kLanes, one row to a vector lane. A panel is one forward stream:
 //   dense    for each input:  kLanes values
@@ -22,20 +22,25 @@ namespace NYBBLE_MODULE {
 constexpr int kBlock = 32;
 constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, so tiles have no edge in N
 
+// The element type of a dense weight or a KV cache, or the type of a packed weight.
 enum class Format { fp32, fp16, bf16, int8, affine, codebook };
 
+// A codebook's table, in the forms that the kernels read.
 struct Codebook {
   alignas(64) float values[2 * 256];  // the first weight of each entry, then the second
-  ByteTable rounded;                 // for 8-bit inputs: each is step * (byte - shared_zero(table_bits(bits)) + offset)
-  float step, offset;                // step is 0 if the table cannot be rounded
+  // For 8-bit inputs. A byte stands for step * (byte - shared_zero(table_bits(bits)) + offset).
+  ByteTable rounded;
+  float step, offset;  // step is 0 if the table cannot be rounded
   bool is_fp8;
 };
 
-constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }  // as in tables.py
+// The bits to which a table is rounded, as in tables.py.
+constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }
 
 // What stands for zero among the operands of Dot<bits>, in a weight with no zeros of its own.
 constexpr int shared_zero(int bits) { return (1 << (bits - 1)) - (bits == 8 ? Dot<8>::kOffset : 0); }
 
+// A weight matrix and its bias in the layout above. Python owns the memory.
 struct Panels {
   Format format;
   Index num_outputs, num_inputs;
@@ -72,6 +77,7 @@ INLINE void with_element(Format format, Body&& body) {
   body(float{});
 }
 
+// Calls body(std::integral_constant<int, bits>) for a run-time width of codes.
 template <class Body>
 INLINE void with_bits(int bits, Body&& body) {
   if (bits == 8) return body(std::integral_constant<int, 8>{});
@@ -86,33 +92,42 @@ INLINE void each_piece(int quad, Body&& body) {
   if (quad < whole * Bits) return body(quad / whole, quad % whole * Bits, ((1u << Bits) - 1) * 0x01010101u);
   const int first = (quad - whole * Bits) * Bits;  // among the spare bits
   UNROLL for (int vector = 0; vector < Bits; ++vector) {
-    const int begin = std::max(first, vector * spare) - first, end = std::min(first + Bits, (vector + 1) * spare) - first;
+    const int begin = std::max(first, vector * spare) - first;
+    const int end = std::min(first + Bits, (vector + 1) * spare) - first;
     if (begin < end) body(vector, whole * Bits + first - vector * spare, ((1u << end) - (1u << begin)) * 0x01010101u);
   }
 }
 
+// One quad of a block, with a byte for each code.
 template <int Bits, class V = Words>
 INLINE V read_quad(const uint8_t* block, int quad) {
   V codes{};
-  each_piece<Bits>(quad, [&](int vector, int shift, uint32_t) { codes ^= read<V>(block + vector * sizeof(V)) >> shift; });
+  each_piece<Bits>(quad,
+                   [&](int vector, int shift, uint32_t) { codes ^= read<V>(block + vector * sizeof(V)) >> shift; });
   return codes & ((1u << Bits) - 1) * 0x01010101u;
 }
 
 INLINE Floats read_scales(const uint8_t* header) { return from_half(read<Halves>(header)); }
 INLINE Floats read_zeros(const uint8_t* header) { return from_half(read<Halves>(header + kBytes / 2)); }
 
+// How a code becomes a weight, before its scale.
 enum class Values { affine, table, fp8 };
 
 // Writes `num_blocks` blocks of one panel, each as block_inputs() vectors of fp32 weights.
 template <int Bits, Values Kind>
 void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  const Index per_group = w.blocks_per_group(), parts = Kind == Values::table ? w.weights_per_code : 1;
+  const Index per_group = w.blocks_per_group();
+  const Index parts = Kind == Values::table ? w.weights_per_code : 1;
   const float* table = Kind == Values::table ? w.table->values : nullptr;
   const uint8_t* header = w.data + panel * w.panel_bytes() + first_block / per_group * w.group_bytes();
   for (Index block = first_block % per_group; num_blocks > 0; --num_blocks, ++block) {
-    if (block == per_group) block = 0, header += w.group_bytes();
+    if (block == per_group) {
+      block = 0;
+      header += w.group_bytes();
+    }
     const uint8_t* codes = header + w.header_bytes() + block * Bits * kBytes;
-    const Floats scales = read_scales(header), zeros = w.has_zeros ? read_zeros(header) : splat(1 << (Bits - 1));
+    const Floats scales = read_scales(header);
+    const Floats zeros = w.has_zeros ? read_zeros(header) : splat(1 << (Bits - 1));
     UNROLL for (int i = 0; i < Bits * kBytes; i += 64) __builtin_prefetch(codes + 1024 + i);
     Words quads[8];
     UNROLL for (int quad = 0; quad < 8; ++quad) quads[quad] = read_quad<Bits>(codes, quad);
@@ -134,14 +149,20 @@ void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index nu
   }
 }
 
+// `dequantize_blocks`, for any packed format.
 inline void dequantize(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
   if (w.table && w.table->is_fp8) return dequantize_blocks<8, Values::fp8>(w, panel, first_block, num_blocks, out);
   with_bits(w.bits, [&](auto bits) {
     constexpr int Bits = decltype(bits)::value;
-    (w.table ? dequantize_blocks<Bits, Values::table> : dequantize_blocks<Bits, Values::affine>)(w, panel, first_block, num_blocks, out);
+    if (w.table) {
+      dequantize_blocks<Bits, Values::table>(w, panel, first_block, num_blocks, out);
+    } else {
+      dequantize_blocks<Bits, Values::affine>(w, panel, first_block, num_blocks, out);
+    }
   });
 }
 
+// Writes the K weights of one row as fp32, for an embedding.
 inline void dequantize_row(const Panels& w, Index row, float* out) {
   const Index panel = row / kLanes, lane = row % kLanes;
   if (!w.is_packed()) {
@@ -167,7 +188,9 @@ void repack_dense_row(const Panels& w, Index row, const Element* values) {
 
 template <int Bits>
 void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros) {
-  const Index lane = row % kLanes, per_group = w.blocks_per_group(), num_blocks = w.num_blocks();
+  const Index lane = row % kLanes;
+  const Index per_group = w.blocks_per_group();
+  const Index num_blocks = w.num_blocks();
   uint8_t* out = w.data + row / kLanes * w.panel_bytes();
   for (Index block = 0, in_group = 0; block < num_blocks; ++block, out += Bits * kBytes) {
     if (in_group == 0) {
@@ -181,8 +204,12 @@ void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const 
     UNROLL for (int quad = 0; quad < 8; ++quad) {
       if (quad % 2 == 0) std::memcpy(&eight, stream + (4 * block + quad / 2) * Bits, Bits);
       uint32_t codes = 0;
-      UNROLL for (int i = 0; i < 4; ++i) codes |= uint32_t(eight >> (quad % 2 * 4 + i) * Bits & ((1 << Bits) - 1)) << 8 * i;
-      if (quad >= 8 / Bits * Bits) codes ^= read_quad<Bits, uint32_t>(reinterpret_cast<const uint8_t*>(words), quad);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const uint32_t code = (eight >> ((quad % 2 * 4 + i) * Bits)) & ((1 << Bits) - 1);
+        codes |= code << (8 * i);
+      }
+      const bool is_in_spare_bits = quad >= 8 / Bits * Bits;
+      if (is_in_spare_bits) codes ^= read_quad<Bits, uint32_t>(reinterpret_cast<const uint8_t*>(words), quad);
       each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { words[vector] |= (codes & mask) << shift; });
     }
     UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(out + v * kBytes + 4 * lane, &words[v], 4);
@@ -206,7 +233,7 @@ inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, co
   }
 }
 
-// `values` and `rounded` are [2 ** bits][weights_per_code]. The second may be null.
+// Gives a codebook its table. `values` and `rounded` are [2 ** bits][weights_per_code]. The second may be null.
 inline void set_table(Panels& w, const float* values, const int8_t* rounded, float step, float offset) {
   auto table = std::make_shared<Codebook>();
   uint8_t bytes[2][256] = {};
@@ -215,7 +242,9 @@ inline void set_table(Panels& w, const float* values, const int8_t* rounded, flo
     table->values[256 * part + code] = values[i];
     if (rounded) bytes[part][code] = rounded[i] + shared_zero(table_bits(w.bits));
   }
-  table->rounded = arrange_table(bytes), table->step = step, table->offset = offset;
+  table->rounded = arrange_table(bytes);
+  table->step = step;
+  table->offset = offset;
   table->is_fp8 = w.bits == 8 && w.weights_per_code == 1;
   for (int code = 0; code < 256; ++code) table->is_fp8 &= table->values[code] == from_fp8(Ints{} + code)[0];
   w.table = table;

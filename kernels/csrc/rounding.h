@@ -4,7 +4,7 @@
 
 namespace NYBBLE_MODULE {
 
-// The rounded inputs of a tile of tokens lie as [block][token], so that it reads one stream.
+// 32 inputs of a token, rounded. Those of a tile of tokens lie as [block][token], so that it reads one stream.
 struct RoundedBlock {
   int8_t values[kBlock];
   float step;
@@ -12,8 +12,8 @@ struct RoundedBlock {
 };
 
 // Fills `num_blocks` blocks, `stride` apart. `unit` is the worth of one step of a weight's code, apart from its scale.
-inline void round_row(const float* x, Index width, Index num_blocks, Index per_group, float unit, float zero, RoundedBlock* out,
-                      Index stride) {
+inline void round_row(const float* x, Index width, Index num_blocks, Index per_group, float unit, float zero,
+                      RoundedBlock* out, Index stride) {
   constexpr int parts = kBlock / kLanes;
   for (Index first = 0; first < num_blocks; first += per_group) {
     Floats sum{};
@@ -25,7 +25,8 @@ inline void round_row(const float* x, Index width, Index num_blocks, Index per_g
         values[i] = load(x + k, width - k);
         magnitude = larger_magnitude(magnitude, values[i]);
       }
-      const float largest = largest_magnitude(magnitude), step = largest / 127 * unit;
+      const float largest = largest_magnitude(magnitude);
+      const float step = largest / 127 * unit;
       Ints rounded[parts], integer_sum{};
       UNROLL for (int i = 0; i < parts; ++i) {
         rounded[i] = nearest(values[i] * (127 / largest));
@@ -39,6 +40,7 @@ inline void round_row(const float* x, Index width, Index num_blocks, Index per_g
   }
 }
 
+// Reorders the inputs to meet the weights as `look_up_pairs` gives them.
 inline void put_in_pair_order(RoundedBlock& block) {
   const RoundedBlock plain = block;
   UNROLL for (int i = 0; i < kBlock; ++i) block.values[i] = plain.values[i / 8 * 8 + kPairOrder[i % 8]];

@@ -1,4 +1,4 @@
-// The ops that work on one token at a time. backend.py says what each computes.
+// The arithmetic of the row-wise ops, on one token. row_ops.h binds it to buffers.
 #pragma once
 #include <cmath>
 
@@ -38,7 +38,8 @@ INLINE void butterflies_across(float* row, Index width, Index stride) {
         UNROLL for (int i = 0; i < Count; ++i) {
           if (i & half) continue;
           const Floats sum = v[i] + v[i + half];
-          v[i + half] = v[i] - v[i + half], v[i] = sum;
+          v[i + half] = v[i] - v[i + half];
+          v[i] = sum;
         }
       }
       UNROLL for (int i = 0; i < Count; ++i) store(first + i * stride, v[i]);
@@ -46,14 +47,17 @@ INLINE void butterflies_across(float* row, Index width, Index stride) {
   }
 }
 
-inline void prepare_row(const float* x, const int32_t* gather, const float* scale, Index hadamard, float* out, Index width) {
+// The input transform: gather, per-channel scale, block Hadamard rotation. `gather` and `scale` may be null.
+inline void prepare_row(const float* x, const int32_t* gather, const float* scale, Index hadamard, float* out,
+                        Index width) {
   if (gather) {
     for (Index k = 0; k < width; ++k) out[k] = gather[k] < 0 ? 0 : x[gather[k]];
     x = out;
   }
   const Floats gain = splat(1 / std::sqrt(float(hadamard)));
   for (Index k = 0; k < width; k += kLanes) {
-    const Floats scaled = load(x + k, width - k) * (scale ? load(scale + k, width - k) * gain : gain);
+    const Floats factors = scale ? load(scale + k, width - k) * gain : gain;
+    const Floats scaled = load(x + k, width - k) * factors;
     store(out + k, butterflies_in_lanes(scaled, hadamard), width - k);
   }
   for (Index stride = kLanes; stride < hadamard; stride *= 8) {
@@ -63,9 +67,13 @@ inline void prepare_row(const float* x, const int32_t* gather, const float* scal
   }
 }
 
-inline void norm_row(const float* x, const float* weight, const float* bias, float eps, bool center, float* out, Index width) {
+// RMSNorm, or LayerNorm with `center`. `bias` may be null.
+inline void norm_row(const float* x, const float* weight, const float* bias, float eps, bool center, float* out,
+                     Index width) {
   Floats sum{}, squares{};
-  for (Index i = 0; center && i < width; i += kLanes) sum += load(x + i, width - i);
+  if (center) {
+    for (Index i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
+  }
   const float mean = lane_sum(sum) / width;
   for (Index i = 0; i < width; i += kLanes) {
     const Floats centered = load(x + i, width - i, mean) - mean;
@@ -80,27 +88,40 @@ INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exponential(-
 
 // The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error under 1e-7).
 INLINE Floats normal_cdf(Floats x) {
-  const Floats z = larger(x, -x) * 0.70710678f, t = 1 / fused(z, splat(0.3275911f), splat(1));
+  const Floats z = larger(x, -x) * 0.70710678f;  // |x| / sqrt(2)
+  const Floats t = 1 / fused(z, splat(0.3275911f), splat(1));
   Floats series = splat(1.061405429f);
-  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fused(series, t, splat(term));
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fused(series, t, splat(term));
+  }
   const Floats tail = 0.5f * series * t * exponential(-z * z);
   return x < 0 ? tail : 1 - tail;
 }
 
+// The activation function, multiplied by `times` unless that is null.
 inline void activate_row(const float* in, Activation kind, const float* times, float* out, Index width) {
   for (Index i = 0; i < width; i += kLanes) {
     Floats x = load(in + i, width - i);
     switch (kind) {
-      case Activation::silu: x = times_sigmoid(x, x); break;
-      case Activation::gelu: x *= normal_cdf(x); break;
+      case Activation::silu:
+        x = times_sigmoid(x, x);
+        break;
+      case Activation::gelu:
+        x *= normal_cdf(x);
+        break;
       // (1 + tanh u) / 2 is sigmoid(2u), and 1.5957691 is 2 sqrt(2 / pi).
-      case Activation::gelu_tanh: x = times_sigmoid(x, 1.5957691f * (x + 0.044715f * x * x * x)); break;
-      case Activation::relu: x = larger(Floats{}, x); break;
+      case Activation::gelu_tanh:
+        x = times_sigmoid(x, 1.5957691f * (x + 0.044715f * x * x * x));
+        break;
+      case Activation::relu:
+        x = larger(Floats{}, x);
+        break;
     }
     store(out + i, times ? x * load(times + i, width - i) : x, width - i);
   }
 }
 
+// The cosines and then the sines of a position's rotary angles.
 inline void angles_row(int32_t position, const float* frequencies, Index count, float gain, float* out) {
   for (Index i = 0; i < count; ++i) {
     const float angle = float(position) * frequencies[i];
@@ -109,6 +130,7 @@ inline void angles_row(int32_t position, const float* frequencies, Index count, 
   }
 }
 
+// Rotary position embedding of channels (i, half + i). Those from 2 * half on pass through.
 inline void rotate_head(const float* x, const float* angles, Index half, float* __restrict out, Index head_dim) {
   for (Index i = 0; i < half; ++i) {
     out[i] = x[i] * angles[i] - x[half + i] * angles[half + i];

@@ -24,9 +24,15 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+// The bits of an fp16 and of a bf16 number.
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
 
+// An unaligned load of any type.
 template <class V>
 INLINE V read(const void* from) {
   V value;
@@ -53,7 +59,8 @@ INLINE void store(Half* to, Floats x) {
 }
 
 INLINE void store(BFloat* to, Floats x) {
-  Words bits = (Words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+  Words bits = (Words)x;
+  Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
   Halves halves = __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Halves);
   std::memcpy(to, &halves, sizeof halves);
 }
@@ -63,8 +70,11 @@ template <int N>
 INLINE void store_chars(int8_t* to, const Ints (&x)[N]) {
 #if defined(NYBBLE_AVX2)
   if constexpr (N == 4) {  // the packs work within 128-bit halves
-    const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
-    return store(reinterpret_cast<uint8_t*>(to), (Words)_mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    const __m256i first_two = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+    const __m256i last_two = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    const __m256i packed = _mm256_packs_epi16(first_two, last_two);
+    const __m256i ordered = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    return store(reinterpret_cast<uint8_t*>(to), (Words)ordered);
   }
 #endif
   int32_t lanes[N * kLanes];
@@ -90,7 +100,9 @@ INLINE void store(float* to, Floats x, Index count) {
 using EachLane = std::make_integer_sequence<int, kLanes>;
 
 template <int... I>
-INLINE Ints lane_numbers(std::integer_sequence<int, I...>) { return Ints{I...}; }
+INLINE Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
 
 // Lane i of the result is lane i ^ Distance of x.
 template <int Distance, class V, int... I>
@@ -102,6 +114,7 @@ INLINE V swap_lanes(V x, std::integer_sequence<int, I...>) {
 #endif
 }
 
+// Combines all lanes into one value, in a tree.
 template <int Half = kLanes / 2, class V, class Combine>
 INLINE auto reduce(V x, Combine combine) {
   x = combine(x, swap_lanes<Half>(x, EachLane{}));
@@ -113,10 +126,14 @@ INLINE auto reduce(V x, Combine combine) {
 }
 
 template <class V>
-INLINE auto lane_sum(V x) { return reduce(x, [](auto a, auto b) { return a + b; }); }
+INLINE auto lane_sum(V x) {
+  return reduce(x, [](auto a, auto b) { return a + b; });
+}
 
 template <class V>
-INLINE auto lane_max(V x) { return reduce(x, [](auto a, auto b) { return a > b ? a : b; }); }
+INLINE auto lane_max(V x) {
+  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+}
 
 // Adding 1.5 * 2^23 rounds a float to an integer, which then stands in the low bits of the sum.
 constexpr float kRounder = 12582912.0f;
@@ -129,7 +146,7 @@ INLINE Ints larger_magnitude(Ints so_far, Floats x) {
   return bits > so_far ? bits : so_far;
 }
 
-// Never zero, so that it can divide.
+// The largest of the lanes of `larger_magnitude`. It is never zero, so that it can divide.
 INLINE float largest_magnitude(Ints magnitudes) {
   const int32_t bits = lane_max(magnitudes);
   return std::max(read<float>(&bits), 1e-30f);
@@ -138,7 +155,8 @@ INLINE float largest_magnitude(Ints magnitudes) {
 // e^x within 2e-7 relative. Exactly 0 below -87, saturating above 88; NaN stays NaN.
 INLINE Floats exponential(Floats x) {
   Floats clamped = larger(splat(-87), smaller(splat(88), x));
-  Floats shifted = fused(clamped, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  Floats shifted = fused(clamped, splat(1.44269504f), splat(kRounder));  // x / ln 2, rounded
+  Floats n = shifted - kRounder;
   Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), clamped));  // x - n ln 2, in two parts
   Floats series = splat(1.0f / 720);
   UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fused(series, r, splat(term));
@@ -158,7 +176,9 @@ INLINE void with_constant(int n, Body&& body) {
 // The calling thread's own memory for `count` values of T, one buffer for each Tag. Contents are undefined.
 template <class T, class Tag>
 T* scratch(Index count) {
-  struct alignas(64) Line { char bytes[64]; };
+  struct alignas(64) Line {
+    char bytes[64];
+  };
   thread_local std::vector<Line> lines;
   size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
   if (lines.size() < needed) lines = std::vector<Line>(needed + needed / 4);

@@ -21,17 +21,25 @@ class Loaded(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The weight's numbers of outputs and inputs."""
+
 
 L = TypeVar("L", bound=Loaded)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KVCache:
-    """One layer's pages. The first two axes are [block, KV head]; the back end lays out the rest."""
+    """One layer's paged KV cache. The first two axes are [block, KV head]; the back end lays out the rest."""
 
     keys: Tensor
     values: Tensor
     head_dim: int
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.keys.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -39,8 +47,9 @@ class KVCache:
 
 
 def kv_head_bytes(head_dim: int, kv_dtype: torch.dtype) -> int:
-    """The key and the value of one KV head and position. In int8 each has an fp32 scale, max|x| / 127."""
-    return 2 * (head_dim + 4 if kv_dtype == torch.int8 else head_dim * kv_dtype.itemsize)
+    """The bytes of the key and the value of one KV head and position."""
+    scale_bytes = 4 if kv_dtype == torch.int8 else 0  # an fp32 max|x| / 127
+    return 2 * (head_dim * kv_dtype.itemsize + scale_bytes)
 
 
 def page_size(head_dim: int, kv_dtype: torch.dtype) -> int:
@@ -49,7 +58,7 @@ def page_size(head_dim: int, kv_dtype: torch.dtype) -> int:
 
 
 class Draw(NamedTuple):
-    """How to pick one token. The filters apply in the order top_k, top_p, min_p and keep ties."""
+    """The sampling parameters for one token. The filters apply in the order top_k, top_p, min_p and keep ties."""
 
     temperature: float  # 0 picks the first largest logit
     top_k: int  # 0 is off
@@ -113,7 +122,7 @@ class Backend(ABC, Generic[L]):
 
     @abstractmethod
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        """Pages whose unwritten slots may hold anything, NaN included."""
+        """An empty KV cache, whose unwritten slots may hold anything, NaN included."""
 
     @abstractmethod
     def embed(self, ids: Tensor, table: L, first_id: int = 0) -> Tensor:
@@ -191,7 +200,8 @@ class Backend(ABC, Generic[L]):
 
         `forward` may compute only with this back end's ops and column slices, and returns either logit rows
         or, on a pipeline stage before the last, a row for each token. A result is valid until the next run.
-        Capturing may run `forward` and write to `buffers` and to any KV block. All ranks of a stage capture
+        The fast back ends call `forward` once, on tensors that have shapes and no data, and replay its ops.
+        Capturing may run the pass and write to `buffers` and to any KV block. All ranks of a stage capture
         together, and make the same runs in the same order.
         """
         return lambda size: forward(buffers.first(size))

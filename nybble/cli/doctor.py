@@ -133,7 +133,7 @@ def _examine(ops: "Backend[Any]", num_threads: int, *, show: bool) -> dict[str, 
 
 
 def _measure_bandwidth(ops: "Backend[Any]") -> float:
-    from nybble_kernels.doctor.timing import memory_bandwidth
+    from nybble_kernels.doctor.roofline import memory_bandwidth
 
     try:
         return memory_bandwidth(ops.device)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from nybble_kernels.doctor import timing
+from nybble_kernels.doctor import roofline, timing
 from nybble_kernels.doctor.inputs import random_affine
 from tests.processes import serving
 
@@ -45,11 +45,11 @@ def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(timing, "uncached_bytes", lambda device: 1 << 20)
     monkeypatch.setattr(timing, "_MAX_LAPS", 1)
+    monkeypatch.setattr(roofline, "_NUM_LAPS", 1)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1 --rounds 2"
     monkeypatch.setattr(sys, "argv", ["cpu_kernels.py", *flags.split()])
     runpy.run_path(str(BENCHMARKS / "cpu_kernels.py"), run_name="__main__")
-    timing.memory_bandwidth.cache_clear()
     lines = capsys.readouterr().out.splitlines()
     rows = [tuple(line.split()[:2]) for line in lines if "%" in line]
     assert rows == [(name, count) for name in ("4", "4-act-order", "higgs-2", "float16", "int8") for count in "13"]

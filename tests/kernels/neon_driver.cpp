@@ -51,13 +51,17 @@ int main(int, char** argv) {
       const float step = number(), offset = number();
       set_table(w, table, tensor<int8_t>(), step, offset);
     }
-    program.linear(x, w, int8, out);
+    if (int8 && w.takes_int8()) {
+      program.int8_linears(x, {{w, out}});
+    } else {
+      program.float_linear(x, w, out);
+    }
   } else if (op == "prepare") {
-    program.prepare(x, nullptr, tensor<float>(), number(), out);
+    program.row_ops({prepare_op(x, nullptr, tensor<float>(), number(), out)});
   } else if (op == "norm") {
-    program.norm(x, tensor<float>(), nullptr, width, 1e-5f, true, out);
+    program.row_ops({norm_op(x, tensor<float>(), nullptr, width, 1e-5f, true, out)});
   } else if (op == "silu") {
-    program.activate(x, Activation::silu, {}, out);
+    program.row_ops({activate_op(x, Activation::silu, std::nullopt, out)});
   } else if (op == "attention") {  // of one sequence in blocks 0, 1, ..., so `counting` is positions, slots and table
     int32_t *counting = zeroed<int32_t>(num_rows), *starts = zeroed<int32_t>(2);
     std::iota(counting, counting + num_rows, 0);

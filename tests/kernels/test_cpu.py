@@ -303,7 +303,7 @@ def test_recorded_layers_of_any_kinds_can_share_an_input(native, num_tokens):
     layers, x = [ours.load(weight, randn(64)) for weight in weights], randn(num_tokens, 160)
 
     def forward(_):
-        ours.linear(x, layers[-1])  # unused, so the next layer is given its buffer
+        ours.linear(x, layers[-1])  # unused, so that the next layer is given its buffer
         return reduce(ours.add, [ours.linear(x, layer) for layer in layers])
 
     replay = ours.capture(forward, make_batch([range(num_tokens)], [[0, 1]]))

@@ -10,7 +10,7 @@ from nybble import NybbleError
 from nybble.cli import app
 from nybble_kernels.backend import Backend
 from nybble_kernels.cpu.backend import CpuBackend
-from nybble_kernels.doctor import cases, checks, timing
+from nybble_kernels.doctor import cases, checks, roofline, timing
 from nybble_kernels.reference.backend import ReferenceBackend
 
 
@@ -22,7 +22,7 @@ def _small_and_quick(monkeypatch):
     num_threads = torch.get_num_threads()
     yield
     torch.set_num_threads(num_threads)
-    timing.memory_bandwidth.cache_clear()
+    roofline.memory_bandwidth.cache_clear()
 
 
 def doctor(*arguments):
@@ -50,7 +50,8 @@ def test_kernels_that_are_wrong_or_raise_are_failed_rows(monkeypatch):
     def raises(*_):
         raise RuntimeError("no kernel image")
 
-    monkeypatch.setattr(CpuBackend, "add", lambda self, x, y: x + 1.001 * y)
+    add = CpuBackend.add
+    monkeypatch.setattr(CpuBackend, "add", lambda self, x, y: add(self, x, self.scale(y, 1.001)))
     monkeypatch.setattr(CpuBackend, "rotate", lambda self, x, *_: x * torch.nan)
     monkeypatch.setattr(CpuBackend, "prepare", raises)
     run = doctor()
@@ -59,8 +60,9 @@ def test_kernels_that_are_wrong_or_raise_are_failed_rows(monkeypatch):
         "add": "differs from the reference",
         "rotary": "NaN or infinity",
         "prepare": "RuntimeError: no kernel image",
+        "captured": "RuntimeError: no kernel image",
     }
-    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("6 of ")
+    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("8 of ")
 
 
 @pytest.mark.parametrize("op", sorted(Backend.__abstractmethods__ - {"create"}))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, get_args
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Activation, Backend, Draw
-from nybble_kernels.batch import KV_BLOCK, make_batch
+from nybble_kernels.batch import KV_BLOCK, Batch, make_batch
 from nybble_kernels.doctor import inputs
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS
@@ -21,20 +21,34 @@ PREFILL_TOKENS = 96  # enough for every back end to use its prefill kernels
 
 
 class Call(NamedTuple):
+    """A case whose inputs are on one back end, ready to run."""
+
     run: Callable[[], Tensor]
     read_bytes: int | None = None  # None where memory is not what bounds the op
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """One op at one shape."""
+
     name: str
     num_tokens: int
     bind: Callable[[Ops, int], Call]  # takes num_tokens; each call places a new copy of the same inputs
-    waits: bool = False  # the op returns to the host, so it cannot be captured
+    waits: bool = False  # the call returns to the host, so it cannot be captured
 
 
 def cases(width: int) -> Iterator[Case]:
-    """For a model `width` channels wide: a power of two, 128 or more."""
+    """All the cases, for a model `width` channels wide: a power of two, 128 or more."""
+    yield from _weight_cases(width)
+    activations = (f"activate {kind}" for kind in get_args(Activation))
+    for name in ("prepare", "add", "scale", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
+        yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
+    yield from _attention_cases(width)
+    yield Case("captured step, fused", 4, partial(_captured_step, width), waits=True)
+    yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
+
+
+def _weight_cases(width: int) -> Iterator[Case]:
     square = (width, width)
     weights: dict[str, Callable[[], Weight]] = {
         **{f"affine {bits}-bit": partial(inputs.random_affine, *square, bits, GROUP_SIZE) for bits in WIDTHS},
@@ -45,21 +59,22 @@ def cases(width: int) -> Iterator[Case]:
     }
     for name, make in weights.items():
         weight = make()
-        for num_tokens in (1, 16, PREFILL_TOKENS) if name == "affine 4-bit" else (1, PREFILL_TOKENS):
+        token_counts = (1, 16, PREFILL_TOKENS) if name == "affine 4-bit" else (1, PREFILL_TOKENS)
+        for num_tokens in token_counts:
             yield Case(f"linear {name}", num_tokens, partial(_linear, weight))
     for name in ("affine 4-bit", "codebook 4-bit, pairs", "dense"):
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]()))
-    activations = (f"activate {kind}" for kind in get_args(Activation))
-    for name in ("prepare", "add", "scale", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
-        yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
-    contexts = [width // 2 - 37 * s * width // 1024 for s in range(4)]
-    steps, chunk = [range(c, c + 1) for c in contexts], [range(width // 4, width // 4 + PREFILL_TOKENS)]
+
+
+def _attention_cases(width: int) -> Iterator[Case]:
+    contexts = [width // 2 - 37 * s * width // 1024 for s in range(4)]  # that end at different places in a page
+    decoding = [range(context, context + 1) for context in contexts]
+    chunk = [range(width // 4, width // 4 + PREFILL_TOKENS)]
     for suffix, kv_dtype in (("", None), (", int8 KV", torch.int8)):
         attention = partial(_attention, width, kv_dtype=kv_dtype)
-        yield Case(f"attention decode{suffix}", len(steps), partial(attention, steps, None))
+        yield Case(f"attention decode{suffix}", len(decoding), partial(attention, decoding, None))
         yield Case(f"attention prefill{suffix}", PREFILL_TOKENS, partial(attention, chunk, None))
     yield Case("attention prefill, window", PREFILL_TOKENS, partial(_attention, width, chunk, 50))
-    yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
 
 
 @lru_cache(maxsize=4)
@@ -74,7 +89,8 @@ def _activations(ops: Ops, *shape: int, seed: int = 0) -> Tensor:
 
 def _linear(weight: Weight, ops: Ops, num_tokens: int) -> Call:
     num_outputs, num_inputs = weight.shape
-    layer = ops.load(weight, inputs.randn(num_outputs) if num_outputs != num_inputs else None)
+    is_ragged = num_outputs != num_inputs
+    layer = ops.load(weight, inputs.randn(num_outputs) if is_ragged else None)
     x = _activations(ops, num_tokens, num_inputs, seed=1)
     return Call(partial(ops.linear, x, layer), layer.nbytes if num_tokens < PREFILL_TOKENS else None)
 
@@ -105,6 +121,25 @@ def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
         "logit rows": lambda: ops.logit_rows(x, batch),
     }
     return Call(runs[name])
+
+
+def _captured_step(width: int, ops: Ops, num_tokens: int) -> Call:
+    """A decode step of neighbours that the back ends fuse. On a GPU it replays from a graph."""
+    weight = inputs.randn(width, seed=2).to(ops.device)
+    transform = inputs.random_transform(width, hadamard=128).to(ops.device)
+
+    def forward(batch: Batch) -> Tensor:
+        assert batch.hidden is not None
+        x, update = batch.hidden.chunk(2, dim=1)
+        x = ops.add(x, ops.scale(update, 0.22))
+        normed = ops.norm(x, weight, None, eps=1e-5, center=False)
+        return ops.prepare(ops.activate(normed, "silu", x), transform)
+
+    hidden = _activations(ops, num_tokens, 2 * width)
+    buffers = make_batch([range(1)] * num_tokens, [[0]] * num_tokens, device=ops.device)
+    replay = ops.capture(forward, replace(buffers, hidden=hidden))
+    hidden.copy_(_values(num_tokens, 2 * width))  # which capturing may have overwritten
+    return Call(lambda: replay(buffers.size).cpu())
 
 
 def _head_dim(width: int) -> int:

@@ -1,4 +1,4 @@
-"""Runs each case on a back end and on the reference."""
+"""Compares a back end with the reference, case by case."""
 
 import math
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ _NUM_REPEATS = 8  # in one capture, so that its launch is a small part of the ti
 
 @dataclass(slots=True, kw_only=True)
 class Result:
+    """One row of the doctor's table. The fields are the keys of its JSON."""
+
     op: str
     num_tokens: int
     error: float | None = None
@@ -56,26 +58,40 @@ def model_width(ops: Ops) -> int:
 
 
 def check_backend(ops: Ops, *, width: int, bandwidth: float | None) -> Iterator[Result]:
-    """Kernels that pass are also timed if the device's `bandwidth`, in bytes a second, is given."""
+    """Check every op. Those that pass are also timed if the device's `bandwidth`, in bytes a second, is given."""
     reference = ReferenceBackend(ops.device, kv_dtype=ops.kv_dtype, int8_activations=ops.int8_activations)
     for case in cases(width):
         result = Result(op=case.name, num_tokens=case.num_tokens)
         try:
             call = case.bind(ops, case.num_tokens)
-            actual = call.run()
-            error = scaled_error(actual, case.bind(reference, case.num_tokens).run())
-            result.tolerance = tolerance(ops.dtype if actual.is_floating_point() else actual.dtype)
-            result.error = error if math.isfinite(error) else None
-            if result.error is None or error > result.tolerance:
-                result.failure = "NaN or infinity" if result.error is None else "differs from the reference"
-            elif bandwidth:
+            expected = case.bind(reference, case.num_tokens).run()
+            _compare(result, call.run(), expected, ops.dtype)
+            if result.failure is None and bandwidth:
                 result.seconds = _time(case, ops, call)
-                result.bandwidth_share = call.read_bytes and call.read_bytes / result.seconds / bandwidth
+                if call.read_bytes is not None:
+                    result.bandwidth_share = call.read_bytes / result.seconds / bandwidth
         except Exception as exception:  # compilers and drivers raise many kinds
-            # Triton quotes the kernel's source first and gives the cause last; CUDA does the opposite.
-            lines = str(exception).strip().splitlines() or [""]
-            result.failure = f"{type(exception).__name__}: {lines[0]}" + (f" ... {lines[-1]}" if lines[1:] else "")
+            result.failure = _summarize(exception)
         yield result
+
+
+def _compare(result: Result, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    """Fills in the error, the tolerance and any failure."""
+    error = scaled_error(actual, expected)
+    result.tolerance = tolerance(dtype if actual.is_floating_point() else actual.dtype)
+    if not math.isfinite(error):
+        result.failure = "NaN or infinity"
+        return
+    result.error = error
+    if error > result.tolerance:
+        result.failure = "differs from the reference"
+
+
+def _summarize(exception: Exception) -> str:
+    """Both ends of the message: Triton quotes the kernel's source first and gives the cause last, CUDA the opposite."""
+    first, *rest = str(exception).strip().splitlines() or [""]
+    ending = f" ... {rest[-1]}" if rest else ""
+    return f"{type(exception).__name__}: {first}{ending}"
 
 
 def _time(case: Case, ops: Ops, call: Call) -> float:

@@ -13,13 +13,14 @@ from nybble_kernels.weights import AffineWeight, CodebookWeight
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
+    """Standard normal values."""
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 def random_affine(
     num_outputs: int, num_inputs: int, bits: int, group_size: int, *, zeros: bool = True, seed: int = 0
 ) -> AffineWeight:
-    """Codes over the whole range, scales of both signs and fractional zeros."""
+    """An affine weight with codes over the whole range, scales of both signs and fractional zeros."""
     generator = torch.Generator().manual_seed(seed)
     codes = torch.randint(0, 2**bits, (num_outputs, num_inputs), generator=generator, dtype=torch.uint8)
     shape = (num_outputs, ceil_div(num_inputs, group_size))
@@ -36,13 +37,14 @@ def random_affine(
 def random_codebook(
     num_outputs: int, num_inputs: int, bits: int, group_size: int, *, pairs: bool = False, seed: int = 0
 ) -> CodebookWeight:
-    """`bits` is the width of a code, which stands for two weights if `pairs`."""
+    """A codebook weight with a Gaussian table. `bits` is the width of a code, which with `pairs` is two weights."""
+    weights_per_code = 2 if pairs else 1
     generator = torch.Generator().manual_seed(seed)
-    shape = (num_outputs, ceil_div(num_inputs, 1 + pairs))
+    shape = (num_outputs, ceil_div(num_inputs, weights_per_code))
     return CodebookWeight(
         codes=pack_codes(torch.randint(0, 2**bits, shape, generator=generator, dtype=torch.uint8), bits),
         scales=(torch.randn(num_outputs, ceil_div(num_inputs, group_size), generator=generator) / 4).half(),
-        table=randn(2**bits, 1 + pairs, seed=bits),
+        table=randn(2**bits, weights_per_code, seed=bits),
         bits=bits,
         group_size=group_size,
         num_inputs=num_inputs,
@@ -52,7 +54,7 @@ def random_codebook(
 def random_transform(
     num_inputs: int, *, permute: bool = True, scale: bool = True, hadamard: int = 1, seed: int = 0
 ) -> InputTransform:
-    """Pads with zeros to whole Hadamard blocks."""
+    """An input transform, which pads with zeros to whole Hadamard blocks."""
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(num_inputs, generator=generator) if permute else torch.arange(num_inputs)
     gather = torch.nn.functional.pad(order, (0, -num_inputs % hadamard), value=-1).int()

@@ -10,7 +10,7 @@ GROUP_SIZE = 128
 
 
 class ModelShape(NamedTuple):
-    """The fields of a Llama's config.json."""
+    """The sizes of a model, named as in a Llama's config.json."""
 
     hidden_size: int
     intermediate_size: int
@@ -20,7 +20,7 @@ class ModelShape(NamedTuple):
     vocab_size: int
 
     def linears(self) -> list[tuple[int, int]]:
-        """(N, K) of a block's matmuls as the decoder fuses them: qkv, out, gate with up, down."""
+        """(N, K) of a layer's matmuls as the decoder fuses them: qkv, out, gate with up, down."""
         hidden, mlp = self.hidden_size, self.intermediate_size
         kv = hidden // self.num_attention_heads * self.num_key_value_heads
         return [(hidden + 2 * kv, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]

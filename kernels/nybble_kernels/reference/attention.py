@@ -9,9 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from nybble_kernels.backend import KVCache
+from nybble_kernels.backend import KVCache, page_size
 from nybble_kernels.batch import KV_BLOCK, Batch
 from nybble_kernels.packing import ceil_div
+
+
+def new_kv_cache(
+    num_blocks: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> KVCache:
+    """Unwritten pages in the layout above."""
+    page_shape = (page_size(head_dim, dtype),) if dtype == torch.int8 else (KV_BLOCK, head_dim)
+    shape = (num_blocks, num_kv_heads, *page_shape)
+    keys = torch.empty(shape, dtype=dtype, device=device)
+    values = torch.empty(shape, dtype=dtype, device=device)
+    return KVCache(keys=keys, values=values, head_dim=head_dim)
 
 
 def split_pages(pages: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
@@ -21,19 +32,23 @@ def split_pages(pages: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
 
 
 def write_pages(pages: Tensor, slots: Tensor, x: Tensor) -> None:
-    """x is [num_tokens, KV heads, head_dim]."""
+    """Store keys or values, [num_tokens, KV heads, head_dim], in their slots."""
     places = slots.long() // KV_BLOCK, slice(None), slots.long() % KV_BLOCK
     if pages.dtype == torch.int8:
         pages, scales = split_pages(pages, x.shape[2])
         largest = x.float().abs().amax(2, keepdim=True).clamp_min(1e-30)
         scales[places] = largest / 127
-        x = (x.float() * (torch.full_like(largest, 127) / largest)).round()
+        gain = torch.full_like(largest, 127) / largest  # a true division, as in the kernels
+        x = (x.float() * gain).round()
     pages[places] = x.to(pages.dtype)
 
 
 def read_pages(pages: Tensor, head_dim: int) -> Tensor:
-    """[block, KV head, KV_BLOCK, head_dim] fp32."""
-    return torch.mul(*split_pages(pages, head_dim)) if pages.dtype == torch.int8 else pages.float()
+    """The contents of pages, as [block, KV head, KV_BLOCK, head_dim] fp32."""
+    if pages.dtype != torch.int8:
+        return pages.float()
+    integers, scales = split_pages(pages, head_dim)
+    return integers * scales
 
 
 def _read_positions(pages: Tensor, block_table: Tensor, span: range, head_dim: int) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, BackendSettings, Draw, KVCache, page_size
-from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.backend import Activation, Backend, BackendSettings, Draw, KVCache
+from nybble_kernels.batch import Batch
 from nybble_kernels.packing import BLOCK, row_chunks
-from nybble_kernels.reference.attention import paged_attention
+from nybble_kernels.reference.attention import new_kv_cache, paged_attention
 from nybble_kernels.reference.sampling import sample
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
@@ -22,8 +22,14 @@ _CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memo
 
 @dataclass(frozen=True, slots=True)
 class PlainLayer:
+    """A weight and its bias, as they are stored."""
+
     weight: Weight
     bias: Tensor | None  # [N] fp32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.weight.shape
 
     @property
     def nbytes(self) -> int:
@@ -31,78 +37,23 @@ class PlainLayer:
 
 
 def round_to_int8(x: Tensor) -> Tensor:
-    """What 8-bit activations stand for: each 32 inputs share the scale max|x| / 127."""
+    """x rounded to 8 bits and back to fp32. Each 32 inputs share the scale max|x| / 127."""
     blocks = torch.unflatten(F.pad(x, (0, -x.shape[1] % BLOCK)), 1, (-1, BLOCK))
     largest = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30)
-    return ((blocks * (torch.full_like(largest, 127) / largest)).round() * (largest / 127)).flatten(1)[:, : x.shape[1]]
+    gain = torch.full_like(largest, 127) / largest  # a true division, as in the kernels
+    rounded = (blocks * gain).round() * (largest / 127)
+    return rounded.flatten(1)[:, : x.shape[1]]
 
 
-class TorchOps:
-    """The ops that need no weight layout, in torch. Each computes in fp32 and rounds once."""
-
-    device: torch.device
-    dtype: torch.dtype
-    kv_dtype: torch.dtype
-
-    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        page = (page_size(head_dim, torch.int8),) if self.kv_dtype == torch.int8 else (KV_BLOCK, head_dim)
-        shape = (num_blocks, num_kv_heads, *page)
-        keys, values = (torch.empty(shape, dtype=self.kv_dtype, device=self.device) for _ in range(2))
-        return KVCache(keys=keys, values=values, head_dim=head_dim)
-
-    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
-        shape = (len(x), transform.width(x.shape[1]))
-        x = x.float() if transform.gather is None else F.pad(x.float(), (1, 0)).index_select(1, transform.gather + 1)
-        if transform.scale is not None:
-            x = x * transform.scale
-        for power in range(transform.hadamard.bit_length() - 1):
-            a, b = x.reshape(-1, 2, 2**power).unbind(1)
-            x = torch.stack([a + b, a - b], dim=1)
-        return (x.reshape(shape) / math.sqrt(transform.hadamard)).to(self.dtype)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
-
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
-        runs = torch.unflatten(x.float(), 1, (-1, len(weight)))
-        if center:
-            runs = runs - runs.mean(-1, keepdim=True)
-        out = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight
-        return (out if bias is None else out + bias).flatten(1).to(self.dtype)
-
-    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
-        match kind:
-            case "silu":
-                out = F.silu(x.float())
-            case "gelu":
-                out = F.gelu(x.float())
-            case "gelu_tanh":
-                out = F.gelu(x.float(), approximate="tanh")
-            case "relu":
-                out = F.relu(x.float())
-        return (out if times is None else out.mul_(times)).to(self.dtype)
-
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        angles = positions[:, None].float() * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
-
-    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-        cos, sin = angles[:, None].chunk(2, dim=-1)
-        half = cos.shape[-1]
-        a, b, rest = x.float().unflatten(1, (-1, head_dim)).split([half, half, head_dim - 2 * half], dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(1).to(self.dtype)
-
-    def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
-        return x.index_select(0, batch.logit_rows)
-
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return sample(logits, draws).tolist()
+def rotary_angles(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    """As `Backend.rotary_angles`."""
+    angles = positions[:, None].float() * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
 
 
-class ReferenceBackend(TorchOps, Backend[PlainLayer]):
+class ReferenceBackend(Backend[PlainLayer]):
+    """The ops in plain torch. Each computes in fp32 and rounds once."""
+
     name = "reference"
 
     def __init__(
@@ -130,17 +81,24 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
     def load(self, weight: Weight, bias: Tensor | None = None) -> PlainLayer:
         return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))
 
+    def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        return new_kv_cache(num_blocks, num_kv_heads, head_dim, self.kv_dtype, self.device)
+
     def embed(self, ids: Tensor, table: PlainLayer, first_id: int = 0) -> Tensor:
         rows = ids.long() - first_id
         inside = rows.clamp(0, table.weight.shape[0] - 1)
-        return table.weight.rows(inside).dequantize().where((rows == inside)[:, None], 0).to(self.dtype)
+        values = table.weight.rows(inside).dequantize()
+        return values.where((rows == inside)[:, None], 0).to(self.dtype)
 
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
         x, weight = x.float(), layer.weight
         if self.int8_activations and isinstance(weight, AffineWeight):
             x = round_to_int8(x)
-        elif self.int8_activations and isinstance(weight, CodebookWeight) and (rounded := round_table(weight.table)):
-            x, weight = round_to_int8(x), replace(weight, table=rounded.values().to(self.device))
+        elif self.int8_activations and isinstance(weight, CodebookWeight):
+            rounded = round_table(weight.table)
+            if rounded is not None:
+                x = round_to_int8(x)
+                weight = replace(weight, table=rounded.values().to(self.device))
         parts = [x @ weight.rows(rows).dequantize().T for rows in row_chunks(weight.shape, _CHUNK_WEIGHTS)]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if layer.bias is not None:
@@ -160,3 +118,60 @@ class ReferenceBackend(TorchOps, Backend[PlainLayer]):
         window: int | None,
     ) -> Tensor:
         return paged_attention(q, k, v, cache, batch, group=group, scale=scale, window=window).to(self.dtype)
+
+    def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
+        shape = (len(x), transform.width(x.shape[1]))
+        x = x.float()
+        if transform.gather is not None:
+            after_a_zero = F.pad(x, (1, 0))  # which index -1 takes
+            x = after_a_zero.index_select(1, transform.gather + 1)
+        if transform.scale is not None:
+            x = x * transform.scale
+        for power in range(transform.hadamard.bit_length() - 1):  # the fast Walsh-Hadamard transform
+            a, b = x.reshape(-1, 2, 2**power).unbind(1)
+            x = torch.stack([a + b, a - b], dim=1)
+        return (x.reshape(shape) / math.sqrt(transform.hadamard)).to(self.dtype)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
+        runs = torch.unflatten(x.float(), 1, (-1, len(weight)))
+        if center:
+            runs = runs - runs.mean(-1, keepdim=True)
+        out = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight
+        if bias is not None:
+            out = out + bias
+        return out.flatten(1).to(self.dtype)
+
+    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+        match kind:
+            case "silu":
+                out = F.silu(x.float())
+            case "gelu":
+                out = F.gelu(x.float())
+            case "gelu_tanh":
+                out = F.gelu(x.float(), approximate="tanh")
+            case "relu":
+                out = F.relu(x.float())
+        if times is not None:
+            out = out * times
+        return out.to(self.dtype)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        return rotary_angles(positions, frequencies, gain)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+        half = cos.shape[-1]
+        a, b, rest = x.float().unflatten(1, (-1, head_dim)).split([half, half, head_dim - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).flatten(1).to(self.dtype)
+
+    def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return x.index_select(0, batch.logit_rows)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        return sample(logits, draws).tolist()

@@ -27,7 +27,7 @@ def buckets(max_size: int) -> list[int]:
     return [size for size in sizes if size < max_size] + [max_size]
 
 
-def recorder(device: torch.device) -> Recorder:
+def graph_recorder(device: torch.device) -> Recorder:
     """On a GPU, records graphs that share their memory, so that only one may run at a time."""
     if device.type != "cuda" or INTERPRETED:
         return lambda work: work

@@ -1,6 +1,6 @@
-"""The ops in which each result needs only one or two inputs."""
+"""The elementwise kernels: activation functions and rotary position embedding."""
 
-# Reference: TorchOps.activate and TorchOps.rotate. Both compute in fp32 and round once.
+# Reference: ReferenceBackend.activate and ReferenceBackend.rotate. Both compute in fp32 and round once.
 #
 # Layout: x and times [M, width] with any row stride; angles [M, 2F] fp32; y [M, width].
 # Work: one program owns BLOCK columns of a row.
@@ -20,10 +20,8 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _activate(x_ptr, times_ptr, y_ptr, width, stride_x, stride_times, KIND: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + row * stride_x + i, i < width, other=0.0).to(tl.float32)
+def activation(x, KIND: tl.constexpr):
+    """The activation function of fp32 values."""
     if KIND == "silu":
         y = x * tl.sigmoid(x)
     elif KIND == "gelu":
@@ -33,6 +31,15 @@ def _activate(x_ptr, times_ptr, y_ptr, width, stride_x, stride_times, KIND: tl.c
     else:
         tl.static_assert(KIND == "relu")
         y = tl.where(x < 0, 0.0, x)  # unlike a maximum, this keeps NaN
+    return y
+
+
+@triton.jit
+def _activate(x_ptr, times_ptr, y_ptr, width, stride_x, stride_times, KIND: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + row * stride_x + i, i < width, other=0.0).to(tl.float32)
+    y = activation(x, KIND)
     if times_ptr is not None:
         y *= tl.load(times_ptr + row * stride_times + i, i < width, other=0.0).to(tl.float32)
     tl.store(y_ptr + row * width + i, narrow(y, y_ptr.dtype.element_ty), i < width)
@@ -43,19 +50,20 @@ def _rotate(x_ptr, angles_ptr, y_ptr, width, stride_x, head_dim, F, BLOCK: tl.co
     row = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     channel = i % head_dim
-    first, turns = channel < F, (channel < 2 * F) & (i < width)
+    first = channel < F  # of its pair
+    turns = (channel < 2 * F) & (i < width)
     x_ptr += row * stride_x + i
     x = tl.load(x_ptr, i < width, other=0.0).to(tl.float32)
     partner = tl.load(x_ptr + tl.where(first, F, -F), turns, other=0.0).to(tl.float32)
     angles_ptr += row * 2 * F + tl.where(first, channel, channel - F)
-    cos, sin = tl.load(angles_ptr, turns, other=1.0), tl.load(angles_ptr + F, turns, other=0.0)
+    cos = tl.load(angles_ptr, turns, other=1.0)
+    sin = tl.load(angles_ptr + F, turns, other=0.0)
     y = x * cos + tl.where(first, -partner, partner) * sin
     tl.store(y_ptr + row * width + i, narrow(y, y_ptr.dtype.element_ty), i < width)
 
 
 def activate(x: Tensor, kind: Activation, times: Tensor | None) -> Tensor:
     """As `Backend.activate`, for tensors with adjacent columns."""
-    assert times is None or times.shape == x.shape
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if y.numel() > 0:
         _activate[len(x), ceil_div(x.shape[1], _BLOCK)](
@@ -67,7 +75,6 @@ def activate(x: Tensor, kind: Activation, times: Tensor | None) -> Tensor:
 
 def rotate(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     """As `Backend.rotate`, for x with adjacent columns and contiguous angles."""
-    assert len(angles) == len(x) and angles.shape[1] <= head_dim and x.shape[1] % head_dim == 0
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if y.numel() > 0:
         _rotate[len(x), ceil_div(x.shape[1], _BLOCK)](

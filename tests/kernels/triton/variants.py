@@ -14,8 +14,10 @@ from typing import get_args
 import torch
 
 from nybble_kernels.backend import Activation
+from nybble_kernels.oplist.fusion import fuse
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.fusion import merge
 from nybble_kernels.triton.tiles import SHORT_TILES, TILES
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
 
@@ -64,6 +66,25 @@ def norm(ops, width, center, bias):
     ops.norm(meta(2, width, dtype=ops.dtype), meta(width), meta(width) if bias else None, eps=1e-5, center=center)
 
 
+def run_fused(ops, forward):
+    """Launches a forward pass that must fuse into one op."""
+    batch = make_batch([range(2)], [[0]], device="meta")
+    op_list = fuse(ops.record(forward, batch), merge)
+    assert len(op_list.ops) == 1
+    ops.replay(op_list, batch)
+
+
+def add_norm(ops, width, center, bias):
+    x, weight = meta(2, width, dtype=ops.dtype), meta(width)
+    run_fused(ops, lambda _: ops.norm(ops.add(x, x), weight, weight if bias else None, eps=1e-5, center=center))
+
+
+def activate_prepare(ops, kind, gated, hadamard, permute, scale, width=4096):
+    x = meta(2, width, dtype=ops.dtype)
+    transform = random_transform(width, permute=permute, scale=scale, hadamard=hadamard).to(ops.device)
+    run_fused(ops, lambda _: ops.prepare(ops.activate(x, kind, x if gated else None), transform))
+
+
 def activate(ops, kind, gated, width=4096):
     x = meta(2, width, dtype=ops.dtype)
     ops.activate(x, kind, x if gated else None)
@@ -97,8 +118,11 @@ def calls(dtype):
         yield power, prepare, (2**power, permute, scale)
     for power, center, bias in product(range(4, 15), both, both):
         yield power, norm, (2**power, center, bias)
+        yield power >= 13, add_norm, (2**power, center, bias)  # the widest rows have a limit on their registers
     for kind, gated in product(get_args(Activation), both):
         yield kind, activate, (kind, gated)
+        for power, permute, scale in product(range(13), both, both):
+            yield kind, activate_prepare, (kind, gated, 2**power, permute, scale)
     yield "whole", rotate, (128,)
 
     for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8)], TILES):
@@ -106,6 +130,8 @@ def calls(dtype):
     yield "ragged", embed, ("affine", 8, 128, (1001, 1020))
     yield "ragged", prepare, (4, True, True, 1020)
     yield "ragged", norm, (9001, True, True)
+    yield "ragged", add_norm, (9001, True, True)
+    yield "ragged", activate_prepare, ("gelu", True, 4, True, True, 1020)
     yield "ragged", activate, ("gelu", True, 1001)
     yield "ragged", rotate, (20,)
 

@@ -1,0 +1,67 @@
+"""Repacks weights into the panel layout that csrc/panels.h draws."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.cpu.memory import Arena
+from nybble_kernels.cpu.native import address, element_format, padded_width
+from nybble_kernels.tables import round_table
+from nybble_kernels.weights import CodebookWeight, DenseWeight, Weight
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PanelLayer:
+    """A weight and its bias in the CPU's layout."""
+
+    panels: Any  # the native description, which points into `storage`
+    storage: Tensor
+    shape: tuple[int, int]
+    rounds_inputs: bool  # to 8 bits
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes
+
+
+def repack(
+    native: ModuleType, pool: Any, arena: Arena, weight: Weight, bias: Tensor | None, *, int8_activations: bool
+) -> PanelLayer:
+    """Copy a weight and its bias into memory from `arena`, on the threads of `pool`."""
+    num_outputs = weight.shape[0]
+    panels = _describe(native, weight)
+    bias_bytes = 0 if bias is None else 4 * padded_width(native, num_outputs)
+    storage = arena.take(panels.nbytes + bias_bytes)
+    if bias is not None:
+        bias = storage[panels.nbytes :].view(torch.float32)[:num_outputs].copy_(bias)
+    panels.place(storage.data_ptr(), address(bias, torch.float32))
+    if isinstance(weight, CodebookWeight):
+        _set_table(panels, weight.table.cpu().contiguous())
+
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in weight.tensors().items()}
+    values = tensors["values" if isinstance(weight, DenseWeight) else "codes"]
+    scales, zeros = address(tensors.get("scales"), torch.float16), address(tensors.get("zeros"), torch.float16)
+    panels.repack(pool, values.data_ptr(), scales, zeros)
+    rounds_inputs = int8_activations and panels.takes_int8
+    return PanelLayer(panels=panels, storage=storage, shape=weight.shape, rounds_inputs=rounds_inputs)
+
+
+def _describe(native: ModuleType, weight: Weight) -> Any:
+    stored = weight.format
+    if isinstance(weight, DenseWeight):
+        kind = element_format(native, weight.values.dtype)
+    else:
+        kind = native.Format[stored.type]
+    return native.Panels(kind, *weight.shape, stored.bits, stored.group_size, stored.has_zeros, stored.weights_per_code)
+
+
+def _set_table(panels: Any, table: Tensor) -> None:
+    values = address(table, torch.float32)
+    rounded = round_table(table)
+    if rounded is None:
+        panels.set_table(values, 0, 0.0, 0.0)
+    else:
+        panels.set_table(values, address(rounded.integers, torch.int8), rounded.step, rounded.offset)

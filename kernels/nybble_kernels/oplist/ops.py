@@ -1,0 +1,151 @@
+"""The ops of `Backend` as data: a class for each, with its arguments and its result."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from nybble_kernels.backend import Activation, KVCache
+from nybble_kernels.batch import Batch
+from nybble_kernels.transform import InputTransform
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An entry of an op list. A fused op has the ops that it stands for among its fields."""
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The new tensors that running it makes."""
+        return ()
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Its arguments and results that are tensors, with those of the ops inside it."""
+        for field in vars(self).values():
+            parts = field if isinstance(field, tuple) else (field,)
+            for part in parts:
+                if isinstance(part, Op):
+                    yield from part.tensors()
+                elif isinstance(part, Tensor):
+                    yield part
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Primitive(Op):
+    """A call of the `Backend` method of the same name, which returns `out`."""
+
+    out: Tensor
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.out,)
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Primitive):
+    """An embedding look-up."""
+
+    ids: Tensor
+    table: Any  # in the back end's own layout
+    first_id: int
+
+
+@dataclass(frozen=True, eq=False)
+class Prepare(Primitive):
+    """The input transform of a linear layer."""
+
+    x: Tensor
+    transform: InputTransform
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Primitive):
+    """A matmul with a weight, into the dtype of `out`."""
+
+    x: Tensor
+    layer: Any  # in the back end's own layout
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Primitive):
+    """An elementwise sum."""
+
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Primitive):
+    """A product with a constant."""
+
+    x: Tensor
+    factor: float
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Primitive):
+    """RMSNorm or LayerNorm."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    center: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Primitive):
+    """An activation function, which may be gated."""
+
+    x: Tensor
+    kind: Activation
+    times: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class RotaryAngles(Primitive):
+    """The cosines and sines for rotary position embedding."""
+
+    positions: Tensor
+    frequencies: Tensor
+    gain: float
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate(Primitive):
+    """Rotary position embedding."""
+
+    x: Tensor
+    angles: Tensor
+    head_dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Primitive):
+    """Paged causal attention, which also writes to its cache."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cache: KVCache
+    batch: Batch
+    group: int
+    scale: float
+    window: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class LogitRows(Primitive):
+    """A gather of the rows whose logits are wanted."""
+
+    x: Tensor
+    batch: Batch
+
+
+@dataclass(frozen=True, eq=False)
+class Communicate(Op):
+    """A collective, which overwrites x and makes no new tensor."""
+
+    x: Tensor
+    collective: Callable[[Tensor], None]
