@@ -13,7 +13,9 @@ _CHUNK_LOGITS = 1 << 21
 
 def vocabulary_chunks(head: LazyWeight, x: Tensor) -> Iterator[slice]:
     """Runs of the head's rows whose logits for x take a few megabytes."""
-    for index, rows in enumerate(row_chunks((head.shape[0], max(x.shape)), _CHUNK_LOGITS), 1):
+    row_cost = max(x.shape)  # its weights or its logits, whichever are more
+    chunks = row_chunks((head.shape[0], row_cost), _CHUNK_LOGITS)
+    for index, rows in enumerate(chunks, start=1):
         yield rows
         if index % 8 == 0:  # glibc may find no place for the next logits among the freed ones, and keep gigabytes
             release_freed_memory()

@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class Request(msgspec.Struct, tag=True, kw_only=True):
-    """Its prompt is not empty, and with max_tokens it fits the context."""
+    """One sequence to generate. Its prompt is not empty, and with max_tokens it fits the context."""
 
     id: int
     prompt: list[int]
@@ -22,6 +22,8 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
 
 
 class Abort(msgspec.Struct, tag=True):
+    """Ends a request early. It gets no further Output."""
+
     id: int
 
 
@@ -50,6 +52,8 @@ class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Load(msgspec.Struct, array_like=True):
+    """The scheduler's gauges and counters, for the metrics."""
+
     num_running: int = 0
     num_waiting: int = 0
     kv_usage: float = 0.0  # the share of blocks in use in the fullest pool, not counting those only cached
@@ -69,6 +73,8 @@ class Located(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True, kw_only=True):
+    """The model is loaded and checked, and the engine takes requests."""
+
     limits: Limits
     vocab_size: int
     prefix_caching: bool = True
@@ -86,6 +92,8 @@ class Update(msgspec.Struct, tag=True, kw_only=True):
 
 
 class Failed(msgspec.Struct, tag=True):
+    """The engine, or one of its ranks, cannot go on."""
+
     cause: str
     remedy: str
 

@@ -1,5 +1,8 @@
-"""Measures this machine's GPUs. It runs as a process of its own, because looking at a GPU takes memory on it
-until the process ends, and most of them may go unused."""
+"""Measures this machine's GPUs.
+
+It runs as a process of its own, because looking at a GPU takes memory on it until the process ends, and most of
+them may go unused.
+"""
 
 import subprocess
 import sys
@@ -14,14 +17,19 @@ from nybble_server.worker.memory_meter import MemoryMeter
 
 # PCIe 5 x16 carries at most 64 GB/s each way, so anything faster is NVLink.
 FAST_LINK_BYTES_PER_S = 70e9
+_COPY_BYTES = 1 << 27
+_MIN_BYTES_TO_TIME = 4 * _COPY_BYTES  # a fuller GPU is left out of the copies
 
 
 class Survey(msgspec.Struct, frozen=True):
+    """The memory that each GPU has for us, and the speed of the links between them."""
+
     usable_bytes: list[int]
     link_bytes_per_s: float  # the slowest between neighbours
 
 
 def survey_gpus(memory_share: float) -> Survey:
+    """Measure all visible GPUs, counting `memory_share` of each."""
     done = subprocess.run([sys.executable, "-P", "-m", __name__, str(memory_share)], capture_output=True, check=False)
     if done.returncode:
         reason = (done.stderr.decode(errors="replace").strip() or "no message").splitlines()[-1]
@@ -37,7 +45,8 @@ def _usable_bytes(device: torch.device, memory_share: float) -> int:
 
 
 def _copy_speed(source: torch.device, target: torch.device) -> float:
-    data, copy = (torch.empty(1 << 27, dtype=torch.uint8, device=device) for device in (source, target))
+    data = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=source)
+    copy = torch.empty(_COPY_BYTES, dtype=torch.uint8, device=target)
     seconds = []
     for _ in range(4):
         started = time.perf_counter()
@@ -51,6 +60,6 @@ def _copy_speed(source: torch.device, target: torch.device) -> float:
 if __name__ == "__main__":
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     usable = [_usable_bytes(device, float(sys.argv[1])) for device in devices]
-    roomy = [device for device, nbytes in zip(devices, usable, strict=True) if nbytes > 1 << 29]
+    roomy = [device for device, nbytes in zip(devices, usable, strict=True) if nbytes > _MIN_BYTES_TO_TIME]
     speed = min((_copy_speed(*pair) for pair in pairwise(roomy)), default=0.0)
     print(msgspec.json.encode(Survey(usable, speed)).decode())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,6 +16,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.planning.sharding import check_split
 from nybble_model.storage.hub import resolve_tokenizer
+from nybble_model.storage.manifest import Probe
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
@@ -35,8 +37,17 @@ from nybble_server.worker.startup.placement import choose_policy, place
 log = logging.getLogger(__name__)
 
 
+class _Seat(NamedTuple):
+    """A rank's place in its job, in torchrun's terms."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+
 def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
-    """The caller closes `engine.workers`."""
+    """Load the model in `folder`, and check it. The caller closes `engine.workers`."""
     checkpoint = Checkpoint(folder)
     gpus, tensor_size = choose_devices(checkpoint, config)
     with contextlib.ExitStack() as on_failure:
@@ -53,33 +64,53 @@ def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
         grammars = GrammarCompiler(partial(_load_tokenizer, folder, config.tokenizer), checkpoint.spec.vocab_size)
         engine = Engine(workers, scheduler, grammars)
         if checkpoint.manifest and config.verify:
-            is_coarse = numerics.activations == "int8" or numerics.kv_dtype in ("bfloat16", "int8")
-            tolerance = COARSE_TOLERANCE if is_coarse else FINE_TOLERANCE
-            difference = replay_probe(engine, checkpoint.manifest.probe, tolerance)
-            log.info("Checksums match, and the probe is within %.3f (limit %s).", difference, tolerance)
+            _check_probe(engine, checkpoint.manifest.probe, numerics)
         on_failure.pop_all()
 
-    limits = workers.limits
-    own_length = limits.max_model_len == checkpoint.spec.max_position_embeddings
-    log.info(
-        "Weights take %s. The context is %d tokens (%s), and the KV cache has room for %d.",
-        " + ".join(format_bytes(memory.weights_bytes) for memory in workers.memory()),
-        limits.max_model_len,
-        "as asked" if config.max_model_len else "the model's own" if own_length else "the longest that fits",
-        limits.num_blocks * limits.block_size,
-    )
-    labels = {name: getattr(numerics, name) for name in ("backend", "hardware", "activations")}
-    return engine, Ready(
-        limits=limits,
+    _log_sizes(workers, checkpoint, config)
+    labels = {
+        "backend": numerics.backend,
+        "hardware": numerics.hardware,
+        "activations": numerics.activations,
+        "format": checkpoint.format,
+        "kv_cache_dtype": numerics.kv_dtype,
+    }
+    ready = Ready(
+        limits=workers.limits,
         vocab_size=checkpoint.spec.vocab_size,
         prefix_caching=config.enable_prefix_caching,
-        labels=labels | {"format": checkpoint.format, "kv_cache_dtype": numerics.kv_dtype},
+        labels=labels,
     )
+    return engine, ready
 
 
 def join_torchrun(folder: Path, config: EngineConfig) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
     run_rank(_torchrun_setup(folder, config, None))
+
+
+def _check_probe(engine: Engine, probe: Probe, numerics: Numerics) -> None:
+    is_coarse = numerics.activations == "int8" or numerics.kv_dtype in ("bfloat16", "int8")
+    tolerance = COARSE_TOLERANCE if is_coarse else FINE_TOLERANCE
+    difference = replay_probe(engine, probe, tolerance)
+    log.info("Checksums match, and the probe is within %.3f (limit %s).", difference, tolerance)
+
+
+def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -> None:
+    limits = workers.limits
+    if config.max_model_len:
+        reason = "as asked"
+    elif limits.max_model_len == checkpoint.spec.max_position_embeddings:
+        reason = "the model's own"
+    else:
+        reason = "the longest that fits"
+    log.info(
+        "Weights take %s. The context is %d tokens (%s), and the KV cache has room for %d.",
+        " + ".join(format_bytes(memory.weights_bytes) for memory in workers.memory()),
+        limits.max_model_len,
+        reason,
+        limits.num_blocks * limits.block_size,
+    )
 
 
 def _load_tokenizer(folder: Path, other: str | None) -> Tokenizer:
@@ -89,9 +120,8 @@ def _load_tokenizer(folder: Path, other: str | None) -> Tokenizer:
 def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) -> tuple[Workers, Numerics]:
     ops = make_backend(config.compute, checkpoint, gpu)
     numerics = describe(ops, checkpoint)
-    placement = place(
-        checkpoint, config, numerics, 1, [MemoryMeter(ops.device).usable_bytes(config.gpu_memory_utilization)]
-    )
+    usable_bytes = MemoryMeter(ops.device).usable_bytes(config.gpu_memory_utilization)
+    placement = place(checkpoint, config, numerics, 1, [usable_bytes])
     if config.verify:
         checkpoint.verify_checksums()
     return LocalWorker(ModelRunner(ops, checkpoint, placement)), numerics
@@ -104,7 +134,7 @@ def _start_ranks(
         if config.torchrun:
             ranks.spawn(_torchrun_setup(checkpoint.folder, config, ranks.address))
         for rank, gpu in enumerate(gpus):
-            seat = {"rank": rank, "world_size": len(gpus), "local_rank": rank, "local_world_size": len(gpus)}
+            seat = _Seat(rank=rank, world_size=len(gpus), local_rank=rank, local_world_size=len(gpus))
             ranks.spawn(_setup(checkpoint.folder, config, seat, gpu, f"file://{meeting_place}/store", ranks.address))
         hellos = ranks.greet()
         _check_alike(hellos)
@@ -129,14 +159,15 @@ def _check_alike(hellos: list[Hello]) -> None:
 def _torchrun_setup(folder: Path, config: EngineConfig, engine: Address | None) -> RankSetup:
     job = config.torchrun
     assert job is not None
-    if num_gpus := count_gpus(config.compute):
+    num_gpus = count_gpus(config.compute)
+    if num_gpus:
         check_gpus(job.local_world_size, num_gpus)
-    seat = {name: getattr(job, name) for name in ("rank", "world_size", "local_rank", "local_world_size")}
+    seat = _Seat(job.rank, job.world_size, job.local_rank, job.local_world_size)
     return _setup(folder, config, seat, job.local_rank if num_gpus else None, "env://", engine)
 
 
 def _setup(
-    folder: Path, config: EngineConfig, seat: dict[str, int], gpu: int | None, rendezvous: str, engine: Address | None
+    folder: Path, config: EngineConfig, seat: _Seat, gpu: int | None, rendezvous: str, engine: Address | None
 ) -> RankSetup:
     return RankSetup(
         folder=str(folder),
@@ -144,7 +175,10 @@ def _setup(
         memory_share=config.gpu_memory_utilization,
         verify=config.verify,
         log_format=config.log_format,
-        **seat,
+        rank=seat.rank,
+        world_size=seat.world_size,
+        local_rank=seat.local_rank,
+        local_world_size=seat.local_world_size,
         gpu=gpu,
         rendezvous=rendezvous,
         engine=engine,
