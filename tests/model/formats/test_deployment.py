@@ -11,8 +11,9 @@ import nybble
 from nybble import NybbleError
 from nybble.cli import app
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.planning.memory import parse_devices
-from nybble_model.planning.sharding import cut_inputs
+from nybble_model.planning.cuts import SublayerCut
+from nybble_model.planning.devices import parse_devices
+from nybble_model.planning.sharding import TensorRank
 from tests.model.formats import samples as s
 
 HEADS = {"num_attention_heads": 40, "num_key_value_heads": 8}
@@ -75,5 +76,8 @@ def test_four_ranks_agree_with_one_where_they_cut_hadamard_blocks(tmp_path):
         tmp_path, s.higgs_settings(hadamard=64), partial(s.higgs, hadamard=64), None, "qwen2", **sizes, **HEADS
     )
     checkpoint, ids = Checkpoint(tmp_path), list(range(20))
-    assert cut_inputs(checkpoint.matrices["model.layers.0.self_attn.o_proj"], slice(160, 320))[0] == slice(128, 320)
+    attention = checkpoint.spec.layers[0].sublayers[0]
+    cut = SublayerCut(checkpoint.matrices, attention, TensorRank(index=1, size=4))
+    columns, _ = cut.columns(attention.sites[-1], "model.layers.0.self_attn.o_proj")
+    assert columns == slice(128, 320)  # for the inputs from 160 on
     assert (s.logprobs(checkpoint, ids, 4) - s.logprobs(checkpoint, ids)).abs().max() < 1e-3
