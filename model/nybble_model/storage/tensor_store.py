@@ -33,10 +33,12 @@ class StoredTensor:
 
     @property
     def path(self) -> Path:
+        """The file that holds it."""
         return self.file.path
 
     @property
     def nbytes(self) -> int:
+        """The size of its values."""
         assert isinstance(self.dtype, torch.dtype)
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -101,6 +103,7 @@ class TensorStore:
         """The tensor of that name, which must have that shape and one of those types. A size of None may be any."""
         tensor = self._get(name)
         if tensor is None:
+            self._refuse_wrapped(name, shape)
             raise self._missing(name)
         if not _has_shape(tensor, shape) or tensor.dtype not in dtypes:
             sizes = ", ".join("any" if size is None else str(size) for size in shape)
@@ -136,6 +139,16 @@ class TensorStore:
         if name in self._tensors:
             return self._tensors[name]
         return self._tensors.get(name.removeprefix(self._prefix))
+
+    def _refuse_wrapped(self, name: str, shape: Sequence[int | None]) -> None:
+        """Explain a missing tensor that is there under another prefix, as in a model with a vision tower."""
+        ending = "." + name.removeprefix(self._prefix)
+        for key, tensor in self._tensors.items():
+            if key.endswith(ending) and _has_shape(tensor, shape):
+                raise NybbleError(
+                    f"The weights in {self.path} lack the tensor {name}, but hold {key[:200]!r}.",
+                    f"{CHECK_SAME_MODEL} If a larger model wraps the language model, save that part on its own.",
+                )
 
     def _missing(self, name: str) -> NybbleError:
         return NybbleError(f"The weights in {self.path} lack the tensor {name}.", COPY_AGAIN)

@@ -259,7 +259,9 @@ def logprobs(checkpoint, ids, tensor_size=1, *, int8=False):
         ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=int8)
         shard = make_shard(checkpoint.spec, tensor_size, [0, checkpoint.spec.num_layers], rank)
         decoder = Decoder(ops, checkpoint, shard, all_reduce)
-        return decoder(make_batch([range(len(ids))], [[0, 1]], ids), decoder.new_kv_caches([2]))
+        num_groups = len(checkpoint.spec.cache_groups)
+        batch = make_batch([range(len(ids))], [[0, 1]], ids, num_groups=num_groups)
+        return decoder(batch, decoder.new_kv_caches([2] * num_groups))
 
     with ThreadPoolExecutor(tensor_size) as pool:
         return torch.cat(list(pool.map(run, range(tensor_size))), dim=1).log_softmax(-1)
