@@ -70,6 +70,7 @@ class Checkpoint:
 
     @property
     def num_parameters(self) -> int:
+        """The number of weights, in which a tied head counts once."""
         num_in_matrices = sum(math.prod(matrix.shape) for matrix in self.matrices.values())
         return num_in_matrices + sum(vector.shape[0] for vector in self.vectors.values())
 

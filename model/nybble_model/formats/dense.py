@@ -22,6 +22,7 @@ class LazyDense:
 
     @property
     def nbytes(self) -> int:
+        """The size of the stored values."""
         return self.values.nbytes
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> DenseWeight:

@@ -53,10 +53,12 @@ class Grouping:
 
     @property
     def has_one_group(self) -> bool:
+        """Whether each row has a single scale."""
         return self.group_size >= self.num_stored
 
     @property
     def is_padded(self) -> bool:
+        """Whether the kernels' groups are larger than the stored ones."""
         return not self.has_one_group and self.kernel_format.group_size != self.group_size
 
     @cached_property
@@ -86,6 +88,7 @@ class Grouping:
 
     @property
     def nbytes(self) -> int:
+        """The size of the matrix as the kernels take it."""
         return matrix_size(self.shape, self.kernel_format, self.transform).nbytes
 
     @property

@@ -15,14 +15,17 @@ class InMemoryWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(N, K) as the weight is stored."""
         return self.weight.shape
 
     @property
     def nbytes(self) -> int:
+        """The size of the weight's tensors."""
         return self.weight.nbytes
 
     @property
     def column_step(self) -> int:
+        """The whole width, since its columns cannot be cut."""
         return self.shape[1]
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:

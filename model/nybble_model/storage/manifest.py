@@ -15,7 +15,7 @@ QUANT_METHOD = "nybble"  # in the quantization_config of config.json
 FORMAT_VERSION = 1
 
 
-class Source(msgspec.Struct, frozen=True, kw_only=True):
+class SourceRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The model that was quantized."""
 
     model: str
@@ -64,7 +64,7 @@ class MatrixRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     transform: TransformRecord | None = None
 
 
-class Cost(msgspec.Struct, frozen=True, kw_only=True):
+class CostRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The time and memory that quantizing took, and the error that it left in each matrix."""
 
     seconds: float
@@ -95,9 +95,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The contents of nybble.json."""
 
     format_version: int
-    source: Source
+    source: SourceRecord
     recipe: RecipeRecord
-    cost: Cost
+    cost: CostRecord
     sensitivities: dict[str, float] = {}  # the KL divergence that each matrix adds at 4 bits; nats if measured
     evidence: Evidence
     probe: Probe

@@ -20,10 +20,10 @@ from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import (
     FORMAT_VERSION,
     QUANT_METHOD,
-    Cost,
+    CostRecord,
     Manifest,
     RecipeRecord,
-    Source,
+    SourceRecord,
     write_manifest,
 )
 from nybble_model.storage.writer import ShardWriter, staged_folder
@@ -171,7 +171,7 @@ class _Job:
         evidence, probe = quantizer.evidence()
         return Manifest(
             format_version=FORMAT_VERSION,
-            source=Source(model=source.name if source.revision else str(source.path), revision=source.revision),
+            source=SourceRecord(model=source.name if source.revision else str(source.path), revision=source.revision),
             recipe=RecipeRecord(
                 method=recipe.method,
                 bits=recipe.bits,
@@ -183,7 +183,7 @@ class _Job:
                 serve_flags=serving_flags(sizes, recipe.fit) if recipe.fit else None,
                 calibration=self._calibration_record,
             ),
-            cost=Cost(
+            cost=CostRecord(
                 seconds=round(time.monotonic() - self._started_s, 1),
                 peak_memory_bytes=max(journal.peak_memory_bytes, peak_resident_bytes()),
                 errors={name: error for entry in journal.entries for name, error in entry.errors.items()},
