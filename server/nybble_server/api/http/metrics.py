@@ -174,7 +174,7 @@ class Metrics(Collector):
             ("nybble_kv_cache_capacity_tokens", "Tokens that the KV cache can hold.", capacity),
             ("nybble_prompt_tokens_total vllm:prompt_tokens_total", "Prompt tokens.", self._num_prompt_tokens),
             ("nybble_generation_tokens_total vllm:generation_tokens_total", "Tokens generated.", self._num_generated),
-            ("nybble_preemptions_total vllm:num_preemptions_total", "Sequences set aside.", load.num_preemptions),
+            ("nybble_preemptions_total vllm:num_preemptions_total", "Sequences preempted.", load.num_preemptions),
             (
                 "nybble_prefix_cache_queries_total vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total",
                 "Prompt tokens looked up in the prefix cache.",
