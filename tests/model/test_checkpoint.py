@@ -1,8 +1,10 @@
 """Damaged folders, and writing whole ones."""
 
+import contextlib
 import json
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.outline import Outline
-from nybble_model.storage.writer import staged_folder
+from nybble_model.storage.writer import OutputTakenError, staged_folder
 from tests.models import edit_json
 
 SHARD = "model-00002-of-00004.safetensors"
@@ -119,6 +121,25 @@ def test_the_lock_of_a_killed_writer_holds_nobody_up(tmp_path, exists):
     (output / ".nybble-partial.lock" if exists else tmp_path / ".out.nybble-partial.lock").touch()
     with staged_folder(output) as folder:
         (folder / "config.json").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "config.json"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_one_of_several_racing_writers_wins_and_the_others_are_told(tmp_path, exists):
+    output = tmp_path / "out"
+    if exists:
+        output.mkdir()
+
+    def write(_):
+        for _ in range(200):
+            with contextlib.suppress(OutputTakenError):
+                with staged_folder(output) as folder:
+                    (folder / "config.json").touch()
+                return "won"
+        return "told"
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(write, range(4))) == ["told", "told", "told", "won"]
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "config.json"]
 
 

@@ -39,10 +39,11 @@ def staged_folder(output: Path, *, journal: str | None = None) -> Iterator[Path]
     in_place = output.is_dir()
     staging = output / _STAGING if in_place else output.with_name(f".{output.name}{_STAGING}")
     resumable = journal is not None
-    _refuse_used_output(staging, output)
+    if not staging.exists():  # so that no lock file is put in a folder that is in use
+        _refuse_used_output(output, moved=set())
     try:
         with _locked(staging, output):
-            _refuse_used_output(staging, output)  # the lock's last holder may have just finished
+            _refuse_used_output(output, moved=_half_published(staging, output))  # the last holder may have finished
             _prepare(staging, output, resumable=resumable)
             keep = resumable
             try:
@@ -62,17 +63,17 @@ def staged_folder(output: Path, *, journal: str | None = None) -> Iterator[Path]
         raise NybbleError(f"Cannot write {output}: {first_line(error)}.", remedy) from None
 
 
-def _refuse_used_output(staging: Path, output: Path) -> None:
+def _refuse_used_output(output: Path, *, moved: set[str]) -> None:
     if not output.exists():
         return
-    harmless = {_STAGING, _STAGING + _LOCK, "lost+found", *_half_published(staging, output)}
+    harmless = {_STAGING, _STAGING + _LOCK, "lost+found", *moved}
     if not output.is_dir() or list_files(output) - harmless:
         cause = f"{output} already exists and is not an empty folder."
         raise OutputTakenError(cause, "Remove it, or choose another -o.")
 
 
 def _half_published(staging: Path, output: Path) -> set[str]:
-    """The files that a run had already moved into `output` when it was killed."""
+    """The files that a run had already moved into `output` when it was killed. It needs the lock."""
     if not (staging / _MOVING).is_file() or list_files(staging).isdisjoint(_PUBLISHED_LAST):
         return set()
     return set((staging / _MOVING).read_text().splitlines()) & list_files(output)
