@@ -47,7 +47,10 @@ class Allocator:
         """One width for all the layers."""
         assert self._settings.bits
         bits = int(self._settings.bits)
-        return {name: self._options.uniform(kind, bits) for name, kind in self._kinds.items()} | self._fixed
+        return {
+            name: self._fixed[name] if name in self._fixed else self._options.uniform(kind, bits)
+            for name, kind in self._kinds.items()
+        }
 
     def allocated(self, sensitivities: Mapping[str, float]) -> Schemes:
         """The schemes that lose least, at the size of --bits or at the largest that satisfies --fit."""
