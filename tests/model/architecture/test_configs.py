@@ -73,6 +73,12 @@ def test_old_rope_spellings_match_transformers(family, old, tmp_path):
     assert gap(tmp_path) < 1e-4
 
 
+def test_gemmas_ropes_may_have_the_flat_keys_that_gptqmodel_adds(tmp_path):
+    flat = {"rope_type": "default", "rope_theta": {"global": 1000000.0, "local": 10000.0}}
+    edit_json(save_model(tmp_path, "gemma3_text") / "config.json", rope_parameters=GEMMA_ROPES | flat)
+    assert gap(tmp_path) < 1e-4
+
+
 def test_tensor_names_may_lack_the_base_models_prefix(tmp_path):
     path = save_model(tmp_path, "gpt2") / "model.safetensors"
     tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(path).items()}

@@ -10,6 +10,8 @@ from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.rope import Rope, make_rope
 from nybble_model.architecture.spec import LayerSpec, SublayerSpec
 
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
 
 def _norm(config: Config, module: str, width: int | None = None) -> NormSpec:
     return replace(llama.norm(config, module, width), offset=1.0)
@@ -18,7 +20,8 @@ def _norm(config: Config, module: str, width: int | None = None) -> NormSpec:
 def _ropes(config: Config) -> dict[str, Rope]:
     """By layer type. The old spelling's `rope_scaling` applies only to full attention."""
     by_type = config.child("rope_parameters")
-    if by_type.fields.keys() - {"full_attention", "sliding_attention"}:
+    # GPTQModel adds flat keys beside the two sets, and transformers ignores them.
+    if by_type.fields.keys() - _LAYER_TYPES and not by_type.fields.keys() >= _LAYER_TYPES:
         config.reject("rope_parameters", "it must have one set for each layer type")
     full = by_type.get("full_attention", dict, {}) | config.get("rope_scaling", dict, {})
     sliding = by_type.get("sliding_attention", dict, {})
