@@ -6,7 +6,9 @@ from pathlib import Path
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("NYBBLE_CACHE_DIR"):
+    """The cache folder: NYBBLE_CACHE_DIR, else the user's own, else one in the temporary folder."""
+    chosen = os.environ.get("NYBBLE_CACHE_DIR")
+    if chosen:
         return Path(chosen)
     try:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble"

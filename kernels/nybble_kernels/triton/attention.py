@@ -58,6 +58,7 @@ def _locate(pages_ptr, page, offset, D: tl.constexpr, PAGE: tl.constexpr):
 
 @triton.jit
 def _store_vector(x_ptr, pages_ptr, page, offset, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr):
+    """Writes one head's key or value to its slot, rounded if the pages are int8."""
     d = tl.arange(0, BLOCK_D)
     x = tl.load(x_ptr + d, d < D, other=0.0)
     vector_ptr, scale_ptr = _locate(pages_ptr, page, offset, D, PAGE)
@@ -76,6 +77,7 @@ def _store_vector(x_ptr, pages_ptr, page, offset, D: tl.constexpr, BLOCK_D: tl.c
 def _load_vectors(
     pages_ptr, page, offset, live, DTYPE: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr
 ):  # fmt: skip
+    """A tile of cached keys or values, [len(page), BLOCK_D] DTYPE, with zeros where not `live`."""
     d = tl.arange(0, BLOCK_D)[None, :]
     vector_ptr, scale_ptr = _locate(pages_ptr, page, offset, D, PAGE)
     x = tl.load(vector_ptr[:, None] + d, live[:, None] & (d < D), other=0.0)
@@ -130,7 +132,8 @@ def _softmax_over(
         values = _load_vectors(values_ptr, block * kv_heads + kv_head, p % PAGE, live, q.dtype, D, BLOCK_D, PAGE)
 
         age = position - p[None, :]
-        scores = tl.where((age >= 0) & (age < window), dot(q, tl.trans(keys), None) * scale_log2, float("-inf"))
+        visible = (age >= 0) & (age < window)
+        scores = tl.where(visible, dot(q, tl.trans(keys), None) * scale_log2, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
@@ -162,7 +165,8 @@ def _attend(
             return
     else:  # one token each, so nothing need be searched
         seq = program % num_seqs
-        start, num_queries, first_query = seq, GROUP, program // num_seqs * BLOCK_Q
+        start, num_queries = seq, GROUP
+        first_query = program // num_seqs * BLOCK_Q
 
     # Rows past the end repeat the last query, so every row sees some position. They are not stored.
     row = first_query + tl.arange(0, BLOCK_Q)[:, None]
@@ -177,7 +181,8 @@ def _attend(
     oldest = tl.maximum(origin + first_query // GROUP - window + 1, 0)
     end = origin + (tl.minimum(first_query + BLOCK_Q, num_queries) - 1) // GROUP + 1
     tables_ptr += seq.to(tl.int64) * stride_table
-    result, stored = token * kv_heads * GROUP + head, row < num_queries
+    result = token * kv_heads * GROUP + head  # the index of each query's (token, head)
+    stored = row < num_queries
 
     if masses_ptr is None:
         out, _ = _softmax_over(
@@ -227,7 +232,6 @@ def paged_attention(
     if num_tokens == 0:
         return out
     block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
-    shared = {"D": head_dim, "BLOCK_D": block_d, "enable_fp_fusion": True}
     _store[num_tokens, kv_heads](
         k, v, cache.keys, cache.values, slots, k.stride(0), v.stride(0),
         D=head_dim, BLOCK_D=block_d, PAGE=KV_BLOCK, num_warps=1, enable_fp_fusion=False,
@@ -243,7 +247,8 @@ def paged_attention(
         parts = torch.empty((num_tokens, heads, max_parts, head_dim), dtype=torch.float32, device=q.device)
         masses = torch.empty((num_tokens, heads, max_parts), dtype=torch.float32, device=q.device)
     else:
-        block_q, parts, masses = 64, out, None
+        block_q = 64
+        parts, masses = out, None  # the context is one part, which is the result
         grid = num_tokens * heads_per_kv // block_q + num_seqs, kv_heads, 1
     # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
     block_kv = 64 if block_q * block_d <= 4096 else 32
@@ -253,11 +258,12 @@ def paged_attention(
     _attend[grid](
         q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, block_tables,
         num_seqs, q.stride(0), block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,
-        GROUP=heads_per_kv, **shared, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
-        num_warps=4 if block_d <= 128 else 8, num_stages=2, **registers,
+        GROUP=heads_per_kv, D=head_dim, BLOCK_D=block_d, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
+        num_warps=4 if block_d <= 128 else 8, num_stages=2, enable_fp_fusion=True, **registers,
     )  # fmt: skip
     if masses is not None:
         _merge[num_tokens, heads](
-            parts, masses, out, batch.positions, window, part_size, max_parts, **shared, num_warps=1
-        )
+            parts, masses, out, batch.positions, window, part_size, max_parts,
+            D=head_dim, BLOCK_D=block_d, num_warps=1, enable_fp_fusion=True,
+        )  # fmt: skip
     return out

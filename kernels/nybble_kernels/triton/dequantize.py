@@ -22,6 +22,7 @@ from nybble_kernels.triton.numerics import from_bits, to_bits
 
 @triton.jit
 def _side_by_side(a, b):
+    """Concatenates two [rows, columns] tiles along the columns."""
     return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
 
 
@@ -51,7 +52,7 @@ def _constant(VALUE: tl.constexpr):
 
 @triton.jit
 def load_codes(low_ptr, high_ptr, tile, n, live, N, LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr):
-    """[len(n), CODES] uint16. Rows that are not `live` are not read."""
+    """The codes of rows n in one tile, as [len(n), CODES] uint16. Rows that are not `live` are not read."""
     codes = _load_fields(low_ptr, tile, n, live, N, LOW, CODES, 1)
     if HIGH > 0:
         high = _load_fields(high_ptr, tile, n, live, N, HIGH, CODES, 1)
@@ -69,7 +70,8 @@ def load_group(groups_ptr, tile, groups_per_tile, n, live, N, BITS: tl.constexpr
         zero = tl.full((1, 1), 2 ** (BITS - 1), tl.float32)
     else:
         group = tl.load(groups_ptr + index, live[:, None], other=0)
-        scale, zero = from_bits(group.to(tl.uint16), tl.float16), from_bits((group >> 16).to(tl.uint16), tl.float16)
+        scale = from_bits(group.to(tl.uint16), tl.float16)
+        zero = from_bits((group >> 16).to(tl.uint16), tl.float16)
     return scale, zero
 
 
@@ -94,7 +96,8 @@ def affine_operand(
                 mask = _side_by_side(mask, mask << (LOW << level))
                 lift = _side_by_side(lift, lift - (LOW << level << MANTISSA))
         fields = _load_fields(low_ptr, tile, n, live, N, LOW, TILE, 8)
-        codes, lift = ptx.select(_side_by_side(mask, mask), fields, _constant(0)), _side_by_side(lift, lift)
+        codes = ptx.select(_side_by_side(mask, mask), fields, _constant(0))
+        lift = _side_by_side(lift, lift)
 
     offset = zero * (-1 / GAIN)
     if zero.numel == 1:  # symmetric: the sign and the exponent of the same offset, as a constant
@@ -102,8 +105,10 @@ def affine_operand(
     else:
         coarse = to_bits(offset, DTYPE)
     w = ptx.fma(codes, lift, coarse, DTYPE)
-    if FINE_ZEROS:
-        w = ptx.fma(w, _constant(LARGEST // 2 << MANTISSA), to_bits(offset - from_bits(coarse, DTYPE), DTYPE), DTYPE)
+    if FINE_ZEROS:  # add the digits of the offset that DTYPE could not hold
+        one = _constant(LARGEST // 2 << MANTISSA)
+        remainder = to_bits(offset - from_bits(coarse, DTYPE), DTYPE)
+        w = ptx.fma(w, one, remainder, DTYPE)
     return w.to(DTYPE, bitcast=True), GAIN
 
 

@@ -43,7 +43,7 @@ def _embed(
 
 
 def packed_rows(ids: Tensor, weight: PlanarWeight, first_id: int, dtype: torch.dtype) -> Tensor:
-    """[M] contiguous -> [M, K]."""
+    """As `Backend.embed`: [M] contiguous ids -> [M, K]."""
     M, N, K = len(ids), weight.num_outputs, weight.num_inputs
     y = torch.empty((M, K), dtype=dtype, device=ids.device)
     if M > 0:

@@ -22,7 +22,7 @@ Recorder = Callable[[Work], Work]  # returns what repeats the work
 
 
 def buckets(max_size: int) -> list[int]:
-    """1, 2, 4, 8, then multiples of 16, which a matmul pads to anyway. From 128 on they are further apart."""
+    """The batch sizes that get a graph: 1, 2, 4, 8, then multiples of 16, which a matmul pads to anyway."""
     sizes = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, max_size, 128)]
     return [size for size in sizes if size < max_size] + [max_size]
 
@@ -49,7 +49,10 @@ def graph_recorder(device: torch.device) -> Recorder:
 
 
 class CapturedSteps:
-    """As `Backend.capture`. A run may also overwrite the rows of `buffers` that its step does not use."""
+    """A forward pass whose decode steps replay from graphs. `Backend.capture` returns it.
+
+    A run may also overwrite the rows of `buffers` that its step does not use.
+    """
 
     def __init__(self, forward: Callable[[Batch], Tensor], buffers: Batch, record: Recorder) -> None:
         self._forward, self._buffers = forward, buffers
@@ -60,12 +63,9 @@ class CapturedSteps:
             buffers.hidden.zero_()
 
         # A prompt for each height of tile compiles all that an eager step can launch.
-        for num_tokens in () if INTERPRETED else (2, MAX_SHORT + 1):
-            if num_tokens <= max_tokens:
-                self._pad(0, num_tokens)
-                buffers.seq_starts[1:2].fill_(num_tokens)
-                buffers.positions[:1].fill_(-num_tokens)
-                forward(buffers.first(BatchSize(num_tokens=num_tokens, num_seqs=1, num_logits=num_tokens)))
+        for num_tokens in (2, MAX_SHORT + 1):
+            if num_tokens <= max_tokens and not INTERPRETED:
+                self._run_padding_prompt(num_tokens)
 
         self._pad(0, self._buckets[-1])
         row = self._decode(1)
@@ -75,7 +75,8 @@ class CapturedSteps:
         self._graphs = {size: record(partial(self._decode_into_result, size)) for size in reversed(self._buckets)}
 
     def __call__(self, size: BatchSize) -> Tensor:
-        if not 0 < size.num_tokens == size.num_seqs == size.num_logits <= self._buckets[-1]:
+        only_decodes = size.num_tokens == size.num_seqs == size.num_logits
+        if not only_decodes or not 0 < size.num_seqs <= self._buckets[-1]:
             return self._forward(self._buffers.first(size))
         bucket = self._buckets[bisect_left(self._buckets, size.num_seqs)]
         if size.num_seqs < bucket:
@@ -83,8 +84,15 @@ class CapturedSteps:
         self._graphs[bucket]()
         return self._result[: size.num_seqs]
 
+    def _run_padding_prompt(self, num_tokens: int) -> None:
+        """One sequence whose positions are all negative, so that it touches no KV memory."""
+        self._pad(0, num_tokens)
+        self._buffers.seq_starts[1:2].fill_(num_tokens)
+        self._buffers.positions[:1].fill_(-num_tokens)
+        self._forward(self._buffers.first(BatchSize(num_tokens=num_tokens, num_seqs=1, num_logits=num_tokens)))
+
     def _pad(self, start: int, end: int) -> None:
-        """Token ids may stay stale, since `embed` takes any."""
+        """Make those rows padding. Token ids may stay stale, since `embed` takes any."""
         buffers = self._buffers
         buffers.positions[start:end].fill_(-1)
         for table in buffers.page_tables:

@@ -39,6 +39,8 @@ _CHUNK_WEIGHTS = 1 << 23  # repacked at a time, which bounds the scratch memory 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PlanarWeight:
+    """A quantized weight on the device, in the layout drawn above."""
+
     low: Tensor
     high: Tensor | None
     groups: Tensor
@@ -75,8 +77,10 @@ class PlanarWeight:
         """Equal for weights that the same binaries read, such as "affine4/128"."""
         if self.exact_table is not None:
             kind = "pairs" if self.exact_table.shape[1] == 2 else "singles"
+        elif self.groups.is_floating_point():
+            kind = "symmetric"
         else:
-            kind = "symmetric" if self.groups.is_floating_point() else "fine" if self.fine_zeros else "affine"
+            kind = "fine" if self.fine_zeros else "affine"
         return f"{kind}{self.bits}/{self.tile}"
 
     @property
@@ -85,6 +89,7 @@ class PlanarWeight:
         return sum(part.nbytes for part in parts if part is not None)
 
     def clone(self) -> "PlanarWeight":
+        """A copy with codes and scales in memory of its own."""
         high = None if self.high is None else self.high.clone()
         return replace(self, low=self.low.clone(), high=high, groups=self.groups.clone())
 
@@ -100,15 +105,20 @@ def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: t
     else:
         table = weight.table.to(device)
         if weight.weights_per_code == 1 and bits <= 4:
-            bits, table = 2 * bits, torch.cat([table.repeat(2**bits, 1), table.repeat_interleave(2**bits, 0)], dim=1)
-    tile = math.gcd(_MAX_TILE if table is None else _MAX_LOOK_UPS * table.shape[1], group_size, width)
-    tile_codes = tile if table is None else tile // table.shape[1]
-    num_tiles, low_bits = width // tile, _LOW_BITS[bits]
+            table = _all_pairs(table)
+            bits *= 2
+    weights_per_code = 1 if table is None else table.shape[1]
+    max_tile = _MAX_TILE if table is None else _MAX_LOOK_UPS * weights_per_code
+    tile = math.gcd(max_tile, group_size, width)
+    tile_codes = tile // weights_per_code
+    num_tiles = width // tile
+    low_bits = _LOW_BITS[bits]
 
     def plane(bits: int) -> Tensor:
         return torch.empty((num_tiles, num_outputs, tile_codes * bits // 16), dtype=torch.int16, device=device)
 
-    low, high = plane(low_bits), plane(bits - low_bits) if bits > low_bits else None
+    low = plane(low_bits)
+    high = plane(bits - low_bits) if bits > low_bits else None
     group_dtype = torch.float16 if zeros is None else torch.int32
     groups = torch.empty((weight.scales.shape[1], num_outputs), dtype=group_dtype, device=device)
 
@@ -137,7 +147,15 @@ def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: t
     )
 
 
+def _all_pairs(table: Tensor) -> Tensor:
+    """[n, 1] -> [n * n, 2]: the table for two neighbouring codes read as one, the first in its low bits."""
+    firsts = table.repeat(len(table), 1)
+    seconds = table.repeat_interleave(len(table), 0)
+    return torch.cat([firsts, seconds], dim=1)
+
+
 def _to_entries(table: Tensor, dtype: torch.dtype) -> Tensor:
+    """The table in `dtype`, with the bits of each entry as one integer."""
     return table.to(dtype).flatten().view(torch.int32 if table.shape[1] == 2 else torch.int16)
 
 

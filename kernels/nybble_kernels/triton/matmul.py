@@ -39,6 +39,7 @@ _SUM_BLOCK = 512
 
 @triton.jit
 def _store(y_ptr, offsets, values, mask, float32):
+    """Stores fp32 values as they are if `float32`, and else rounded to the pointer's type."""
     if float32:
         tl.store(y_ptr.to(tl.pointer_type(tl.float32)) + offsets, values, mask)
     else:
@@ -70,7 +71,8 @@ def _matmul(
             w, gain = affine_operand(low_ptr, high_ptr, tile, n, n < N, N, zero, LOW, HIGH, TILE, FINE_ZEROS, DTYPE)
             scale *= gain
         else:
-            w = codebook_operand(load_codes(low_ptr, high_ptr, tile, n, n < N, N, LOW, HIGH, CODES), table_ptr, DTYPE)
+            codes = load_codes(low_ptr, high_ptr, tile, n, n < N, N, LOW, HIGH, CODES)
+            w = codebook_operand(codes, table_ptr, DTYPE)
         acc += dot(w, x, None) * scale
 
     acc += tl.load(bias_ptr + n, n < num_biases, other=0.0)[:, None]
@@ -90,27 +92,32 @@ def _sum_splits(parts_ptr, bias_ptr, y_ptr, M, N, num_splits, num_biases, float3
 
 
 def packed_matmul(x: Tensor, weight: PlanarWeight, bias: Tensor, tiling: Tiling, *, float32: bool) -> Tensor:
-    """[M, K] with adjacent columns -> [M, N]. `bias` is [N] fp32, or empty."""
+    """As `Backend.linear`: [M, K] with adjacent columns -> [M, N]. `bias` is [N] fp32, or empty."""
     M, N, K = len(x), weight.num_outputs, weight.num_inputs
     assert x.shape[1] == K
     y = torch.empty((M, N), dtype=torch.float32 if float32 else x.dtype, device=x.device)
     if y.numel() == 0:
         return y
-    tile, num_splits = tiling.form(M)
+    tile, num_splits = tiling.for_tokens(M)
     split_tiles = ceil_div(weight.num_tiles, num_splits)
     num_splits = ceil_div(weight.num_tiles, split_tiles)
-    whole = num_splits == 1
-    parts = y if whole else torch.empty((num_splits, M, N), dtype=torch.float32, device=x.device)
+    is_split = num_splits > 1
+    if is_split:  # the parts are fp32, and their sum adds the bias
+        parts = torch.empty((num_splits, M, N), dtype=torch.float32, device=x.device)
+        num_biases = 0
+    else:
+        parts = y
+        num_biases = len(bias)
     # The 2-bit loop would spill a few bytes on sm_89.
-    is_tight = weight.constants["LOW"] + weight.constants["HIGH"] == 2 and tile == TILES["16x128"]
+    is_tight = weight.bits == 2 and tile == TILES["16x128"]
     registers = ptx.register_limit(255) if is_tight else {}
     _matmul[ceil_div(M, tile.tokens), ceil_div(N, tile.outputs), num_splits](
         x, weight.low, weight.high, weight.groups, weight.table, bias, parts.view(x.dtype),
-        M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, len(bias) * whole, int(float32 or not whole),
+        M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, num_biases, int(float32 or is_split),
         **weight.constants, FINE_ZEROS=weight.fine_zeros, BLOCK_M=tile.tokens, BLOCK_N=tile.outputs,
         STAGES=tile.num_stages, num_warps=tile.num_warps, enable_fp_fusion=True, **registers,
     )  # fmt: skip
-    if not whole:
+    if is_split:
         _sum_splits[M, ceil_div(N, _SUM_BLOCK)](
             parts, bias, y.view(x.dtype), M, N, num_splits, len(bias), int(float32),
             BLOCK=_SUM_BLOCK, enable_fp_fusion=True,

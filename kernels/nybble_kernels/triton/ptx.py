@@ -18,7 +18,7 @@ ENABLED = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 def register_limit(count: int) -> dict[str, int]:
-    """Launch options that let a thread use that many. Left to choose, NVIDIA's assembler may spill to use fewer."""
+    """Launch options that give a thread that many registers. Unasked, NVIDIA's assembler may spill to use fewer."""
     return {"maxnreg": count} if ENABLED else {}
 
 

@@ -1,4 +1,4 @@
-"""Which tiles multiply a weight: those of the local table, else of the shipped table, else of a rule."""
+"""Chooses a matmul's tile sizes: from the locally tuned table, else the shipped table, else a rule."""
 
 # A table maps a card's name to {weight's key: {"short": "16x128", "tall": "64x128", "splits": 4}}.
 # It can only name the tiles below, so that the set of binaries stays small enough to check.
@@ -25,6 +25,8 @@ _MIN_SPLIT_INPUTS = 512  # shorter runs spend their time filling the load pipeli
 
 
 class Tile(NamedTuple):
+    """The part of a matmul's result that one program computes, with its launch options."""
+
     tokens: int
     outputs: int
     num_warps: int
@@ -37,11 +39,14 @@ TILES = {
     "64x64": Tile(64, 64, 8, 3),  # four warps spill on sm_80 when sizes are ragged
     "64x128": Tile(64, 128, 8, 3),  # 128 tokens spill registers on sm_80
 }
-SHORT_TILES, TALL_TILES = ("16x128", "16x64"), ("64x128", "64x64")
+SHORT_TILES = ("16x128", "16x64")
+TALL_TILES = ("64x128", "64x64")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tiling:
+    """The tiles and the split-K factor of one weight's matmuls."""
+
     short: str  # for up to MAX_SHORT tokens
     tall: str
     splits: int  # of K, the same in every small batch so that a token's sums are ordered alike
@@ -51,27 +56,32 @@ class Tiling:
         if not (known and isinstance(self.splits, int) and self.splits >= 1):
             raise ValueError(f"no kernel has {self}")
 
-    def form(self, num_tokens: int) -> tuple[Tile, int]:
-        """The tile and the number of splits."""
+    def for_tokens(self, num_tokens: int) -> tuple[Tile, int]:
+        """The tile and the number of splits for a step of that size."""
         tile = TILES[self.short if num_tokens <= MAX_SHORT else self.tall]
         return tile, self.splits if num_tokens <= MAX_SMALL_BATCH else 1
 
 
 def by_rule(weight: PlanarWeight) -> Tiling:
-    wanted = _TARGET_PROGRAMS // max(1, ceil_div(weight.num_outputs, TILES[SHORT_TILES[0]].outputs))
+    """The tiling of an untuned weight: wide tiles, and enough splits to fill the card."""
+    num_output_tiles = ceil_div(weight.num_outputs, TILES[SHORT_TILES[0]].outputs)
+    wanted = _TARGET_PROGRAMS // max(1, num_output_tiles)
     splits = max(1, min(wanted, weight.num_inputs // _MIN_SPLIT_INPUTS))
     return Tiling(short=SHORT_TILES[0], tall=TALL_TILES[0], splits=splits)
 
 
 def key(weight: PlanarWeight, dtype: torch.dtype) -> str:
+    """A weight's name in a table, such as "affine4/128 float16 K=4096 N=6144"."""
     return f"{weight.format} {str(dtype).removeprefix('torch.')} K={weight.num_inputs} N={weight.num_outputs}"
 
 
 def local_table() -> Path:
+    """The file that `nybble doctor --tune` writes."""
     return cache_root() / "tiles.json"
 
 
 def tuned(card: str) -> dict[str, Tiling]:
+    """The tuned tilings for a model of GPU, by `key`."""
     return _read(SHIPPED_TABLE).get(card, {}) | _read(local_table()).get(card, {})
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -21,11 +22,12 @@ _MAX_COPIES = 256
 
 
 def measure(backend: TritonBackend, layer: PackedLayer, num_tokens: int) -> float:
-    """Over many copies of the layer, since the L2 cache would hold the whole of one."""
+    """The seconds of one matmul. It cycles through copies of the layer, since the L2 cache would hold one."""
     weight, device = layer.weight, backend.device
     x = torch.randn(num_tokens, weight.num_inputs, dtype=backend.dtype, device=device)
     count = min(_MAX_COPIES, num_copies(device, weight.nbytes)) if device.type == "cuda" else 1
-    return time_calls(device, [partial(backend.linear, x, replace(layer, weight=weight.clone())) for _ in range(count)])
+    copies = [replace(layer, weight=weight.clone()) for _ in range(count)]
+    return time_calls(device, [partial(backend.linear, x, copy) for copy in copies])
 
 
 def tune(
@@ -35,26 +37,34 @@ def tune(
     found: dict[str, tiles.Tiling] = {}
     for weight in weights:
         layer = backend.load(weight)
-        if not isinstance(layer, PackedLayer) or (key := tiles.key(layer.weight, backend.dtype)) in found:
+        if not isinstance(layer, PackedLayer):
             continue
-        fastest = partial(_fastest, timer, backend, layer)
-        rule = tiles.by_rule(layer.weight)
-        splits = sorted({rule.splits, *(count for count in _SPLITS if count <= layer.weight.num_tiles)})
-        best, short_s = fastest(
-            [replace(rule, short=tile, splits=count) for tile in tiles.SHORT_TILES for count in splits], _SHORT_TOKENS
-        )
-        found[key], _ = fastest([replace(best, tall=tile) for tile in tiles.TALL_TILES], _TALL_TOKENS)
-        report(f"{key}: {best.short} in {best.splits} splits, {short_s * 1e6:.1f} us; {found[key].tall} for prefill")
+        key = tiles.key(layer.weight, backend.dtype)
+        if key in found:
+            continue
+        # Decoding chooses the short tile and the splits. Then only the tall tile is left to choose.
+        best, short_s = _fastest(timer, backend, layer, _short_candidates(layer), _SHORT_TOKENS)
+        tall_candidates = [replace(best, tall=tile) for tile in tiles.TALL_TILES]
+        best, _ = _fastest(timer, backend, layer, tall_candidates, _TALL_TOKENS)
+        found[key] = best
+        report(f"{key}: {best.short} in {best.splits} splits, {short_s * 1e6:.1f} us; {best.tall} for prefill")
     backend.tuned |= found
     return tiles.save(backend.detail, found)
+
+
+def _short_candidates(layer: PackedLayer) -> list[tiles.Tiling]:
+    rule = tiles.by_rule(layer.weight)
+    possible = {count for count in _SPLITS if count <= layer.weight.num_tiles}
+    splits = sorted(possible | {rule.splits})
+    return [replace(rule, short=tile, splits=count) for tile in tiles.SHORT_TILES for count in splits]
 
 
 def _fastest(
     timer: Timer, backend: TritonBackend, layer: PackedLayer, candidates: list[tiles.Tiling], sizes: Sequence[int]
 ) -> tuple[tiles.Tiling, float]:
     """The best candidate, and its mean time over batches of `sizes`."""
-    times = {
-        tiling: sum(timer(backend, replace(layer, tiling=tiling), size) for size in sizes) / len(sizes)
-        for tiling in candidates
-    }
-    return min(times.items(), key=lambda item: item[1])
+    seconds = {}
+    for tiling in candidates:
+        candidate = replace(layer, tiling=tiling)
+        seconds[tiling] = fmean(timer(backend, candidate, size) for size in sizes)
+    return min(seconds.items(), key=lambda item: item[1])
