@@ -1,4 +1,4 @@
-"""The look that the plots share."""
+"""The matplotlib style that the benchmarks' plots share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

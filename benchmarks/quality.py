@@ -47,54 +47,67 @@ ABLATION = {  # each adds to the one before
 
 
 def score(args: argparse.Namespace, name: str, recipe: Recipe) -> dict[str, float]:
-    folder, kept = args.work / name, args.work / f"{name}.json"
-    if not kept.exists():
+    """Quantize with a recipe and evaluate the result, unless the work folder has that done."""
+    folder = args.work / name
+    saved = args.work / f"{name}.json"
+    if not saved.exists():
         if not folder.exists():
-            recipe = replace(recipe, calibration=args.calibration) if recipe.reads_text else recipe
+            if recipe.reads_text:
+                recipe = replace(recipe, calibration=args.calibration)
             quantize_model(resolve_model(args.model), folder, recipe, quiet=True)
         scores = nybble.evaluate(folder, args.text, progress=False)
         scores["megabytes"] = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6
-        kept.write_text(json.dumps(scores | {"held_out_kl": read_manifest(folder).evidence.kl}))
-    return json.loads(kept.read_text())
+        scores["held_out_kl"] = read_manifest(folder).evidence.kl
+        saved.write_text(json.dumps(scores))
+    return json.loads(saved.read_text())
 
 
-def print_row(label: str, s: dict[str, float]) -> None:
-    cells = f"{s['megabytes']:.1f} | {s['kl']:.3f} | {s['perplexity']:.2f} | {s['top1']:.1%} | {s['held_out_kl']:.3f}"
+def print_row(label: str, scores: dict[str, float]) -> None:
+    """A row of the Markdown table."""
+    cells = "{megabytes:.1f} | {kl:.3f} | {perplexity:.2f} | {top1:.1%} | {held_out_kl:.3f}".format_map(scores)
     print(f"| {label} | {cells} |", flush=True)
 
 
 def sweep(args: argparse.Namespace) -> None:
+    """Score each method at each width."""
     curves: dict[str, list[tuple[float, float]]] = {}
     for method, bits in itertools.product(args.methods, args.bits):
         name = f"{method}-{bits:g}"
-        if not args.no_run or (args.work / f"{name}.json").exists():
-            recipe = Recipe(samples=0, bits=bits) if method == UNCALIBRATED else Recipe(method=method, bits=bits)
-            print_row(f"{method}, {bits:g}", scores := score(args, name, recipe))
-            curves.setdefault(method, []).append((scores["megabytes"], scores["kl"]))
+        if args.no_run and not (args.work / f"{name}.json").exists():
+            continue
+        recipe = Recipe(samples=0, bits=bits) if method == UNCALIBRATED else Recipe(method=method, bits=bits)
+        scores = score(args, name, recipe)
+        print_row(f"{method}, {bits:g}", scores)
+        curves.setdefault(method, []).append((scores["megabytes"], scores["kl"]))
     if args.plot:
         plot(curves, PEERS if args.model == SMOL else {}, args.model, args.plot)
 
 
 def ablate(args: argparse.Namespace) -> None:
+    """Score the steps that lead from plain GPTQ to `auto`."""
     for name, (steps, allocation) in ABLATION.items():
-        print_row(name, score(args, f"ablation {name}", Recipe(custom_steps=steps, allocation=allocation)))
+        recipe = Recipe(custom_steps=steps, allocation=allocation)
+        print_row(name, score(args, f"ablation {name}", recipe))
     print_row("error carry, which makes it auto", score(args, "auto-4", Recipe()))
 
 
 def plot(
     curves: dict[str, list[tuple[float, float]]], peers: dict[str, tuple[float, float]], model: str, path: Path
 ) -> None:
+    """Draw KL divergence against size: a line for each method, and a cross for each other tool."""
     from matplotlib.ticker import LogLocator
 
     with charts.drawing(path, size=(8, 4.4)) as (axes,):
         for method, points in curves.items():
             label = "auto --samples 0" if method == UNCALIBRATED else method
-            axes.plot(*zip(*sorted(points), strict=True), "o-", label=label, linewidth=3 if method == "auto" else 1.2)
+            sizes, divergences = zip(*sorted(points), strict=True)
+            axes.plot(sizes, divergences, "o-", label=label, linewidth=3 if method == "auto" else 1.2)
         for name, point in peers.items():
             axes.plot(*point, "x", color="dimgray")
             axes.annotate(name, point, xytext=(6, -3), textcoords="offset points", fontsize=8, color="dimgray")
         axes.margins(x=0.04)
-        axes.set_xlim(right=axes.get_xlim()[1] + 10 * bool(peers))
+        if peers:  # room for their names
+            axes.set_xlim(right=axes.get_xlim()[1] + 10)
         axes.set(yscale="log", xlabel="Size (MB)", ylabel="KL divergence (lower is better)", title=Path(model).name)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_locator(LogLocator(subs=(2, 5)))
@@ -117,7 +130,8 @@ def main() -> None:
     sweeping.add_argument("--no-run", action="store_true", help="show only what is already in DIR")
     sweeping.add_argument("--plot", type=Path, help="needs matplotlib")
     args = parser.parse_args()
-    print("| Recipe | MB | KL | Perplexity | Top-1 | KL, built-in text |\n" + "| --- " * 6 + "|")
+    print("| Recipe | MB | KL | Perplexity | Top-1 | KL, built-in text |")
+    print("| --- | --- | --- | --- | --- | --- |")
     args.run(args)
 
 

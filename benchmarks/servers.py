@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import charts
 
@@ -28,6 +28,8 @@ REST_S = 0.25  # for the other server's threads to stop spinning
 
 
 class Workload(NamedTuple):
+    """Concurrent requests, each with that many tokens of prompt and of answer."""
+
     streams: int
     prompt: int
     answer: int
@@ -35,6 +37,11 @@ class Workload(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.streams} × {self.prompt} → {self.answer}"
+
+    @property
+    def num_counted_tokens(self) -> int:
+        per_stream = self.prompt + self.answer if self.counts_prompt else self.answer
+        return self.streams * per_stream
 
 
 WORKLOADS = {
@@ -46,6 +53,7 @@ WORKLOADS = {
 
 
 async def tokens_per_s(url: str, workload: Workload, prompts: list[list[int]]) -> float:
+    """One server's rate on a workload. Raises NybbleError if it did less than the whole work."""
     target = Target(url=api_root(url), endpoint="completions", timeout_s=900, extra_body={"temperature": 0})
     async with open_session(target) as session:
         client = Client(session, target, workload.answer)
@@ -56,41 +64,55 @@ async def tokens_per_s(url: str, workload: Workload, prompts: list[list[int]]) -
     for sample in samples:
         if sample.failure and sample.failure.kind != "empty answer":  # a lone token may be half a character
             raise NybbleError(f"{url} failed: {sample.failure.kind} ({sample.failure.detail}).", "See its log.")
-        done = sample.usage and (sample.usage.prompt_tokens, sample.usage.completion_tokens)
+        done = None if sample.usage is None else (sample.usage.prompt_tokens, sample.usage.completion_tokens)
         if done != (workload.prompt, workload.answer):
             raise NybbleError(f"{url} reports {done} tokens for {workload}.", "It must send usage and obey ignore_eos.")
-    num_tokens = workload.streams * (workload.answer + workload.counts_prompt * workload.prompt)
-    return num_tokens / (max(sample.ended_s for sample in samples) - start_s)
+    end_s = max(sample.ended_s for sample in samples)
+    return workload.num_counted_tokens / (end_s - start_s)
 
 
 def one_round(urls: list[str], workload: Workload) -> list[float]:
+    """Each server's rate on the same new prompts."""
     prompts = [random.choices(TOKEN_IDS, k=workload.prompt) for _ in range(workload.streams)]
     return [asyncio.run(tokens_per_s(url, workload, prompts)) for url in urls]
 
 
 def run(args: argparse.Namespace) -> None:
-    urls, rounds = [args.ours, args.peer], {}
-    one_round(urls, Workload(1, 8, 8))
-    print("| Requests × prompt → output | nybble | Peer | Ratio | Its range |\n" + "| --- " * 5 + "|")
+    """Print a Markdown table, with a row for each workload."""
+    urls = [args.ours, args.peer]
+    one_round(urls, Workload(1, 8, 8))  # warms both up
+    print("| Requests × prompt → output | nybble | Peer | Ratio | Its range |")
+    print("| --- | --- | --- | --- | --- |")
+    rounds = {}
     for name in args.workloads:
-        pairs = rounds[name] = [one_round(urls, WORKLOADS[name]) for _ in range(args.rounds)]
-        ratios, rates = [ours / peer for ours, peer in pairs], map(median, zip(*pairs, strict=True))
-        cells = [*(f"{rate:.1f}" for rate in rates), f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
-        print(f"| {WORKLOADS[name]} | {' | '.join(cells)} |", flush=True)
+        pairs = [one_round(urls, WORKLOADS[name]) for _ in range(args.rounds)]
+        rounds[name] = pairs
+        our_rate = median(ours for ours, _ in pairs)
+        peer_rate = median(peer for _, peer in pairs)
+        ratios = [ours / peer for ours, peer in pairs]
+        ratio_cells = f"{median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"| {WORKLOADS[name]} | {our_rate:.1f} | {peer_rate:.1f} | {ratio_cells} |", flush=True)
     if args.save:
         args.save.write_text(json.dumps(rounds))
 
 
+def draw_bars(axes: Any, rounds: dict[str, list[list[float]]], peer_name: str) -> None:
+    """Two bars for each workload, whose heights are relative to the peer's rate."""
+    for side, (label, color) in enumerate([("nybble", "tab:blue"), (peer_name, "darkgray")]):
+        heights = [median(pair[side] / pair[1] for pair in pairs) for pairs in rounds.values()]
+        places = [index + 0.4 * side - 0.2 for index in range(len(rounds))]
+        rates = [f"{median(pair[side] for pair in pairs):.0f}" for pairs in rounds.values()]
+        bars = axes.bar(places, heights, 0.38, label=label, color=color)
+        axes.bar_label(bars, rates, fontsize=8)
+    axes.set_xticks(range(len(rounds)), list(rounds), fontsize=9)
+
+
 def plot(args: argparse.Namespace) -> None:
+    """Draw a panel for each saved run."""
     with charts.drawing(args.picture, size=(8, 3.4), columns=len(args.runs)) as panels:
-        for axes, (title, _, path) in zip(panels, (run.rpartition("=") for run in args.runs), strict=True):
-            rounds = json.loads(Path(path).read_text())
-            for side, (label, color) in enumerate([("nybble", "tab:blue"), (args.peer_name, "darkgray")]):
-                heights = [median(pair[side] / pair[1] for pair in pairs) for pairs in rounds.values()]
-                places = [index + 0.4 * side - 0.2 for index in range(len(rounds))]
-                rates = [f"{median(pair[side] for pair in pairs):.0f}" for pairs in rounds.values()]
-                axes.bar_label(axes.bar(places, heights, 0.38, label=label, color=color), rates, fontsize=8)
-            axes.set_xticks(range(len(rounds)), list(rounds), fontsize=9)
+        for axes, saved_run in zip(panels, args.runs, strict=True):
+            title, _, path = saved_run.rpartition("=")
+            draw_bars(axes, json.loads(Path(path).read_text()), args.peer_name)
             axes.set_title(title, fontsize=11)
         panels[0].set_ylabel(f"Times the speed of {args.peer_name}")
         figure = panels[0].figure
@@ -101,13 +123,14 @@ def plot(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    running, plotting = commands.add_parser("run"), commands.add_parser("plot", help="needs matplotlib")
+    running = commands.add_parser("run")
     running.add_argument("--ours", default="http://localhost:8000")
     running.add_argument("--peer", required=True, metavar="URL")
     running.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     running.add_argument("--rounds", type=int, default=5)
     running.add_argument("--save", type=Path, metavar="FILE.json", help="every round's rates, for `plot`")
     running.set_defaults(command=run)
+    plotting = commands.add_parser("plot", help="needs matplotlib")
     plotting.add_argument("picture", type=Path)
     plotting.add_argument("runs", nargs="+", metavar="TITLE=FILE.json")
     plotting.add_argument("--peer-name", default="the peer")

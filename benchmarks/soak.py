@@ -43,11 +43,14 @@ save_model(Path(sys.argv[1]), **sizes)"""
 WORDS = "the old road runs past a mill and over water to where nobody lives now é 漢字 🙂".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}, "required": ["city"]}
 DAMAGE = [{"temperature": 9}, {"max_tokens": -1, "max_output_tokens": -1}, {"stop": [""]}, {"model": "absent"}]
+GAUGES = re.compile(r"(?m)^vllm:(?:num_requests_running|num_requests_waiting|kv_cache_usage_perc)\{.* (\S+)$")
 LAST_EVENT = re.compile(rb"data: \[DONE\]|event: (message_stop|response\.(in)?complete)")
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One request, and what should become of it."""
+
     path: str
     data: bytes
     is_streamed: bool
@@ -55,10 +58,13 @@ class Job:
     abort_s: float | None  # 0: as soon as the answer begins
 
 
-def make_job(rng: random.Random) -> Job:
+def make_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+    """The path and the body of a valid request of a random kind."""
     text = " ".join(rng.choices(WORDS, k=rng.randint(3, 60)))
     text = rng.choice(["", " ".join(WORDS * 2)]) + text  # half of them share a prefix
-    length, chat = rng.randint(16, 256), {"messages": [{"role": "user", "content": text}]}
+    length = rng.randint(16, 256)
+    chat = {"messages": [{"role": "user", "content": text}]}
+    json_format = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
     tools = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]}
     path, fields = rng.choice(
         [
@@ -67,50 +73,61 @@ def make_job(rng: random.Random) -> Job:
             ("/v1/chat/completions", chat),
             ("/v1/chat/completions", chat | {"stop": ["mill and"], "presence_penalty": 1}),
             ("/v1/chat/completions", chat | tools | {"tool_choice": rng.choice(["auto", "required"])}),
-            (
-                "/v1/chat/completions",
-                chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
-            ),
+            ("/v1/chat/completions", chat | json_format),
             ("/v1/responses", {"input": text, "max_output_tokens": length}),
             ("/v1/messages", chat),
         ]
     )
-    body: dict[str, Any] = {**fields, "max_tokens": length, "ignore_eos": True, "stream": rng.random() < 0.5}
-    data, fate = json.dumps(body).encode(), rng.random()
-    if fate < 0.1:
-        data = rng.choice([data[:-9], b"\xff" + data, b"[" * 999, *(json.dumps(body | d).encode() for d in DAMAGE)])
+    return path, {**fields, "max_tokens": length, "ignore_eos": True, "stream": rng.random() < 0.5}
+
+
+def make_job(rng: random.Random) -> Job:
+    """A random job. A tenth are malformed, and a fifth are to be aborted."""
+    path, body = make_request(rng)
+    data = json.dumps(body).encode()
+    fate = rng.random()
+    is_malformed = fate < 0.1
+    is_aborted = fate > 0.8
+    if is_malformed:
+        not_json = [data[:-9], b"\xff" + data, b"[" * 999]
+        bad_values = [json.dumps(body | damage).encode() for damage in DAMAGE]
+        data = rng.choice(not_json + bad_values)
     abort_s = rng.choice([0, rng.random()]) if body["stream"] else rng.random()
-    return Job(path, data, body["stream"], fate < 0.1, abort_s if fate > 0.8 else None)
+    return Job(path, data, body["stream"], is_malformed, abort_s if is_aborted else None)
 
 
 async def run_job(port: int, job: Job) -> str:
-    """What became of it. A fault begins with FAULT."""
+    """Send a job, and say what became of it. A fault begins with FAULT."""
     try:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with contextlib.closing(writer):
             lines = f"POST {job.path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(job.data)}"
             writer.write(lines.encode() + b"\r\n\r\n" + job.data)
             async with asyncio.timeout(job.abort_s or PATIENCE_S):
-                head = (await reader.readuntil(b"\r\n\r\n")).lower()
-                if job.abort_s == 0 and head[9:12] == b"200":
+                head = await reader.readuntil(b"\r\n\r\n")
+                status = int(head.split()[1])
+                if job.abort_s == 0 and status == 200:
                     return "aborted"
-                return judge(job, head, await reader.read())
+                return judge(job, status, head, await reader.read())
     except TimeoutError:
         return "aborted" if job.abort_s else "FAULT: no answer"
     except (OSError, EOFError, ValueError) as error:
         return f"FAULT: {type(error).__name__}"
 
 
-def judge(job: Job, head: bytes, body: bytes) -> str:
-    status = int(head[9:12])
+def judge(job: Job, status: int, head: bytes, body: bytes) -> str:
+    """The outcome of a job that got this response: a whole answer, a due refusal or a fault."""
     if status == 200 and not job.is_malformed:
         if job.is_streamed:
-            is_whole = LAST_EVENT.search(body) and b'"error":{' not in body
+            is_whole = LAST_EVENT.search(body) is not None and b'"error":{' not in body
         else:
             is_whole = "usage" in json.loads(body)
         return "answered" if is_whole else "FAULT: a cut answer"
-    is_due = b"retry-after:" in head if status in (429, 503) else job.is_malformed and status in (400, 404)
-    return f"refused with {status}" if is_due and "error" in json.loads(body) else f"FAULT: status {status}"
+    is_for_load = status in (429, 503) and b"retry-after:" in head.lower()
+    is_for_damage = status in (400, 404) and job.is_malformed
+    if (is_for_load or is_for_damage) and "error" in json.loads(body):
+        return f"refused with {status}"
+    return f"FAULT: status {status}"
 
 
 async def measure_capacity(port: int, jobs: Iterator[Job], count: int) -> float:
@@ -127,8 +144,9 @@ async def measure_capacity(port: int, jobs: Iterator[Job], count: int) -> float:
 
 
 async def flood(port: int, jobs: Iterator[Job], count: int, rate: float) -> tuple[Counter[str], float]:
-    """The outcomes, and the rate at which the requests really went out."""
-    rng, tasks = random.Random(1), []
+    """Send jobs at random moments. Returns the outcomes, and the rate at which they really went out."""
+    rng = random.Random(1)
+    tasks = []
     start_s = due_s = time.monotonic()
     for job in itertools.islice(jobs, count):
         due_s += rng.expovariate(rate)
@@ -139,6 +157,7 @@ async def flood(port: int, jobs: Iterator[Job], count: int, rate: float) -> tupl
 
 
 def get(port: int, path: str) -> tuple[int, str]:
+    """The status and the text of a GET."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
         connection.request("GET", path)
         response = connection.getresponse()
@@ -146,11 +165,12 @@ def get(port: int, path: str) -> tuple[int, str]:
 
 
 def probe(port: int, pipe: Connection) -> None:
-    """In a process of its own, so that the times are the server's and not those of our busy event loop."""
+    """Time the probes until told to stop. It runs in a process of its own, away from our busy event loop."""
     results = []
     for path in itertools.cycle(PROBES):
         start_s = time.monotonic()
-        results.append((get(port, path)[0], time.monotonic() - start_s))
+        status, _ = get(port, path)
+        results.append((status, time.monotonic() - start_s))
         if pipe.poll(0.02) and len(results) > 1:
             break
     pipe.send(results)
@@ -159,21 +179,31 @@ def probe(port: int, pipe: Connection) -> None:
 def settle(server: subprocess.Popen[bytes], port: int) -> tuple[float, int]:
     """Once idle: what is left of the three gauges, and the resident memory of all the server's processes."""
     for _ in range(100):
-        gauges = r"^vllm:(?:num_requests_running|num_requests_waiting|kv_cache_usage_perc)\{.* (\S+)$"
-        running, waiting, usage = map(float, re.findall(gauges, get(port, "/metrics")[1], re.MULTILINE))
-        if not (left := running + waiting + usage):
+        _, metrics = get(port, "/metrics")
+        running, waiting, usage = map(float, GAUGES.findall(metrics))
+        left = running + waiting + usage
+        if left == 0:
             break
         time.sleep(0.1)
     root = psutil.Process(server.pid)
     return left, sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
 
 
-def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float) -> bool:
-    while not (ready := re.search(r"Ready: .*:(\d+)/v1", log.read_text())):
-        if server.poll() is not None:
-            sys.exit(log.read_text())
+def wait_for_port(server: subprocess.Popen[bytes], log: Path) -> int:
+    """The port that the server logs once it is ready. If it ends first, so does this script, with the log."""
+    while server.poll() is None:
+        ready = re.search(r"Ready: .*:(\d+)/v1", log.read_text())
+        if ready:
+            return int(ready[1])
         time.sleep(0.1)
-    port, jobs = int(ready[1]), map(make_job, itertools.repeat(random.Random(0)))
+    sys.exit(log.read_text())
+
+
+def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float) -> bool:
+    """Warm up, flood, and print each target. Returns whether all were met."""
+    port = wait_for_port(server, log)
+    rng = random.Random(0)
+    jobs = (make_job(rng) for _ in itertools.count())
     asyncio.run(measure_capacity(port, jobs, count // 100))  # first uses cost more
     capacity = asyncio.run(measure_capacity(port, jobs, count // 20))
     asyncio.run(flood(port, jobs, count // 5, overload * capacity))
@@ -192,7 +222,8 @@ def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float
         print(f"{number:8} {outcome}")
     num_faults = sum(number for outcome, number in outcomes.items() if outcome.startswith("FAULT"))
     num_errors = len(re.findall(r" ERROR |status=500", log.read_text()))
-    growth, slow_ms = end_bytes / warm_bytes - 1, 1000 * statistics.quantiles(times_s, n=100, method="inclusive")[-1]
+    growth = end_bytes / warm_bytes - 1
+    slow_ms = 1000 * statistics.quantiles(times_s, n=100, method="inclusive")[-1]
     memory = f"{warm_bytes / 1e6:.0f} MB resident after warm-up, {end_bytes / 1e6:.0f} MB at the end ({growth:+.1%})"
     median_ms = 1000 * statistics.median(times_s)
     targets = {
@@ -219,12 +250,13 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
 
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
         if not args.model:
             root = Path(__file__).resolve().parents[1]
             subprocess.run([sys.executable, "-c", MAKE_MODEL, folder], cwd=root, check=True)
         command = [sys.executable, "-m", "nybble", "serve", args.model or folder, *SERVE_FLAGS.split()]
-        with subprocess.Popen(command, stdout=output, stderr=output) as server:
+        with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
             try:
                 has_held = soak(server, log, args.requests, args.overload)
             finally:

@@ -9,6 +9,7 @@ import argparse
 import copy
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,12 @@ import nybble
 
 
 def crops(paths: list[Path], count: int) -> torch.Tensor:
-    """[count, 3, 224, 224] in -1..1, as ViT takes them."""
-    rng, photos, found = np.random.default_rng(0), [Image.open(path).convert("RGB") for path in paths], []
-    for photo in (photos[i % len(photos)] for i in range(count)):
+    """Random square crops of the photos in turn: [count, 3, 224, 224] in -1..1, as ViT takes them."""
+    rng = np.random.default_rng(0)
+    photos = [Image.open(path).convert("RGB") for path in paths]
+    found = []
+    for index in range(count):
+        photo = photos[index % len(photos)]
         side = min(photo.size) * rng.uniform(0.6, 1)
         left, top = (rng.uniform(0, size - side) for size in photo.size)
         found.append(np.asarray(photo.resize((224, 224), box=(left, top, left + side, top + side))))
@@ -30,9 +34,32 @@ def crops(paths: list[Path], count: int) -> torch.Tensor:
 
 
 def seconds(model: torch.nn.Module, image: torch.Tensor) -> float:
+    """The time of one forward pass."""
     started = time.perf_counter()
     model(image).logits.cpu()
     return time.perf_counter() - started
+
+
+def speedup(original: torch.nn.Module, quantized: torch.nn.Module, image: torch.Tensor) -> float:
+    """The ratio of the two models' fastest times. They take turns."""
+    original_s, quantized_s = [], []
+    for _ in range(5):
+        original_s.append(seconds(original, image))
+        quantized_s.append(seconds(quantized, image))
+    return min(original_s) / min(quantized_s)
+
+
+def log_probabilities(model: torch.nn.Module, batches: Sequence[torch.Tensor]) -> torch.Tensor:
+    """[images, classes]."""
+    return torch.cat([model(batch).logits for batch in batches]).log_softmax(1)
+
+
+def saved_megabytes(model: torch.nn.Module) -> float:
+    """The size of the file that `save_module` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.safetensors"
+        nybble.save_module(model, path)
+        return path.stat().st_size / 1e6
 
 
 @torch.no_grad()
@@ -50,19 +77,17 @@ def main() -> None:
     original = AutoModelForImageClassification.from_pretrained(args.model).to(args.device).eval()
     scored = crops(args.photos[1::2], args.scored).to(args.device).split(4)
     batches = crops(args.photos[::2], args.calibration).to(args.device).split(4) if args.calibration else None
-    p = torch.cat([original(batch).logits for batch in scored]).log_softmax(1)
+    expected = log_probabilities(original, scored)
 
     print(f"Original: {sum(t.nbytes for t in original.parameters()) / 1e6:.1f} MB in {original.dtype}\n")
     print("| Bits | MB | Speed for one image | Same top class | KL |\n| --- | --- | --- | --- | --- |")
     for bits in args.bits:
         model = nybble.quantize_module(copy.deepcopy(original), bits, calibration=batches)
-        q = torch.cat([model(batch).logits for batch in scored]).log_softmax(1)
-        theirs, ours = np.min([[seconds(m, scored[0][:1]) for m in (original, model)] for _ in range(5)], axis=0)
-        with tempfile.TemporaryDirectory() as folder:
-            nybble.save_module(model, path := Path(folder) / "model.safetensors")
-            size = path.stat().st_size / 1e6
-        agreement, kl = (p.argmax(1) == q.argmax(1)).float().mean(), (p.exp() * (p - q)).sum(1).mean()
-        print(f"| {bits} | {size:.1f} | {theirs / ours:.2f}x | {agreement:.0%} | {kl:.4f} |", flush=True)
+        actual = log_probabilities(model, scored)
+        agreement = (expected.argmax(1) == actual.argmax(1)).float().mean()
+        kl = (expected.exp() * (expected - actual)).sum(1).mean()
+        speed = speedup(original, model, scored[0][:1])
+        print(f"| {bits} | {saved_megabytes(model):.1f} | {speed:.2f}x | {agreement:.0%} | {kl:.4f} |", flush=True)
 
 
 if __name__ == "__main__":

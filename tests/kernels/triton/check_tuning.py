@@ -26,7 +26,8 @@ def start(device, tmp_path, monkeypatch):
 def preferring(best):
     def timer(backend, layer, num_tokens):
         return sum(
-            ours != theirs for ours, theirs in zip(layer.tiling.for_tokens(num_tokens), best.for_tokens(num_tokens), strict=True)
+            ours != theirs
+            for ours, theirs in zip(layer.tiling.for_tokens(num_tokens), best.for_tokens(num_tokens), strict=True)
         )
 
     return timer
