@@ -89,8 +89,8 @@ def _tune(backends: list["Backend[Any]"]) -> list[str]:
     if not any(ops.is_tunable for ops in backends):
         raise NybbleError("--tune times the Triton kernels, which needs a GPU.", "Use a GPU, or leave out --tune.")
     from nybble_kernels.doctor.shapes import four_bit_weights
+    from nybble_kernels.doctor.tuning import tune
     from nybble_kernels.triton.backend import TritonBackend
-    from nybble_kernels.triton.tuning import tune
 
     distinct = {(ops.detail, ops.dtype): ops for ops in backends if isinstance(ops, TritonBackend)}
     show_progress = partial(print, file=sys.stderr)

@@ -6,10 +6,10 @@ import pytest
 import torch
 import triton
 
+from nybble_kernels.doctor.tuning import tune
 from nybble_kernels.triton import tiles
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.tiles import Tiling
-from nybble_kernels.triton.tuning import tune
 from nybble_kernels.weights import DenseWeight
 from tests.builders import randn, random_affine, random_codebook
 
