@@ -1,13 +1,11 @@
 """Times greedy decoding of a whole model: nybble at 4 bits beside transformers at 16."""
 
-from __future__ import annotations
-
 import gc
 import time
 from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import harness
 import torch
@@ -16,14 +14,11 @@ from random_model import RandomCheckpoint
 from torch import Tensor
 
 from nybble_kernels.backend import Backend, Draw
-from nybble_kernels.batch import BatchSize, make_batch
+from nybble_kernels.batch import Batch, make_batch
 from nybble_kernels.doctor.inputs import shuffled_tables
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import Shard
-
-if TYPE_CHECKING:
-    from nybble_model.checkpoint import Checkpoint
 
 SHAPES = {**MODELS, "toy": ModelShape(256, 512, 4, 2, 2, 1024)}
 NUM_RUNS = 4  # the fastest counts; the first compiles and the second may record graphs
@@ -31,9 +26,18 @@ GREEDY = Draw(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.0)
 
 
 def now(device: torch.device) -> float:
+    """The time, once the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def copy_step(step: Batch, buffers: Batch) -> None:
+    """Write a decode step's indices to the captured buffers. The block tables are the same in every step."""
+    buffers.positions.copy_(step.positions)
+    buffers.seq_starts.copy_(step.seq_starts)  # capturing may have overwritten this and the next
+    buffers.logit_rows.copy_(step.logit_rows)
+    buffers.page_tables[0].slots.copy_(step.page_tables[0].slots)
 
 
 def time_nybble(ops: Backend[Any], config: Any, args: Namespace) -> tuple[float, int]:
@@ -41,27 +45,30 @@ def time_nybble(ops: Backend[Any], config: Any, args: Namespace) -> tuple[float,
     with TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         checkpoint = RandomCheckpoint(Path(folder))
-    decoder = Decoder(ops, cast("Checkpoint", checkpoint), Shard.whole(checkpoint.spec))
+    decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
     positions = range(args.prompt, args.prompt + args.steps)
     tables, num_blocks = shuffled_tables([positions.stop] * args.batch)
     caches = decoder.new_kv_caches([num_blocks])
-    buffers, *steps = (make_batch([range(p, p + 1)] * args.batch, tables, device=ops.device) for p in (0, *positions))
+
+    def decode_step(position: int) -> Batch:
+        return make_batch([range(position, position + 1)] * args.batch, tables, device=ops.device)
+
+    buffers = decode_step(0)
+    steps = [decode_step(position) for position in positions]
     replay = ops.capture(lambda batch: decoder(batch, caches), buffers)
-    size = BatchSize(num_tokens=args.batch, num_seqs=args.batch, num_logits=args.batch)
-    for table in tables:
+    size = buffers.size
+    for table in tables:  # the prompts
         decoder(make_batch([range(args.prompt)], [table], device=ops.device), caches)
 
     def run() -> float:
-        tokens, start = [0] * args.batch, now(ops.device)
+        tokens = [0] * args.batch
+        start_s = now(ops.device)
         for step in steps:
-            buffers.positions.copy_(step.positions)
-            buffers.seq_starts.copy_(step.seq_starts)  # capturing may have overwritten this and the next
-            buffers.logit_rows.copy_(step.logit_rows)
-            buffers.page_tables[0].slots.copy_(step.page_tables[0].slots)
+            copy_step(step, buffers)
             buffers.token_ids.copy_(torch.tensor(tokens, dtype=torch.int32))
             tokens = ops.sample(replay(size), [GREEDY] * args.batch)
             assert min(tokens) >= 0, "the logits are not finite"
-        return (now(ops.device) - start) / len(steps)
+        return (now(ops.device) - start_s) / len(steps)
 
     embedding_bytes = checkpoint.matrices[checkpoint.layout.names.embedding].weight.nbytes
     return min(run() for _ in range(NUM_RUNS)), decoder.nbytes - embedding_bytes
@@ -96,7 +103,8 @@ def main() -> None:
     parser.add_argument("--steps", type=harness.positive, default=128, help="timed steps")
     args = parser.parse_args()
     ops, bandwidth = harness.start(args)
-    length, dtype = args.prompt + args.steps + 1, getattr(torch, args.dtype)
+    dtype = getattr(torch, args.dtype)
+    length = args.prompt + args.steps + 1
     config = transformers.LlamaConfig(**SHAPES[args.model]._asdict(), max_position_embeddings=length, eos_token_id=None)
     kv_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
     kv_bytes = args.batch * (args.prompt + args.steps / 2) * kv_per_token  # in the mean step

@@ -23,6 +23,10 @@ class _Matrix:
     def shape(self) -> tuple[int, int]:
         return self.weight.shape
 
+    @property
+    def column_step(self) -> int:
+        return self.weight.format.column_step
+
     def read(self, rows: slice = ALL, columns: slice = ALL) -> AffineWeight:
         return self.weight.rows(rows)
 
@@ -31,8 +35,8 @@ class _Matrix:
 class _Ones:
     size: int
 
-    def read(self, rows: slice = ALL) -> Tensor:
-        return torch.ones(self.size)[rows]
+    def read(self) -> Tensor:
+        return torch.ones(self.size)
 
 
 @cache  # the back end makes each layer a copy of its own
@@ -42,11 +46,12 @@ def _matrix(shape: tuple[int, int], bits: int) -> _Matrix:
 
 
 class RandomCheckpoint:
-    """What a decoder on one rank reads from a `Checkpoint`. The head has 6 bits, as `nybble quantize` gives it."""
+    """Random `ModelWeights`, for a decoder on one rank. The head has 6 bits, as `nybble quantize` gives it."""
 
     def __init__(self, folder: Path) -> None:
         """`folder` holds only a config.json."""
-        layout = self.layout = read_layout(read_config(folder))
+        layout = read_layout(read_config(folder))
+        self.layout = layout
         self.spec = layout.spec
         shapes = {name: shape for part in layout.parts() for name, shape in layout.matrices(part).items()}
         self.matrices = {name: _matrix(shape, 6 if name == layout.head else 4) for name, shape in shapes.items()}

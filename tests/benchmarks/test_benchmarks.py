@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 from nybble_kernels.doctor import roofline, timing
 from nybble_kernels.doctor.inputs import random_affine
+from tests.models import save_model
 from tests.processes import serving
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -70,6 +72,18 @@ def test_servers_saves_every_round_and_refuses_a_server_that_does_less_work(tiny
         monkeypatch.setattr(sys, "argv", [*flags, "--workloads", "decoding"])
         with pytest.raises(SystemExit, match=r"reports \(16, 112\) tokens"):
             servers.main()
+
+
+def test_engine_prints_the_figures_that_are_asked_for(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    engine = importlib.import_module("engine")
+    monkeypatch.setattr(engine, "TOKEN_IDS", range(10, 300))
+    model = save_model(tmp_path, max_position_embeddings=2048)
+    monkeypatch.setattr(sys, "argv", ["engine.py", str(model), "prefix", "steps", "--text", __file__, "--rounds", "1"])
+    engine.main()
+    prefix, steps = capsys.readouterr().out.splitlines()
+    assert prefix.startswith("first token of 2,000: ")
+    assert re.findall(r"(\d+): ", steps) == ["1", "2", "3", "4", "6", "8", "16"]
 
 
 def test_the_gpu_call_of_torch_int4_has_the_shapes_that_torch_expects(monkeypatch):
