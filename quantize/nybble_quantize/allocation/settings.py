@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from nybble_model.errors import NybbleError, check_choice, check_positive
+from nybble_model.errors import NybbleError, check_choice
 from nybble_quantize.methods.steps import Steps
 
 Target = Literal["nybble", "gptq", "compressed-tensors"]
@@ -43,12 +43,8 @@ class Fit:
     """The load that a server of the checkpoint must hold."""
 
     devices: str  # such as 24GB or 4x24GB
-    max_model_len: int | None = None  # None: the model's own
-    max_num_seqs: int = 1
-
-    def __post_init__(self) -> None:
-        check_positive("--max-model-len", self.max_model_len)
-        check_positive("--max-num-seqs", self.max_num_seqs)
+    max_model_len: int | None  # None: the model's own
+    max_num_seqs: int
 
 
 class SizeSettings(Protocol):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal
 
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.compute import Device
@@ -67,14 +67,13 @@ class Recipe:
         None, "Calibration windows. Default: 64. With 0, auto reads no text.", check=_check_samples
     )
     seq_len: int | None = setting(None, "Tokens in a window. Default: 512.", check=check_positive)
-    device: Device = "auto"  # ComputeConfig's
+    device: Device = "auto"  # the setting is declared in ComputeConfig
     tokenizer: str | None = None  # a folder, for a model that has none of its own
     evidence_tokens: int | None = None  # None: as many as the device can afford
     custom_steps: Steps | None = None  # in place of the method's, for ablations
 
     def __post_init__(self) -> None:
         check_settings(self)
-        check_choice("--device", self.device, get_args(Device))
         for text in self.overrides:
             Override.parse(text)
         self._check_size()

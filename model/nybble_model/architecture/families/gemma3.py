@@ -20,8 +20,9 @@ def _norm(config: Config, module: str, width: int | None = None) -> NormSpec:
 def _ropes(config: Config) -> dict[str, Rope]:
     """By layer type. The old spelling's `rope_scaling` applies only to full attention."""
     by_type = config.child("rope_parameters")
-    # GPTQModel adds flat keys beside the two sets, and transformers ignores them.
-    if by_type.fields.keys() - _LAYER_TYPES and not by_type.fields.keys() >= _LAYER_TYPES:
+    has_flat_keys = bool(by_type.fields.keys() - _LAYER_TYPES)
+    has_both_sets = by_type.fields.keys() >= _LAYER_TYPES
+    if has_flat_keys and not has_both_sets:  # GPTQModel writes flat keys beside both, and transformers ignores them
         config.reject("rope_parameters", "it must have one set for each layer type")
     full = by_type.get("full_attention", dict, {}) | config.get("rope_scaling", dict, {})
     sliding = by_type.get("sliding_attention", dict, {})
