@@ -66,11 +66,14 @@ def main_loop(sass):
     """The opcodes of the shortest loop around a tensor-core instruction."""
     opcodes, labels, loops = [], {}, []
     for line in sass.splitlines():
-        if label := re.match(r"(\.L_x_\d+):", line):
+        label = re.match(r"(\.L_x_\d+):", line)
+        instruction = re.match(r"\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([\w.]+)", line)
+        if label:
             labels[label[1]] = len(opcodes)
-        elif instruction := re.match(r"\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([\w.]+)", line):
+        elif instruction:
             opcodes.append(instruction[1])
-            if (target := re.search(r"BRA.*(\.L_x_\d+)", line)) and target[1] in labels:
+            target = re.search(r"BRA.*(\.L_x_\d+)", line)
+            if target and target[1] in labels:
                 loops.append(opcodes[labels[target[1]] :])
     multiplying = [loop for loop in loops if any(op.startswith(("HMMA", "HGMMA")) for op in loop)]
     return min(multiplying, key=len, default=[])

@@ -66,15 +66,27 @@ def test_what_is_read_again_or_only_in_part_is_not_fused_away(backend, dtype, gu
     def norm(x):
         return ops.norm(x, weight, None, eps=1e-5, center=False)
 
+    def product_read_again(x):
+        product = ops.scale(x, 0.3)
+        return ops.add(norm(ops.add(x, product)), product)
+
+    def product_as_both_terms(x):
+        product = ops.scale(x, 0.3)
+        return ops.scale(norm(ops.add(product, product)), 2)
+
+    def activations_read_again(x):
+        activations = ops.activate(x[:, :16], "silu")
+        return ops.add(ops.prepare(activations, transform), activations)
+
     passes = {
         "AddNorm": lambda x: norm(ops.add(ops.scale(x, 0.3), x)),
         "Scale AddNorm": lambda x: norm(ops.add(ops.scale(x, 0.3), ops.scale(x, 0.7))),
-        "Scale AddNorm Add": lambda x: ops.add(norm(ops.add(x, y := ops.scale(x, 0.3))), y),
-        "Scale AddNorm Scale": lambda x: ops.scale(norm(ops.add(y := ops.scale(x, 0.3), y)), 2),
+        "Scale AddNorm Add": product_read_again,
+        "Scale AddNorm Scale": product_as_both_terms,
         "Add Norm": lambda x: norm(ops.add(x, x)[:, 16:]),
         "Add Communicate Norm": lambda x: norm(ops.communicate(ops.add(x, x), torch.Tensor.neg_)),
         "Activate Prepare": lambda x: ops.prepare(ops.activate(x, "silu")[:, 16:], transform),
-        "Activate Prepare Add": lambda x: ops.add(ops.prepare(y := ops.activate(x[:, :16], "silu"), transform), y),
+        "Activate Prepare Add": activations_read_again,
     }
     for names, forward in passes.items():
         hidden = guarded(randn(2, 32).to(dtype))

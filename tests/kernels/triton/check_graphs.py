@@ -68,7 +68,8 @@ def test_only_pure_decode_steps_are_replayed(device):
 
     def record(work):
         work()
-        recorded.append(size := sizes[-1])
+        size = sizes[-1]
+        recorded.append(size)
         return lambda: replayed.append(size)
 
     def forward(batch):
