@@ -128,7 +128,7 @@ def main() -> None:
     sweeping.add_argument("--methods", nargs="+", default=[*METHODS, UNCALIBRATED], choices=[*METHODS, UNCALIBRATED])
     sweeping.add_argument("--bits", nargs="+", type=float, default=[3, 4, 5])
     sweeping.add_argument("--no-run", action="store_true", help="show only what is already in DIR")
-    sweeping.add_argument("--plot", type=Path, help="needs matplotlib")
+    sweeping.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     print("| Recipe | MB | KL | Perplexity | Top-1 | KL, built-in text |")
     print("| --- | --- | --- | --- | --- | --- |")

@@ -130,7 +130,7 @@ def main() -> None:
     running.add_argument("--rounds", type=int, default=5)
     running.add_argument("--save", type=Path, metavar="FILE.json", help="every round's rates, for `plot`")
     running.set_defaults(command=run)
-    plotting = commands.add_parser("plot", help="needs matplotlib")
+    plotting = commands.add_parser("plot", help="draw saved runs")
     plotting.add_argument("picture", type=Path)
     plotting.add_argument("runs", nargs="+", metavar="TITLE=FILE.json")
     plotting.add_argument("--peer-name", default="the peer")
