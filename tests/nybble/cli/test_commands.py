@@ -19,7 +19,7 @@ def assert_one_message(result, pattern):
 
 def test_quantize_inspect_and_export(tiny, tmp_path):
     result = run_cli("quantize", tiny, "-o", tmp_path / "q", "--bits", 3, "--group-size", 32, "--samples", 4)
-    assert re.search(r"\[2/4, 0:\d\d:\d\d left\] block 0 error: q_proj \d+\.\d%.* down_proj \d", result.stderr)
+    assert re.search(r"\[2/4, 0:\d\d:\d\d left\] layer 0 error: q_proj \d+\.\d%.* down_proj \d", result.stderr)
     assert "14 x 3-bit in groups of 32" in result.stdout and "KL divergence" in result.stdout
 
     summary = json.loads(run_cli("inspect", tmp_path / "q", "--json").stdout)

@@ -97,7 +97,7 @@ class Scripted:
     def play(self, link, folder):
         def update(outputs=(), started=()):
             fields = {"outputs": list(outputs), "started": list(started), "memory": [_MEMORY]}
-            link.sendall(frame(m.Update(load=m.Load(0, 0, 25, 0), **fields)))
+            link.sendall(frame(m.Update(load=m.Load(kv_usage=0.25), **fields)))
 
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
         limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, **sizes)
