@@ -31,6 +31,7 @@ from nybble_server.worker.distributed.link import (
 from nybble_server.worker.distributed.rank_process import RankSetup
 
 SILENCE_S = 10  # twenty missed heartbeats
+_GATHER_LOSSES_S = 0.1
 _RESTART = "See the log of its machine, check that machine's memory, and start the server again."
 
 
@@ -62,6 +63,7 @@ class RankCoordinator:
         self._memory: dict[int, Memory] = {}
         self._heard_s: dict[int, float] = {}
         self._pending: deque[Future[list[Result]]] = deque()
+        self._lost: list[str] = []  # the ranks whose links have closed
         self._failure: NybbleError | None = None
         threading.Thread(target=self._accept, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -156,7 +158,16 @@ class RankCoordinator:
                         name = f"Rank {message.rank}"
                     self._receive(message)
             if name:
-                self._fail(NybbleError(f"{name} died or lost its connection.", _RESTART))
+                self._report_lost(name)
+
+    def _report_lost(self, name: str) -> None:
+        """Fail, naming every rank that has gone: a peer that fell with the culprit may be noticed before it."""
+        with self._changed:
+            self._lost.append(name)
+        time.sleep(_GATHER_LOSSES_S)
+        with self._changed:
+            causes = [f"{lost} died or lost its connection." for lost in self._lost]
+        self._fail(NybbleError(" ".join(causes), _RESTART))
 
     def _receive(self, message: FromRank) -> None:
         if isinstance(message, Failed):
@@ -180,18 +191,19 @@ class RankCoordinator:
             with self._changed:
                 if time.monotonic() - before_s > SILENCE_S / 2:  # it is we who were suspended
                     self._heard_s = dict.fromkeys(self._heard_s, time.monotonic())
-                fault = self._find_fault()
-            if fault:
-                self._fail(NybbleError(fault, _RESTART))
+                faults = self._find_faults()
+            if faults:
+                self._fail(NybbleError(" ".join(faults), _RESTART))
 
-    def _find_fault(self) -> str | None:
+    def _find_faults(self) -> list[str]:
+        faults = []
         for rank, child in self._children.items():
             if child.poll() is not None:
-                return f"Rank {rank} died (status {child.returncode})."
+                faults.append(f"Rank {rank} died (status {child.returncode}).")
         for rank, heard_s in self._heard_s.items():
             if time.monotonic() - heard_s > SILENCE_S:
-                return f"Rank {rank} hangs: it has been silent for {SILENCE_S} seconds."
-        return None
+                faults.append(f"Rank {rank} hangs: it has been silent for {SILENCE_S} seconds.")
+        return faults
 
     def _fail(self, failure: NybbleError) -> None:
         with self._changed:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import socket
@@ -91,10 +92,11 @@ def test_the_triton_back_end_runs_on_ranks_in_the_interpreter(packed, monkeypatc
 
 
 def ranks_of(server):
+    """Its ranks' processes in the order in which they started, and all its processes."""
     family = psutil.Process(server.process.pid).children(recursive=True)
-    return sorted(
-        (p for p in family if "nybble_server.worker.distributed.rank_process" in p.cmdline()), key=lambda p: p.pid
-    ), family
+    ranks = [each for each in family if "nybble_server.worker.distributed.rank_process" in each.cmdline()]
+    ranks.sort(key=lambda rank: (rank.pid < server.process.pid, rank.pid))  # process ids wrap around
+    return ranks, family
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,7 @@ def test_a_dead_or_hung_rank_fails_open_requests_and_ends_every_process(long, fl
             list(stream)
         assert server.process.wait(60) == 1
         wait_for(lambda: all(map(has_ended, family)))
-        assert f"Error: {message}" in server.log and "Traceback" not in server.log
+        assert re.search(f"Error: .*{message}", server.log) and "Traceback" not in server.log
 
 
 def test_a_fault_found_by_one_rank_while_loading_is_one_message(packed, tmp_path):
