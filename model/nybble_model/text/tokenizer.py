@@ -107,7 +107,7 @@ class Tokenizer:
         byte_token = _BYTE_TOKEN.fullmatch(piece)
         if self._alphabet is None and byte_token:
             return bytes.fromhex(byte_token[1])
-        if token_id in self._added or not piece:
+        if not piece or self._is_literal(token_id):
             return piece.encode()
         if self._alphabet is not None and all(char in self._alphabet for char in piece):
             return bytes(self._alphabet[char] for char in piece)
@@ -115,6 +115,13 @@ class Tokenizer:
             return b" " + piece.encode()
         after_a = str(self._backend.decoder.decode(["a", piece]))  # alone, it would lose a leading space
         return after_a[1:].encode()
+
+    def _is_literal(self, token_id: int) -> bool:
+        """Whether the token is spelled as its text. Gemma's added runs of spaces are not: they are runs of U+2581."""
+        if token_id not in self._added:
+            return False
+        is_sentencepiece = self._alphabet is None and self._backend.decoder is not None
+        return token_id in self.special_ids or not is_sentencepiece
 
     def prompt_bytes(self, ids: Sequence[int]) -> list[bytes]:
         """Each token's part of the text that `ids` came from, without the BOS or the space that `encode` adds."""

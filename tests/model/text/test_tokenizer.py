@@ -44,6 +44,19 @@ def test_a_word_keeps_its_space_in_the_middle_of_a_text(sentencepiece):
     assert [sentencepiece.token_bytes(id_) for id_ in sentencepiece.encode("a a")] == [b"<s>", b" a", b" a"]
 
 
+def test_gemmas_added_runs_of_spaces_are_spaces(tmp_path):
+    added = ["\n", "▁▁", "▁▁▁▁", "<b>"]
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *added, "▁", "a"]
+    merges = [("▁", "▁"), ("▁▁", "▁▁")]
+    theirs = transformers.GemmaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=merges)
+    theirs.add_tokens([tokenizers.AddedToken(piece, normalized=False, special=False) for piece in added])
+    theirs.save_pretrained(tmp_path)
+    ours, text = Tokenizer(tmp_path), "a\n    a  <b> a"
+    ids = ours.encode(text, add_special_tokens=False)
+    assert pieces.index("▁▁▁▁") in ids
+    assert b"".join(map(ours.token_bytes, ids)).decode() == theirs.decode(ids) == text
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("model", [SMOL, "EleutherAI/pythia-160m", "openai-community/gpt2"])
 def test_real_tokenizers_match_transformers(model):
