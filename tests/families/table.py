@@ -13,7 +13,7 @@ from nybble_model.architecture.families import read_layout
 VOCAB = 400
 
 # Widths that are no multiple of any group size, and weights large enough for attention to matter.
-_COMMON = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.15}
+_COMMON = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None, "initializer_range": 0.15}
 _NEOX = {
     "hidden_size": 80,
     "intermediate_size": 168,

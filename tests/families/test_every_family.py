@@ -11,11 +11,11 @@ import transformers
 
 from nybble import LLM
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_model.architecture.families import FAMILIES
+from nybble_model.architecture.families import FAMILIES, read_layout
 from nybble_model.architecture.family import HARMLESS_EVERYWHERE, REQUIRED_EVERYWHERE
 from nybble_model.checkpoint import Checkpoint
 from tests.builders import relative_error
-from tests.families.table import ROWS
+from tests.families.table import ROWS, tiny_config
 from tests.models import random_ids, save_model, transformers_logprobs
 from tests.ranks import logits_in_steps
 
@@ -74,6 +74,15 @@ def test_a_family_reads_refuses_or_calls_harmless_every_key_that_transformers_ac
 
 @pytest.mark.parametrize("model_type", ROWS)
 def test_a_familys_defaults_are_those_of_transformers(model_type):
-    theirs = {field.name: field.default for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type])}
-    ours = {key: value for key, value in FAMILIES[model_type].reads.items() if value is not None and key in theirs}
-    assert ours and ours == {key: theirs[key] for key in ours}
+    family, config_class = FAMILIES[model_type], transformers.CONFIG_MAPPING[model_type]
+    theirs = {field.name: field.default for field in dataclasses.fields(config_class)}
+    ours = {key: value for key, value in family.reads.items() if value is not None} | dict(family.requires)
+    shared = ours.keys() & theirs.keys()
+    assert shared and {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
+
+
+@pytest.mark.parametrize("model_type", ROWS)
+def test_a_config_without_rope_parameters_gets_those_that_transformers_fills_in(model_type):
+    filled_in = tiny_config(model_type).to_dict()
+    bare = {key: value for key, value in filled_in.items() if key != "rope_parameters"}
+    assert read_layout(bare) == read_layout(filled_in)

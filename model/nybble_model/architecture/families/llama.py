@@ -116,7 +116,7 @@ def layer_types(config: Config, default: list[str]) -> list[str]:
 
 def window(config: Config, layer_type: str) -> int | None:
     """The window of a layer of that type. A null `sliding_window` turns windows off."""
-    if layer_type == "full_attention" or config.fields["sliding_window"] is None:
+    if layer_type == "full_attention" or config.fields.get("sliding_window") is None:
         return None
     return config.size("sliding_window")
 
