@@ -8,7 +8,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.outline import Outline
 from nybble_model.planning.devices import parse_devices, usable_on
-from nybble_model.planning.kv_cache import usual_kv_bytes
+from nybble_model.planning.kv_cache import KVBudget, usual_kv_bytes
 from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_model.planning.sharding import check_split
 from nybble_server.config import EngineConfig
@@ -43,7 +43,7 @@ def describe_plan(
     longest = plan.kv.longest_context(wanted)
     context = serving.max_model_len or longest or wanted
     fits = longest >= context
-    kv_tokens = plan.kv.pool_sizes(context, serving.max_num_seqs)[0] * KV_BLOCK if fits else longest
+    kv_tokens = _room_in_tokens(plan.kv, context, serving.max_num_seqs) if fits else longest
     return {
         "device": "cuda" if on_gpu else "cpu",
         "tensor_parallel_size": tensor_size,
@@ -52,11 +52,18 @@ def describe_plan(
         "usable_bytes": usable if sizes else None,
         "max_model_len": context,
         "kv_tokens": kv_tokens if sizes else None,
+        "kv_window": model.spec.cache_groups[0].window,
         "fits": fits if sizes else None,
         "ranks": [
             _describe_rank(model.spec, plan, index, context, is_sized=bool(sizes)) for index in range(len(plan.ranks))
         ],
     }
+
+
+def _room_in_tokens(kv: KVBudget, context: int, max_num_seqs: int) -> int:
+    """What the pool of the layers that see furthest could hold, even beyond a context for every sequence."""
+    sizes = kv.pool_sizes(context, max_num_seqs)
+    return kv.grow(sizes, [_UNLIMITED, *sizes[1:]])[0] * KV_BLOCK
 
 
 def _describe_rank(spec: ModelSpec, plan: MemoryPlan, index: int, context: int, *, is_sized: bool) -> dict[str, Any]:

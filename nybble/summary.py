@@ -13,6 +13,7 @@ from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
 from nybble_model.outline import Outline
 from nybble_model.planning.kv_cache import blocks_needed, kv_bytes_per_token, usual_kv_bytes
+from nybble_model.planning.memory import Workload
 from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedMatrix
 from nybble_model.storage.folder import list_files, weight_candidates
@@ -57,9 +58,10 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
 def _kv_sizes(spec: ModelSpec) -> dict[str, int]:
     """A full context takes less than its tokens' sum where layers have a sliding window."""
     by_group = kv_bytes_per_token(spec, Shard.whole(spec), usual_kv_bytes(spec, on_gpu=False))
+    step_tokens = Workload().max_tokens_per_step  # a GPU's, which is more than a CPU's
     context_bytes = 0
     for group, token_bytes in zip(spec.cache_groups, by_group, strict=True):
-        num_blocks = blocks_needed(group, spec.max_position_embeddings, num_seqs=1, num_tokens_in_flight=0)
+        num_blocks = blocks_needed(group, spec.max_position_embeddings, num_seqs=1, num_tokens_in_flight=step_tokens)
         context_bytes += num_blocks * KV_BLOCK * token_bytes
     return {"kv_bytes_per_token": sum(by_group), "kv_bytes_per_context": context_bytes}
 

@@ -66,7 +66,10 @@ def _verdict(plan: dict[str, Any], own_context: int) -> str:
         return f"A context is {context} tokens. Give --device-memory to see whether it fits."
     if plan["fits"]:
         whose = "the model's own" if context == own_context else f"of the model's {own_context}"
-        return f"It fits, with a context of {context} tokens ({whose}) and KV room for {plan['kv_tokens']}."
+        verdict = f"It fits, with a context of {context} tokens ({whose}) and KV room for {plan['kv_tokens']}."
+        if plan["kv_window"] is not None:
+            verdict += f" A sequence keeps only its last {plan['kv_window']}."
+        return verdict
     if plan["kv_tokens"]:
         return f"A context of {context} tokens does not fit. The longest that does is {plan['kv_tokens']}."
     return "The model does not fit."

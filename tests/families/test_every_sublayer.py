@@ -105,6 +105,15 @@ def test_every_split_of_every_weight_type_matches_transformers(source, calibrate
             assert relative_error(logits.log_softmax(-1), expected) < 1e-3, (folder.name, tensor_size)
 
 
+def test_a_shared_prefix_is_reused_with_one_sequence_at_a_time_and_changes_no_answer(source):
+    prompts = [random_ids(100) + random_ids(60, seed=seed) for seed in (1, 2, 3)]
+    options = {"max_tokens": 4, "temperature": 0, "logprobs": 0}
+    cold = LLM(source, device="cpu", enable_prefix_caching=False)
+    llm = LLM(source, device="cpu", max_num_seqs=1, max_num_batched_tokens=32)
+    assert [llm.generate(prompt, **options) for prompt in prompts] == cold.generate(prompts, **options)
+    assert llm._engine.scheduler.load.num_hit_tokens == 2 * 96
+
+
 def test_a_request_has_the_same_bits_in_a_crowd(calibrated):
     with contextlib.closing(LLM(calibrated.folder, device="cpu")) as llm:
         check_same_bits(llm._engine.workers, GrammarCompiler(lambda: llm.tokenizer, VOCAB), seed=4)

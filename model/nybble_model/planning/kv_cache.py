@@ -11,6 +11,7 @@ from nybble_model.architecture.state import CacheGroup
 from nybble_model.planning.sharding import Shard
 
 _INT8_SCALE_BYTES = 4  # an 8-bit cache has a scale beside each head's key, and its value
+_WINDOWED_PREFIX_BLOCKS = 16384 // KV_BLOCK  # where memory is short: as much as a CPU's prefix cache keeps
 
 
 def usual_kv_bytes(spec: ModelSpec, *, on_gpu: bool) -> int:
@@ -67,17 +68,24 @@ class KVBudget:
         return bisect.bisect_left(lengths, True, key=lambda length: not self.holds(self.blocks_for(length, num_seqs)))
 
     def pool_sizes(self, length: int, max_num_seqs: int) -> list[int]:
-        """The largest pools that fit, given that one sequence of `length` tokens does.
+        """The pools that a server takes, given that one sequence of `length` tokens fits.
 
-        Beyond that sequence, all pools grow alike, since short sequences use as many blocks in each. The first
-        pool takes whatever the others, with their narrower windows, could never use.
+        Running sequences come first. But a windowed pool that held only their windows would forget every shared
+        prefix, so it also gets room for the prefix cache, and then whatever the others leave.
         """
-        least = self.blocks_for(length)
-        most = self.blocks_for(length, max_num_seqs)
+        needed = self.blocks_for(length, max_num_seqs)
+        whole = max_num_seqs * ceil_div(length, KV_BLOCK)
+        most = [whole] * len(self.groups)
+        if self.holds(needed):
+            return self.grow(needed, most)
+        with_prefixes = [min(whole, num_blocks + _WINDOWED_PREFIX_BLOCKS) for num_blocks in needed]
+        return self.grow(self.grow(self.blocks_for(length), with_prefixes), most)
+
+    def grow(self, num_blocks: Sequence[int], most: Sequence[int]) -> list[int]:
+        """Grow pools that fit as far as there is room: all alike, since short sequences use as much of each."""
 
         def grown(num_extra: int) -> list[int]:
-            others = [min(low + num_extra, high) for low, high in zip(least[1:], most[1:], strict=True)]
-            return [least[0] + num_extra, *others]
+            return [min(own + num_extra, limit) for own, limit in zip(num_blocks, most, strict=True)]
 
-        extras = range(1, max(self.room_bytes) + 1)
+        extras = range(1, max(most) + 1)
         return grown(bisect.bisect_left(extras, True, key=lambda num_extra: not self.holds(grown(num_extra))))

@@ -26,7 +26,6 @@ class KVCacheManager:
 
     def __init__(self, limits: Limits, num_kept_blocks: int) -> None:
         self._block_size = limits.block_size
-        self._max_tokens_per_step = limits.max_tokens_per_step
         self._windows = [pool.window for pool in limits.pools]
         self.pools = [BlockPool(pool.num_blocks, num_kept_blocks) for pool in limits.pools]
 
@@ -60,7 +59,8 @@ class KVCacheManager:
     def allocate(self, tokens: list[int], keys: PrefixKeys, cached_length: int) -> BlockTables | None:
         """Tables for a sequence that starts at `cached_length`, or None if too few blocks are free.
 
-        It gets as many blocks as its tokens will ever hold at once, or it would soon be preempted.
+        It gets blocks for all its tokens, or it would soon be preempted. In a windowed group, those of the window
+        and of a short chunk are enough.
         """
         num_cached_blocks = cached_length // self._block_size
         wanted = []
@@ -70,7 +70,7 @@ class KVCacheManager:
             length = len(tokens)
             window = self._windows[group]
             if window is not None:
-                length = min(length, max(cached_length, window) + self._max_tokens_per_step)
+                length = min(length, max(cached_length, window) + 2 * self._block_size)
             num_new = self._num_blocks_for(length) - num_cached_blocks
             if not pool.has_room(num_new, shared):
                 return None
@@ -81,6 +81,13 @@ class KVCacheManager:
             tables.blocks.append([0] * first + pool.acquire(num_new, shared))
             tables.num_released.append(first)
         return tables
+
+    def capacity(self, tables: BlockTables) -> int:
+        """The greatest length to which `grow` could extend the tables now."""
+        num_blocks = min(
+            len(table) + pool.num_blocks - pool.num_used for pool, table in zip(self.pools, tables.blocks, strict=True)
+        )
+        return num_blocks * self._block_size
 
     def grow(self, tables: BlockTables, length: int) -> bool:
         """Extend the tables to hold `length` positions. If too few blocks are free, change nothing and return False."""

@@ -49,8 +49,8 @@ class _Budget:
     def is_spent(self) -> bool:
         return self.num_seqs <= 0 or self.num_tokens <= 0 or self.num_logits <= 0
 
-    def spend(self, sequence: Sequence) -> Work:
-        work = sequence.take(self.num_tokens, self.num_logits)
+    def spend(self, sequence: Sequence, max_tokens: int) -> Work:
+        work = sequence.take(max_tokens, self.num_logits)
         self.num_seqs -= 1
         self.num_tokens -= len(work.token_ids)
         self.num_logits -= work.num_logits
@@ -183,11 +183,15 @@ class Scheduler:
     def _plan_decodes(self, budget: _Budget) -> Plan:
         plan = []
         for sequence in self._running:  # preemption shortens the list, from its end
-            if not sequence.can_decode:
-                continue
-            if budget.is_spent or not self._make_room(sequence, len(sequence.tokens)):
-                break
-            plan.append(budget.spend(sequence))
+            if sequence.can_decode:
+                if budget.is_spent or not self._make_room(sequence, len(sequence.tokens)):
+                    break
+                plan.append(budget.spend(sequence, 1))
+            elif sequence.needs_prefill and not sequence.num_in_flight:
+                # A windowed table grows during a prompt too. It preempts now, before those after it are in flight.
+                has_room = self._make_room(sequence, sequence.num_computed + 1)
+                if not has_room:
+                    break
         return plan
 
     def _plan_prefills(self, budget: _Budget, now_s: float) -> Plan:
@@ -201,17 +205,17 @@ class Scheduler:
             sequence = self._next_to_prefill(begun, now_s)
             if sequence is None:
                 break
-            # Only a windowed table may have to grow here. If it cannot, nothing later may take its blocks.
-            chunk_end = min(len(sequence.tokens), sequence.num_computed + budget.num_tokens)
-            if not self._make_room(sequence, chunk_end):
-                break
-            plan.append(budget.spend(sequence))
+            # A windowed pool that is nearly full shortens the chunk.
+            assert sequence.tables is not None
+            capacity = self.kv_cache.capacity(sequence.tables)
+            chunk_end = min(len(sequence.tokens), sequence.num_computed + budget.num_tokens, capacity)
+            if chunk_end > sequence.num_computed:
+                self.kv_cache.grow(sequence.tables, chunk_end)
+                plan.append(budget.spend(sequence, chunk_end - sequence.num_computed))
         return plan
 
     def _next_to_prefill(self, begun: deque[Sequence], now_s: float) -> Sequence | None:
         """The first in order, of the running sequences in `begun` and the queue's head if it can start."""
-        while begun and begun[-1].tables is None:  # preempted for an earlier one's chunk
-            begun.pop()
         if self._waiting and (not begun or self._waiting[0].order < begun[0].order):
             admitted = self._admit(now_s)
             if admitted is not None:

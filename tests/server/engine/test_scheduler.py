@@ -221,6 +221,26 @@ def test_a_prefix_is_reused_only_as_far_as_the_windowed_pool_still_has_its_end()
     assert [rig.cached_tokens(tokens) for tokens in (prompt, [*prompt[:12], 1])] == [0, 12]
 
 
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_tight_windowed_pool_shortens_a_prompts_chunks_and_neither_stalls_nor_repeats_it(priority):
+    rig = Rig(max_model_len=1000, num_blocks=0, windowed=[PoolSize(9, window=8)])
+    rig.add([1, 2], 900)
+    rig.step()
+    rig.add(list(range(400)), 1, priority=priority)
+    chunks = [rig.step().get(1, 0) for _ in range(60)]
+    assert sum(chunks) == 400 and 1 in rig.outputs and rig.scheduler.load.num_preemptions == 0
+
+
+def test_an_urgent_prompt_with_no_room_in_a_windowed_pool_preempts_a_stream():
+    rig = Rig(max_model_len=1000, max_tokens_per_step=4, num_blocks=0, windowed=[PoolSize(14, window=40)])
+    rig.add([1], 900)
+    rig.step()
+    rig.add(list(range(400)), 1, priority=-1)
+    for _ in range(200):
+        rig.step()
+    assert 1 in rig.outputs and rig.scheduler.load.num_preemptions > 0
+
+
 # A windowed pool here is as small as the memory plan ever makes one: the window, two blocks and the steps in flight.
 POOLS = {
     "full": lambda depth: {},

@@ -111,6 +111,10 @@ def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -
         reason,
         limits.num_blocks * limits.block_size,
     )
+    for pool in limits.pools:
+        if pool.window is not None:
+            room = pool.num_blocks * limits.block_size
+            log.info("In layers with a window, a sequence keeps its last %d tokens, in room for %d.", pool.window, room)
 
 
 def _load_tokenizer(folder: Path, other: str | None) -> Tokenizer:

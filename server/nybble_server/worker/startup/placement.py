@@ -52,7 +52,7 @@ def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> P
     if config.prefix_cache_tokens:
         num_kept_blocks = ceil_div(config.prefix_cache_tokens, KV_BLOCK)
     elif numerics.on_gpu:
-        num_kept_blocks = limits.num_blocks
+        num_kept_blocks = max(pool.num_blocks for pool in limits.pools)
     else:
         num_kept_blocks = _CPU_PREFIX_CACHE_TOKENS // KV_BLOCK
     max_prompt_tokens = _CPU_PROMPT_TOKENS_BESIDE_STREAMS
@@ -121,7 +121,7 @@ def _place(
     length = config.max_model_len or kv.longest_context(checkpoint.spec.max_position_embeddings)
     _check_context_fits(kv, length)
 
-    pool_sizes = map(min, kv.pool_sizes(length, config.max_num_seqs), kv.blocks_for(length, config.max_num_seqs))
+    pool_sizes = kv.pool_sizes(length, config.max_num_seqs)
     limits = Limits(
         max_model_len=length,
         max_num_seqs=config.max_num_seqs,

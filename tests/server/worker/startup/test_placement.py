@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import nybble
 from nybble import NybbleError
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
@@ -17,7 +18,8 @@ from nybble_server.config import EngineConfig, Torchrun
 from nybble_server.worker.startup import gpu_choice
 from nybble_server.worker.startup.gpu_survey import Survey
 from nybble_server.worker.startup.placement import choose_gpus, place
-from tests.models import edit_json
+from tests.families.table import tiny_config
+from tests.models import edit_json, save_model
 
 GB = 10**9
 GPU = gpu_choice._ANY_GPU
@@ -127,6 +129,32 @@ def test_a_cap_on_the_kv_cache_shortens_the_context_or_refuses_the_one_asked_for
         limits(kv_cache_memory_bytes=260 * token_bytes, max_model_len=1024)
     with pytest.raises(NybbleError, match="holds 0 tokens"):
         limits(kv_cache_memory_bytes=1)
+
+
+@pytest.fixture
+def gemma_27b(tmp_path):
+    shape = {"hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32, "num_key_value_heads": 16}
+    lengths = {"max_position_embeddings": 131072, "sliding_window": 1024, "sliding_window_pattern": 6}
+    tiny_config("gemma3_text", num_hidden_layers=60, **shape, **lengths).save_pretrained(tmp_path)
+    return on_paper(tmp_path)
+
+
+@pytest.mark.parametrize("max_num_seqs", [1, 4, 64])
+def test_a_windowed_pool_has_room_for_the_prefix_cache_and_all_pools_fit(gemma_27b, max_num_seqs):
+    config = EngineConfig(max_num_seqs=max_num_seqs, kv_cache_memory_bytes=60 * GB)
+    limits = place(gemma_27b, config, GPU, 1, [100 * GB]).limits
+    full_tokens, windowed_tokens = (pool.num_blocks * 16 for pool in limits.pools)
+    token_bytes = 2 * 16 * 256 * 2  # in one layer
+    assert limits.max_model_len == 131072 and full_tokens >= 131072 and windowed_tokens >= 16384
+    assert 59.9 * GB < (10 * full_tokens + 50 * windowed_tokens) * token_bytes <= 60 * GB
+
+
+def test_windows_let_a_context_fit_in_the_bytes_that_inspect_gives(tmp_path):
+    model = save_model(tmp_path, "gemma3_text", max_position_embeddings=50_000)
+    memory = nybble.inspect(model)["memory"]
+    assert memory["kv_bytes_per_context"] < 0.55 * 50_000 * memory["kv_bytes_per_token"]
+    config = EngineConfig(kv_cache_memory_bytes=memory["kv_bytes_per_context"])
+    assert place(Checkpoint(model), config, GPU, 1, [GB]).limits.max_model_len == 50_000
 
 
 def test_a_refusal_gives_settings_that_fit(llama_70b):
