@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from nybble_kernels.cpu.native import load_module, supported_isas
 
@@ -22,8 +23,11 @@ def emulated_module(isa):
     cmake = Path(sys.executable).with_name("cmake")
     cmake = cmake if cmake.exists() else "cmake"
     settings = [f"-DNYBBLE_EMULATE={isa}", f"-DPython_EXECUTABLE={sys.executable}"]
-    subprocess.run([cmake, "-S", ROOT, "-B", build, *settings, f"-Dnanobind_DIR={nanobind.cmake_dir()}"], check=True)
-    subprocess.run([cmake, "--build", build, "-j2"], check=True)
+    settings.append(f"-Dnanobind_DIR={nanobind.cmake_dir()}")
+    build.mkdir(parents=True, exist_ok=True)
+    with FileLock(build / "lock"):  # the test processes share this build
+        subprocess.run([cmake, "-S", ROOT, "-B", build, *settings], check=True)
+        subprocess.run([cmake, "--build", build, "-j2"], check=True)
     spec = importlib.util.spec_from_file_location(f"_{isa}", next(build.glob(f"_{isa}.*.so")))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
