@@ -41,7 +41,7 @@ def with_every_weight_type(source, output, manifest):
     return output
 
 
-def logits_on_threads(checkpoint, tensor_size, boundaries, ids):
+def logits_on_threads(checkpoint, tensor_size, boundaries, ids, *, int8=False):
     """[len(ids), vocab], with the stages split at `boundaries`."""
     barrier, parts, hidden = Barrier(tensor_size, timeout=60), {}, None
 
@@ -52,7 +52,7 @@ def logits_on_threads(checkpoint, tensor_size, boundaries, ids):
             x.copy_(sum(parts[part] for part in range(tensor_size)))
             barrier.wait()
 
-        ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=False)
+        ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=int8)
         decoder = Decoder(ops, checkpoint, make_shard(checkpoint.spec, tensor_size, boundaries, rank), all_reduce)
         blocks = list(range(len(ids) // 16 + 1))
         num_groups = len(checkpoint.spec.cache_groups)

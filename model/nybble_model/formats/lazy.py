@@ -4,9 +4,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from nybble_kernels.packing import row_chunks
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import ALL, Weight
+from nybble_kernels.weights import ALL, Weight, stack_rows
 from nybble_model.planning.sizes import SizedMatrix
 
 
@@ -35,3 +36,13 @@ def fold(values: Tensor, transform: InputTransform | None, num_inputs: int) -> T
         return values
     column_of_input = transform.gather.argsort()[-num_inputs:]  # padding is -1, so it sorts first
     return values[:, column_of_input.to(values.device)]
+
+
+def read_rows(matrix: LazyWeight, rows: Tensor) -> Weight:
+    """Scattered rows of a matrix, read a chunk at a time. They keep their order only if `rows` is sorted."""
+    parts = []
+    for chunk in row_chunks(matrix.shape):
+        inside = rows[(rows >= chunk.start) & (rows < chunk.stop)]
+        if len(inside):
+            parts.append(matrix.read(chunk).rows(inside - chunk.start))
+    return stack_rows(parts)

@@ -11,7 +11,8 @@ from nybble_model.architecture.state import CacheGroup
 from nybble_model.planning.sharding import Shard
 
 _INT8_SCALE_BYTES = 4  # an 8-bit cache has a scale beside each head's key, and its value
-_WINDOWED_PREFIX_BLOCKS = 16384 // KV_BLOCK  # where memory is short: as much as a CPU's prefix cache keeps
+# The prefix cache's size where it may not take all the memory: on a CPU, and in a windowed pool when room is short.
+PREFIX_CACHE_BLOCKS = 16384 // KV_BLOCK
 
 
 def usual_kv_bytes(spec: ModelSpec, *, on_gpu: bool) -> int:
@@ -78,7 +79,7 @@ class KVBudget:
         most = [whole] * len(self.groups)
         if self.holds(needed):
             return self.grow(needed, most)
-        with_prefixes = [min(whole, num_blocks + _WINDOWED_PREFIX_BLOCKS) for num_blocks in needed]
+        with_prefixes = [min(whole, num_blocks + PREFIX_CACHE_BLOCKS) for num_blocks in needed]
         return self.grow(self.grow(self.blocks_for(length), with_prefixes), most)
 
     def grow(self, num_blocks: Sequence[int], most: Sequence[int]) -> list[int]:

@@ -10,9 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import row_chunks
 from nybble_kernels.weights import WeightFormat
-from nybble_model.formats.lazy import LazyWeight
+from nybble_model.formats.lazy import read_rows
 from nybble_model.nn.weights import ModelWeights
 from nybble_quantize.calibration.estimates import estimate_energy, estimate_table_energy
 from nybble_quantize.calibration.gradients import Curvature
@@ -41,7 +40,8 @@ def measured_sensitivities(
         transform = choose_transform(samples, reference, inputs, steps)
         for module, curvature in by_module.items():
             rows = torch.multinomial(curvature.rows + 1e-12, _TRIED_ROWS, replacement=True, generator=generator)
-            weight = transform_weights(_read_rows(weights.matrices[module], rows).to(device), transform)
+            tried = read_rows(weights.matrices[module], rows).dequantize()
+            weight = transform_weights(tried.to(device), transform)
             transformed = curvature.inputs.transformed(transform)
             loss = _rounding_loss(weight, reference, transformed, steps).mean()
             if transformed.hessian is not None and transform is not None and transform.scale is not None:
@@ -97,12 +97,3 @@ def _rounding_loss(weight: Tensor, scheme: WeightFormat, inputs: InputStatistics
     """[N]: the mean squared error that rounding causes in each row's output."""
     error = round_weights(weight, scheme, inputs, steps).dequantize() - weight
     return inputs.output_energy(error)
-
-
-def _read_rows(matrix: LazyWeight, rows: Tensor) -> Tensor:
-    """Those rows in fp32, in no particular order."""
-    parts = []
-    for chunk in row_chunks(matrix.shape):
-        inside = rows[(rows >= chunk.start) & (rows < chunk.stop)]
-        parts.append(matrix.read(chunk).rows(inside - chunk.start).dequantize())
-    return torch.cat(parts)

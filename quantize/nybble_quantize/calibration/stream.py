@@ -8,10 +8,10 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend
 from nybble_kernels.batch import KV_BLOCK, Batch, make_batch
-from nybble_kernels.packing import ceil_div, row_chunks
+from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_kernels.weights import stack_rows
 from nybble_model.architecture.spec import LayerSpec
+from nybble_model.formats.lazy import read_rows
 from nybble_model.nn.caches import new_caches
 from nybble_model.nn.context import SiteObserver, StepContext
 from nybble_model.nn.embedding import Embedding
@@ -64,10 +64,5 @@ class Stream:
 def _embedding_of(token_ids: Tensor, weights: ModelWeights) -> Embedding:
     """The model's embedding on the host, with only those rows of its table. The ids are sorted."""
     table = weights.matrices[weights.layout.names.embedding]
-    parts = []
-    for chunk in row_chunks(table.shape):
-        inside = token_ids[(token_ids >= chunk.start) & (token_ids < chunk.stop)]
-        if len(inside):
-            parts.append(table.read(chunk).rows(inside - chunk.start))
     ops = ReferenceBackend()
-    return Embedding(ops, weights, ops.load(stack_rows(parts)))
+    return Embedding(ops, weights, ops.load(read_rows(table, token_ids)))

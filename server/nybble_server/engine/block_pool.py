@@ -48,6 +48,11 @@ class BlockPool:
         """The blocks that some table holds."""
         return len(self._num_holders) - len(self._freed) - len(self._idle)
 
+    @property
+    def num_free(self) -> int:
+        """The blocks that can be acquired, those that only the prefix cache keeps included."""
+        return self.num_blocks - self.num_used
+
     def is_cached(self, key: bytes) -> bool:
         """Whether the prefix cache has a block under that key."""
         return key in self._block_by_key
@@ -59,7 +64,7 @@ class BlockPool:
     def has_room(self, num_new: int, shared: Sequence[int] = ()) -> bool:
         """Whether `acquire` can be called so."""
         num_woken = sum(block in self._idle for block in shared)
-        return num_new + num_woken <= self.num_blocks - self.num_used
+        return num_new + num_woken <= self.num_free
 
     def acquire(self, num_new: int, shared: Sequence[int] = ()) -> list[int]:
         """Hold the cached blocks `shared` and `num_new` empty ones, and return them in that order."""

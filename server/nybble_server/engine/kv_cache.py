@@ -84,9 +84,7 @@ class KVCacheManager:
 
     def capacity(self, tables: BlockTables) -> int:
         """The greatest length to which `grow` could extend the tables now."""
-        num_blocks = min(
-            len(table) + pool.num_blocks - pool.num_used for pool, table in zip(self.pools, tables.blocks, strict=True)
-        )
+        num_blocks = min(len(table) + pool.num_free for pool, table in zip(self.pools, tables.blocks, strict=True))
         return num_blocks * self._block_size
 
     def grow(self, tables: BlockTables, length: int) -> bool:

@@ -4,20 +4,15 @@ The packers follow the formats' descriptions element by element, and share no co
 """
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nybble_kernels.cpu.backend import CpuBackend
 from nybble_model.architecture.families import read_layout
-from nybble_model.nn.decoder import Decoder
-from nybble_model.planning.sharding import make_shard
-from tests.builders import make_batch
+from tests.ranks import logits_on_threads
 
 FIXTURES = Path(__file__).parents[3].parent / "shared" / "fixtures"
 needs_fixtures = pytest.mark.skipif(not FIXTURES.is_dir(), reason="../shared/fixtures is absent")
@@ -246,22 +241,5 @@ def edit_tensors(folder, change):
 
 
 def logprobs(checkpoint, ids, tensor_size=1, *, int8=False):
-    """[len(ids), vocab]. Threads stand in for the ranks' processes."""
-    barrier, parts = Barrier(tensor_size, timeout=120), {}
-
-    def run(rank):
-        def all_reduce(x):
-            parts[rank] = x.clone()
-            barrier.wait()
-            x.copy_(sum(parts[part] for part in range(tensor_size)))
-            barrier.wait()
-
-        ops = CpuBackend(num_threads=1, kv_dtype=torch.float32, int8_activations=int8)
-        shard = make_shard(checkpoint.spec, tensor_size, [0, checkpoint.spec.num_layers], rank)
-        decoder = Decoder(ops, checkpoint, shard, all_reduce)
-        num_groups = len(checkpoint.spec.cache_groups)
-        batch = make_batch([range(len(ids))], [[0, 1]], ids, num_groups=num_groups)
-        return decoder(batch, decoder.new_kv_caches([2] * num_groups))
-
-    with ThreadPoolExecutor(tensor_size) as pool:
-        return torch.cat(list(pool.map(run, range(tensor_size))), dim=1).log_softmax(-1)
+    """[len(ids), vocab], from one stage."""
+    return logits_on_threads(checkpoint, tensor_size, [0, checkpoint.spec.num_layers], ids, int8=int8).log_softmax(-1)

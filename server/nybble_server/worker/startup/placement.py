@@ -8,7 +8,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.planning.kv_cache import KVBudget
+from nybble_model.planning.kv_cache import PREFIX_CACHE_BLOCKS, KVBudget
 from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize
@@ -16,8 +16,6 @@ from nybble_server.engine.scheduler import Policy
 
 _USEFUL_CONTEXT = 8192  # another GPU is taken rather than cut the context below this
 _MOST_GPUS_SUGGESTED = 16
-# A GPU's KV cache is taken whole at the start, but a CPU's would grow until it filled the machine.
-_CPU_PREFIX_CACHE_TOKENS = 16384
 # A CPU's matmuls are near their full speed with this many tokens, and more only keep the streams waiting.
 _CPU_PROMPT_TOKENS_BESIDE_STREAMS = 128
 # See Policy.token_cost. The CPU's is from `benchmarks/engine.py steps` on 2 AVX2 cores; the GPU's is a guess.
@@ -53,8 +51,8 @@ def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> P
         num_kept_blocks = ceil_div(config.prefix_cache_tokens, KV_BLOCK)
     elif numerics.on_gpu:
         num_kept_blocks = max(pool.num_blocks for pool in limits.pools)
-    else:
-        num_kept_blocks = _CPU_PREFIX_CACHE_TOKENS // KV_BLOCK
+    else:  # a GPU's KV cache is taken whole at the start, but a CPU's would grow until it filled the machine
+        num_kept_blocks = PREFIX_CACHE_BLOCKS
     max_prompt_tokens = _CPU_PROMPT_TOKENS_BESIDE_STREAMS
     if numerics.on_gpu or config.max_num_batched_tokens:
         max_prompt_tokens = limits.max_tokens_per_step
