@@ -47,7 +47,7 @@ class LLM:
 
         tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
-        self._engine, ready = start_engine(folder, engine_config)
+        self._engine, ready = start_engine(folder, engine_config, self.tokenizer.to_json)
         self._close = weakref.finalize(self, self._engine.workers.close)
         self._model = ServedModel(folder, self.tokenizer, ready)
         self._chat_processor = ChatProcessor(self._model, choose_conventions(self.tokenizer, *parser_names))

@@ -103,7 +103,6 @@ class EngineConfig:
     )
     verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe before using it.")
 
-    tokenizer: str | None = None  # ModelConfig's, for grammars
     log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
     torchrun: Torchrun | None = None
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from nybble_model.errors import NybbleError
 from nybble_server.config import EngineConfig
 from nybble_server.engine.framing import FrameDecoder, frame
-from nybble_server.engine.messages import Failed, Located, ToEngine, Update
+from nybble_server.engine.messages import Failed, Located, ToEngine, Update, Vocabulary
 from nybble_server.logs import configure_logging
 
 if TYPE_CHECKING:  # the HTTP process imports this file before it can start the engine's
@@ -44,7 +44,7 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
             gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
             from nybble_server.worker.startup.loader import start_engine  # imports torch, which the parent must not
 
-            engine, ready = start_engine(folder, config)
+            engine, ready = start_engine(folder, config, lambda: _receive_vocabulary(link))
             with contextlib.closing(engine.workers):
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
@@ -55,6 +55,15 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
         except NybbleError as error:
             link.sendall(frame(Failed(error.cause, error.remedy)))
             sys.exit(1)
+
+
+def _receive_vocabulary(link: socket.socket) -> str:
+    """Wait for the HTTP process's tokenizer. It sends nothing else until the engine is ready."""
+    decoder: FrameDecoder[Vocabulary] = FrameDecoder(Vocabulary)
+    while data := link.recv(1 << 20):
+        for message in decoder.feed(data):
+            return message.tokenizer_json
+    raise ConnectionResetError
 
 
 def _exit_with_parent() -> None:

@@ -116,4 +116,4 @@ def test_a_shared_prefix_is_reused_with_one_sequence_at_a_time_and_changes_no_an
 
 def test_a_request_has_the_same_bits_in_a_crowd(calibrated):
     with contextlib.closing(LLM(calibrated.folder, device="cpu")) as llm:
-        check_same_bits(llm._engine.workers, GrammarCompiler(lambda: llm.tokenizer, VOCAB), seed=4)
+        check_same_bits(llm._engine.workers, GrammarCompiler(llm.tokenizer.to_json(), VOCAB), seed=4)

@@ -40,7 +40,7 @@ def start(tmp_path, monkeypatch):
         def start(template, markers="special", **settings):
             server = stack.enter_context(scripted(tmp_path, template, markers, **settings))
             engine = ScriptedEngine(server)
-            monkeypatch.setattr(loader, "start_engine", lambda folder, config: (engine, server.ready))
+            monkeypatch.setattr(loader, "start_engine", lambda *_: (engine, server.ready))
             monkeypatch.setattr("nybble.llm.locate_model", lambda folder, *configs: folder)
             return server, LLM(tmp_path, **settings), engine
 

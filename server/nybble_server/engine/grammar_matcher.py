@@ -2,14 +2,12 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from nybble_model.errors import NybbleError
-from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine.grammar_trial import MAX_BYTES, MAX_CPU_S, compiles_within_limits
 from nybble_server.engine.messages import Failure
 
@@ -110,10 +108,10 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Compiles grammars in a thread, so that steps go on. The tokenizer is loaded when the first one comes."""
+    """Compiles grammars in a thread, so that steps go on. The vocabulary is indexed when the first one comes."""
 
-    def __init__(self, load_tokenizer: Callable[[], Tokenizer], vocab_size: int) -> None:
-        self._load_tokenizer = load_tokenizer
+    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
+        self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammars")
         self._compile = functools.lru_cache(_NUM_KEPT)(self._compile_anew)
@@ -125,8 +123,6 @@ class GrammarCompiler:
     def _new_matcher(self, grammar: str, stop_token_ids: Sequence[int]) -> GrammarMatcher | Failure:
         try:
             compiled = self._compile(grammar)
-        except NybbleError as error:
-            return Failure("grammar", error.cause, error.remedy)
         except (OSError, ValueError) as error:  # no process can be started, or llguidance refuses the tokenizer
             return Failure("grammar", f"The grammar cannot be compiled here: {error}.", "Send the request without it.")
         return compiled if isinstance(compiled, Failure) else compiled.fork(stop_token_ids)
@@ -142,7 +138,7 @@ class GrammarCompiler:
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
-        extended = tokenizers.Tokenizer.from_str(self._load_tokenizer().to_json())
+        extended = tokenizers.Tokenizer.from_str(self._tokenizer_json)
         extended.add_special_tokens([_UNUSED_END])
         end = extended.token_to_id(_UNUSED_END)
         assert end is not None

@@ -72,6 +72,12 @@ class Located(msgspec.Struct, tag=True):
     folder: str
 
 
+class Vocabulary(msgspec.Struct, tag=True):
+    """The client's answer to `Located`. Grammars follow the very tokenizer that the client has read."""
+
+    tokenizer_json: str
+
+
 class Ready(msgspec.Struct, tag=True, kw_only=True):
     """The model is loaded and checked, and the engine takes requests."""
 

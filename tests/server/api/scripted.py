@@ -106,7 +106,7 @@ class Scripted:
         link.sendall(frame(m.Located(str(folder))))
         update()
         link.sendall(frame(ready))
-        decoder = FrameDecoder(m.ToEngine)
+        decoder = FrameDecoder(m.ToEngine | m.Vocabulary)
         with contextlib.suppress(ConnectionError):
             while data := link.recv(1 << 16):
                 for asked in (message for message in decoder.feed(data) if isinstance(message, m.Request)):

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-from functools import partial
 from statistics import fmean
 
 import pytest
@@ -11,7 +10,7 @@ import tokenizers
 import transformers
 from llguidance import LLMatcher
 
-from nybble import NybbleError
+from nybble import LLM, NybbleError
 from nybble_kernels.batch import BatchSize
 from nybble_model.compute import ComputeConfig
 from nybble_model.text.tokenizer import Tokenizer
@@ -36,7 +35,7 @@ def engine(packed):
 
 @pytest.fixture(scope="module")
 def grammars(packed):
-    return GrammarCompiler(partial(Tokenizer, packed), VOCAB)
+    return GrammarCompiler(Tokenizer(packed).to_json(), VOCAB)
 
 
 @pytest.fixture(scope="module")
@@ -156,5 +155,5 @@ def test_grammars_follow_a_tokenizer_from_elsewhere(tiny, tmp_path):
     other.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
     transformers.PreTrainedTokenizerFast(tokenizer_object=other, eos_token="</s>").save_pretrained(tmp_path)
     requests = [ask(id_, grammar="start: /yes[é-ë]{3}/") for id_ in random.Random(0).sample(range(99), 5)]
-    for outputs in drive(start(tiny, tokenizer=str(tmp_path)), requests).values():
+    for outputs in drive(LLM(tiny, tokenizer=tmp_path)._engine, requests).values():
         assert re.fullmatch("yes[é-ë]{3}", other.decode([output.token_id for output in outputs[:-1]]))

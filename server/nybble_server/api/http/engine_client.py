@@ -8,7 +8,7 @@ from typing import Self, cast
 from nybble_server.api.errors import ApiError
 from nybble_server.api.http.metrics import Metrics, SequenceTiming
 from nybble_server.engine.framing import FrameDecoder, frame
-from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Update
+from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Update, Vocabulary
 from nybble_server.text.detokenizer import Choice, Delta
 
 MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
@@ -125,6 +125,10 @@ class EngineClient(asyncio.Protocol):
                 self._receive(message, self._heard_s)
             else:
                 self.notices.put_nowait(message)
+
+    def send_vocabulary(self, tokenizer_json: str) -> None:
+        """Give the engine the tokenizer for its grammars, without which it does not become ready."""
+        self._transport.write(frame(Vocabulary(tokenizer_json)))
 
     def submit(self, generation: Generation) -> None:
         """Send a request's choices to the engine."""

@@ -127,6 +127,7 @@ class ServerState:
                     case Located():
                         folder = Path(message.folder)
                         tokenizer = await asyncio.to_thread(self._load_tokenizer, folder)
+                        self.client.send_vocabulary(await asyncio.to_thread(tokenizer.to_json))
                     case Ready():
                         self._turn_ready(ServedModel(folder, tokenizer, message), message)
                     case Failed():

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,7 @@ from nybble_model.backends import count_gpus, make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.planning.sharding import check_split
-from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.storage.manifest import Probe
-from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
@@ -46,8 +43,14 @@ class _Seat(NamedTuple):
     local_world_size: int
 
 
-def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
-    """Load the model in `folder`, and check it. The caller closes `engine.workers`."""
+def start_engine(
+    folder: Path, config: EngineConfig, get_vocabulary: Callable[[], str] | None = None
+) -> tuple[Engine, Ready]:
+    """Load the model in `folder`, and check it. The caller closes `engine.workers`.
+
+    `get_vocabulary` gives the JSON of the tokenizer that grammars follow, by default the model's own. It is called
+    once the weights are loaded, so that another process can read the tokenizer meanwhile.
+    """
     checkpoint = Checkpoint(folder)
     gpus, tensor_size = choose_devices(checkpoint, config)
     with contextlib.ExitStack() as on_failure:
@@ -61,8 +64,8 @@ def start_engine(folder: Path, config: EngineConfig) -> tuple[Engine, Ready]:
         else:
             workers, numerics = _start_local(checkpoint, config, gpus[0])
         scheduler = Scheduler(workers.limits, choose_policy(config, workers.limits, numerics), PromptLookup())
-        grammars = GrammarCompiler(partial(_load_tokenizer, folder, config.tokenizer), checkpoint.spec.vocab_size)
-        engine = Engine(workers, scheduler, grammars)
+        vocabulary = get_vocabulary() if get_vocabulary else checkpoint.source.tokenizer().to_json()
+        engine = Engine(workers, scheduler, GrammarCompiler(vocabulary, checkpoint.spec.vocab_size))
         if checkpoint.manifest and config.verify:
             _check_probe(engine, checkpoint.manifest.probe, numerics)
         on_failure.pop_all()
@@ -115,10 +118,6 @@ def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -
         if pool.window is not None:
             room = pool.num_blocks * limits.block_size
             log.info("In layers with a window, a sequence keeps its last %d tokens, in room for %d.", pool.window, room)
-
-
-def _load_tokenizer(folder: Path, other: str | None) -> Tokenizer:
-    return Tokenizer(resolve_tokenizer(other) if other else folder)
 
 
 def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) -> tuple[Workers, Numerics]:

@@ -53,7 +53,7 @@ def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_company(tiny
     sizes = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_num_seqs": 5, "max_num_batched_tokens": 25}
     with contextlib.closing(LLM(mixed, verify=False, **sizes, **EXACT)) as llm:
         together = llm.generate(prompts, **options)
-        check_same_bits(llm._engine.workers, GrammarCompiler(lambda: llm.tokenizer, VOCAB), seed=2, num_requests=7)
+        check_same_bits(llm._engine.workers, GrammarCompiler(llm.tokenizer.to_json(), VOCAB), seed=2, num_requests=7)
     for ours, theirs in zip(together, expected, strict=True):
         assert ours.token_ids == theirs.token_ids and ours.logprobs[1:] == pytest.approx(theirs.logprobs[1:], abs=1e-3)
     assert not [
