@@ -17,7 +17,7 @@ from nybble_model.nn.decoder import Decoder
 from nybble_model.nn.layer import MIXERS
 from nybble_model.planning.sharding import Shard
 from nybble_quantize.job import layer_quantizer
-from nybble_server.engine.grammar_matcher import GrammarCompiler
+from nybble_server.engine.grammar_compiler import GrammarCompiler
 from tests.builders import make_batch, relative_error
 from tests.company import check_same_bits
 from tests.families.table import REPRESENTATIVES, VOCAB, layout_of

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 import msgspec
 
-from nybble_server.engine.grammar_matcher import GrammarCompiler
+from nybble_server.engine.grammar_compiler import GrammarCompiler
 from nybble_server.engine.messages import Abort, ToEngine, Update
 from nybble_server.engine.plan import Pending, Plan, Result, Workers
 from nybble_server.engine.scheduler import Scheduler

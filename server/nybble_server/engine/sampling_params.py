@@ -40,7 +40,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     stop_token_ids: list[int] = []  # the model's end tokens among them, unless they are to be ignored
     logprobs: int | None = None  # how many alternatives to report with each token's log-probability
     score_prompt: bool = False  # report them for the prompt's tokens too
-    grammar: str | None = None  # in llguidance's form; the answer matches it, and ends when it is complete
+    grammar: str | None = None  # llguidance's Lark, or GBNF; the answer matches it, and ends when it is complete
 
     @property
     def has_penalties(self) -> bool:

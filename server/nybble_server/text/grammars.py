@@ -25,7 +25,7 @@ class AnswerFormat:
     """What a caller wants an answer to match: a rule, a whole grammar of their own, or neither."""
 
     rule: str | None = None
-    own_grammar: str | None = None
+    own_grammar: str | None = None  # Lark, or GBNF, which the engine converts
 
     @property
     def is_free(self) -> bool:
@@ -108,6 +108,7 @@ def _subschemas(node: dict[str, Any]) -> list[Any]:
 
 def from_choices(choices: list[str]) -> str:
     """The rule for exactly one of these strings."""
+    check_size("|".join(choices))
     alternatives = " | ".join(_literal(choice) for choice in choices)
     return f"({alternatives})"
 
@@ -116,18 +117,8 @@ def from_regex(pattern: str) -> str:
     """The rule for a regular expression."""
     import llguidance  # few requests need it here, and start-up is quicker without
 
+    check_size(pattern)
     return f"/{llguidance.regex_to_lark(pattern, '')}/"
-
-
-def from_user_grammar(text: str) -> str:
-    """Convert a caller's Lark or GBNF. This gives a whole grammar, and not a rule."""
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    check_size(text)
-    try:
-        return any_to_lark(text)
-    except Exception as error:  # the converter raises plain Exception
-        raise RequestError(f"The grammar is not valid: {error}.", "Write Lark or GBNF.", "structured_outputs") from None
 
 
 class GrammarBuilder:

@@ -15,7 +15,7 @@ from nybble_kernels.batch import BatchSize
 from nybble_model.compute import ComputeConfig
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig
-from nybble_server.engine.grammar_matcher import GrammarCompiler
+from nybble_server.engine.grammar_compiler import GrammarCompiler
 from nybble_server.engine.messages import Request
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.worker.input_buffers import InputBuffers

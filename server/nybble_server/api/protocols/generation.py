@@ -132,7 +132,7 @@ class GenerationBody(ModelBody):
         if len(rules) > 1 or (rules and structured.grammar is not None):
             raise RequestError("The request asks for more than one format.", "Keep one.", "structured_outputs")
         if structured.grammar is not None:
-            return grammars.AnswerFormat(own_grammar=grammars.from_user_grammar(structured.grammar))
+            return grammars.AnswerFormat(own_grammar=structured.grammar)
         return grammars.AnswerFormat(rule=rules[0] if rules else None)
 
     def options(self, **overrides: Any) -> GenerationOptions:

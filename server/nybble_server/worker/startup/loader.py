@@ -18,7 +18,7 @@ from nybble_model.storage.manifest import Probe
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
-from nybble_server.engine.grammar_matcher import GrammarCompiler
+from nybble_server.engine.grammar_compiler import GrammarCompiler
 from nybble_server.engine.messages import Ready
 from nybble_server.engine.plan import Numerics, Workers
 from nybble_server.engine.probe import COARSE_TOLERANCE, FINE_TOLERANCE, replay_probe

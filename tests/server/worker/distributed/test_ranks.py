@@ -25,7 +25,7 @@ from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import make_shard
 from nybble_model.planning.stages import weight_sizes
 from nybble_server.config import ModelConfig
-from nybble_server.engine.grammar_matcher import GrammarCompiler
+from nybble_server.engine.grammar_compiler import GrammarCompiler
 from tests.company import check_same_bits
 from tests.models import SMOL, VOCAB, held_out_prose, random_ids, save_model
 from tests.processes import Server, has_ended, open_stream, run_cli, serving, wait_for
