@@ -3,12 +3,12 @@
 import os
 import signal
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from nybble.cli import bench, chat, checkpoints, doctor, quantize, serve
+from nybble_model import __version__
 from nybble_model.errors import NybbleError
 from nybble_server.logs import configure_logging
 
@@ -25,7 +25,7 @@ app.command()(doctor.doctor)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"nybble {version('nybble')}")
+        print(f"nybble {__version__}")
         raise typer.Exit
 
 

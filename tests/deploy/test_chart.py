@@ -3,11 +3,11 @@
 import json
 import os
 import shlex
-from importlib.metadata import version
 
 import pytest
 import yaml
 
+from nybble_model import __version__
 from tests.deploy.programs import CHART, ROOT, free_ports, needs, output, render, run, running
 from tests.processes import wait_for
 
@@ -89,7 +89,7 @@ def test_helm_lint_passes(values, tmp_path):
 
 
 def test_the_chart_has_the_packages_version():
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("nybble")
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
 
 
 @pytest.mark.parametrize("name", ["nybble", "two-nodes"])

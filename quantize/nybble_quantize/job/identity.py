@@ -1,16 +1,16 @@
 """Tells one quantization from another, without reading the weights."""
 
 import hashlib
-from importlib.metadata import version
 from pathlib import Path
 
+from nybble_model import __version__
 from nybble_model.storage.folder import ModelFolder, list_files, tokenizer_files
 
 
 def run_identity(source: ModelFolder, *settings: object) -> str:
     """A hash of all that decides a checkpoint's bytes: nybble's version, the model and the settings."""
     model = source.revision or (str(source.path), _file_stamps(source.path))
-    facts = version("nybble"), model, settings
+    facts = __version__, model, settings
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

@@ -7,11 +7,11 @@ import logging
 import socket
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 from fastapi import Request
 
+from nybble_model import __version__
 from nybble_model.errors import NybbleError
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class ServerState:
         self._url = url
         self.metrics = Metrics(config.served_model_name)
         self.client = EngineClient(self.metrics)
-        self.version = version("nybble")
+        self.version = __version__
         self.started = int(time.time())
         self.draining = False
         self._chat: ChatProcessor | None = None
