@@ -47,12 +47,12 @@ class LocalServer:
 
 
 @contextlib.contextmanager
-def serving(model: Path, *flags: str) -> Iterator[LocalServer]:
+def serving(model: Path, *flags: str, show_log: bool = False) -> Iterator[LocalServer]:
     """A server that has given its first answer."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-m", "nybble", "serve", str(model), *flags, "--port", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stderr=None if show_log else subprocess.DEVNULL) as process:
         server = LocalServer(port, process.pid)
         try:
             while not _answers(server):
