@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from nybble_model.storage.folder import read_config
+from nybble_model.architecture.overrides import Overrides
+from nybble_model.storage.folder import list_files, read_config, refuse_adapter
 from nybble_model.storage.manifest import QUANT_METHOD, Manifest, read_manifest
 from nybble_model.storage.quantization_config import QuantizationSettings, read_settings
 from nybble_model.storage.tensor_store import TensorStore
@@ -29,15 +30,16 @@ class Source(Protocol):
 class FolderSource:
     """The `Source` for a folder in Hugging Face format. Making one needs neither the weights nor the tokenizer."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: Overrides | None = None) -> None:
         self.path = folder
-        self.config = read_config(folder)
+        self.config = read_config(folder, overrides)
+        refuse_adapter(list_files(folder), folder)
         self.quantization = read_settings(folder)
         self.manifest = read_manifest(folder) if self.quantization.method == QUANT_METHOD else None
 
     def open_tensors(self, prefix: str) -> TensorStore:
         """The tensors of the folder's safetensors files or pickles."""
-        return TensorStore(self.path, open_weight_files(self.path, self.quantization), prefix)
+        return TensorStore(self.path, open_weight_files(self.path, self.config, self.quantization), prefix)
 
     def tokenizer(self) -> Tokenizer:
         """Load the folder's tokenizer."""

@@ -1,11 +1,12 @@
 """Which files make up a model's folder."""
 
-import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.overrides import Overrides, apply_overrides
 from nybble_model.errors import NybbleError
 from nybble_model.storage.quantization_config import HQQ_PICKLE, QuantizationSettings
 from nybble_model.textfiles import read_json_object
@@ -20,6 +21,14 @@ TOKENIZER_SETTINGS = (
 _OLD_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt")  # best first
 _INDEX = ".index.json"
+# In the order in which transformers looks for them. Saving one file over old shards leaves their index behind.
+_TRANSFORMERS_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,11 +40,21 @@ class ModelFolder:
     revision: str | None = None  # the Hub's commit
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The contents of a model folder's config.json."""
+def read_config(folder: Path, overrides: Overrides | None = None) -> dict[str, Any]:
+    """The contents of a model folder's config.json, with any `overrides` applied."""
     if not (folder / "config.json").is_file():
         raise NybbleError(f"{folder} has no config.json.", "Give the folder of a model in Hugging Face format.")
-    return read_json_object(folder / "config.json")
+    return apply_overrides(read_json_object(folder / "config.json"), overrides)
+
+
+def refuse_adapter(available: Collection[str], model: object) -> None:
+    """Raise NybbleError if the files hold a PEFT adapter, which transformers would apply to the weights."""
+    if _ADAPTER_CONFIG in available:
+        raise NybbleError(
+            f"{model} holds a PEFT adapter ({_ADAPTER_CONFIG}), which nybble cannot apply.",
+            "Merge it with PEFT's merge_and_unload() and save the result to a new folder. "
+            "To use weights that lie beside it as they are, remove the adapter's files.",
+        )
 
 
 def tokenizer_files(available: Collection[str]) -> list[str]:
@@ -44,14 +63,18 @@ def tokenizer_files(available: Collection[str]) -> list[str]:
     return [name for name in (*vocabulary, *TOKENIZER_SETTINGS) if name in available]
 
 
-def weight_entry(available: Collection[str], model: object, settings: QuantizationSettings) -> str:
-    """The file that holds or lists the weights."""
-    stems = [*settings.weight_stems(), "model", "pytorch_model"]
-    usual_names = [HQQ_PICKLE] if settings.method == "hqq" else []
-    for ending, stem in itertools.product(_WEIGHT_ENDINGS, stems):
-        usual_names += [stem + ending + _INDEX, stem + ending]
+def weight_entry(
+    available: Collection[str], model: object, config: Mapping[str, Any], settings: QuantizationSettings
+) -> str:
+    """The file that holds or lists the weights. Where there are several, it is the one that transformers takes."""
     candidates = weight_candidates(available)
-    for name in usual_names:
+    stated = Config(config).get("transformers_weights", str, None)
+    if stated is not None and settings.method != "nybble":  # ours may have kept the key from their source
+        if stated not in candidates:
+            cause = f"config.json sets transformers_weights to {stated[:200]!r}, but {model} has no such weight file."
+            raise NybbleError(cause, "Restore the file beside config.json, or remove that key.")
+        return stated
+    for name in _usual_weight_names(config, settings):
         if name in candidates:
             return name
     # Old GPTQ and AWQ uploads have names of their own. Of any other model, such a file is likelier an adapter.
@@ -71,6 +94,20 @@ def weight_entry(available: Collection[str], model: object, settings: Quantizati
         f"{model} has no weights: no model.safetensors, pytorch_model.bin or index of either is there.",
         "Use a complete model in Hugging Face format.",
     )
+
+
+def _usual_weight_names(config: Mapping[str, Any], settings: QuantizationSettings) -> list[str]:
+    """Best first. A tool's own names come before transformers', unless transformers can load the model too."""
+    tools_names = _weight_names(settings.weight_stems())
+    if settings.method == "hqq":
+        tools_names.append(HQQ_PICKLE)
+    is_for_transformers = settings.method != "nybble" and bool(config.get("quantization_config"))
+    preferred = _TRANSFORMERS_WEIGHTS[:2] if is_for_transformers else ()
+    return [*preferred, *tools_names, *_TRANSFORMERS_WEIGHTS, *_weight_names(["model", "pytorch_model"])]
+
+
+def _weight_names(stems: list[str]) -> list[str]:
+    return [stem + ending + index for ending in _WEIGHT_ENDINGS for stem in stems for index in ("", _INDEX)]
 
 
 def weight_candidates(available: Collection[str]) -> list[str]:

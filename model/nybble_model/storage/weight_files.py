@@ -5,6 +5,7 @@ Tensors are copied out of their files, so resident memory follows what the calle
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,10 @@ _MAX_PICKLE_ENTRIES = 1_000_000
 _MAX_NAME_LENGTH = 1000
 
 
-def open_weight_files(folder: Path, quantization: QuantizationSettings) -> list[TensorFile]:
+def open_weight_files(folder: Path, config: Mapping[str, Any], quantization: QuantizationSettings) -> list[TensorFile]:
     """Open the one set of weight files that a folder's model is loaded from."""
     available = list_files(folder)
-    names = weight_files(folder, weight_entry(available, folder, quantization))
+    names = weight_files(folder, weight_entry(available, folder, config, quantization))
     missing = [name for name in names if name not in available or not (folder / name).is_file()]
     if missing:
         others = f", as are {len(missing) - 1} more" if len(missing) > 1 else ""

@@ -104,6 +104,10 @@ def test_real_models_match_transformers(model):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba', is not supported.*llama, mistral"),
+        (
+            {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "vision_config": {}},
+            "Gemma3ForConditionalGeneration: a vision wrapper, which is not supported",
+        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never runs"),
         ({"hidden_act": "xielu"}, "hidden_act to 'xielu', which nybble does not implement"),

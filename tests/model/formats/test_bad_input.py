@@ -69,6 +69,11 @@ def in_version_2_by_its_header(folder):
     settings(checkpoint_format="gptq")(folder)
 
 
+def lost_shard(folder):
+    (folder / "model.safetensors").unlink()
+    file("model.safetensors.index.json", {"weight_map": {"a": "gone.safetensors"}})(folder)
+
+
 def beyond_the_folder(folder):
     (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
     settings(model_file_base_name="../outside")(folder)
@@ -102,7 +107,7 @@ def beyond_the_folder(folder):
         ),
         (GPTQ, two_sets_of_weights, "no index that chooses among these: a.safetensors, b.safetensors"),
         (GPTQ, beyond_the_folder, "has no weights"),
-        (GPTQ, file("model.safetensors.index.json", {"weight_map": {"a": "gone.safetensors"}}), "gone.* is missing"),
+        (GPTQ, lost_shard, "gone.* is missing"),
         (GPTQ, tensor(f"{Q}.qzeros", lambda _: None), "lack the tensor .*q_proj.qzeros"),
         (GPTQ, tensor(f"{Q}.g_idx", lambda old: old * 9), "g_idx does not put its inputs into groups of 32"),
         (GPTQ, tensor(f"{Q}.scales", lambda old: old / 0), "scales hold NaN"),

@@ -28,7 +28,7 @@ class Hub(BaseHTTPRequestHandler):
         if not match or match[1] == "absent":
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         repo, action, revision, name = match.groups()
-        if (commit := COMMITS.get(revision or "main")) is None:
+        if (commit := self.server.commits.get(revision or "main")) is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = self.server.files | ({"config.json": b'{"model_type": "bert"}'} if repo == "bert" else {})
         if action == "tree":
@@ -68,12 +68,12 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.wanted = {path.name: path.read_bytes() for path in folder.iterdir()}
         server.files, server.fetched = server.wanted | dict.fromkeys(UNWANTED, b"x"), set()
-        server.failing = set()
+        server.failing, server.commits = set(), dict(COMMITS)
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def resolve(name, revision=None, config_only=False, **variables):
+        def resolve(name, revision=None, config_only=False, prelude="", **variables):
             """In a process of its own, because the client reads its settings on import."""
-            code = (
+            code = prelude + (
                 "from nybble_model.storage.hub import NybbleError, resolve_model\n"
                 f"try: print(resolve_model({name!r}, {revision!r}, config_only={config_only}).revision)\n"
                 "except NybbleError as error: print(error)"
@@ -82,6 +82,7 @@ def hub(tmp_path):
             env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
             done = subprocess.run([sys.executable, "-c", code], env=env | variables, text=True, capture_output=True)
             assert done.returncode == 0 and "%|" not in done.stderr, done.stderr  # no progress bar in a log
+            server.log = done.stderr
             return done.stdout.strip()
 
         server.resolve = resolve
@@ -107,6 +108,61 @@ def test_a_download_that_lost_a_file_is_refused_until_it_is_whole(hub, lost):
     assert "not in the cache in full" in hub.resolve("org/model", HF_HUB_OFFLINE="1")
     hub.failing = set()
     assert hub.resolve("org/model") == COMMITS["main"] and hub.fetched == set(hub.wanted)
+
+
+def publish_new_commit(hub):
+    """Main moves to a commit whose second shard cannot be downloaded."""
+    commit = "c" * 40
+    hub.commits |= {"main": commit, commit: commit}
+    hub.failing = {name for name in hub.files if name.startswith("model-00002")}
+    hub.files |= dict.fromkeys(hub.failing, b"new")
+    return commit
+
+
+def test_the_last_whole_commit_stands_in_for_one_whose_download_fails(hub):
+    hub.resolve("org/model")
+    hub.resolve("org/model", "v2")
+    new = publish_new_commit(hub)
+    assert hub.resolve("org/model") == COMMITS["main"]
+    assert f"earlier commit {COMMITS['main']}" in hub.log and new in hub.log
+    assert hub.resolve("org/model", HF_HUB_OFFLINE="1") == COMMITS["main"]
+    assert "could not be downloaded" in hub.resolve("org/model", new)
+    hub.failing = set()
+    assert hub.resolve("org/model") == hub.resolve("org/model", HF_HUB_OFFLINE="1") == new
+
+
+def test_the_last_whole_commit_is_found_after_another_program_moved_the_ref(hub):
+    hub.resolve("org/model")
+    publish_new_commit(hub)
+    other_program = "import huggingface_hub; huggingface_hub.hf_hub_download('org/model', 'config.json')\n"
+    assert hub.resolve("org/model", prelude=other_program) == COMMITS["main"]
+    assert hub.resolve("org/model", HF_HUB_OFFLINE="1") == COMMITS["main"] and "earlier commit" in hub.log
+
+
+def test_another_branch_never_stands_in(hub):
+    hub.resolve("org/model", "v2")
+    new = publish_new_commit(hub)
+    assert hub.resolve("org/model", config_only=True) == new
+    assert "could not be downloaded" in hub.resolve("org/model")
+
+
+def test_a_full_disk_is_named_and_what_it_left_is_not_taken_for_the_model(hub):
+    weights_go_to_a_full_disk = (
+        "from huggingface_hub import file_download as client\n"
+        "get, full = client.http_get, open('/dev/full', 'wb', buffering=0)\n"
+        "client.http_get = lambda url, file, **rest: get(url, full if 'safetensors' in url else file, **rest)\n"
+    )
+    assert re.search("the disk of .* is full.*HF_HOME", hub.resolve("org/model", prelude=weights_go_to_a_full_disk))
+    assert "not in the cache in full" in hub.resolve("org/model", HF_HUB_OFFLINE="1")
+
+
+def test_only_the_weights_that_transformers_takes_are_downloaded_and_none_beside_an_adapter(hub):
+    hub.files["adapter_config.json"] = b"{}"
+    assert "PEFT adapter" in hub.resolve("org/tuned") and not hub.fetched
+    del hub.files["adapter_config.json"]
+    hub.files["model.safetensors"] = b"new"
+    hub.resolve("org/model")
+    assert {name for name in hub.fetched if name.startswith("model")} == {"model.safetensors"}
 
 
 def test_a_cache_with_no_listing_of_its_files_works_offline(hub, tmp_path):

@@ -30,6 +30,7 @@ def read_layout(fields: Mapping[str, Any]) -> Layout:
     config = Config(fields)
     model_type = config.get("model_type", str, None)
     if model_type not in FAMILIES:
+        _refuse_wrapper(config)
         raise NybbleError(
             f"The model's type, {model_type!r}, is not supported.", f"Use a model of type {', '.join(FAMILIES)}."
         )
@@ -42,3 +43,19 @@ def read_layout(fields: Mapping[str, Any]) -> Layout:
             f"Remove auto_map if the model is a plain {model_type}.",
         )
     return FAMILIES[model_type].layout(config)
+
+
+def _refuse_wrapper(config: Config) -> None:
+    """Explain the refusal of a model whose language model we would read, if it stood alone."""
+    inner_type = config.child("text_config").get("model_type", str, None)
+    if inner_type is None and config.fields.get("model_type") == "gemma3":
+        inner_type = "gemma3_text"
+    if inner_type not in FAMILIES:
+        return
+    name = (config.strings("architectures") or [config.fields["model_type"]])[0]
+    kind = "vision" if "vision_config" in config.fields or inner_type == "gemma3_text" else "multimodal"
+    raise NybbleError(
+        f"The model is a {name}: a {kind} wrapper, which is not supported, around a language model of type "
+        f"{inner_type}, which is.",
+        "Use a text-only model, or save the language model on its own with transformers.",
+    )

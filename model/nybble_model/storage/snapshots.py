@@ -1,0 +1,218 @@
+"""Snapshots of Hub repositories in huggingface_hub's cache: the newest, or else the last one that is whole.
+
+The cache's ref for a branch is what an offline start follows. So files are fetched by their commit, and the ref is
+moved only when all have come. huggingface_hub is imported where it is used: it is slow, and a folder never needs it.
+"""
+
+import contextlib
+import errno
+import glob
+import logging
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nybble_model.errors import NybbleError, first_line
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_S = 10
+_NUM_DOWNLOADS = 8  # at once, as in snapshot_download
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class _FetchError(Exception):
+    """A file is not in the cache and could not be downloaded. Its argument is the reason, an exception."""
+
+
+class Snapshot:
+    """One commit of a Hub repository. huggingface_hub judges what its folder in the cache lacks."""
+
+    def __init__(self, name: str, commit: str, files: set[str] | None = None) -> None:
+        """`files` is the Hub's listing of the commit. Without it, only the cache is used."""
+        import huggingface_hub as hub
+
+        self.name = name
+        self.path = _cache_folder(name) / "snapshots" / commit
+        self._commit = commit
+        self.is_offline = files is None
+        if files is None:
+            with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+                files = {file.path for file in hub.get_cached_repo_tree(name, revision=commit)}
+        self._is_listed = files is not None
+        if files is None:  # transformers and older clients keep no listing
+            files = {str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file()}
+        self.files = files
+
+    def fetch(self, names: list[str]) -> None:
+        """Make sure that the folder holds each of these small files that the commit has."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        no_progress_bar: Any = partial(tqdm, disable=True)  # it would draw three even with nothing to download
+        try:
+            snapshot_download(
+                self.name,
+                revision=self._commit,
+                allow_patterns=[glob.escape(name) for name in names],
+                local_files_only=self.is_offline,
+                etag_timeout=_TIMEOUT_S,
+                tqdm_class=no_progress_bar,
+            )
+        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+            raise _FetchError(error) from None
+        for name in self.files.intersection(names):
+            if not (self.path / name).is_file():  # snapshot_download settles for the cache if the Hub fails it
+                raise _FetchError(FileNotFoundError(f"{name} did not come"))
+
+    def fetch_weights(self, names: list[str]) -> None:
+        """Make sure that the folder holds all of these files. Each that must be downloaded shows its progress."""
+        from huggingface_hub import hf_hub_download
+
+        fetch_file = partial(
+            hf_hub_download,
+            self.name,
+            revision=self._commit,
+            local_files_only=self.is_offline,
+            etag_timeout=_TIMEOUT_S,
+        )
+        try:
+            with ThreadPoolExecutor(_NUM_DOWNLOADS) as pool:
+                list(pool.map(fetch_file, names))
+        except Exception as error:
+            raise _FetchError(error) from None
+
+    def lacking(self, what: str, remedy: str) -> Exception:
+        """The error for something that `files` lacks. Without a listing, a download may have lost it."""
+        if self._is_listed:
+            return NybbleError(f"{self.name} has no {what}.", remedy)
+        return _FetchError(FileNotFoundError(what))
+
+
+def whole_snapshot(name: str, revision: str | None, fetch_files: Callable[[Snapshot], None]) -> Path:
+    """The folder of a snapshot of that revision on which `fetch_files` has succeeded."""
+    import huggingface_hub as hub
+
+    try:
+        # Unlike snapshot_download, this call takes a timeout, which a network that drops packets needs.
+        listing = hub.model_info(name, revision=revision, timeout=_TIMEOUT_S)
+    except hub.errors.HFValidationError:
+        remedy = "Give a model's folder, or a Hub id like owner/name."
+        raise NybbleError(f"There is no folder {name}.", remedy) from None
+    except Exception as error:
+        return _cached_snapshot(name, revision, fetch_files, error, newest=None)
+
+    assert listing.sha is not None
+    snapshot = Snapshot(name, listing.sha, {file.rfilename for file in listing.siblings or []})
+    try:
+        fetch_files(snapshot)
+    except _FetchError as error:
+        return _cached_snapshot(name, revision, fetch_files, error.args[0], newest=listing.sha)
+    if _cached_commits(name, revision)[:1] != [listing.sha]:
+        _move_ref(name, revision, listing.sha)
+    return snapshot.path
+
+
+def _cached_snapshot(
+    name: str, revision: str | None, fetch_files: Callable[[Snapshot], None], reason: Exception, newest: str | None
+) -> Path:
+    """The last whole snapshot in the cache. `reason` is why the Hub's is not used, and `newest` is its commit."""
+    commits = _cached_commits(name, revision)
+    if newest is None and commits:
+        newest = commits[0]
+    for commit in commits:
+        snapshot = Snapshot(name, commit)
+        try:
+            fetch_files(snapshot)
+        except _FetchError:
+            continue
+        except NybbleError:
+            if commit == newest:
+                raise
+            continue
+        if commit == newest:
+            log.info("Using the cached copy of %s, as the Hub is not available (%s).", name, first_line(reason))
+        else:
+            message = "Using the earlier commit %s of %s, as commit %s could not be downloaded in full (%s)."
+            log.warning(message, commit, name, newest, first_line(reason))
+        return snapshot.path
+    raise _explain(name, revision, reason) from None
+
+
+def _cache_folder(name: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=name, repo_type="model")
+
+
+def _cached_commits(name: str, revision: str | None) -> list[str]:
+    """The commits that the revision has stood for, newest first."""
+    if revision is not None and _COMMIT.fullmatch(revision):
+        return [revision]
+    folder = _cache_folder(name)
+    refs = [path for path in (folder / "refs").rglob("*") if path.is_file()]
+    own_ref = folder / "refs" / (revision or "main")
+    if own_ref not in refs:
+        return []
+    commits = [own_ref.read_text().strip()]
+    # Other programs move a ref before they download. The cache keeps no history, so other snapshots count as this
+    # revision's only if it knows of no other branch or tag.
+    if len(refs) == 1:
+        snapshots = sorted(folder.glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
+        commits += [path.name for path in snapshots]
+    return [commit for commit in dict.fromkeys(commits) if _COMMIT.fullmatch(commit)]
+
+
+def _move_ref(name: str, revision: str | None, commit: str) -> None:
+    """Record the commit as the revision's. The client's own way asks the Hub again, whose branch may have moved."""
+    ref = _cache_folder(name) / "refs" / (revision or "main")
+    draft = _cache_folder(name) / f".ref-{os.urandom(8).hex()}"
+    try:
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(commit)
+        draft.replace(ref)
+    except OSError as error:
+        log.warning("Cannot record commit %s in %s (%s), so an offline start will miss it.", commit, ref, error)
+
+
+def _is_disk_full(error: Exception) -> bool:
+    """Going by the text, which is all that the Xet downloader's errors keep."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+
+
+def _explain(name: str, revision: str | None, error: Exception) -> NybbleError:
+    """Put an error of huggingface_hub in words that name its remedy."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors as hub_errors
+
+    if _is_disk_full(error):
+        return NybbleError(
+            f"{name} could not be downloaded, as the disk of {hub.constants.HF_HUB_CACHE} is full "
+            f"({first_line(error)}).",
+            "Free some space there, or set HF_HOME to a folder on a larger disk.",
+        )
+    has_token = hub.get_token() is not None
+    if isinstance(error, hub_errors.GatedRepoError):
+        cause = "your token has no access to it" if has_token else "no Hugging Face token is set"
+        remedy = f"Ask for access at https://huggingface.co/{name}, then {_LOG_IN} with that account's token."
+        return NybbleError(f"{name} is a gated model, and {cause}.", remedy)
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return NybbleError(f"{name} has no revision {revision!r}.", "Give --revision a branch, a tag or a commit.")
+    if isinstance(error, hub_errors.RemoteEntryNotFoundError):
+        return NybbleError(f"{name} lacks a file that its index of weights lists.", "Use a complete model.")
+    if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        private = "your token needs access to it" if has_token else f"it needs a token: {_LOG_IN}"
+        return NybbleError(
+            f"{name} is neither a folder nor a model that the Hub will give us (HTTP {error.response.status_code}).",
+            f"Check the spelling. If the model is private, {private}.",
+        )
+    return NybbleError(
+        f"{name} is not a folder, is not in the cache in full, and could not be downloaded ({first_line(error)}).",
+        "Check the connection, HF_HUB_OFFLINE and the free space in HF_HOME, or give a local folder.",
+    )
