@@ -1,13 +1,19 @@
 """Streamed chats for Locust. "first token" and "whole answer" are the rows to read: the POST's ends at the headers."""
 
+import argparse
 import json
-import os
 import random
 import time
 from collections.abc import Iterable
 
-from locust import HttpUser, between, task
+from locust import HttpUser, between, events, task
 from requests import RequestException
+
+
+@events.init_command_line_parser.add_listener
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """The key is a flag of this run, and stays out of the web form, in which the host can be changed."""
+    parser.add_argument("--api-key", default="", include_in_web_ui=False, help="The key of the server at --host.")
 
 
 class ChatUser(HttpUser):
@@ -16,7 +22,7 @@ class ChatUser(HttpUser):
     wait_time = between(0.1, 1)
 
     def on_start(self) -> None:
-        key = os.environ.get("NYBBLE_API_KEY")
+        key = self.environment.parsed_options.api_key
         if key:
             self.client.headers["Authorization"] = f"Bearer {key}"
 

@@ -13,7 +13,7 @@ import difflib
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -48,6 +48,8 @@ class Setting:
 
     def accept(self, value: Any) -> Any:
         """Convert and check a value that a user gave."""
+        if self.default != "":
+            check_not_blank(self.flag, value)
         if value is not None and self.convert is not None:
             value = self.convert(value)
         self.validate(value)
@@ -90,6 +92,12 @@ def setting(
     if default is REQUIRED:
         return dataclasses.field(repr=not secret, metadata=declared)
     return dataclasses.field(default=default, repr=not secret, metadata=declared)
+
+
+def check_not_blank(name: str, value: object) -> None:
+    """Raise NybbleError for a text of only white space. Taking it for "unset" would, for a key, open the server."""
+    if isinstance(value, str) and not value.strip():
+        raise NybbleError(f"{name} is empty.", "Give it a value, or leave it out altogether.")
 
 
 def number(is_valid: Callable[[Any], bool], remedy: str) -> Check:
@@ -162,9 +170,8 @@ def wrap_with_settings(
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> T:
-        for name in kwargs:
-            if name not in signature.parameters:
-                raise _unknown_keyword(function, name, signature.parameters)
+        known = [name for name in signature.parameters if name != "self"]
+        check_keywords(function.__qualname__.removesuffix(".__init__"), kwargs, known)
         for setting in settings:
             kwargs[setting.name] = setting.accept(kwargs.get(setting.name, setting.default))
         return function(*args, **kwargs)
@@ -186,9 +193,14 @@ def _setting_of(field: dataclasses.Field[Any]) -> Setting:
     return Setting(name=field.name, type=field.type, default=default, **declared)
 
 
-def _unknown_keyword(function: Callable[..., Any], name: str, known: Iterable[str]) -> TypeError:
-    message = f"{function.__qualname__}() got an unexpected keyword argument {name!r}."
-    similar = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
-    if similar:
-        message += f" Did you mean {similar[0]!r}?"
-    return TypeError(message)
+class UnknownKeywordError(NybbleError, TypeError):
+    """A keyword that a function does not take. It is a TypeError too, as Python's own is."""
+
+
+def check_keywords(function_name: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise UnknownKeywordError for the first unknown keyword, suggesting a known one that is spelled alike."""
+    for name in given:
+        if name not in known:
+            similar = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+            remedy = f"Did you mean {similar[0]!r}?" if similar else f"It takes: {', '.join(known)}."
+            raise UnknownKeywordError(f"{function_name}() got an unexpected keyword argument {name!r}.", remedy)

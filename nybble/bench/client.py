@@ -20,7 +20,7 @@ _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _REMEDIES = {
     "unreachable": "Check --url, and that the server is running.",
     "timeout": "Check the server, or raise --timeout.",
-    "wrong or missing key": "Give the server's key with --api-key or NYBBLE_API_KEY.",
+    "wrong or missing key": "Give the server's key with --api-key or --api-key-file.",
     "HTTP 400": "Check the lengths and --endpoint. --extra-body '{\"ignore_eos\": null}' leaves a field out.",
     "HTTP 404": "Check --url, --model and --endpoint.",
     "HTTP 503": "Wait until the server is ready.",

@@ -70,7 +70,8 @@ class Target:
 
     url: str = setting(REQUIRED, "The server, such as http://localhost:8000.", convert=str.strip, check=_check_url)
     model: str | None = setting(None, "Default: the first that the server lists.")
-    api_key: str | None = setting(None, "Or set NYBBLE_API_KEY.", convert=str.strip, check=_check_key, secret=True)
+    # Never from NYBBLE_API_KEY: that is our own server's key, and the target may be anyone's.
+    api_key: str | None = setting(None, "That server's key.", convert=str.strip, check=_check_key, secret=True)
     endpoint: Endpoint = setting("chat", "The route to stream from.")
     extra_body: dict[str, Any] | None = setting(
         None, "Fields for every request; null removes one.", convert=_parse_object, metavar="JSON"

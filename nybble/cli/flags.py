@@ -1,18 +1,48 @@
 """Turns declared settings into a command's flags."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
-from typer import Argument, Option
+from typer import Argument, CallbackParam, Context, Option
 
-from nybble_model.settings import Setting, keyword_parameter, wrap_with_settings
+from nybble_model.settings import Setting, check_not_blank, keyword_parameter, wrap_with_settings
 
 Command = Callable[..., None]
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hugging Face Hub id.")]
-OutputOption = Annotated[Path, Option("--output", "-o", help="The folder to write. It must be absent or empty.")]
+
+def _refuse_blank(parameter: CallbackParam, value: object) -> object:
+    """Refuse an empty argument, which is what a shell makes of an unset variable or a failed command."""
+    check_not_blank(parameter.opts[0] if parameter.opts[0].startswith("-") else str(parameter.metavar), value)
+    return value
+
+
+def _refuse_blank_variable(context: Context, parameter: CallbackParam, value: object) -> object:
+    """Refuse an empty variable too, which Typer would take for an unset one, unless a flag overrules it."""
+    source = context.get_parameter_source(str(parameter.name))
+    if source is not None and source.name == "COMMANDLINE":
+        return _refuse_blank(parameter, value)
+    variable = str(parameter.envvar)
+    check_not_blank(variable, os.environ.get(variable))
+    return value
+
+
+def _parse_output(text: str) -> Path:
+    check_not_blank("--output", text)  # as a path, it would be the working folder
+    return Path(text)
+
+
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="A folder, or a Hugging Face Hub id.", callback=_refuse_blank)
+]
+OutputOption = Annotated[
+    Path,
+    Option(
+        "--output", "-o", metavar="PATH", parser=_parse_output, help="The folder to write. It must be absent or empty."
+    ),
+]
 JsonOption = Annotated[bool, Option("--json", help="Print all of the result, as JSON.")]
 
 
@@ -41,6 +71,7 @@ def _typer_parameter(setting: Setting, from_environment: bool) -> inspect.Parame
         help=setting.help,
         metavar=setting.metavar,
         envvar=setting.variable if from_environment else None,
+        callback=_refuse_blank_variable if from_environment else _refuse_blank,
         show_envvar=False,
         show_default=setting.default not in ("", ()),
     )

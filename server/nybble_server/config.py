@@ -1,7 +1,9 @@
 """The settings of `nybble serve`. Those of ModelConfig and EngineConfig are also the keywords of `nybble.LLM`."""
 
 import contextlib
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,6 +13,8 @@ from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import check_settings, number, setting
 
 LogFormat = Literal["text", "json"]
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 
 
 def _parse_bits(bits: str | float) -> float | None:
@@ -124,11 +128,30 @@ def _check_key(flag: str, key: str) -> None:
         raise NybbleError(f"{flag} is empty.", "Give a key, or leave the flag out to accept every client.")
 
 
+def _parse_origins(given: str | Collection[str]) -> frozenset[str]:
+    """Read vLLM's JSON list, or origins with commas between them, and spell each as browsers do."""
+    origins = given
+    if isinstance(given, str):
+        origins = given.split(",")
+        with contextlib.suppress(ValueError, RecursionError):
+            origins = json.loads(given) if given.lstrip().startswith("[") else origins
+    return frozenset(_parse_origin(str(origin)) for origin in origins)
+
+
+def _parse_origin(text: str) -> str:
+    origin = text.strip().lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        remedy = """Write each as https://HOST or http://HOST:PORT, as in '["https://chat.example.com"]', or use *."""
+        raise NybbleError(f"--allowed-origins cannot hold {text!r}.", remedy)
+    default_port = ":443" if origin.startswith("https:") else ":80"
+    return origin.removesuffix(default_port)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HttpConfig:
     """The settings of the HTTP process."""
 
-    host: str = setting("127.0.0.1", "0.0.0.0 accepts other machines.")
+    host: str = setting("127.0.0.1", ":: accepts other machines over IPv4 and IPv6, and 0.0.0.0 over IPv4.")
     port: int = setting(
         8000,
         "0 picks a free one.",
@@ -137,6 +160,9 @@ class HttpConfig:
     served_model_name: str = setting("", "The name that clients use. Default: MODEL.")
     api_key: str | None = setting(
         None, "Clients must send it. NYBBLE_API_KEY keeps it out of ps.", check=_check_key, secret=True
+    )
+    allowed_origins: frozenset[str] | None = setting(
+        None, "Web pages that may call the server, as a JSON list.", convert=_parse_origins, metavar="ORIGINS"
     )
     tool_call_parser: str = setting("auto", "How the model writes tool calls. auto: by its template.")
     reasoning_parser: str = setting("auto", "How the model marks reasoning. auto: by its template.")

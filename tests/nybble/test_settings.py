@@ -1,5 +1,6 @@
 import inspect
 import pydoc
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -62,8 +63,10 @@ def test_the_signature_and_the_help_of_llm_show_each_keyword():
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"max_model_length": 8}, TypeError, "'max_model_length'. Did you mean 'max_model_len'"),
-        ({"port": 8000}, TypeError, r"unexpected keyword argument 'port'\.$"),
+        ({"max_model_length": 8}, NybbleError, "'max_model_length'. Did you mean 'max_model_len'"),
+        ({"port": 8000}, TypeError, r"LLM\(\) got an unexpected keyword argument 'port'. It takes: model, "),
+        ({"revision": ""}, NybbleError, "--revision is empty"),
+        ({"tokenizer": " "}, NybbleError, "--tokenizer is empty"),
         ({"dtype": "half"}, NybbleError, "--dtype cannot be 'half'. Use one of: auto, float16"),
         ({"max_num_seqs": None}, NybbleError, "--max-num-seqs cannot be None"),
         ({"gpu_memory_utilization": "most"}, NybbleError, "cannot be 'most'. Use a fraction"),
@@ -75,13 +78,46 @@ def test_a_wrong_keyword_is_refused_before_the_model_is_looked_for(keywords, err
         nybble.LLM(Path("absent"), **keywords)
 
 
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_every_empty_variable_of_serve_is_refused(blank):
+    variables = [option.envvar for option in typer.main.get_command(app).commands["serve"].params if option.envvar]
+    assert "NYBBLE_API_KEY" in variables
+    for variable in variables:
+        result = CliRunner().invoke(app, ["serve", "./absent"], env={variable: blank})
+        is_bad_number = blank and "Invalid value" in result.output
+        assert is_bad_number or f"{variable} is empty" in str(result.exception), variable
+
+
+def test_every_empty_argument_is_refused():
+    required = {name: ["./absent"] for name in ("serve", "chat", "eval")}
+    required |= {"quantize": ["./absent", "-o", "out"], "bench": ["--url=none"]}
+    for name, arguments in required.items():
+        command = typer.main.get_command(app).commands[name]
+        flags = [each.opts[0] for each in command.params if each.opts[0].startswith("--") and not each.is_flag]
+        for flag in set(flags) - {"--api-key-file", "--plot", "--goal", "--override"}:  # these have words of their own
+            result = CliRunner().invoke(app, [name, *arguments, flag, ""])
+            refusal = result.output + str(result.exception)
+            assert re.search(f"Invalid value|{flag} is empty|Is a directory", refusal), (
+                name,
+                flag,
+            )
+    assert "MODEL is empty" in str(CliRunner().invoke(app, ["serve", ""]).exception)
+
+
+def test_a_flag_overrules_an_empty_variable(monkeypatch):
+    served = []
+    monkeypatch.setattr("nybble.cli.serve.run_server", lambda locate, engine, http: served.append(http))
+    monkeypatch.setattr("nybble.cli.serve.configure_logging", lambda log_format: None)
+    CliRunner().invoke(app, ["serve", "m", "--api-key", "k"], env={"NYBBLE_API_KEY": ""})
+    assert [config.api_key for config in served] == ["k"]
+
+
 def test_only_serve_reads_its_flags_from_the_environment():
     read = {}
     for name, command in typer.main.get_command(app).commands.items():
         read[name] = {option.opts[0]: option.envvar for option in command.params if option.envvar}
     serve = read.pop("serve")
     assert serve["--step-timeout"] == "NYBBLE_STEP_TIMEOUT" and serve["--verify"] == "NYBBLE_VERIFY"
-    assert read.pop("bench") == {"--api-key": "NYBBLE_API_KEY"}
     assert not any(read.values())
 
 

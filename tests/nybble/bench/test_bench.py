@@ -116,6 +116,18 @@ def test_counts_agree_with_the_real_servers_own(server, tmp_path):
     assert "Requests at once" in svg_text(tmp_path / "plot.svg")
 
 
+def test_only_a_key_that_was_given_for_the_run_is_sent(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("NYBBLE_API_KEY", "secret")
+    with pytest.raises(NybbleError, match="wrong or missing key.*--api-key-file"):
+        bench(server.url, "--requests=1")
+    key_file = tmp_path / "key.txt"
+    key_file.write_text("\n")
+    with pytest.raises(NybbleError, match="key.txt is empty"):
+        bench(server.url, "--requests=1", "--api-key-file", key_file)
+    key_file.write_text("secret\r\n")
+    assert bench(server.url, "--requests=1", "--input-len=4", "--api-key-file", key_file)[0] == 0
+
+
 def test_completions_take_their_prompts_from_a_file(server, tmp_path):
     (tmp_path / "prompts.txt").write_text("One\r\n\r\nTwo é\r\n")
     flags = ["--api-key=secret", "--endpoint=completions", "--rate=50", "--requests=4", "--output-len=16"]

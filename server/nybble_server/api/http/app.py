@@ -4,6 +4,7 @@ import fastapi
 from pydantic import ValidationError
 from sse_starlette.sse import AppStatus
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from nybble_model.errors import NybbleError
@@ -11,6 +12,7 @@ from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
 from nybble_server.api.http import openapi, pages, status_routes
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.middleware import AuthMiddleware, RequestRecord, error_response
+from nybble_server.api.http.origins import OriginPolicy
 from nybble_server.api.http.request_handler import RequestHandler
 from nybble_server.api.protocols import chat, completions, messages, responses, tokenizer
 
@@ -25,11 +27,12 @@ _ROUTERS = (
     pages.router,
 )
 _OPEN_PATHS = {*status_routes.OPEN_PATHS, *pages.FILES, openapi.PATH}  # they need no key
+_PROBE_PATHS = set(status_routes.OPEN_PATHS) - {"/metrics"}
 _FAILURES = (ApiError, NybbleError, ValidationError, HTTPException, Exception)
 
 
 def make_app(state: ServerState) -> ASGIApp:
-    """The application of one server, inside the middleware that checks the key."""
+    """The application of one server, inside the middleware that checks the key and answers for CORS."""
     # On a signal sse-starlette would cut every stream, and our drain lets them finish.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     app = fastapi.FastAPI(
@@ -37,6 +40,7 @@ def make_app(state: ServerState) -> ASGIApp:
         version=state.version,
         description="An inference server for low-bit language models. Unknown fields pass, and null means unset.",
         openapi_url=None,  # FastAPI's own pages load from the internet, and it would build its schema on the event loop
+        redirect_slashes=False,  # behind a proxy, a redirect would have the wrong scheme and host
         exception_handlers=dict.fromkeys(_FAILURES, _refuse),
         # Its telemetry would record validation errors, which quote prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -48,7 +52,21 @@ def make_app(state: ServerState) -> ASGIApp:
     app.state.server = state
     app.state.request_handler = RequestHandler(state)
     known_paths = {route.path for route in app.routes if isinstance(route, fastapi.routing.APIRoute)}
-    return AuthMiddleware(app, state.config.api_key, known_paths, _OPEN_PATHS)
+    allowed_origins = state.config.allowed_origins or frozenset()
+    origins = OriginPolicy(state.config.host, allowed_origins, _PROBE_PATHS)
+    guarded = AuthMiddleware(
+        app, api_key=state.config.api_key, origins=origins, paths=known_paths, open_paths=_OPEN_PATHS
+    )
+    if not allowed_origins:
+        return guarded
+    return CORSMiddleware(  # outermost, since a preflight has no key, and a page must be able to read a 401
+        guarded,
+        allow_origins=allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )
 
 
 async def _refuse(request: fastapi.Request, failure: Exception) -> fastapi.Response:

@@ -10,6 +10,7 @@ from pathlib import Path
 from nybble_model.errors import NybbleError
 from nybble_server.config import EngineConfig, HttpConfig
 from nybble_server.engine_process import run_engine
+from nybble_server.sockets import create_listener
 from nybble_server.text.conventions import check_parser_names
 
 _EXIT_TIMEOUT_S = 3
@@ -47,10 +48,9 @@ def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: 
 
 def _listen(host: str, port: int) -> socket.socket:
     """Open the port. This comes before anything slow, so that a busy one is reported at once."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
+        listener = create_listener(host, port, backlog=2048)
+    except (OSError, TypeError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise NybbleError(
                 f"Port {port} on {host} is in use.", "Stop what uses it, or pass another --port."

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, the check of its key, and its line in the log.
+"""What every request passes through: its id, the check of its key or its origin, and its line in the log.
 
 This is plain ASGI, since Starlette's middleware class hides a client's hanging up from the routes.
 """
@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nybble_server.api.errors import ApiError
+from nybble_server.api.http.origins import OriginPolicy
 from nybble_server.api.protocols import messages_reply
 
 log = logging.getLogger(__name__)
@@ -54,10 +55,22 @@ def error_response(scope: Scope, error: ApiError) -> Response:
 
 
 class AuthMiddleware:
-    """Gives each request an id, refuses it unless it has the API key or needs none, and logs it."""
+    """Gives each request an id, refuses it unless it may pass, and logs it.
 
-    def __init__(self, app: ASGIApp, api_key: str | None, paths: Collection[str], open_paths: Collection[str]) -> None:
+    A server with a key asks for that, except on `open_paths`. One without a key asks `origins`.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        api_key: str | None,
+        origins: OriginPolicy,
+        paths: Collection[str],
+        open_paths: Collection[str],
+    ) -> None:
         self._app = app
+        self._origins = origins
         self._paths = paths  # any other is a client's text, and stays out of the log
         self._open_paths = open_paths
         self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
@@ -65,6 +78,9 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "HEAD":  # FastAPI routes only GET. uvicorn, which keeps its own scope, drops the body.
             scope = {**scope, "method": "GET"}
+        bare_path = scope["path"].rstrip("/")
+        if bare_path in self._paths or bare_path in self._open_paths:  # a trailing slash changes nothing
+            scope = {**scope, "path": bare_path}
         headers = Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
@@ -81,20 +97,17 @@ class AuthMiddleware:
             await send(message)
 
         is_open = scope["path"] in self._open_paths
+        refusal = self._refusal(scope["path"], headers)
         try:
-            if is_open or self._has_key(headers):
-                await self._app(scope, receive, send_with_id)
-            else:
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or in x-api-key."
-                refusal = error_response(scope, ApiError(401, message, code="invalid_api_key"))
-                await refusal(scope, receive, send_with_id)
+            app = self._app if refusal is None else error_response(scope, refusal)
+            await app(scope, receive, send_with_id)
         except Exception as error:  # the client has its 500. The error's own words may quote the prompt.
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error(
                 "Traceback of a %s:\n%s", type(error).__name__, frames, extra={"fields": {"request_id": request_id}}
             )
         is_polling = scope["method"] != "POST" and status in (200, 503)
-        if not is_open and not is_polling:
+        if refusal or not (is_open or is_polling):
             self._log(record, scope["path"], status)
 
     def _log(self, record: RequestRecord, path: str, status: int) -> None:
@@ -107,12 +120,19 @@ class AuthMiddleware:
         }
         log.info("Request", extra={"fields": fields})
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         if self._key_digest is None:
-            return True
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return any(hmac.compare_digest(_digest(key.encode("latin-1")), self._key_digest) for key in offered)
+            return self._origins.refusal(path, headers)
+        if path in self._open_paths or _has_key(headers, self._key_digest):
+            return None
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or in x-api-key."
+        return ApiError(401, message, code="invalid_api_key")
+
+
+def _has_key(headers: Headers, key_digest: bytes) -> bool:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(_digest(key.encode("latin-1")), key_digest) for key in offered)
 
 
 def _digest(key: bytes) -> bytes:

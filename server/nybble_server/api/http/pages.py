@@ -27,6 +27,8 @@ _HEADERS = {
 async def _send_file(request: Request) -> Response:
     package, name, media_type = FILES[request.scope["path"]]
     data = resources.files(package).joinpath(name).read_bytes()
+    if media_type == "text/html" and request.scope["path"] != "/" and request.scope["raw_path"].endswith(b"/"):
+        data = data.replace(b"<head>", b'<head><base href="../">')  # or its links would point below /docs/
     return Response(data, headers=_HEADERS, media_type=media_type)
 
 

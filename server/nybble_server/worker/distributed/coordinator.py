@@ -17,6 +17,7 @@ import msgspec
 from nybble_model.errors import NybbleError
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Limits, Memory, Placement, Plan, Result
+from nybble_server.sockets import EVERY_ADDRESS, create_listener
 from nybble_server.worker.distributed.link import (
     TOKEN_BYTES,
     Address,
@@ -46,13 +47,9 @@ class RankCoordinator:
     def __init__(self, world_size: int, host: str) -> None:
         """`host` is the name by which the ranks reach this machine."""
         self._world_size = world_size
-        if host in ("localhost", "127.0.0.1"):
+        if host == "localhost":
             host = "127.0.0.1"
-            self._listener = socket.create_server((host, 0))
-        elif socket.has_dualstack_ipv6():
-            self._listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-        else:
-            self._listener = socket.create_server(("", 0))
+        self._listener = create_listener(host if host in ("127.0.0.1", "::1") else EVERY_ADDRESS, 0)
         port = self._listener.getsockname()[1]
         self.address = Address(host, port, secrets.token_bytes(TOKEN_BYTES))
 
