@@ -23,7 +23,9 @@ HARMLESS_EVERYWHERE = (
 # Keys that change the arithmetic of any model that acts on them, with the value that changes nothing.
 REQUIRED_EVERYWHERE: dict[str, object] = {
     "attention_chunk_size": None,
+    "configuration_files": [],  # other files that stand in for config.json
     "is_causal": True,
+    "is_encoder_decoder": False,
     "kv_sharing_modes": None,
     "partial_rotary_factor": 1,
     "per_layer_config": {},
@@ -48,6 +50,8 @@ class Family:
         for key, value in {**REQUIRED_EVERYWHERE, **self.requires}.items():
             if key not in self.reads and key not in self.harmless:
                 config.require(key, value)
+        if config.fields.get("is_causal", True) is None:  # transformers takes this null for false
+            config.unsupported("is_causal")
         layout = self.build(self._keys_read(config))
         if "sliding_window" not in self.reads:
             _refuse_windows(config, layout.spec.max_position_embeddings)
@@ -64,7 +68,7 @@ class Family:
 def _refuse_windows(config: Config, context: int) -> None:
     """In a family without windows, transformers' cache drops old keys while its attention mask does not."""
     if config.child("quantization_config").fields.get("quant_method") == "nybble":
-        return  # its quality was measured without a window, so that is how it is served
+        return  # it was measured without a window, as transformers' forward pass has none, and is served so
     if config.size("sliding_window", context, at_most=2**63) < context:
         config.unsupported("sliding_window")
     if set(config.strings("layer_types")) - {"full_attention"}:

@@ -105,6 +105,8 @@ def _ropes_by_layer_type(config: Config, has_layer_types: bool) -> dict[str, dic
     if parameters.fields and not layer_types:
         config.reject("rope_parameters", "it must have one set for each layer type")
     ropes = {name: dict(parameters.child(name).fields) for name in layer_types}
+    if "type" in scaling and "rope_type" not in scaling:
+        config.reject("rope_scaling", "its type must be under rope_type")
     if "rope_scaling" in config.fields:
         ropes["full_attention"] = ropes.get("full_attention", {}) | scaling
     return ropes

@@ -111,6 +111,8 @@ def read_rope(config: Config, **defaults: float) -> Rope:
     """The parameters that all layers share. `defaults` are those that the old spelling has at the top level."""
     key = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
     parameters = dict(config.get(key, dict, {}))
+    if parameters.keys() & {"full_attention", "sliding_attention"}:
+        config.reject(key, "a model of this type has one set for all its layers")
     if config.fields.get("original_max_position_embeddings") is not None:  # transformers prefers this one
         parameters["original_max_position_embeddings"] = config.size("original_max_position_embeddings")
     return make_rope(config, parameters, **defaults)
@@ -119,6 +121,8 @@ def read_rope(config: Config, **defaults: float) -> Rope:
 def make_rope(config: Config, parameters: Mapping[str, Any], **defaults: float) -> Rope:
     """From `parameters` as config.json has them, in which a null counts as missing."""
     given = {key: value for key, value in parameters.items() if value is not None}
+    if "truncate" in parameters:
+        given.setdefault("truncate", False)  # transformers takes this null for false
     return Rope(Config(defaults | given), config.size("max_position_embeddings"))
 
 

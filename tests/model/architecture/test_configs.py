@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nybble import LLM, NybbleError
+from nybble import LLM, NybbleError, export
 from nybble_model.architecture.families import read_layout
 from nybble_model.storage.folder import read_config
 from tests.families.table import ROWS, tiny_config
@@ -59,6 +59,8 @@ def test_tiny_models_match_transformers(variant, tmp_path):
         ("llama", {"rope_theta": 777, "rope_scaling": None}),
         ("llama", {"rope_theta": 777.0, "rope_scaling": {"type": "linear", "factor": 2}}),
         ("llama", {"rope_theta": 777.0, "rope_scaling": LLAMA3}),
+        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 16}),
+        ("llama", {"rope_scaling": YARN | {"truncate": None}}),
         ("qwen2", {"rope_scaling": YARN, "layer_types": ..., "sliding_window": 5}),
         (
             "gemma3_text",
@@ -77,6 +79,14 @@ def test_gemmas_ropes_may_have_the_flat_keys_that_gptqmodel_adds(tmp_path):
     flat = {"rope_type": "default", "rope_theta": {"global": 1000000.0, "local": 10000.0}}
     edit_json(save_model(tmp_path, "gemma3_text") / "config.json", rope_parameters=GEMMA_ROPES | flat)
     assert gap(tmp_path) < 1e-4
+
+
+def test_a_stray_window_that_a_released_checkpoint_kept_changes_nothing_as_in_transformers(packed_copy, tmp_path):
+    dense = export(packed_copy, tmp_path / "dense", format="dense")
+    for folder in (packed_copy, dense):
+        edit_json(folder / "config.json", sliding_window=8, layer_types=["sliding_attention", "full_attention"])
+    llm = LLM(packed_copy, activations="float", dtype="float32", verify=False)
+    assert logprob_gap(llm, dense, random_ids(60)) < 1e-4
 
 
 def test_tensor_names_may_lack_the_base_models_prefix(tmp_path):
@@ -116,6 +126,11 @@ def test_real_models_match_transformers(model):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal to False"),
+        ({"is_causal": None}, "is_causal to None"),
+        ({"is_encoder_decoder": True}, "is_encoder_decoder"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        ({"rope_parameters": {"full_attention": YARN}}, "one set for all its layers"),
+        ({"model_type": "gemma3_text", "rope_parameters": ..., "rope_scaling": {"type": "linear"}}, "under rope_type"),
         ({"attention_chunk_size": 8}, "attention_chunk_size to 8"),
         ({"sliding_window": 8}, "sliding_window to 8"),
         ({"model_type": "gemma3_text", "rope_parameters": ..., "final_logit_softcapping": 30}, "softcapping to 30"),

@@ -24,7 +24,10 @@ def _ropes(config: Config) -> dict[str, Rope]:
     has_both_sets = by_type.fields.keys() >= _LAYER_TYPES
     if has_flat_keys and not has_both_sets:  # GPTQModel writes flat keys beside both, and transformers ignores them
         config.reject("rope_parameters", "it must have one set for each layer type")
-    full = by_type.get("full_attention", dict, {}) | config.get("rope_scaling", dict, {})
+    scaling: dict[str, object] = config.get("rope_scaling", dict, {})
+    if "type" in scaling and "rope_type" not in scaling:
+        config.reject("rope_scaling", "its type must be under rope_type, or transformers ignores it")
+    full = by_type.get("full_attention", dict, {}) | scaling
     sliding = by_type.get("sliding_attention", dict, {})
     return {
         "full_attention": make_rope(config, full, rope_theta=config.number("rope_theta")),
