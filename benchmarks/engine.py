@@ -176,7 +176,6 @@ def steps(args: Namespace) -> None:
             block_tables=[list(range(num_blocks)) for _ in workers.limits.pools],
             params=SamplingParams(temperature=0),
             num_prompt_tokens=num_prompt_tokens,
-            history=[],
         )
         start_s = perf_counter()
         workers.submit([work]).result()

@@ -56,7 +56,7 @@ def plain_completion(answer: Delta, *, with_logprobs: bool) -> Completion:
         top_logprobs = [dict(score.alternatives) if score else {} for score in scores]
     return Completion(
         text=answer.text,
-        token_ids=[token.id for token in answer.tokens],
+        token_ids=[*answer.echoed_ids, *(token.id for token in answer.tokens)],
         logprobs=logprobs,
         top_logprobs=top_logprobs,
         finish_reason=str(answer.finish_reason),

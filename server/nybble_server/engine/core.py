@@ -4,10 +4,8 @@ import time
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, wait
 
-import msgspec
-
 from nybble_server.engine.grammar_compiler import GrammarCompiler
-from nybble_server.engine.messages import Abort, ToEngine, Update
+from nybble_server.engine.messages import Abort, Request, Siblings, ToEngine, Update
 from nybble_server.engine.plan import Pending, Plan, Result, Workers
 from nybble_server.engine.scheduler import Scheduler
 
@@ -24,18 +22,15 @@ class Engine:
         self._in_flight: deque[tuple[Plan, Pending]] = deque()
 
     def receive(self, message: ToEngine) -> None:
-        """Queue a request, or abort one."""
-        if isinstance(message, Abort):
-            self.scheduler.remove(message.id)
-            return
-        params = message.params
-        grammar = None
-        if params.grammar is not None:
-            grammar = self._grammars.submit(params.grammar, params.stop_token_ids)
-            # Or its text would go to every rank in every step.
-            params = msgspec.structs.replace(params, grammar=None)
-            message = msgspec.structs.replace(message, params=params)
-        self.scheduler.add(message, time.monotonic(), grammar)
+        """Queue requests, or abort one."""
+        match message:
+            case Abort():
+                self.scheduler.remove(message.id)
+            case Request():
+                self._add(message)
+            case Siblings():
+                for request in message.requests():
+                    self._add(request)
 
     def step(self) -> Update:
         """Fill the pipeline, then wait for its oldest plan."""
@@ -56,6 +51,11 @@ class Engine:
             started=scheduler.take_started(),
             num_step_tokens=sum(len(work.token_ids) for work in plan),
         )
+
+    def _add(self, request: Request) -> None:
+        params = request.params
+        grammar = None if params.grammar is None else self._grammars.submit(params.grammar, params.stop_token_ids)
+        self.scheduler.add(request, time.monotonic(), grammar)
 
     def _fill_pipeline(self) -> None:
         while len(self._in_flight) < self.workers.limits.max_plans_in_flight:

@@ -1,13 +1,18 @@
 """What the engine and its clients exchange."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from nybble_server.engine.plan import Limits, Memory, Score
 from nybble_server.engine.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
+
+MAX_PROMPT_SCORES = 1024  # in one Output
 
 
 class Request(msgspec.Struct, tag=True, kw_only=True):
@@ -16,9 +21,45 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     id: int
     prompt: list[int]
     params: SamplingParams
+    group_id: int | None = None  # sequences with the same one get a single share of the engine. None: its own id
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # lower goes first
     queue_timeout_s: float | None = None  # it fails, with no other output, if it has not started by then
+
+
+class _Sibling(msgspec.Struct, array_like=True):
+    id: int
+    prompt: list[int] | None  # None: that of the one before
+    seed: int
+    max_tokens: int
+    min_tokens: int
+
+
+class Siblings(msgspec.Struct, tag=True):
+    """Several sequences of one group, with what they share sent once: the biases, the grammar, a sample's prompt."""
+
+    first: Request
+    others: list[_Sibling]
+
+    @staticmethod
+    def of(requests: Sequence[Request]) -> "Siblings":
+        """Pack requests that differ only in their ids, prompts, seeds and lengths. Only the first has a deadline."""
+        others = []
+        for before, request in itertools.pairwise(requests):
+            prompt = None if request.prompt is before.prompt else request.prompt
+            params = request.params
+            others.append(_Sibling(request.id, prompt, params.seed, params.max_tokens, params.min_tokens))
+        return Siblings(requests[0], others)
+
+    def requests(self) -> Iterator[Request]:
+        """Unpack them."""
+        request = self.first
+        yield request
+        for other in self.others:
+            params = replace(request.params, seed=other.seed, max_tokens=other.max_tokens, min_tokens=other.min_tokens)
+            prompt = other.prompt or request.prompt
+            request = replace(request, id=other.id, prompt=prompt, params=params, queue_timeout_s=None)
+            yield request
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -38,17 +79,23 @@ class Failure(msgspec.Struct, frozen=True):
 class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
     """A request's next token. One step may give a request several Outputs, in order.
 
-    The last has no token if the request asked for none, failed, or completed its grammar.
+    The last has no token if the request asked for none, failed, or completed its grammar. The scores of a long prompt
+    begin before the first token, in Outputs that hold nothing else.
     """
 
     id: int
     token_id: int | None = None
     score: Score | None = None
-    prompt_scores: list[Score] | None = None  # in the first Output; from the second token on
-    queued_s: float | None = None  # in the first Output
-    num_cached_tokens: int = 0  # in the first Output: prompt tokens that came from the prefix cache
+    prompt_scores: list[Score] | None = None  # from the second token on
+    queued_s: float | None = None  # with the first token
+    num_cached_tokens: int = 0  # with the first token: prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
     failure: Failure | None = None  # exactly when finish_reason is "error"
+
+    @property
+    def has_only_scores(self) -> bool:
+        """Whether it is one of those that come before the first token."""
+        return self.token_id is None and self.finish_reason is None
 
 
 class Load(msgspec.Struct, array_like=True):
@@ -104,5 +151,5 @@ class Failed(msgspec.Struct, tag=True):
     remedy: str
 
 
-ToEngine = Request | Abort
+ToEngine = Request | Siblings | Abort
 FromEngine = Located | Ready | Update | Failed

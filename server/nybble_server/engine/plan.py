@@ -53,9 +53,10 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     num_logits: int
     next_token_id: int | None
     block_tables: list[list[int]]  # one for each cache group
-    params: SamplingParams
+    params: SamplingParams  # without the biases, the stop tokens and the grammar
     num_prompt_tokens: int
-    history: list[int]  # the whole sequence without the draft, but only when a penalty needs it
+    penalties: list[bytes] = []  # a table of penalties.py for each draw, if it has penalties or biases
+    early_bans: bytes = b""  # a table of the stop tokens, for the draws before `min_tokens`
     masks: list[bytes] = []  # a grammar's, one for each draw
     num_draft: int = 0
 

@@ -1,7 +1,5 @@
 """How one sequence is generated."""
 
-import math
-
 import msgspec
 
 from nybble_model.errors import NybbleError
@@ -56,5 +54,3 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         check_between("frequency_penalty", self.frequency_penalty, -2, 2)
         check_between("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_between("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
-        if any(math.isnan(bias) for bias in self.logit_bias.values()):
-            raise RequestError("logit_bias holds NaN.", "Use values from -100 to 100.", "logit_bias")

@@ -1,8 +1,9 @@
 """Decides what each step computes.
 
 There are no prefill and decode modes, only a budget of tokens for each step. Every running stream gets its one
-token first. Prompts share what is left, by priority and then age, so a long one is computed in chunks. Drafts
-come last. A sequence that starts, or starts again after a preemption, skips what the prefix cache holds.
+token first. Prompts share what is left, by priority and then age, so a long one is computed in chunks; while it is,
+the request with the least to compute gets half. Drafts come last. A sequence that starts, or starts again after a
+preemption, skips what the prefix cache holds. Places in the batch are shared by request, as groups.py says.
 """
 
 import bisect
@@ -18,12 +19,16 @@ import msgspec
 from nybble_server.engine.block_pool import PrefixKeys
 from nybble_server.engine.drafts import Drafter, DraftRequest
 from nybble_server.engine.grammar_matcher import GrammarMatcher
+from nybble_server.engine.groups import FairQueue, SequenceGroup
+from nybble_server.engine.held_results import HeldResult, HeldResults
 from nybble_server.engine.kv_cache import KVCacheManager
 from nybble_server.engine.messages import Failure, Load, Output, Request
 from nybble_server.engine.plan import Limits, Plan, Result, Work
 from nybble_server.engine.sequence import Sequence
 
 _ORDER = attrgetter("order")
+# Starting a sequence hashes its prompt and indexes its biases, even if the prefix cache leaves little to compute.
+_MAX_ADMITTED_ITEMS = 1 << 18
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,13 +49,14 @@ class _Budget:
     num_seqs: int
     num_tokens: int
     num_logits: int
+    num_admitted_items: int
 
     @property
     def is_spent(self) -> bool:
         return self.num_seqs <= 0 or self.num_tokens <= 0 or self.num_logits <= 0
 
-    def spend(self, sequence: Sequence, max_tokens: int) -> Work:
-        work = sequence.take(max_tokens, self.num_logits)
+    def spend(self, sequence: Sequence, max_tokens: int, max_logits: int) -> Work:
+        work = sequence.take(max_tokens, max_logits)
         self.num_seqs -= 1
         self.num_tokens -= len(work.token_ids)
         self.num_logits -= work.num_logits
@@ -66,10 +72,12 @@ class Scheduler:
         self._drafter = drafter
         self.kv_cache = KVCacheManager(limits, policy.num_kept_blocks)
         self._arrivals = itertools.count()
-        self._sequences: dict[int, Sequence] = {}  # each is in one of the next three
+        self._sequences: dict[int, Sequence] = {}  # each is compiling, running or waiting
         self.compiling: dict[int, Future[GrammarMatcher | Failure]] = {}
-        self._waiting: list[Sequence] = []  # in order
         self._running: list[Sequence] = []  # in order
+        self._queue = FairQueue()  # those that wait, and again those that run
+        self._with_deadline: dict[int, Sequence] = {}  # until they start
+        self._held = HeldResults()
         self._started: list[int] = []
         self._totals = Load()
 
@@ -92,12 +100,14 @@ class Scheduler:
         assert 0 < len(request.prompt) <= self._limits.max_model_len - request.params.max_tokens
         keys = PrefixKeys(request.cache_salt, self._limits.block_size)
         order = (request.priority, next(self._arrivals))
-        sequence = Sequence(request, list(request.prompt), keys, order, now_s)
+        sequence = Sequence(request, request.prompt, keys, order, now_s)
         self._sequences[request.id] = sequence
+        if request.queue_timeout_s is not None:
+            self._with_deadline[request.id] = sequence
         if grammar:
             self.compiling[request.id] = grammar
         else:
-            bisect.insort(self._waiting, sequence, key=_ORDER)
+            self._queue.add(sequence)
 
     def remove(self, request_id: int) -> None:
         """Drop a request, if it has not already ended.
@@ -109,11 +119,12 @@ class Scheduler:
             return
         if request_id in self.compiling:
             self.compiling.pop(request_id).cancel()
-        elif sequence.tables is None:
-            self._waiting.remove(sequence)
         else:
+            self._queue.remove(sequence)
+        if sequence.tables is not None:
             self._running.remove(sequence)
             self.kv_cache.release(sequence.tables)
+        self._with_deadline.pop(request_id, None)
         self._drafter.forget(request_id)
 
     def plan(self, now_s: float) -> Plan:
@@ -121,8 +132,11 @@ class Scheduler:
         limits = self._limits
         # Sequences are spread over as many plans as can be in flight, so that every pipeline stage has work.
         max_seqs = math.ceil(min(len(self._sequences), limits.max_num_seqs) / limits.max_plans_in_flight)
-        budget = _Budget(max_seqs, limits.max_tokens_per_step, limits.max_logits_per_step)
-        decodes = self._plan_decodes(budget)
+        budget = _Budget(max_seqs, limits.max_tokens_per_step, limits.max_logits_per_step, _MAX_ADMITTED_ITEMS)
+        # Preemption comes before any planning, since a sequence that is in flight cannot give way.
+        self._share_places(budget, now_s)
+        streams = self._grow_tables()
+        decodes = self._plan_decodes(streams, budget)
         plan = decodes
         if len(decodes) < len(self._sequences):
             plan = decodes + self._plan_prefills(budget, now_s)
@@ -143,35 +157,36 @@ class Scheduler:
         outputs = []
         for work, result in zip(plan, results, strict=True):
             sequence = self._sequences.get(work.request_id)
-            if sequence is not None:  # otherwise it was aborted while the step ran
+            if sequence is None:  # it was aborted while the step ran
+                continue
+            if result.token_ids and sequence.grammar and sequence.grammar.is_slow:
+                self._held.add(HeldResult(sequence, work, result))
+            else:
+                outputs += self._finish(sequence, work, result)
+        for sequence, work, result in self._held.take():
+            if self._sequences.get(work.request_id) is sequence:
                 outputs += self._finish(sequence, work, result)
         return outputs
 
     def sweep(self, now_s: float) -> list[Output]:
         """Queue the requests whose grammar is ready, and fail those with a bad one or past their deadline."""
-        if not self._waiting and not self.compiling:
-            return []
         outputs = []
-        unstarted = [sequence for sequence in self._waiting if sequence.started_s is None]
-        for request_id, future in list(self.compiling.items()):
+        for request_id in [request_id for request_id, future in self.compiling.items() if future.done()]:
             sequence = self._sequences[request_id]
-            if not future.done():
-                unstarted.append(sequence)
-                continue
-            grammar = future.result()
+            grammar = self.compiling[request_id].result()
             if isinstance(grammar, Failure):
                 outputs.append(sequence.fail(grammar))
-                continue
-            sequence.grammar = grammar
-            del self.compiling[request_id]
-            bisect.insort(self._waiting, sequence, key=_ORDER)
-        for sequence in unstarted:
+                self.remove(request_id)
+            else:
+                sequence.grammar = grammar
+                del self.compiling[request_id]
+                self._queue.add(sequence)
+        for request_id, sequence in list(self._with_deadline.items()):
             timeout_s = sequence.request.queue_timeout_s
             if timeout_s is not None and now_s - sequence.arrived_s > timeout_s:
                 cause = f"The request waited {timeout_s:g} seconds in the queue."
                 outputs.append(sequence.fail(Failure("queue_timeout", cause, "Try again later.")))
-        for output in outputs:
-            self.remove(output.id)
+                self.remove(request_id)
         return outputs
 
     def take_started(self) -> list[int]:
@@ -180,85 +195,162 @@ class Scheduler:
         self._started = []
         return started
 
-    def _plan_decodes(self, budget: _Budget) -> Plan:
-        plan = []
-        for sequence in self._running:  # preemption shortens the list, from its end
+    def _grow_tables(self) -> list[Sequence]:
+        """Make room for each running sequence's next token, and return the streams that got it."""
+        streams = []
+        for sequence in self._running.copy():
+            if sequence.tables is None:  # it has just given way
+                continue
             if sequence.can_decode:
-                if budget.is_spent or not self._make_room(sequence, len(sequence.tokens)):
-                    break
-                plan.append(budget.spend(sequence, 1))
-            elif sequence.needs_prefill and not sequence.num_in_flight:
-                # A windowed table grows during a prompt too. It preempts now, before those after it are in flight.
-                has_room = self._make_room(sequence, sequence.num_computed + 1)
-                if not has_room:
-                    break
-        return plan
-
-    def _plan_prefills(self, budget: _Budget, now_s: float) -> Plan:
-        begun = deque(sequence for sequence in self._running if sequence.needs_prefill)
-        if not begun and not self._waiting:
-            return []
-        if any(sequence.num_generated and not sequence.needs_prefill for sequence in self._running):
-            budget.num_tokens = min(budget.num_tokens, self._policy.max_prompt_tokens_beside_streams)
-        plan = []
-        while not budget.is_spent:
-            sequence = self._next_to_prefill(begun, now_s)
-            if sequence is None:
-                break
-            # A windowed pool that is nearly full shortens the chunk.
-            assert sequence.tables is not None
-            capacity = self.kv_cache.capacity(sequence.tables)
-            chunk_end = min(len(sequence.tokens), sequence.num_computed + budget.num_tokens, capacity)
-            if chunk_end > sequence.num_computed:
-                self.kv_cache.grow(sequence.tables, chunk_end)
-                plan.append(budget.spend(sequence, chunk_end - sequence.num_computed))
-        return plan
-
-    def _next_to_prefill(self, begun: deque[Sequence], now_s: float) -> Sequence | None:
-        """The first in order, of the running sequences in `begun` and the queue's head if it can start."""
-        if self._waiting and (not begun or self._waiting[0].order < begun[0].order):
-            admitted = self._admit(now_s)
-            if admitted is not None:
-                return admitted
-        return begun.popleft() if begun else None
+                if self._make_room(sequence, len(sequence.tokens)):
+                    streams.append(sequence)
+            elif sequence.needs_prefill and not sequence.num_in_flight:  # a windowed table grows during a prompt too
+                self._make_room(sequence, sequence.num_computed + 1)
+        return streams
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Grow a running sequence's tables, preempting the last in order, which may be the sequence itself."""
         assert sequence.tables is not None
         while not self.kv_cache.grow(sequence.tables, length):
-            victim = self._running[-1]
+            victim = self._queue.last_running()
             if victim.num_in_flight:
                 return False
-            assert victim.tables is not None
-            self.kv_cache.release(victim.tables)
-            victim.tables = None
-            bisect.insort(self._waiting, self._running.pop(), key=_ORDER)
-            self._totals.num_preemptions += 1
+            self._preempt(victim)
             if victim is sequence:
                 return False
         return True
 
-    def _admit(self, now_s: float) -> Sequence | None:
-        """Start the queue's head, if there is room for it."""
-        if len(self._running) >= self._limits.max_num_seqs:
+    def _share_places(self, budget: _Budget, now_s: float) -> None:
+        """Start the queue's head at the cost of any request that has more than its share of the batch."""
+        while self._queue.num_waiting and budget.num_admitted_items > 0:
+            (group,) = self._queue.first_groups(1)
+            donor = self._queue.donor_for(group)
+            # Its next sample waits for the one before, whose prompt it will then find in the prefix cache.
+            if donor is None or any(sequence.needs_prefill for sequence in group.running):
+                return
+            if self._admit(group, budget, now_s) is None:
+                at_rest = [sequence for sequence in donor.running if not sequence.num_in_flight]
+                if not at_rest:
+                    return
+                self._preempt(at_rest[-1])
+
+    def _plan_decodes(self, streams: list[Sequence], budget: _Budget) -> Plan:
+        plan = []
+        for sequence in streams:
+            if budget.is_spent:
+                break
+            if sequence.tables is not None:  # otherwise it has given way since
+                plan.append(budget.spend(sequence, max_tokens=1, max_logits=1))
+        return plan
+
+    def _plan_prefills(self, budget: _Budget, now_s: float) -> Plan:
+        begun = deque(sequence for sequence in self._running if sequence.needs_prefill)
+        if not begun and not self._queue.num_waiting:
+            return []
+        if any(sequence.num_generated and not sequence.needs_prefill for sequence in self._running):
+            budget.num_tokens = min(budget.num_tokens, self._policy.max_prompt_tokens_beside_streams)
+        plan: Plan = []
+        while not budget.is_spent:
+            sequence = self._next_to_prefill(begun, budget, now_s)
+            if sequence is None:
+                break
+            if not plan:
+                plan += self._plan_lighter_prompt(self._queue.group_of(sequence), begun, budget, now_s)
+            if not budget.is_spent:
+                plan += self._plan_chunk(sequence, budget, budget.num_tokens, budget.num_logits)
+        return plan
+
+    def _next_to_prefill(self, begun: deque[Sequence], budget: _Budget, now_s: float) -> Sequence | None:
+        """The first in order, of the running sequences in `begun` and the queue's head if it can start."""
+        if self._queue.num_waiting and self._num_free_places:
+            (group,) = self._queue.first_groups(1)
+            if not begun or group.waiting[0].order < begun[0].order:
+                admitted = self._admit(group, budget, now_s)
+                if admitted is not None:
+                    return admitted
+        return begun.popleft() if begun else None
+
+    def _plan_lighter_prompt(self, first: SequenceGroup, begun: deque[Sequence], budget: _Budget, now_s: float) -> Plan:
+        """Give up to half of the step to the request with the least to compute, unless that is the `first` in order.
+
+        Only requests that a free place awaits are considered. So prompts of one length still go strictly in order.
+        """
+        num_tokens_ahead = first.num_uncomputed_tokens
+        if num_tokens_ahead <= min(budget.num_tokens, budget.num_logits):
+            return []
+        sizes = {group: group.num_uncomputed_tokens for group in map(self._queue.group_of, begun)}
+        for group in self._queue.first_groups(self._num_free_places):
+            if not group.running:
+                sizes[group] = group.num_waiting_tokens - self._expected_cached_length(group.waiting[0])
+        lightest = min(sizes, key=sizes.__getitem__, default=first)
+        if lightest is first or sizes[lightest] >= num_tokens_ahead:
+            return []
+        sequence = next((sequence for sequence in begun if sequence in lightest.running), None)
+        if sequence is not None:
+            begun.remove(sequence)
+        else:
+            sequence = self._admit(lightest, budget, now_s)
+        if sequence is None:
+            return []
+        return self._plan_chunk(sequence, budget, math.ceil(budget.num_tokens / 2), math.ceil(budget.num_logits / 2))
+
+    def _plan_chunk(self, sequence: Sequence, budget: _Budget, max_tokens: int, max_logits: int) -> Plan:
+        """The next chunk of a prompt, if any. A windowed pool that is nearly full shortens it."""
+        assert sequence.tables is not None
+        capacity = self.kv_cache.capacity(sequence.tables)
+        chunk_end = min(len(sequence.tokens), sequence.num_computed + max_tokens, capacity)
+        if chunk_end <= sequence.num_computed:
+            return []
+        self.kv_cache.grow(sequence.tables, chunk_end)
+        return [budget.spend(sequence, chunk_end - sequence.num_computed, max_logits)]
+
+    @property
+    def _num_free_places(self) -> int:
+        return self._limits.max_num_seqs - len(self._running)
+
+    def _reads_cache(self, sequence: Sequence) -> bool:
+        """A cached position has no logits, so a prompt that is to be scored is computed whole."""
+        return self._policy.prefix_caching and not sequence.is_scoring
+
+    def _cached_length(self, sequence: Sequence) -> int:
+        return self.kv_cache.cached_length(sequence.tokens, sequence.keys) if self._reads_cache(sequence) else 0
+
+    def _expected_cached_length(self, sequence: Sequence) -> int:
+        if sequence.num_expected_cached is None:
+            sequence.num_expected_cached = self._cached_length(sequence)
+        return sequence.num_expected_cached
+
+    def _admit(self, group: SequenceGroup, budget: _Budget, now_s: float) -> Sequence | None:
+        """Start a group's next sequence, if there is room for it."""
+        if not self._num_free_places or budget.num_admitted_items <= 0:
             return None
-        sequence = self._waiting[0]
-        # A cached position has no logits, so a prompt that is to be scored is computed whole.
-        reads_cache = self._policy.prefix_caching and not sequence.is_scoring
-        num_cached = self.kv_cache.cached_length(sequence.tokens, sequence.keys) if reads_cache else 0
+        sequence = group.waiting[0]
+        params = sequence.request.params
+        budget.num_admitted_items -= len(sequence.tokens) + len(params.logit_bias) + len(params.stop_token_ids)
+        num_cached = self._cached_length(sequence)
         sequence.tables = self.kv_cache.allocate(sequence.tokens, sequence.keys, num_cached)
         if sequence.tables is None:
             return None
         sequence.num_computed = num_cached
-        bisect.insort(self._running, self._waiting.pop(0), key=_ORDER)
+        self._queue.start(sequence)
+        bisect.insort(self._running, sequence, key=_ORDER)
         if sequence.started_s is None:
-            sequence.started_s = now_s
-            sequence.num_cached_tokens = num_cached
+            sequence.begin(now_s)
+            self._with_deadline.pop(sequence.request.id, None)
             self._started.append(sequence.request.id)
-            if reads_cache:
+            if self._reads_cache(sequence):
                 self._totals.num_queried_tokens += len(sequence.tokens)
                 self._totals.num_hit_tokens += num_cached
         return sequence
+
+    def _preempt(self, victim: Sequence) -> None:
+        assert victim.tables is not None
+        self.kv_cache.release(victim.tables)
+        victim.tables = None
+        victim.num_expected_cached = None
+        self._running.remove(victim)
+        self._queue.preempt(victim)
+        self._totals.num_preemptions += 1
 
     def _add_drafts(self, decodes: Plan, budget: _Budget, num_step_tokens: int) -> None:
         """Nothing is preempted for a draft."""

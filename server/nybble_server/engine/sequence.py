@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
+from nybble_server.engine import penalties
 from nybble_server.engine.block_pool import PrefixKeys
 from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.kv_cache import BlockTables
-from nybble_server.engine.messages import Failure, Output, Request
+from nybble_server.engine.messages import MAX_PROMPT_SCORES, Failure, Output, Request
 from nybble_server.engine.plan import Result, Score, Work
+from nybble_server.engine.sampling_params import SamplingParams
 
 _NOT_FINITE = Failure(
     "numerics", "The model's output was not finite for this request.", "On a GPU, try --dtype bfloat16."
@@ -18,7 +22,7 @@ class Sequence:
     """A request in the scheduler, with its prompt and the tokens generated so far."""
 
     request: Request
-    tokens: list[int]
+    tokens: list[int]  # until it begins, the request's own list, which its other samples share
     keys: PrefixKeys
     order: tuple[int, int]  # priority, then arrival; the least goes first
     arrived_s: float
@@ -27,8 +31,20 @@ class Sequence:
     num_computed: int = 0  # tokens, those in flight too
     num_in_flight: int = 0  # plans
     num_cached_tokens: int = 0  # at its first start
+    num_expected_cached: int | None = None  # while it waits; looked up once
     tables: BlockTables | None = None  # only while it runs
-    prompt_scores: list[Score] = field(default_factory=list)
+    _num_prompt_scores: int = 0
+    _unsent_scores: list[Score] = field(default_factory=list)
+    # Set when it begins:
+    _step_params: SamplingParams = field(init=False)
+    _stop_token_ids: frozenset[int] = frozenset()
+    _penalties: bytes | None = None
+    _early_bans: bytes = b""
+
+    @property
+    def group_id(self) -> int:
+        """The same for all sequences of one caller's request."""
+        return self.request.id if self.request.group_id is None else self.request.group_id
 
     @property
     def num_generated(self) -> int:
@@ -49,13 +65,26 @@ class Sequence:
         """Whether it has prompt tokens to compute, or generated ones to recompute after a preemption."""
         return self.num_computed < len(self.tokens) and not self.can_decode
 
+    def begin(self, now_s: float) -> None:
+        """Set up what it needs to run, when it first leaves the queue."""
+        params = self.request.params
+        self.started_s = now_s
+        self.num_cached_tokens = self.num_computed
+        self.tokens = list(self.tokens)
+        # These would go to every rank in every step.
+        self._step_params = msgspec.structs.replace(params, grammar=None, logit_bias={}, stop_token_ids=[])
+        self._stop_token_ids = frozenset(params.stop_token_ids)
+        if params.has_penalties or params.logit_bias:
+            self._penalties = penalties.initial_table(self.tokens, params)
+        if params.min_tokens:
+            self._early_bans = penalties.banning_table(self._stop_token_ids)
+
     def take(self, max_tokens: int, max_logits: int) -> Work:
         """The next uncomputed tokens, which from now on count as computed."""
         assert self.tables is not None
-        params = self.request.params
         start = self.num_computed
         length = len(self.tokens)
-        first_logit = max(start, len(self.prompt_scores) if self.is_scoring else length - 1)
+        first_logit = max(start, self._num_prompt_scores if self.is_scoring else length - 1)
         end = min(length, start + max_tokens, first_logit + max_logits)
         self.num_computed = end
         self.num_in_flight += 1
@@ -67,9 +96,10 @@ class Sequence:
             num_logits=max(0, end - first_logit),
             next_token_id=None if draws else self.tokens[end],
             block_tables=self.tables.blocks,
-            params=params,
+            params=self._step_params,
             num_prompt_tokens=len(self.request.prompt),
-            history=self.tokens if draws and params.has_penalties else [],
+            penalties=[self._penalties] if draws and self._penalties is not None else [],
+            early_bans=self._early_bans if draws and self.num_generated < self._step_params.min_tokens else b"",
             masks=[self.grammar.mask] if draws and self.grammar and self.grammar.mask else [],
         )
 
@@ -78,6 +108,9 @@ class Sequence:
         if self.grammar:
             work.masks += self.grammar.look_ahead(draft)
             draft = draft[: len(work.masks) - 1]
+        if work.penalties:
+            for token_id in draft:
+                work.penalties.append(penalties.table_after(work.penalties[-1], token_id, self.request.params))
         work.token_ids += draft
         work.num_logits += len(draft)
         work.num_draft = len(draft)
@@ -87,7 +120,7 @@ class Sequence:
         """Take in the result of a work. If the sequence has ended, the last Output has a finish reason."""
         self.num_in_flight -= 1
         num_scored = work.num_logits - work.num_draws
-        self.prompt_scores += result.scores[:num_scored]
+        earlier = self._add_prompt_scores(result.scores[:num_scored]) if num_scored else []
         is_first = self.num_generated == 0
 
         outputs: list[Output] = []
@@ -105,18 +138,29 @@ class Sequence:
             self.num_computed = len(self.tokens) - 1
             if is_first:
                 self._describe_prompt(outputs[0])
-        return outputs
+        return earlier + outputs
 
     def fail(self, failure: Failure) -> Output:
         """The Output that ends it with an error."""
         return Output(id=self.request.id, finish_reason="error", failure=failure)
+
+    def _add_prompt_scores(self, scores: list[Score]) -> list[Output]:
+        """Keep scores for the first token's Output, and send ahead what would make that one too large."""
+        self._num_prompt_scores += len(scores)
+        self._unsent_scores += scores
+        outputs = []
+        while len(self._unsent_scores) > MAX_PROMPT_SCORES:
+            outputs.append(Output(id=self.request.id, prompt_scores=self._unsent_scores[:MAX_PROMPT_SCORES]))
+            del self._unsent_scores[:MAX_PROMPT_SCORES]
+        return outputs
 
     def _describe_prompt(self, first: Output) -> None:
         assert self.started_s is not None
         first.queued_s = self.started_s - self.arrived_s
         first.num_cached_tokens = self.num_cached_tokens
         if self.request.params.score_prompt:
-            first.prompt_scores = self.prompt_scores
+            first.prompt_scores = self._unsent_scores
+            self._unsent_scores = []
 
     def _extend(self, token_id: int, score: Score | None) -> list[Output]:
         params = self.request.params
@@ -127,7 +171,9 @@ class Sequence:
             return [Output(id=self.request.id, finish_reason="stop")]
         self.tokens.append(token_id)
         output = Output(id=self.request.id, token_id=token_id, score=score)
-        if token_id in params.stop_token_ids:
+        if self._penalties is not None:
+            self._penalties = penalties.table_after(self._penalties, token_id, params)
+        if token_id in self._stop_token_ids:
             output.finish_reason = "stop"
             return [output]
         if grammar:

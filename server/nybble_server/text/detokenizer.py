@@ -1,8 +1,10 @@
 """Turns one sequence's tokens into text, as they arrive."""
 
 import codecs
+import itertools
+from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nybble_model.text.tokenizer import Tokenizer
@@ -14,6 +16,8 @@ from nybble_server.text.stop_strings import StopScanner
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextOptions:
@@ -22,13 +26,29 @@ class TextOptions:
     stop: tuple[str, ...]
     include_stop: bool
     skip_special_tokens: bool
-    echo: bool
     kept_ids: Collection[int] = ()  # special tokens that a parser must see
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
             remedy = f"Send at most {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters each."
             raise RequestError("stop has an empty string, too long a string or too many.", remedy, "stop")
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """A prompt as the text that an answer begins with. It is decoded once, for all of the prompt's samples."""
+
+    text: str
+    offsets: Sequence[int]  # where each token begins in the text, and then the text's end
+    unfinished: bytes  # the start of a character that the answer may complete
+
+    @staticmethod
+    def of(prompt: Sequence[int], tokenizer: Tokenizer) -> "Echo":
+        """Decode a prompt."""
+        utf8 = _Utf8Decoder(errors="replace")
+        pieces = [utf8.decode(data) for data in tokenizer.prompt_bytes(prompt)]
+        offsets = array("i", itertools.accumulate(map(len, pieces), initial=0))
+        return Echo("".join(pieces), offsets, utf8.getstate()[0])
 
 
 @dataclass(slots=True)
@@ -47,7 +67,8 @@ class Delta:
 
     index: int
     text: str = ""
-    tokens: list[Token] = field(default_factory=list)  # echoed ones too
+    tokens: list[Token] = field(default_factory=list)  # echoed ones too, if they have log-probabilities
+    echoed_ids: Sequence[int] = ()  # the prompt, if it is echoed without them
     num_generated: int = 0
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
@@ -60,6 +81,7 @@ class Delta:
             index=last.index,
             text="".join(delta.text for delta in deltas),
             tokens=[token for delta in deltas for token in delta.tokens],
+            echoed_ids=deltas[0].echoed_ids,
             num_generated=sum(delta.num_generated for delta in deltas),
             finish_reason=last.finish_reason,
             stop_reason=last.stop_reason,
@@ -77,16 +99,23 @@ class Delta:
 class Choice:
     """One sequence of a request: what the engine runs, and the incremental detokenizer of its output."""
 
-    def __init__(self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer, echo: Echo | None = None
+    ) -> None:
         self.index = index
         self.request = request
         self.num_generated = 0
         self.num_cached = 0  # prompt tokens that came from the prefix cache
+        self.echo = echo
+        self._num_echoed = 0
         self._options = options
         self._tokenizer = tokenizer
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # holds back half a character
+        self._utf8 = _Utf8Decoder(errors="replace")  # holds back half a character
         self._stops = StopScanner(options.stop, include_stop=options.include_stop)
         self._num_chars = 0
+        if echo:
+            self._num_chars = len(echo.text)
+            self._utf8.setstate((echo.unfinished, 0))
 
     def advance(self, output: Output) -> Delta:
         """Turn the engine's next output into text.
@@ -95,8 +124,8 @@ class Choice:
         """
         delta = Delta(self.index, finish_reason=output.finish_reason)
         self.num_cached += output.num_cached_tokens
-        if self._options.echo and self.num_generated == 0:
-            self._echo(delta, output.prompt_scores)
+        if self.echo and self.num_generated == 0:
+            self._add_echo(delta, self.echo, output.prompt_scores)
 
         text = ""
         if output.token_id is not None:
@@ -127,13 +156,19 @@ class Choice:
         delta.tokens.append(Token(token_id, self._num_chars, output.score, shown))
         return self._decode(self._tokenizer.token_bytes(token_id)) if shown else ""
 
-    def _echo(self, delta: Delta, scores: list[Score] | None) -> None:
-        pieces = []
-        for position, data in enumerate(self._tokenizer.prompt_bytes(self.request.prompt)):
-            score = scores[position - 1] if scores and position > 0 else None  # nothing predicts the first token
-            delta.tokens.append(Token(self.request.prompt[position], self._num_chars, score))
-            pieces.append(self._decode(data))
-        delta.text = "".join(pieces)
+    def _add_echo(self, delta: Delta, echo: Echo, scores: list[Score] | None) -> None:
+        """Echo the whole prompt, or as much more of it as there are scores for."""
+        prompt = self.request.prompt
+        if scores is None:
+            delta.text = echo.text
+            delta.echoed_ids = prompt
+            return
+        start = self._num_echoed
+        all_scores = scores if start else [None, *scores]  # nothing predicts the first token
+        for position, score in enumerate(all_scores, start):
+            delta.tokens.append(Token(prompt[position], echo.offsets[position], score))
+        self._num_echoed += len(all_scores)
+        delta.text = echo.text[echo.offsets[start] : echo.offsets[self._num_echoed]]
 
     def _decode(self, data: bytes, *, final: bool = False) -> str:
         text = self._utf8.decode(data, final)

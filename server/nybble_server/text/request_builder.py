@@ -1,6 +1,7 @@
 """Turns what a caller asks for into requests that the engine can run."""
 
 import itertools
+import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from nybble_model.textfiles import read_json_object
 from nybble_server.engine.messages import Ready, Request
 from nybble_server.engine.sampling_params import RequestError, SamplingParams, check_between
 from nybble_server.text import grammars
-from nybble_server.text.detokenizer import Choice, TextOptions
+from nybble_server.text.detokenizer import Choice, Echo, TextOptions
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_SALT_LENGTH = 1024
@@ -140,11 +141,12 @@ class ServedModel:
             stop=(options.stop,) if isinstance(options.stop, str) else tuple(options.stop),
             include_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
-            echo=options.echo,
             kept_ids=kept_ids,
         )
+        echoes = [Echo.of(prompt, self.tokenizer) if options.echo else None for prompt in encoded]
+        group_id = next(self._request_ids)
         choices: list[Choice] = []
-        for prompt, sample in itertools.product(encoded, range(options.n)):
+        for (prompt, echo), sample in itertools.product(zip(encoded, echoes, strict=True), range(options.n)):
             is_seeded = options.seed not in (None, -1)
             seed = (params.seed + sample) % 2**64 if is_seeded else secrets.randbits(64)
             max_tokens = min(params.max_tokens, self.max_model_len - len(prompt))
@@ -153,10 +155,11 @@ class ServedModel:
                 id=next(self._request_ids),
                 prompt=prompt,
                 params=msgspec.structs.replace(params, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens),
+                group_id=group_id,
                 cache_salt=options.cache_salt,
                 priority=options.priority,
             )
-            choices.append(Choice(len(choices), request, text_options, self.tokenizer))
+            choices.append(Choice(len(choices), request, text_options, self.tokenizer, echo))
         return choices
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
@@ -172,6 +175,8 @@ class ServedModel:
         seed = options.seed or 0
         check_between("seed", seed, -(2**63), 2**64 - 1)
         self.check_ids(list(options.logit_bias), "logit_bias")
+        if any(math.isnan(bias) for bias in options.logit_bias.values()):
+            raise RequestError("logit_bias holds NaN.", "Use values from -100 to 100.", "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         sampling = dict(self._defaults.sampling)
         for name in _FILE_DEFAULTS:

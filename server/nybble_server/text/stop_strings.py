@@ -1,11 +1,13 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import bisect
+
 
 class StopScanner:
     """Lets text through, except for a tail that could still turn into a stop string."""
 
     def __init__(self, stops: tuple[str, ...], *, include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
         self._held = ""
 
@@ -25,7 +27,7 @@ class StopScanner:
             self._held = ""
             cut = end if self._include_stop else start
             return text[:cut], stop
-        num_safe = min(start_of_partial(text, stop) for stop in self._stops)
+        num_safe = self._start_of_partial(text)
         self._held = text[num_safe:]
         return text[:num_safe], None
 
@@ -37,12 +39,23 @@ class StopScanner:
 
     def _first_match(self, text: str, num_held: int) -> tuple[int, int, str] | None:
         """The end, the start and the string of the first match that ends after the `num_held` old characters."""
-        matches = []
-        for stop in self._stops:
-            start = text.find(stop, max(0, num_held - len(stop) + 1))
-            if start >= 0:
-                matches.append((start + len(stop), start, stop))
-        return min(matches, default=None)
+        for end in range(num_held + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                return end, end - len(stop), stop
+        return None
+
+    def _start_of_partial(self, text: str) -> int:
+        """Where the longest tail begins that could grow into a stop string.
+
+        A character that fails is released, and so is tried only once however long the stop strings are.
+        """
+        for start in range(len(text)):
+            tail = text[start:]
+            following = bisect.bisect_right(self._stops, tail)  # those that continue the tail sort right after it
+            if following < len(self._stops) and self._stops[following].startswith(tail):
+                return start
+        return len(text)
 
 
 def start_of_partial(text: str, stop: str) -> int:

@@ -1,18 +1,15 @@
 """Turns a step's logits into tokens and log-probabilities."""
 
 import hashlib
-import math
 import struct
-from collections import Counter
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Backend, Draw
 from nybble_server.engine.plan import Plan, Result, Score, Work
 from nybble_server.engine.sampling_params import SamplingParams
+from nybble_server.worker.logit_edits import LogitEdits
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY = Draw(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.0)
@@ -23,6 +20,7 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
     """The result of each work. `logits` is [num_logits, vocab] fp32, in the plan's order, and is changed in place."""
     draws: list[Draw] = []  # one for each row
     logprobs: dict[int, Tensor] = {}
+    edits = LogitEdits()
     for work in plan:
         if work.params.logprobs is not None:
             logprobs[work.request_id] = logits[len(draws) : len(draws) + work.num_logits].log_softmax(-1)
@@ -30,8 +28,10 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
         draws += [_GREEDY] * num_scored  # only a check that those rows are finite
         for num_drafted in range(work.num_draws):
             position = work.end - work.num_draft + num_drafted
-            _process_logits(logits, len(draws), work, num_drafted, position)
+            if work.penalties or work.early_bans or work.masks:
+                edits.add(len(draws), work, num_drafted, position, logits.shape[1])
             draws.append(_draw(work.params, position))
+    edits.apply(logits)
 
     picked = ops.sample(logits, draws) if draws else []
     results = []
@@ -77,34 +77,6 @@ def _draw(params: SamplingParams, position: int) -> Draw:
     digest = hashlib.blake2b(struct.pack("<QQ", params.seed, position), digest_size=8).digest()
     uniform = (int.from_bytes(digest, "little") >> 11) / 2**53  # a float holds 53 of the 64 bits
     return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, uniform)
-
-
-def _process_logits(logits: Tensor, row: int, work: Work, num_drafted: int, position: int) -> None:
-    """Apply penalties, biases and the grammar's mask to the row that follows `num_drafted` draft tokens."""
-    params = work.params
-    history = work.history + work.draft[:num_drafted] if num_drafted else work.history
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(history)), device=logits.device)
-        values = logits[row, seen]
-        penalty = params.repetition_penalty
-        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
-
-    shifts = dict(params.logit_bias)
-    if params.presence_penalty or params.frequency_penalty:
-        for token, count in Counter(history[work.num_prompt_tokens :]).items():
-            shifts[token] = shifts.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
-
-    must_go_on = position - work.num_prompt_tokens < params.min_tokens
-    if work.masks:
-        mask = np.frombuffer(work.masks[num_drafted], np.uint8)
-        allowed = np.unpackbits(mask, count=logits.shape[1], bitorder="little")
-        logits[row].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -math.inf)
-        if must_go_on and allowed.sum() <= allowed[params.stop_token_ids].sum():
-            must_go_on = False  # where a grammar leaves nothing but stop tokens, it wins over min_tokens
-    if must_go_on:
-        shifts |= dict.fromkeys(params.stop_token_ids, -math.inf)
-    if shifts:
-        logits[row, list(shifts)] += torch.tensor(list(shifts.values()), device=logits.device)
 
 
 def _scores(logprobs: Tensor, targets: list[int], num_alternatives: int) -> list[Score]:

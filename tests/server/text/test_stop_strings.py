@@ -25,3 +25,12 @@ def test_any_split_of_a_text_stops_where_the_whole_does(pieces, stops, include):
 def test_text_that_cannot_become_a_stop_is_not_held():
     scanner = StopScanner(("END",), include_stop=False)
     assert [scanner.feed(piece)[0] for piece in ("a E", "N", "x", "y")] == ["a ", "", "ENx", "y"]
+
+
+@given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=4))
+def test_exactly_the_longest_beginning_of_a_stop_is_held(pieces, stops):
+    scanner, text = StopScanner(tuple(stops), include_stop=False), "".join(pieces)
+    for piece in pieces:
+        scanner.feed(piece, armed=False)
+    beginnings = [stop[:length] for stop in stops for length in range(len(stop))]
+    assert scanner.flush() == max(filter(text.endswith, beginnings), key=len)

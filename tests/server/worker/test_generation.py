@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_server.engine.messages import MAX_PROMPT_SCORES
 from tests.models import edit_json, random_ids, transformers_logprobs
 
 PROMPT = random_ids(12)
@@ -119,3 +120,20 @@ def test_running_out_of_memory_in_a_step_is_reported_as_that(tiny, monkeypatch):
         llm.generate(PROMPT)
     monkeypatch.undo()
     assert first_piece + "".join(bystander) == expected
+
+
+def test_a_prompt_whose_scores_come_in_pieces_is_echoed_whole(long):
+    llm, text = LLM(long, device="cpu", dtype="float32"), "漢字 and é, " * 200
+    ids = llm.tokenizer.encode(text)[:-4]
+    scored, plain = (llm.generate(ids, max_tokens=3, echo=True, seed=0, logprobs=count) for count in (0, None))
+    assert len(ids) > 2 * MAX_PROMPT_SCORES and scored.token_ids == plain.token_ids
+    assert scored.text == plain.text == llm.tokenizer.decode(plain.token_ids)
+    expected = transformers_logprobs(long, scored.token_ids)[range(len(ids) + 2), scored.token_ids[1:]]
+    assert scored.logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_prefix_cache_larger_than_the_kv_cache_is_logged(tiny, caplog):
+    LLM(tiny, max_model_len=32, max_num_seqs=2, prefix_cache_tokens=64)
+    assert "--prefix-cache-tokens" not in caplog.text
+    LLM(tiny, max_model_len=32, max_num_seqs=2, prefix_cache_tokens=65)
+    assert "--prefix-cache-tokens is 65, but the KV cache has room for 64 tokens" in caplog.text

@@ -168,7 +168,8 @@ class EngineClient(asyncio.Protocol):
             error = ApiError(_STATUSES[failure.kind], f"{failure.cause} {failure.remedy}", code=failure.kind)
             self.cancel(generation, error, "error" if generation.has_started else None)
             return
-        self._metrics.record_output(entry.timing, entry.choice.request, output, now_s)
+        if not output.has_only_scores:
+            self._metrics.record_output(entry.timing, entry.choice.request, output, now_s)
         delta = entry.choice.advance(output)
         generation.add(delta)
         if delta.finish_reason:

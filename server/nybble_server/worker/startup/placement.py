@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator, Sequence
 
 from nybble_kernels.batch import KV_BLOCK
@@ -13,6 +14,8 @@ from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize
 from nybble_server.engine.scheduler import Policy
+
+log = logging.getLogger(__name__)
 
 _USEFUL_CONTEXT = 8192  # another GPU is taken rather than cut the context below this
 _MOST_GPUS_SUGGESTED = 16
@@ -49,6 +52,12 @@ def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> P
     """The scheduler's policy, with the defaults that suit the device."""
     if config.prefix_cache_tokens:
         num_kept_blocks = ceil_div(config.prefix_cache_tokens, KV_BLOCK)
+        if num_kept_blocks > limits.num_blocks:
+            log.warning(
+                "--prefix-cache-tokens is %d, but the KV cache has room for %d tokens, so it keeps at most those.",
+                config.prefix_cache_tokens,
+                limits.num_blocks * limits.block_size,
+            )
     elif numerics.on_gpu:
         num_kept_blocks = max(pool.num_blocks for pool in limits.pools)
     else:  # a GPU's KV cache is taken whole at the start, but a CPU's would grow until it filled the machine
