@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
+from nybble_model.storage.content import ModelContent
 from nybble_model.storage.hub import resolve_model
 from nybble_server.config import EngineConfig, ModelConfig
 
@@ -88,11 +89,12 @@ def export(model: str | Path, output: str | Path, **settings: Any) -> Path:
     from nybble_model.export.dense import export_dense
     from nybble_model.export.gptq import GptqExport
 
+    content = ModelContent(folder.path)
     checkpoint = Checkpoint(folder.path)
     if config.format == "dense":
-        export_dense(checkpoint, output, config.dtype or "float32")
+        export_dense(checkpoint, content, output, config.dtype or "float32")
     elif config.format == "gptq":
-        GptqExport(checkpoint).write(output, config.dtype)
+        GptqExport(checkpoint).write(content, output, config.dtype)
     else:
-        CompressedTensorsExport(checkpoint).write(output, config.dtype)
+        CompressedTensorsExport(checkpoint).write(content, output, config.dtype)
     return output

@@ -42,7 +42,7 @@ class LLM:
         engine_config = build_config(EngineConfig, settings)
         parser_names = settings["tool_call_parser"], settings["reasoning_parser"]
         check_parser_names(*parser_names)
-        folder = locate_model(model, model_config, engine_config.compute)
+        folder = locate_model(model, model_config, engine_config.compute, verify=engine_config.verify)
         from nybble_server.worker.startup.loader import start_engine  # imports torch
 
         tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder

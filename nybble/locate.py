@@ -1,17 +1,22 @@
 """Finds the folder that `serve` and `LLM` load: the model as it is, or a cached quantized copy."""
 
 import logging
+import os
 import re
 import time
-from dataclasses import replace
 from pathlib import Path
 
-from nybble_kernels.cache import cache_root
+from nybble_kernels.cache import NoCacheError, cache_root
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
+from nybble_model.storage.content import ModelContent
+from nybble_model.storage.digests import text_digest
+from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import MANIFEST, ModelFolder
 from nybble_model.storage.hub import resolve_model, resolve_tokenizer
-from nybble_model.textfiles import read_json_object
+from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
+from nybble_model.storage.quantization_config import read_settings
+from nybble_model.storage.staging import OutputTakenError
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.recipe import Recipe
 from nybble_server.config import ModelConfig
@@ -19,25 +24,35 @@ from nybble_server.config import ModelConfig
 log = logging.getLogger(__name__)
 
 
-def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig) -> Path:
-    """The folder to load, downloaded and quantized first if need be."""
+def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True) -> Path:
+    """The folder to load, downloaded and quantized first if need be. With `verify`, its files are checked."""
     if config.bits is None:
-        return resolve_model(model, config.revision).path
+        folder = resolve_model(model, config.revision).path
+    else:
+        folder = _quantized_copy(model, config.bits, config, compute)
+    if verify and read_settings(folder).method == QUANT_METHOD:
+        uses_tokenizer = not config.tokenizer
+        uses_template = config.chat_template is None
+        check_files(folder, read_manifest(folder), uses_tokenizer=uses_tokenizer, uses_template=uses_template)
+    return folder
+
+
+def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:
     tokenizer = str(resolve_tokenizer(config.tokenizer)) if config.tokenizer else None
-    recipe = Recipe(samples=0, bits=float(config.bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
+    recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
     source = resolve_model(model, config.revision)
-    if read_json_object(source.path / "config.json").get("quantization_config") is not None:
+    if read_settings(source.path).method != "dense":
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
 
-    folder = _cache_folder(source, recipe)
+    content = ModelContent(source.path)
+    folder = _cache_folder(source, content, recipe)
     message = "Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality."
-    log.info(message, config.bits, folder)
+    log.info(message, bits, folder)
     while not (folder / MANIFEST).is_file():
-        from nybble_model.storage.writer import OutputTakenError
         from nybble_quantize.job.pipeline import quantize_model
 
         try:
-            quantize_model(source, folder, recipe, threads=compute.threads)
+            quantize_model(source, folder, recipe, content=content, private=True, threads=compute.threads)
         except OutputTakenError:  # replicas that share a cache start together, and one of them does the work
             if folder.exists() and not (folder / MANIFEST).is_file():
                 raise NybbleError(f"The cached copy {folder} is incomplete.", "Remove it.") from None
@@ -45,7 +60,13 @@ def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig)
     return folder
 
 
-def _cache_folder(source: ModelFolder, recipe: Recipe) -> Path:
-    model_name = re.sub(r"[^\w.-]", "_", Path(source.name).resolve().name)[:80]
-    identity = run_identity(source, replace(recipe, device="auto"))[:12]
-    return cache_root() / f"{model_name}-{recipe.bits:g}bit-{identity}"
+def _cache_folder(source: ModelFolder, content: ModelContent, recipe: Recipe) -> Path:
+    """Users who share a cache cannot read each other's copies, so each has their own."""
+    try:
+        root = cache_root()
+    except NoCacheError as error:
+        raise NybbleError(error.cause, error.remedy) from None
+    name = Path(source.name).name if source.revision else source.path.name
+    safe_name = re.sub(r"[^\w.-]", "_", name)[:50]
+    identity = text_digest(repr((run_identity(content, recipe), os.getuid())))
+    return root / f"{safe_name}-{recipe.bits:g}bit-{identity[:16]}"

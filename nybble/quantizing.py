@@ -7,14 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
-from nybble_model.storage.folder import MANIFEST, ModelFolder
 from nybble_model.storage.hub import resolve_model
-from nybble_model.storage.manifest import read_manifest
 from nybble_quantize.allocation.settings import Fit
 from nybble_quantize.data import corpora
 from nybble_quantize.job.recipe import Recipe
@@ -81,18 +77,18 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure KL divergence, top-1 agreement and perplexity on the start of `text`, or of the built-in held-out text.
 
-    With no original, given or recorded, only the perplexity is known and the other figures are None.
+    With no original, given or found, only the perplexity is known and the other figures are None.
     """
     config = build_config(EvaluateConfig, settings)
     rows = corpora.read_rows(corpora.HELD_OUT if text is None else text)
     text_name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
     candidate = resolve_model(model, settings["revision"])
-    original = _recorded_source(candidate) if config.against is None else resolve_model(config.against)
+    original = None if config.against is None else resolve_model(config.against).path
     from nybble_quantize.job.evaluation import evaluate_model
 
-    evidence = evaluate_model(
+    return evaluate_model(
         candidate.path,
-        (original or candidate).path,
+        original,
         rows,
         text_name,
         count=config.windows,
@@ -100,18 +96,3 @@ def evaluate(
         device=settings["device"],
         quiet=not progress,
     )
-    figures: dict[str, Any] = msgspec.to_builtins(evidence)
-    if original is None:
-        figures.update(kl=None, top1=None, original_perplexity=None)
-    return figures
-
-
-def _recorded_source(folder: ModelFolder) -> ModelFolder | None:
-    """The model that a nybble checkpoint was made from. None for any other folder."""
-    if not (folder.path / MANIFEST).is_file():
-        return None
-    source = read_manifest(folder.path).source
-    is_local_folder = Path(source.model).is_absolute() and Path(source.model).is_dir()
-    if source.revision is None and not is_local_folder:
-        raise NybbleError(f"The checkpoint's source, {source.model}, is not here.", "Give its place with --against.")
-    return resolve_model(source.model, source.revision)

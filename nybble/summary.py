@@ -9,6 +9,7 @@ import msgspec
 from nybble_kernels.batch import KV_BLOCK
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.errors import NybbleError
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
 from nybble_model.outline import Outline
@@ -16,13 +17,22 @@ from nybble_model.planning.kv_cache import blocks_needed, kv_bytes_per_token, us
 from nybble_model.planning.memory import Workload
 from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedMatrix
+from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import list_files, weight_candidates
 
 
 def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:
     """The model in a folder: with its weights if they are there and wanted, and otherwise from its settings."""
     has_weights = not config_only and weight_candidates(list_files(folder))
-    return Checkpoint(folder, quiet=True) if has_weights else Outline(folder)
+    if not has_weights:
+        return Outline(folder)
+    checkpoint = Checkpoint(folder, quiet=True)
+    if checkpoint.manifest is not None:
+        try:
+            check_files(folder, checkpoint.manifest)
+        except NybbleError as error:  # describing it is still of use
+            checkpoint.notes.append(str(error))
+    return checkpoint
 
 
 def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:

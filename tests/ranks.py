@@ -13,6 +13,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.nybble import store_packed
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import Shard, make_shard
+from nybble_model.storage.file_checks import record_files
 from nybble_model.storage.manifest import write_manifest
 from nybble_model.storage.writer import ShardWriter
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
@@ -37,7 +38,8 @@ def with_every_weight_type(source, output, manifest):
     writer = ShardWriter(output, 1)
     writer.write(tensors | {name: vector.read() for name, vector in original.vectors.items()})
     writer.finish(original.config | {"quantization_config": {"quant_method": "nybble"}}, source)
-    write_manifest(output, msgspec.structs.replace(manifest, layers=layers, checksums=writer.checksums))
+    changes = {"layers": layers, "checksums": writer.checksums, "files": record_files(output)}
+    write_manifest(output, msgspec.structs.replace(manifest, **changes))
     return output
 
 

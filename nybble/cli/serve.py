@@ -26,7 +26,7 @@ def serve(model: ModelArgument, **settings: Any) -> None:
     if model_config.chat_template:
         read_text(model_config.chat_template)  # a wrong path is reported now, and not after a long download
 
-    locate = partial(locate_model, model, model_config, engine_config.compute)
+    locate = partial(locate_model, model, model_config, engine_config.compute, verify=engine_config.verify)
     if engine_config.torchrun and engine_config.torchrun.rank > 0:
         from nybble_server.worker.startup.loader import join_torchrun
 

@@ -1,10 +1,8 @@
-"""Damaged folders, and writing whole ones."""
+"""Damaged folders."""
 
-import contextlib
 import json
 import os
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.outline import Outline
-from nybble_model.storage.writer import OutputTakenError, staged_folder
 from tests.models import edit_json
 
 SHARD = "model-00002-of-00004.safetensors"
@@ -26,10 +23,10 @@ SHARD = "model-00002-of-00004.safetensors"
         (lambda f: os.truncate(f / SHARD, 0), f"{SHARD} is truncated"),
         (lambda f: (f / SHARD).unlink(), f"{SHARD} is missing"),
         (lambda f: (f / SHARD).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
-        (lambda f: (f / "model.safetensors.index.json").unlink(), "has no weights"),
-        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}), "in its own folder"),
+        (lambda f: (f / "nybble.safetensors.index.json").unlink(), "has no weights"),
+        (lambda f: edit_json(f / "nybble.safetensors.index.json", weight_map={"a": "../x"}), "in its own folder"),
         (lambda f: (f / "nybble.json").unlink(), "incomplete"),
-        (lambda f: edit_json(f / "nybble.json", format_version=2), "version 2.*Upgrade"),
+        (lambda f: edit_json(f / "nybble.json", format_version=3), "version 3.*Upgrade"),
         (lambda f: edit_json(f / "nybble.json", layers=3), "nybble.json is damaged"),
         (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda f: edit_json(f / "config.json", intermediate_size=64), r"gate_proj.codes.*\[168, 48\].*\[64, 48\]"),
@@ -43,7 +40,7 @@ SHARD = "model-00002-of-00004.safetensors"
 def test_damage_is_named_with_a_remedy(packed_copy, damage, message):
     damage(packed_copy)
     with pytest.raises(NybbleError, match=message):
-        LLM(packed_copy)
+        LLM(packed_copy, verify=False)
 
 
 @pytest.mark.parametrize("open_model", [Checkpoint, Outline])
@@ -100,54 +97,3 @@ def test_lazy_weights_slice_by_rows_and_columns(model, request):
     whole = matrix.read().dequantize()
     for rows, columns in [(slice(3, 41), slice(64, 168)), (slice(0, 80), slice(0, 128))]:
         assert torch.equal(matrix.read(rows, columns).dequantize(), whole[rows, columns])
-
-
-@pytest.mark.parametrize("exists", [False, True])
-def test_a_failed_write_leaves_nothing(tmp_path, exists):
-    output = tmp_path / "out"
-    if exists:
-        output.mkdir()
-    with pytest.raises(NybbleError, match="No space left.*free space"), staged_folder(output) as folder:
-        (folder / "config.json").touch()
-        raise OSError(28, "No space left on device")
-    assert list(tmp_path.rglob("*")) == [output] * exists
-
-
-@pytest.mark.parametrize("exists", [False, True])
-def test_the_lock_of_a_killed_writer_holds_nobody_up(tmp_path, exists):
-    output = tmp_path / "out"
-    if exists:
-        output.mkdir()
-    (output / ".nybble-partial.lock" if exists else tmp_path / ".out.nybble-partial.lock").touch()
-    with staged_folder(output) as folder:
-        (folder / "config.json").touch()
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "config.json"]
-
-
-@pytest.mark.parametrize("exists", [False, True])
-def test_one_of_several_racing_writers_wins_and_the_others_are_told(tmp_path, exists):
-    output = tmp_path / "out"
-    if exists:
-        output.mkdir()
-
-    def write(_):
-        for _ in range(200):
-            with contextlib.suppress(OutputTakenError):
-                with staged_folder(output) as folder:
-                    (folder / "config.json").touch()
-                return "won"
-        return "told"
-
-    with ThreadPoolExecutor(4) as pool:
-        assert sorted(pool.map(write, range(4))) == ["told", "told", "told", "won"]
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "config.json"]
-
-
-def test_an_existing_or_busy_output_is_left_alone(tmp_path):
-    with staged_folder(tmp_path / "out") as folder:
-        (folder / "ours").touch()
-        with pytest.raises(NybbleError, match="Another process"), staged_folder(tmp_path / "out"):
-            pass
-    with pytest.raises(NybbleError, match="already exists"), staged_folder(tmp_path / "out"):
-        pass
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "ours"]

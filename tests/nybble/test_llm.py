@@ -41,7 +41,7 @@ def start(tmp_path, monkeypatch):
             server = stack.enter_context(scripted(tmp_path, template, markers, **settings))
             engine = ScriptedEngine(server)
             monkeypatch.setattr(loader, "start_engine", lambda *_: (engine, server.ready))
-            monkeypatch.setattr("nybble.llm.locate_model", lambda folder, *configs: folder)
+            monkeypatch.setattr("nybble.llm.locate_model", lambda folder, *configs, verify: folder)
             return server, LLM(tmp_path, **settings), engine
 
         yield start

@@ -11,12 +11,15 @@ import json
 import operator
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 import typer
+from safetensors.torch import load_file
 
 import nybble
 from nybble.cli import app
+from nybble_model.storage.manifest import read_manifest
 from tests.models import transformers_logprobs
 from tests.processes import serving
 
@@ -71,6 +74,23 @@ def test_inspect_gives_all_that_a_released_checkpoint_recorded(folder):
         assert summary["layers"][module].items() >= layer.items()
 
 
+@checkpoints
+def test_a_released_manifest_is_migrated_with_nothing_lost_or_made_up(folder):
+    recorded = json.loads((folder / "nybble.json").read_text())
+    is_measured = recorded["recipe"]["allocation"] == "measured"
+    assert msgspec.to_builtins(read_manifest(folder)) == recorded | {
+        "source": recorded["source"] | {"digest": None},
+        "sensitivity_kind": "measured" if is_measured else "estimated",
+        "files": None,
+    }
+
+
+@checkpoints
+def test_a_released_checkpoint_gives_its_perplexity_without_its_source(folder):
+    figures = nybble.evaluate(folder, windows=1, progress=False)
+    assert figures["kl"] is None and figures["perplexity"] > 1
+
+
 def test_a_released_module_file_gives_the_output_that_it_gave_and_saves_the_same(tmp_path):
     folder = OWN.with_name("module-1")
     expected = json.loads((folder / "expected.json").read_text())
@@ -80,7 +100,8 @@ def test_a_released_module_file_gives_the_output_that_it_gave_and_saves_the_same
     torch.testing.assert_close(output, torch.tensor([expected["output"]]), atol=1e-4, rtol=0)
 
     nybble.save_module(model, tmp_path / "again.safetensors")
-    assert (tmp_path / "again.safetensors").read_bytes() == (folder / "module.safetensors").read_bytes()
+    again, released_file = (load_file(path) for path in (tmp_path / "again.safetensors", folder / "module.safetensors"))
+    torch.testing.assert_close(again, released_file, atol=0, rtol=0)
 
 
 def test_every_released_flag_is_still_there(surface):

@@ -10,9 +10,10 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.lazy import LazyWeight, fold
+from nybble_model.storage.content import ModelContent
 
 
-def export_dense(checkpoint: Checkpoint, output: Path, dtype_name: str) -> None:
+def export_dense(checkpoint: Checkpoint, content: ModelContent, output: Path, dtype_name: str) -> None:
     """Write any checkpoint with every tensor in one float type. Only float32 holds the weights exactly."""
     dtype: torch.dtype = getattr(torch, dtype_name)
 
@@ -21,7 +22,7 @@ def export_dense(checkpoint: Checkpoint, output: Path, dtype_name: str) -> None:
 
     config = config_with_dtype(checkpoint.config, dtype_name)
     config.pop("quantization_config", None)
-    write_export(checkpoint, output, module_tensors, vector_dtype=dtype, config=config)
+    write_export(checkpoint, content, output, module_tensors, vector_dtype=dtype, config=config)
 
 
 def dense_matrix(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:

@@ -12,12 +12,17 @@ import torch
 from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.storage.writer import ShardWriter, staged_folder
+from nybble_model.storage.content import ModelContent
+from nybble_model.storage.file_checks import check_files
+from nybble_model.storage.file_errors import writing
+from nybble_model.storage.staging import staged_folder
+from nybble_model.storage.writer import ShardWriter
 from nybble_model.textfiles import write_json
 
 
 def write_export(
     checkpoint: Checkpoint,
+    content: ModelContent,
     output: Path,
     module_tensors: Callable[[str], dict[str, Tensor]],
     *,
@@ -25,13 +30,16 @@ def write_export(
     config: Mapping[str, Any],
     settings_file: str | None = None,
 ) -> None:
-    """Write a shard for each part of the layout, then `config` and the tokenizer. It appears whole or not at all.
+    """Write a shard for each part of the layout, then `config` and the companions. It appears whole or not at all.
 
+    `content` is the checkpoint's, from before it was opened.
     `module_tensors` gives the named tensors of a matrix. With no `vector_dtype`, norms and biases keep their types.
     A `settings_file` gets a second copy of the config's `quantization_config`.
     """
     layout = checkpoint.layout
     with staged_folder(output) as folder:
+        if checkpoint.manifest is not None:
+            check_files(checkpoint.source.path, checkpoint.manifest)
         checkpoint.verify_checksums()
         writer = ShardWriter(folder, len(layout.parts()))
         for part in layout.parts():
@@ -43,8 +51,10 @@ def write_export(
                 tensors |= module_tensors(module)
             writer.write(tensors)
         if settings_file is not None:
-            write_json(folder / settings_file, config["quantization_config"])
+            with writing(folder / settings_file):
+                write_json(folder / settings_file, config["quantization_config"])
         writer.finish(config, checkpoint.source.path)
+        content.check_unchanged()
 
 
 def config_with_dtype(config: Mapping[str, Any], dtype_name: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.export.dense import dense_matrix
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.formats.dense import LazyDense, dense_tensors
+from nybble_model.storage.content import ModelContent
 
 WHOLE_ROW = -1  # the group size that other tools give for one group in a row
 
@@ -78,13 +79,14 @@ class IntegerExport(ABC):
     def settings(self) -> dict[str, Any]:
         """The `quantization_config` of the export."""
 
-    def write(self, output: Path, dtype_name: str | None) -> None:
+    def write(self, content: ModelContent, output: Path, dtype_name: str | None) -> None:
         """Write the export. The type is that of what is not packed: by default as stored, or fp16 if it was packed."""
         dtype: torch.dtype | None = getattr(torch, dtype_name) if dtype_name else None
         usual_name = "bfloat16" if stated_dtype(self.checkpoint.config) == "bfloat16" else "float16"
         config = self.checkpoint.config | {"quantization_config": self.settings()}
         write_export(
             self.checkpoint,
+            content,
             output,
             partial(self.module_tensors, dtype=dtype),
             vector_dtype=dtype,

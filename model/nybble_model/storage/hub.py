@@ -6,6 +6,7 @@ from pathlib import Path
 from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.errors import NybbleError
+from nybble_model.storage.companions import companion_files
 from nybble_model.storage.folder import (
     MANIFEST,
     ModelFolder,
@@ -69,7 +70,7 @@ def _fetch_model(snapshot: Snapshot, *, config_only: bool, overrides: Overrides 
     if not weight_candidates(snapshot.files):
         raise snapshot.lacking("weights", "Use a complete model in Hugging Face format.")
     entry = weight_entry(snapshot.files, snapshot.name, config, settings)
-    snapshot.fetch(["generation_config.json", *tokenizer_files(snapshot.files)])
+    snapshot.fetch(["generation_config.json", *companion_files(snapshot.files)])
     snapshot.fetch_weights([entry])
     snapshot.fetch_weights(weight_files(snapshot.path, entry))
 

@@ -4,22 +4,29 @@ docs/format.md specifies it.
 """
 
 from pathlib import Path
+from typing import Annotated, Literal
 
 import msgspec
 
 from nybble_model.errors import NybbleError
+from nybble_model.storage.file_errors import writing
 from nybble_model.storage.folder import MANIFEST
+from nybble_model.storage.migration import migrate
 from nybble_model.textfiles import read_json_object, write_json
 
 QUANT_METHOD = "nybble"  # in the quantization_config of config.json
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the one that is written
+READABLE_VERSIONS = (1, 2)
+
+SensitivityKind = Literal["measured", "estimated"]
 
 
 class SourceRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The model that was quantized."""
 
-    model: str
+    model: str  # a Hub id, or a folder's name
     revision: str | None
+    digest: Annotated[str, msgspec.Meta(pattern="^sha256:[0-9a-f]{64}$")] | None  # of its weights and config
 
 
 class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -91,18 +98,27 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: list[float]  # of each token after the first
 
 
+class FileRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The digests of a file that decides the checkpoint's answers. It is unchanged if either matches."""
+
+    sha256: str
+    canonical_sha256: str
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The contents of nybble.json."""
 
-    format_version: int
+    format_version: int  # in which it was written
     source: SourceRecord
     recipe: RecipeRecord
     cost: CostRecord
-    sensitivities: dict[str, float] = {}  # the KL divergence that each matrix adds at 4 bits; nats if measured
+    sensitivities: dict[str, float] = {}  # the KL divergence that each matrix adds at 4 bits
+    sensitivity_kind: SensitivityKind  # measured ones are in nats, and estimated ones in no unit
     evidence: Evidence
     probe: Probe
     layers: dict[str, MatrixRecord]  # matrices not named here are dense
     checksums: dict[str, str]
+    files: dict[str, FileRecord] | None  # None if they were not recorded
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -112,17 +128,18 @@ def read_manifest(folder: Path) -> Manifest:
         raise NybbleError(f"{folder} has no {MANIFEST}, so it is incomplete.", "Copy or quantize the model again.")
     fields = read_json_object(path)
     version = fields.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in READABLE_VERSIONS:
         raise NybbleError(
-            f"{path} has format version {version!r}, and this nybble reads {FORMAT_VERSION}.",
+            f"{path} has format version {version!r}, and this nybble reads 1 to {FORMAT_VERSION}.",
             "Upgrade nybble.",
         )
     try:
-        return msgspec.convert(fields, Manifest)
+        return msgspec.convert(migrate(fields), Manifest)
     except msgspec.ValidationError as error:
         raise NybbleError(f"{path} is damaged: {error}.", "Copy or quantize the model again.") from None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, which makes the folder a complete checkpoint."""
-    write_json(folder / MANIFEST, msgspec.to_builtins(manifest))
+    with writing(folder / MANIFEST):
+        write_json(folder / MANIFEST, msgspec.to_builtins(manifest))

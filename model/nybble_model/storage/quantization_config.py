@@ -13,6 +13,9 @@ from nybble_model.textfiles import read_json_object
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")  # of AutoGPTQ and AutoAWQ, before transformers read them
 HQQ_PICKLE = "qmodel.pt"
+# transformers ignores a quant_method that it does not know, and fills the matrices that it misses at random.
+# It finds no weights at all if their index has a name of our own.
+NYBBLE_INDEX_STEM = "nybble"
 CT_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
 
 # By method, the values that we read of each setting that changes the layout. A missing or null one is fine.
@@ -53,7 +56,9 @@ class QuantizationSettings:
     config: Config
 
     def weight_stems(self) -> list[str]:
-        """The names of weight files, less their endings, that AutoGPTQ tries before the usual ones."""
+        """The names of weight files, less their endings, that this format tries before the usual ones."""
+        if self.method == "nybble":
+            return [NYBBLE_INDEX_STEM]
         if self.method != "gptq":
             return []
         fields = self.config.fields

@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nybble_model.errors import NybbleError, first_line
+from nybble_model.storage.digests import FileStamp
+from nybble_model.storage.file_errors import changed_while_read, reading
 from nybble_model.storage.folder import list_files, weight_entry, weight_files
 from nybble_model.storage.quantization_config import QuantizationSettings
 from nybble_model.storage.tensor_store import COPY_AGAIN, StoredTensor, TensorFile
@@ -64,12 +66,13 @@ class SafetensorsFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._stamp = FileStamp.of(path)
         try:
-            with safe_open(path, "pt"), path.open("rb") as file:
+            with reading(path), path.open("rb") as file, safe_open(path, "pt"):
                 header_bytes = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(header_bytes))
                 data_start = file.tell()
-        except (SafetensorError, OSError, ValueError) as error:
+        except (SafetensorError, ValueError) as error:
             raise NybbleError(f"{path} is truncated or damaged ({first_line(error)}).", COPY_AGAIN) from None
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.values: dict[str, object] = {}
@@ -81,31 +84,31 @@ class SafetensorsFile:
             self._offsets[key] = data_start + entry["data_offsets"][0]
 
     def read(self, tensor: StoredTensor, index: tuple[slice, ...]) -> Tensor:
-        """Read the run of rows that the slice spans, and cut the slice from it."""
+        """Read the rows that the slice takes, and no others, and cut its columns from them."""
         assert isinstance(tensor.dtype, torch.dtype)
-        shape = tensor.shape
         offset = self._offsets[tensor.key]
-        if index:
-            rows = range(shape[0])[index[0]]
-            row_bytes = math.prod(shape[1:]) * tensor.dtype.itemsize
-            offset += rows.start * row_bytes
-            shape = (max(0, rows.stop - rows.start), *shape[1:])
-            index = (slice(None, None, rows.step), *index[1:])
-        run = torch.empty(shape, dtype=tensor.dtype)
-        if run.numel():
-            self._read_into(run, offset)
-        part = run[index]
-        return run if part.shape == shape else part.clone(memory_format=torch.contiguous_format)
+        if not index:
+            return self._read_runs(torch.empty(tensor.shape, dtype=tensor.dtype), [offset])
+        rows = range(tensor.shape[0])[index[0]]
+        row_bytes = math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+        first_rows = rows[:1] if rows.step == 1 else rows
+        values = torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype)
+        self._read_runs(values, [offset + row * row_bytes for row in first_rows])
+        part = values[(slice(None), *index[1:])]
+        return values if part.shape == values.shape else part.clone(memory_format=torch.contiguous_format)
 
-    def _read_into(self, values: Tensor, offset: int) -> None:
-        buffer = values.view(-1).view(torch.uint8).numpy().data
-        try:
-            with self.path.open("rb") as file:
+    def _read_runs(self, values: Tensor, offsets: list[int]) -> Tensor:
+        """Fill `values` with runs of bytes of one length, which start at those offsets, and return it."""
+        if not values.numel():
+            return values
+        runs = values.view(-1).view(torch.uint8).numpy().reshape(len(offsets), -1)
+        with reading(self.path), self.path.open("rb") as file:
+            for offset, run in zip(offsets, runs, strict=True):
                 file.seek(offset)
-                if file.readinto(buffer) != values.nbytes:
-                    raise OSError("it has become shorter")
-        except OSError as error:
-            raise NybbleError(f"Cannot read {self.path}: {first_line(error)}.", COPY_AGAIN) from None
+                if file.readinto(run.data) != run.nbytes:
+                    raise changed_while_read(self.path)
+        _check_unchanged(self.path, self._stamp)
+        return values
 
 
 class PickleFile:
@@ -114,6 +117,7 @@ class PickleFile:
     def __init__(self, path: Path, *, stays_mapped: bool) -> None:
         """Unless it `stays_mapped`, each read unpickles it again, which is slow with thousands of entries."""
         self.path = path
+        self._stamp = FileStamp.of(path)
         entries = _unpickle(path)
         self._entries = entries if stays_mapped else None
         self.metadata: dict[str, str] = {}
@@ -127,12 +131,23 @@ class PickleFile:
 
     def read(self, tensor: StoredTensor, index: tuple[slice, ...]) -> Tensor:
         """Copy a slice out of the mapped file."""
+        _check_unchanged(self.path, self._stamp)  # another file may lack the tensor
         entries = _unpickle(self.path) if self._entries is None else self._entries
         values: Tensor = entries[tensor.key]
-        return values.detach()[index].clone(memory_format=torch.contiguous_format)
+        part = values.detach()[index].clone(memory_format=torch.contiguous_format)
+        _check_unchanged(self.path, self._stamp)
+        return part
+
+
+def _check_unchanged(path: Path, earlier: FileStamp) -> None:
+    """The ctime does not count: Kubernetes changes it on a shared volume whenever it mounts that for a pod."""
+    if FileStamp.of(path)._replace(ctime_ns=earlier.ctime_ns) != earlier:
+        raise changed_while_read(path)
 
 
 def _unpickle(path: Path) -> dict[str, Any]:
+    with reading(path), path.open("rb") as file:  # torch.load's errors do not tell an unreadable file from a bad one
+        file.read(1)
     try:
         return _flatten(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
     except Exception:  # torch.load raises many kinds, and its advice is to run the file's code

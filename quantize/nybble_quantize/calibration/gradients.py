@@ -7,6 +7,7 @@ E[g g.T] = F in every layer at once.
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import stored_rows
+from nybble_model.storage.file_errors import reading, writing
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream
@@ -58,9 +60,13 @@ def measure_curvatures(
     stream = Stream(windows, weights, ops)
     num_tokens = len(stream.hidden)
 
-    with tempfile.TemporaryFile(dir=scratch) as spill:
+    with ExitStack() as cleanup:
+        with writing(scratch):
+            spill = cleanup.enter_context(tempfile.TemporaryFile(dir=scratch))
         for layer in spec.layers:
-            spill.write(stream.hidden.numpy().data)
+            with writing(scratch):
+                spill.write(stream.hidden.numpy().data)
+                spill.flush()
             stream.advance(DecoderLayer(ops, weights, layer))
             tick()
 
@@ -74,8 +80,9 @@ def measure_curvatures(
         sums.add(head_input.detach() * noise.uncertainty.sqrt())
 
         for index in reversed(range(spec.num_layers)):
-            spill.seek(index * stream.hidden.nbytes)
-            spill.readinto(stream.hidden.numpy().data.cast("B"))
+            with reading(scratch):
+                spill.seek(index * stream.hidden.nbytes)
+                spill.readinto(stream.hidden.numpy().data.cast("B"))
             yield from _backward(weights, spec.layers[index], stream, gradients, ops)
             tick()
 

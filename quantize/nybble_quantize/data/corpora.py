@@ -44,7 +44,12 @@ def is_plain_text(source: str | Path) -> bool:
 
 def short_name(source: str) -> str:
     """A source's name without the folders of this machine, for records that are published."""
-    return source if source.startswith(DATASET) else Path(source).name
+    if not source.startswith(DATASET):
+        return Path(source).name
+    name, colon, config_and_split = source.removeprefix(DATASET).partition(":")
+    if Path(name).expanduser().exists():  # the datasets library takes a folder too
+        name = Path(name).expanduser().resolve().name
+    return f"{DATASET}{name}{colon}{config_and_split}"
 
 
 def _read_records(source: str | Path) -> Iterable[Record]:

@@ -1,22 +1,22 @@
 """What a run has finished so far. It lies beside the shards, so that the same command can resume."""
 
-import logging
+import os
+import shutil
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
 from nybble_kernels.weights import WeightFormat
+from nybble_model.storage.file_errors import reading, writing
 from nybble_model.storage.manifest import MatrixRecord
+from nybble_model.storage.staging import JOURNAL, UnfinishedWorkError
 from nybble_model.storage.tensor_store import checksum
-
-log = logging.getLogger(__name__)
-
-JOURNAL = "journal.json"
+from nybble_quantize.job.identity import Identity, differences
 
 
 class JournalEntry(msgspec.Struct, kw_only=True):
@@ -32,7 +32,7 @@ class JournalEntry(msgspec.Struct, kw_only=True):
 class Journal(msgspec.Struct, kw_only=True):
     """A run's plan, and the steps of it that are done."""
 
-    identity: str  # of all that decides the bytes
+    identity: Identity
     schemes: dict[str, WeightFormat | None] = {}
     sensitivities: dict[str, float] = {}
     entries: list[JournalEntry] = []
@@ -42,34 +42,59 @@ class Journal(msgspec.Struct, kw_only=True):
     def save(self, folder: Path) -> None:
         """Replace the file in one step, so that it is never half written."""
         draft = folder / f"{JOURNAL}.draft"
-        draft.write_bytes(msgspec.json.encode(self))
-        draft.replace(folder / JOURNAL)
+        with writing(folder / JOURNAL):
+            with draft.open("wb") as file:
+                file.write(msgspec.json.encode(self))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(folder / JOURNAL)
 
 
-def open_journal(folder: Path, identity: str) -> Journal:
-    """The steps of an earlier run with that identity whose shards are whole. All else in the folder is deleted."""
+def open_journal(folder: Path, identity: Identity) -> Journal:
+    """The steps of an earlier run whose shards are whole. One with another identity is refused, and left as it is."""
+    path = folder / JOURNAL
+    with reading(path):
+        if not path.exists():
+            return Journal(identity=identity)
+        data = path.read_bytes()
     try:
-        journal = msgspec.json.decode((folder / JOURNAL).read_bytes(), type=Journal)
-    except (FileNotFoundError, msgspec.DecodeError):
-        journal = Journal(identity=identity)
+        journal = msgspec.json.decode(data, type=Journal)
+    except msgspec.DecodeError:
+        cause = "An unfinished run for this -o was made by another version of nybble, or its journal is damaged."
+        raise UnfinishedWorkError.at(folder, cause) from None
     if journal.identity != identity:
-        log.warning("An unfinished run in this place had another model, text or settings. Starting over.")
-        journal = Journal(identity=identity)
+        changes = "; ".join(differences(journal.identity, identity))
+        raise UnfinishedWorkError.at(folder, f"An unfinished run for this -o differs from this one: {changes}.")
+
     journal.entries = list(takewhile(partial(_is_whole, folder), journal.entries))
-    kept = {JOURNAL, *(entry.shard for entry in journal.entries)}
-    for path in folder.iterdir():
-        if path.name not in kept:
-            path.unlink()
+    _clear(folder, kept={JOURNAL, *(entry.shard for entry in journal.entries)})
     return journal
 
 
 def read_shard(folder: Path, entry: JournalEntry) -> dict[str, Tensor]:
     """The tensors that a step wrote, copied so that the file may be replaced."""
-    return {name: tensor.clone() for name, tensor in load_file(folder / entry.shard).items()}
+    path = folder / entry.shard
+    with reading(path):  # safetensors' own reader reports any failure as a missing or damaged file
+        data = path.read_bytes()
+    return load(data)
 
 
 def _is_whole(folder: Path, entry: JournalEntry) -> bool:
+    """A power cut can lose what was written before the journal."""
+    with reading(folder / entry.shard):
+        if not (folder / entry.shard).exists():
+            return False
     try:
         return {name: checksum([tensor]) for name, tensor in read_shard(folder, entry).items()} == entry.checksums
-    except (FileNotFoundError, SafetensorError):  # a power cut can lose what was written before the journal
+    except SafetensorError:
         return False
+
+
+def _clear(folder: Path, *, kept: set[str]) -> None:
+    """Delete what the earlier run wrote after its last whole step."""
+    with writing(folder):
+        for path in folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in kept:
+                path.unlink()

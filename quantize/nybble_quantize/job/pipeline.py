@@ -16,17 +16,22 @@ from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.planning.sizes import SizedModel
+from nybble_model.storage.content import ModelContent
+from nybble_model.storage.file_checks import record_files
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import (
     FORMAT_VERSION,
     QUANT_METHOD,
     CostRecord,
+    FileRecord,
     Manifest,
     RecipeRecord,
     SourceRecord,
     write_manifest,
 )
-from nybble_model.storage.writer import ShardWriter, staged_folder
+from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM
+from nybble_model.storage.staging import staged_folder
+from nybble_model.storage.writer import ShardWriter
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.allocation.allocator import Allocator
 from nybble_quantize.allocation.fit import serving_flags
@@ -34,11 +39,13 @@ from nybble_quantize.allocation.sensitivity import estimated_sensitivities, meas
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.gradients import measure_curvatures
 from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.data import corpora
 from nybble_quantize.data.corpora import Row
 from nybble_quantize.job import preflight
 from nybble_quantize.job.identity import run_identity
-from nybble_quantize.job.journal import JOURNAL, Journal, JournalEntry, open_journal, read_shard
+from nybble_quantize.job.journal import Journal, JournalEntry, open_journal, read_shard
 from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
+from nybble_quantize.job.originals import remember_place
 from nybble_quantize.job.progress import Progress, show_progress
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
@@ -54,14 +61,19 @@ def quantize_model(
     output: Path,
     recipe: Recipe,
     *,
+    content: ModelContent | None = None,
     rows: list[Row] | None = None,
+    private: bool = False,
     threads: int | None = None,
     quiet: bool = False,
 ) -> Manifest:
-    """Write a checkpoint of `source` to `output`. `rows` are the calibration text's, if the caller has read them."""
+    """Write a checkpoint of `source` to `output`, which only its owner may read if it is `private`.
+
+    `content` is the source's, and `rows` are the calibration text's, if the caller has read them.
+    """
     with computing(threads, "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."):
-        job = _Job(source, recipe, rows)
-        with staged_folder(output, journal=JOURNAL) as folder, show_progress(quiet=quiet) as progress:
+        job = _Job(source, content or ModelContent(source.path), recipe, rows)
+        with staged_folder(output, resumable=True, private=private) as folder, show_progress(quiet=quiet) as progress:
             return job.run(folder, progress)
 
 
@@ -80,9 +92,10 @@ _HEAD = _Step("head")
 class _Job:
     """One run. Making it reads the texts and refuses what cannot work, before anything is written."""
 
-    def __init__(self, source: ModelFolder, recipe: Recipe, rows: list[Row] | None) -> None:
+    def __init__(self, source: ModelFolder, content: ModelContent, recipe: Recipe, rows: list[Row] | None) -> None:
         self._started_s = time.monotonic()
         self._source = source
+        self._content = content
         self._checkpoint = Checkpoint(source.path)
         if self._checkpoint.format != "dense":
             raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
@@ -90,6 +103,9 @@ class _Job:
         self._ops = ExactBackend(pick_device(recipe.device))
         self._allocator = Allocator(self._checkpoint, self._recipe)
         tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
+        if rows is None and self._recipe.reads_text:
+            rows = corpora.read_rows(recipe.calibration or corpora.CALIBRATION)
+        self._rows = rows
         self._texts, self._calibration_record, self._notes = preflight.read_texts(
             self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
         )
@@ -98,8 +114,8 @@ class _Job:
     def run(self, folder: Path, progress: Progress) -> Manifest:
         """Fill the folder, going on from whatever an earlier run left in it."""
         checkpoint = self._checkpoint
+        journal = open_journal(folder, run_identity(self._content, self._recipe, self._rows))
         preflight.check_weights(checkpoint)
-        journal = open_journal(folder, run_identity(self._source, self._recipe, self._texts))
         self._started_s -= journal.seconds
         table_inputs = None
         if journal.entries:
@@ -124,16 +140,21 @@ class _Job:
             entry = _write(writer, checkpoint, step, result)
             del result, earlier  # the next step needs the room
             release_freed_memory()
+            self._content.check_unchanged()  # before the journal vouches for the step
             if not is_done:
                 self._record(journal, entry, folder)
             progress.report(step.name, entry.errors, is_typical=step.layer is not None and not is_done)
 
         settings = {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION}
-        writer.finish(checkpoint.config | {"quantization_config": settings}, self._source.path)
+        config = checkpoint.config | {"quantization_config": settings}
+        writer.finish(config, self._source.path, index_stem=NYBBLE_INDEX_STEM)
         sizes = self._allocator.paper(journal.schemes)
-        manifest = self._manifest(journal, quantizer, sizes, writer.checksums)
+        manifest = self._manifest(journal, quantizer, sizes, writer.checksums, record_files(folder))
+        self._content.check_unchanged()
         write_reports(folder, manifest, sizes, checkpoint)
         write_manifest(folder, manifest)
+        if self._source.revision is None:
+            remember_place(self._content.digest, self._source.path)
         return manifest
 
     def _allocate(self, journal: Journal, folder: Path, progress: Progress) -> InputStatistics | None:
@@ -164,14 +185,20 @@ class _Job:
             log.warning(note)
 
     def _manifest(
-        self, journal: Journal, quantizer: LayerQuantizer, sizes: SizedModel, checksums: dict[str, str]
+        self,
+        journal: Journal,
+        quantizer: LayerQuantizer,
+        sizes: SizedModel,
+        checksums: dict[str, str],
+        files: dict[str, FileRecord],
     ) -> Manifest:
         source = self._source
         recipe = self._recipe
+        published_name = source.name if source.revision else source.path.name
         evidence, probe = quantizer.evidence()
         return Manifest(
             format_version=FORMAT_VERSION,
-            source=SourceRecord(model=source.name if source.revision else str(source.path), revision=source.revision),
+            source=SourceRecord(model=published_name, revision=source.revision, digest=self._content.digest),
             recipe=RecipeRecord(
                 method=recipe.method,
                 bits=recipe.bits,
@@ -190,10 +217,12 @@ class _Job:
                 notes=self._notes + [note for entry in journal.entries for note in entry.notes],
             ),
             sensitivities=journal.sensitivities,
+            sensitivity_kind="measured" if recipe.allocation == "measured" else "estimated",
             evidence=evidence,
             probe=probe,
             layers={name: record for entry in journal.entries for name, record in entry.layers.items()},
             checksums=checksums,
+            files=files,
         )
 
 

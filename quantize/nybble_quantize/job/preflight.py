@@ -4,7 +4,8 @@ import logging
 
 import torch
 
-from nybble_kernels.packing import row_chunks
+from nybble_kernels.packing import ceil_div, row_chunks
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
@@ -30,14 +31,11 @@ def read_texts(
     spec = checkpoint.spec
     length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
     evidence_tokens = recipe.evidence_tokens or affordable_tokens(checkpoint.num_parameters, device)
-    count = max(1, evidence_tokens // length)
-    held_out = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=count, length=length)
-    check_tokens(held_out, spec)
+    held_out = held_out_windows(spec, tokenizer, num_predicted=evidence_tokens // length * (length - 1))
     if not recipe.reads_text:
         return Texts(held_out=held_out, calibration=[]), None, []
 
-    assert recipe.samples and recipe.seq_len
-    rows = rows or corpora.read_rows(recipe.calibration or corpora.CALIBRATION)
+    assert rows and recipe.samples and recipe.seq_len
     windows = calibration_windows(rows, tokenizer, count=recipe.samples, length=recipe.seq_len)
     check_tokens(windows, spec)
     num_tokens = sum(map(len, windows))
@@ -55,6 +53,15 @@ def read_texts(
     name = corpora.short_name(recipe.calibration or "built-in corpus")
     record = CalibrationRecord(text=name, samples=len(windows), seq_len=recipe.seq_len, num_tokens=num_tokens)
     return Texts(held_out=held_out, calibration=windows), record, notes
+
+
+def held_out_windows(spec: ModelSpec, tokenizer: Tokenizer, *, num_predicted: int) -> list[list[int]]:
+    """The windows of the built-in held-out text in which that many tokens are predicted: all but each one's first."""
+    length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
+    count = max(1, ceil_div(num_predicted, length - 1))
+    windows = spread_windows(corpora.read_rows(corpora.HELD_OUT), tokenizer, count=count, length=length)
+    check_tokens(windows, spec)
+    return windows
 
 
 def check_memory(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, device: torch.device) -> None:

@@ -13,6 +13,7 @@ from nybble_model.architecture.layout import Layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import format_bytes
 from nybble_model.planning.sizes import SizedModel
+from nybble_model.storage.file_errors import writing
 from nybble_model.storage.manifest import Manifest
 from nybble_quantize.allocation.schemes import matrix_kinds
 from nybble_quantize.quality.summary_lines import record_lines
@@ -56,7 +57,9 @@ def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: C
     )
     templates.filters |= {"markdown": _as_markdown, "log": lambda value: math.log(max(value, 1e-12))}
     for template, name in (("report.html", "report.html"), ("card.md", "README.md")):
-        (folder / name).write_text(templates.get_template(template).render(facts), encoding="utf-8", errors="replace")
+        page = templates.get_template(template).render(facts)
+        with writing(folder / name):
+            (folder / name).write_text(page, encoding="utf-8", errors="replace")
 
 
 def _describe(name: str, manifest: Manifest, sizes: SizedModel) -> _MatrixRow:

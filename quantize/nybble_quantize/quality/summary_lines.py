@@ -6,7 +6,11 @@ from typing import Any
 
 from nybble_model.errors import format_bytes
 
-_WIDTHS = {"measured": "widths by measured sensitivity", "weights": "widths by the weights", "uniform": "one width"}
+_WIDTHS = {
+    "measured": "widths by measured sensitivity",
+    "weights": "widths by estimated sensitivity",
+    "uniform": "one width",
+}
 
 
 def record_lines(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:

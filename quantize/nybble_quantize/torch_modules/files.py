@@ -1,5 +1,7 @@
 """Saves and loads a model with packed layers, as one safetensors file."""
 
+import contextlib
+import tempfile
 from pathlib import Path
 from typing import cast, get_args
 
@@ -13,7 +15,8 @@ from nybble_model.compute import Activations
 from nybble_model.errors import NybbleError, check_choice, first_line
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed
-from nybble_model.storage.manifest import FORMAT_VERSION, MatrixRecord
+from nybble_model.storage.file_errors import reading, writing
+from nybble_model.storage.manifest import FORMAT_VERSION, READABLE_VERSIONS, MatrixRecord
 from nybble_quantize.torch_modules.linear import PackedLinear
 from nybble_quantize.torch_modules.swap import M, swapping
 
@@ -27,22 +30,30 @@ class _Header(msgspec.Struct):
 
 
 def save_module(model: nn.Module, path: str | Path) -> None:
-    """Save all of a quantized model's state. A file that is there already is replaced only by a whole new one."""
+    """Save all of a quantized model's state. It replaces an earlier file from `save_module`, and no other."""
+    path = Path(path)
+    _refuse_foreign_file(path)
     layers = {name: layer.record for name, layer in model.named_modules() if isinstance(layer, PackedLinear)}
     header = msgspec.json.encode(_Header(FORMAT_VERSION, layers)).decode()
     # Copies, because safetensors refuses tensors that share memory.
-    tensors = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in model.state_dict().items()}
-    draft = Path(f"{path}.draft")
-    try:
+    tensors = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in _stored_state(model).items()}
+    with writing(path), tempfile.TemporaryDirectory(prefix=".nybble-", dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
         draft.touch()
         usual_mode = draft.stat().st_mode  # safetensors makes its file private, whatever the umask
         save_file(tensors, draft, metadata={_METADATA_KEY: header})
         draft.chmod(usual_mode)
         draft.replace(path)
-    except (OSError, SafetensorError) as error:
-        draft.unlink(missing_ok=True)
-        cause = f"Cannot write {path}: {first_line(error)}."
-        raise NybbleError(cause, "Check the folder and its free space.") from None
+
+
+def _refuse_foreign_file(path: Path) -> None:
+    with reading(path):
+        if not path.is_file() or path.stat().st_size == 0:
+            return
+        with contextlib.suppress(SafetensorError), safe_open(path, "pt") as file:
+            if _METADATA_KEY in (file.metadata() or {}):
+                return
+    raise NybbleError(f"{path} exists, and is not a file from save_module.", "Remove it, or choose another name.")
 
 
 def load_module(model: M, path: str | Path, *, activations: Activations = "auto") -> M:
@@ -59,13 +70,26 @@ def load_module(model: M, path: str | Path, *, activations: Activations = "auto"
                 raise NybbleError(cause, _SAME_ARCHITECTURE) from None
             dense = linears[name]
             swapper.replace(dense, PackedLinear(packed, dense.bias, dense.weight, int8=activations != "float"))
-        wanted = {(name, tensor.shape) for name, tensor in swapper.root.state_dict().items()}
+        wanted = {(name, tensor.shape) for name, tensor in _stored_state(swapper.root).items()}
         saved = {(name, tensor.shape) for name, tensor in tensors.items()}
         if wanted != saved:
             name, _ = min(wanted ^ saved)
             raise NybbleError(f"The model and {path} differ in {name}.", _SAME_ARCHITECTURE)
         swapper.root.load_state_dict(tensors)
     return cast(M, swapper.root)
+
+
+def _stored_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, less the placeholders of the packed layers' dense weights."""
+    state = model.state_dict()
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, PackedLinear):
+            del state[_weight_name(name)]
+    return state
+
+
+def _weight_name(layer: str) -> str:
+    return f"{layer}.weight" if layer else "weight"  # the model may be the layer itself
 
 
 def _read(path: str | Path) -> tuple[_Header, dict[str, Tensor]]:
@@ -77,7 +101,7 @@ def _read(path: str | Path) -> tuple[_Header, dict[str, Tensor]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
     except (OSError, SafetensorError, msgspec.DecodeError) as error:
         raise NybbleError(f"Cannot read {path}: {first_line(error)}.", "Give a file from save_module.") from None
-    if header.format_version != FORMAT_VERSION:
+    if header.format_version not in READABLE_VERSIONS:
         raise NybbleError(f"{path} has format version {header.format_version}.", "Upgrade nybble.")
     return header, tensors
 
@@ -86,8 +110,7 @@ def _restore_weight(name: str, dense: nn.Linear, record: MatrixRecord, tensors: 
     """Raises KeyError or ValueError if what was saved does not fit the layer."""
     if record.type != "affine":
         raise ValueError("a PackedLinear holds only affine weights")
-    module = f"{name}.weight" if name else "weight"  # the model may be the layer itself
-    packed = restore_packed(module, record, tensors, dense.in_features)
+    packed = restore_packed(_weight_name(name), record, tensors, dense.in_features)
     if packed.shape != dense.weight.shape:
         raise ValueError("the shapes differ")
     return packed

@@ -18,6 +18,8 @@ from nybble_model.host import usable_cpus
 from nybble_model.storage.manifest import MatrixRecord
 from nybble_quantize.methods.grid import AffineGrid
 
+_PLACEHOLDER_SHAPE = (1,)  # of what a state dict holds under the name of the dense weight
+
 
 @dataclass(frozen=True, slots=True)
 class _LoadedWeight:
@@ -119,10 +121,15 @@ class PackedLinear(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(self._packed_tensors(prefix))
+        # transformers only warns of a missing weight, and fills it at random. One of the wrong shape, it refuses.
+        destination[f"{prefix}weight"] = torch.full(_PLACEHOLDER_SHAPE, torch.nan)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         _, _, missing_keys, _, error_messages = arguments
         own = self._packed_tensors(prefix)
+        placeholder = state_dict.pop(f"{prefix}weight", None)
+        if placeholder is not None and placeholder.shape != _PLACEHOLDER_SHAPE:
+            error_messages.append(f"{prefix}weight is dense, and this layer is packed.")
         given = {}
         for name, tensor in own.items():
             if name not in state_dict:

@@ -18,7 +18,7 @@ from nybble_model.storage.hub import resolve_model
 from tests.models import save_model
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
-UNWANTED = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "vocab.json", "own.py"]
+UNWANTED = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "own.py"]
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -177,8 +177,8 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bytes(tiny, tmp_path, mo
 
     monkeypatch.setattr(writer, "save_file", full_disk)
     monkeypatch.setattr(layer_quantizer, "quantize_matrices", lambda *arguments: solved.append(1) or solve(*arguments))
-    for number in (1, 2, 3, 4):  # noqa: B007 (full_disk reads it)
-        with pytest.raises(NybbleError, match="No space left.*resumes"):
+    for number in (1, 2, 3, 4):
+        with pytest.raises(NybbleError, match="No space left.*resumes" if number > 1 else "No space left"):
             nybble.quantize(tiny, tmp_path / "q", **settings)
         assert not (tmp_path / "q").exists()
     (damaged,) = tmp_path.glob(".*/model-00003*.safetensors")
@@ -190,15 +190,15 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bytes(tiny, tmp_path, mo
 
 
 def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tmp_path, monkeypatch):
-    rename = writer.Path.rename
+    move = shutil.move
 
     def interrupted(path, target):
         if path.name == "config.json":
             raise KeyboardInterrupt
-        return rename(path, target)
+        return move(path, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writer.Path, "rename", interrupted)
+        patch.setattr(shutil, "move", interrupted)
         nybble.quantize(tiny, tmp_path, samples=0, progress=False)
     monkeypatch.delattr(layer_quantizer, "quantize_matrices")  # nothing may be solved again
     assert nybble.inspect(nybble.quantize(tiny, tmp_path, samples=0, progress=False))["format"] == "nybble"

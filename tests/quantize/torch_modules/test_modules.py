@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 import nybble
@@ -11,6 +12,7 @@ from nybble import NybbleError
 from nybble_quantize.torch_modules.attention import UnfusedAttention
 from nybble_quantize.torch_modules.linear import PackedLinear
 from tests.builders import randn
+from tests.models import save_model
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +60,7 @@ def test_a_layer_multiplies_by_the_weight_that_it_shows_and_passes_gradients(bit
     before = copy.deepcopy(layer.state_dict())
     y = layer(x)
     assert error(y, x @ layer.weight.T + layer.bias) < 1e-5 and error(layer.weight, source.weight) < 1.7 * 2**-bits
-    assert all(torch.equal(tensor, before[name]) for name, tensor in layer.state_dict().items())
+    torch.testing.assert_close(layer.state_dict(), before, atol=0, rtol=0, equal_nan=True)
     assert error(torch.autograd.grad(y.sum(), x)[0][0, 0], layer.weight.sum(0)) < 1e-5
     assert layer(x[:0]).shape == (0, 5, 70) and layer.bfloat16()(x.bfloat16()).dtype == torch.bfloat16
 
@@ -136,3 +138,41 @@ def test_a_wrong_file_or_model_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(NybbleError, match="Cannot read"):
         nybble.load_module(mlp(), path)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "overrides"),
+    [
+        ("llama", {}, []),
+        ("llama", {"tie_word_embeddings": True}, ["*=dense", "lm_head=8"]),
+        ("gpt2", {}, ["*=dense", "h.1.attn.c_proj=8"]),
+    ],
+)
+def test_transformers_refuses_what_save_pretrained_wrote_of_a_packed_model(tmp_path, family, settings, overrides):
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "dense", family, **settings))
+    nybble.quantize_module(model, overrides=overrides).save_pretrained(tmp_path / "packed")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+
+
+def test_packed_and_dense_state_dicts_are_not_taken_for_each_other():
+    packed = nybble.quantize_module(mlp())
+    for model, other in [(mlp(), packed), (packed, mlp())]:
+        with pytest.raises(RuntimeError, match=r"0\.weight"):
+            model.load_state_dict(other.state_dict(), strict=False)
+    twin = nybble.quantize_module(mlp())
+    twin.load_state_dict(packed.state_dict())
+    assert torch.equal(twin(randn(2, 100)), packed(randn(2, 100)))
+
+
+def test_saving_replaces_only_a_file_that_it_wrote(tmp_path):
+    model = nybble.quantize_module(mlp())
+    save_file(mlp().state_dict(), tmp_path / "dense.safetensors")
+    (tmp_path / "m.draft").write_text("notes")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in before:
+        with pytest.raises(NybbleError, match="not a file from save_module"):
+            nybble.save_module(model, path)
+    for _ in range(2):
+        nybble.save_module(model, tmp_path / "m")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != "m"} == before

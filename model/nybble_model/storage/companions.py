@@ -1,0 +1,79 @@
+"""The files that go with a model's weights: its tokenizer, chat templates, generation settings and licence."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from nybble_model.storage.file_errors import reading
+
+_TEMPLATES_FOLDER = "additional_chat_templates"
+
+# fnmatch patterns
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", f"{_TEMPLATES_FOLDER}/*.jinja")
+_TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer.[0-9]*.json",  # for one version of transformers
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_OTHER_VOCABULARIES = (  # read only where there is no tokenizer.json
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]*",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "*.tiktoken",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+)
+_GENERATION = ("generation_config.json",)
+_LEGAL = ("*licen[cs]e*", "*notice*", "copying*", "copyright*", "*use_policy*", "patents*", "authors*", "citation*")
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".gguf")
+
+
+def list_model_files(folder: Path) -> set[str]:
+    """The files in a model's folder and in its folder of templates, named as in a Hub repository's listing."""
+    with reading(folder):
+        paths = list(folder.iterdir())
+        if (folder / _TEMPLATES_FOLDER).is_dir():
+            paths += (folder / _TEMPLATES_FOLDER).iterdir()
+        return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+
+
+def companion_files(available: Collection[str]) -> list[str]:
+    """Those of the `available` files that are copied into a checkpoint or an export."""
+    names = _matching(available, _TEMPLATES + _TOKENIZER + _OTHER_VOCABULARIES + _GENERATION)
+    names += [name for name in available if _is_legal(name) and name not in names]
+    return sorted(names)
+
+
+def deciding_files(available: Collection[str]) -> list[str]:
+    """Those of the `available` files that decide a model's answers, apart from its weights."""
+    patterns: tuple[str, ...] = ("config.json", *_GENERATION, *_TEMPLATES, *_TOKENIZER)
+    if "tokenizer.json" not in available:
+        patterns += _OTHER_VOCABULARIES
+    return _matching(available, patterns)
+
+
+def is_template(name: str) -> bool:
+    """Whether a file holds nothing but a chat template."""
+    return bool(_matching([name], _TEMPLATES))
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Whether a file is part of the tokenizer, as templates are."""
+    return bool(_matching([name], _TEMPLATES + _TOKENIZER + _OTHER_VOCABULARIES))
+
+
+def _is_legal(name: str) -> bool:
+    is_hidden_or_weights = name.startswith(".") or name.endswith(_WEIGHT_ENDINGS)
+    return not is_hidden_or_weights and bool(_matching([name.lower()], _LEGAL))
+
+
+def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
+    def matches(name: str, pattern: str) -> bool:
+        return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)  # its * would take a / too
+
+    return sorted(name for name in names if any(matches(name, pattern) for pattern in patterns))

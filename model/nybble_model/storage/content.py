@@ -1,0 +1,67 @@
+"""Knows a model by the content of its files, and notices if they change during a job."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+from nybble_model.storage.companions import deciding_files, list_model_files
+from nybble_model.storage.digests import FileStamp, meaning_digest, text_digest, weights_digest
+from nybble_model.storage.file_errors import changed_while_read
+from nybble_model.storage.folder import read_config, weight_entry, weight_files
+from nybble_model.storage.quantization_config import read_settings
+
+_NUM_READERS = 8  # hashing releases the GIL, and one core hashes more slowly than a disk reads
+
+
+class ModelContent:
+    """The files of a model's folder as they are now. Make it before the model is opened."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        available = list_model_files(folder)
+        self._settings_files = deciding_files(available)
+        entry = weight_entry(available, folder, read_config(folder), read_settings(folder))
+        # One that is missing is reported when the model is opened.
+        self._weight_files = [name for name in weight_files(folder, entry) if name in available]
+        self._stamps = {name: FileStamp.of(folder / name) for name in (*self._settings_files, *self._weight_files)}
+        self._digests: dict[str, str] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        """The digest of the weights and config.json, which decide what the model computes."""
+        with ThreadPoolExecutor(_NUM_READERS) as pool:
+            digests = list(pool.map(self._digest_of, ["config.json", *self._weight_files]))
+        self.check_unchanged()
+        return "sha256:" + text_digest("\n".join(digests))
+
+    @cached_property
+    def settings_digests(self) -> dict[str, str]:
+        """The digest of each file that decides the model's answers, apart from its weights."""
+        return {name: self._digest_of(name) for name in self._settings_files}
+
+    def check_unchanged(self) -> None:
+        """Raise NybbleError unless all that has been read so far came from the files as they first were."""
+        added_or_removed = set(deciding_files(list_model_files(self._folder))) ^ set(self._settings_files)
+        if added_or_removed:
+            raise changed_while_read(self._folder / min(added_or_removed))
+        for name, earlier in self._stamps.items():
+            stamp = FileStamp.of(self._folder / name)
+            if stamp == earlier:
+                continue
+            # A new owner, mode or link changes only the ctime. So does a write whose mtime is set back.
+            may_be_same = stamp._replace(ctime_ns=earlier.ctime_ns) == earlier and name in self._digests
+            if not may_be_same or self._hash(name) != self._digests[name]:
+                raise changed_while_read(self._folder / name)
+            self._stamps[name] = stamp
+
+    def _digest_of(self, name: str) -> str:
+        if name not in self._digests:
+            digest = self._hash(name)
+            if FileStamp.of(self._folder / name) != self._stamps[name]:
+                raise changed_while_read(self._folder / name)
+            self._digests[name] = digest
+        return self._digests[name]
+
+    def _hash(self, name: str) -> str:
+        path = self._folder / name
+        return weights_digest(path) if name in self._weight_files else meaning_digest(path)

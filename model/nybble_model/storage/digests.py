@@ -1,0 +1,75 @@
+"""Digests of a model's files: of their bytes, or of their meaning, which saving a file again does not change."""
+
+import contextlib
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from nybble_kernels.cache import cache_root
+from nybble_model.storage.file_errors import changed_while_read, reading
+from nybble_model.textfiles import read_json_object, read_text
+
+_REMEMBERED_BYTES = 1 << 24  # a smaller file is hashed in a few milliseconds
+_SETTLED_NS = 3_000_000_000  # some file systems keep times in steps of two seconds
+
+
+class FileStamp(NamedTuple):
+    """What the file system says of a file. Any write changes `ctime_ns`, and no program can set that back."""
+
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @staticmethod
+    def of(path: Path) -> "FileStamp":
+        """The stamp that a file has now."""
+        with reading(path):
+            status = path.stat()
+        return FileStamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def bytes_digest(path: Path) -> str:
+    """The SHA-256 of a file, in hex."""
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def meaning_digest(path: Path) -> str:
+    """The SHA-256 of a file in the canonical form of docs/format.md, in hex."""
+    if path.suffix == ".json":
+        text = json.dumps(read_json_object(path))
+        # JavaScript's formatters write 10000.0 as 10000.
+        return text_digest(json.dumps(json.loads(text, parse_int=float), sort_keys=True, separators=(",", ":")))
+    if path.suffix in (".jinja", ".txt", ".tiktoken"):
+        return text_digest(read_text(path).removesuffix("\n"))  # Jinja drops one final newline too
+    return bytes_digest(path)
+
+
+def text_digest(text: str) -> str:
+    """The SHA-256 of a text in UTF-8, in hex."""
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+
+
+def weights_digest(path: Path) -> str:
+    """The `bytes_digest` of a file that may take minutes to read. The cache keeps it while its stamp stays the same."""
+    stamp = FileStamp.of(path)
+    is_settled = time.time_ns() - stamp.ctime_ns > _SETTLED_NS  # or another write could leave the same stamp
+    if stamp.size < _REMEMBERED_BYTES or not is_settled:
+        return bytes_digest(path)
+
+    name = Path("digests", text_digest(repr((str(path.resolve()), tuple(stamp)))))
+    with contextlib.suppress(OSError, ValueError):
+        remembered = (cache_root() / name).read_text()
+        if len(bytes.fromhex(remembered)) == hashlib.sha256().digest_size:  # another process may be writing it
+            return remembered
+    digest = bytes_digest(path)
+    if FileStamp.of(path) != stamp:
+        raise changed_while_read(path)
+    with contextlib.suppress(OSError):  # without a cache, the file is read each time
+        (cache_root() / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache_root() / name).write_text(digest)
+    return digest
