@@ -55,6 +55,7 @@ KINDS = {
     "4-rotated": WeightKind(affine(4), hadamard=64),
     "4-act-order": WeightKind(affine(4, zeros=True), group_size=128, gathers=True),
     **{str(bits): WeightKind(affine(bits)) for bits in (2, 3, 5, 6, 8)},
+    **{f"{bits}-groups-16": WeightKind(affine(bits), group_size=16) for bits in (4, 6)},
     "nf4": WeightKind(partial(inputs.random_codebook, bits=4), group_size=64),
     **{f"higgs-{bits}": higgs(bits) for bits in (2, 3, 4)},
 }

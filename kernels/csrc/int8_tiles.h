@@ -42,11 +42,11 @@ struct SpreadCodes {
   }
 };
 
-// A slice along K of a few panels: the same whole groups of each. The last group may be short.
+// A slice along K of a few panels: the same whole segments of each. The last may be short.
 struct PanelSlice {
   const uint8_t* data;
   Index stride;  // bytes from one panel to the next
-  Index num_blocks, per_group;
+  Index num_blocks, per_segment;
   bool has_zeros;
   const ByteTable* table;
   Index prefetch_bytes;  // how far ahead to fetch; 0 if they are in the cache
@@ -67,7 +67,49 @@ struct TileOutputs {
   Index gap;                     // from one panel to the next
 };
 
-// Multiplies P panels by T tokens.
+// Gives a tile's sums their first values.
+template <int P, int T>
+INLINE void start_tile(Floats (&total)[P][T], const TileOutputs& out) {
+  UNROLL for (int p = 0; p < P; ++p) {
+    UNROLL for (int t = 0; t < T; ++t) {
+      total[p][t] = out.start ? load(out.start + t * out.start_stride + p * out.gap) : Floats{};
+    }
+  }
+}
+
+// Writes a tile's sums to y.
+template <int P, int T>
+INLINE void finish_tile(const Floats (&total)[P][T], const TileOutputs& out) {
+  const TileOutputs to = out;  // a copy, which the stores cannot change
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int p = 0; p < P; ++p) store(to.y + t * to.y_stride + p * to.gap, total[p][t]);
+  }
+}
+
+// Adds the integer products of NumQuads quads, from quad `first` of each panel's block, and the inputs that they meet.
+template <class Codes, int NumQuads, int P, int T>
+INLINE void multiply_quads(Ints (&dots)[P][T], const PanelSlice& w, const uint8_t* block, int first,
+                           const RoundedBlock* x) {
+  using Product = Dot<Codes::kBits>;
+  Ints run[P][T] = {};
+  UNROLL for (int i = 0; i < NumQuads; ++i) {
+    const int quad = first + i;
+    Words codes[P];
+    UNROLL for (int p = 0; p < P; ++p) codes[p] = Codes::quad(block + p * w.stride, quad, w.table);
+    UNROLL for (int t = 0; t < T; ++t) {
+      const Words inputs = Words{} + read<uint32_t>(x[t].values + 4 * (quad % 8));
+      UNROLL for (int p = 0; p < P; ++p) {
+        run[p][t] = in_order(Product::add(run[p][t], codes[p], inputs));
+        if ((i + 1) % std::min(Product::kRun, NumQuads) == 0) {
+          dots[p][t] = in_order(dots[p][t] + Product::widen(run[p][t]));
+          run[p][t] = Ints{};
+        }
+      }
+    }
+  }
+}
+
+// Multiplies P panels by T tokens, where each group is whole blocks.
 template <class Codes, int P, int T>
 void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs& out) {
   using Product = Dot<Codes::kBits>;
@@ -76,18 +118,14 @@ void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs
   const bool prefetches = !is_spread && w.prefetch_bytes;
   const uint8_t* stream = w.data;
   Floats total[P][T];
-  UNROLL for (int p = 0; p < P; ++p) {
-    UNROLL for (int t = 0; t < T; ++t) {
-      total[p][t] = out.start ? load(out.start + t * out.start_stride + p * out.gap) : Floats{};
-    }
-  }
+  start_tile(total, out);
 
-  for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_group) {
+  for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_segment) {
     const uint8_t* header = stream;
     stream += is_spread ? kBytes : w.header_bytes();
     Floats sums[P][T];
     UNROLL for (int p = 0; p < P; ++p) {
-      UNROLL for (int t = 0; t < T; ++t) sums[p][t] = splat(x[t].correction);
+      UNROLL for (int t = 0; t < T; ++t) sums[p][t] = splat(x[t].corrections[0]);
     }
     if (w.has_zeros) {
       UNROLL for (int p = 0; p < P; ++p) {
@@ -96,26 +134,13 @@ void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs
       }
     }
 
-    for (Index b = std::min(w.per_group, blocks_left); b > 0; --b, stream += Codes::kStored * kBytes) {
+    for (Index b = std::min(w.per_segment, blocks_left); b > 0; --b, stream += Codes::kStored * kBytes) {
       if (prefetches) {
         UNROLL for (int p = 0; p < P; ++p) prefetch<Codes::kStored * kBytes>(stream + p * w.stride + w.prefetch_bytes);
       }
       UNROLL for (int part = 0; part < Codes::kParts; ++part, x += T) {
-        Ints dots[P][T] = {}, run[P][T] = {};
-        UNROLL for (int quad = 0; quad < 8; ++quad) {
-          Words codes[P];
-          UNROLL for (int p = 0; p < P; ++p) codes[p] = Codes::quad(stream + p * w.stride, 8 * part + quad, w.table);
-          UNROLL for (int t = 0; t < T; ++t) {
-            const Words inputs = Words{} + read<uint32_t>(x[t].values + 4 * quad);
-            UNROLL for (int p = 0; p < P; ++p) {
-              run[p][t] = in_order(Product::add(run[p][t], codes[p], inputs));
-              if ((quad + 1) % Product::kRun == 0) {
-                dots[p][t] = in_order(dots[p][t] + Product::widen(run[p][t]));
-                run[p][t] = Ints{};
-              }
-            }
-          }
-        }
+        Ints dots[P][T] = {};
+        multiply_quads<Codes, 8>(dots, w, stream, 8 * part, x);
         UNROLL for (int t = 0; t < T; ++t) {
           UNROLL for (int p = 0; p < P; ++p) sums[p][t] = fused(to_floats(dots[p][t]), splat(x[t].step), sums[p][t]);
         }
@@ -128,28 +153,69 @@ void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs
       UNROLL for (int t = 0; t < T; ++t) total[p][t] = fused(sums[p][t], scales, total[p][t]);
     }
   }
+  finish_tile(total, out);
+}
 
-  const TileOutputs to = out;  // a copy, which the stores cannot change
-  UNROLL for (int t = 0; t < T; ++t) {
-    UNROLL for (int p = 0; p < P; ++p) store(to.y + t * to.y_stride + p * to.gap, total[p][t]);
+// The same where groups split blocks. Each half of a block is scaled by itself, so no sums are kept for a group.
+template <class Codes, int P, int T>
+void split_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs& out) {
+  static_assert(Codes::kParts == 1);
+  constexpr bool is_spread = std::is_same_v<Codes, SpreadCodes<Codes::kBits>>;
+  const PanelSlice w = slice;
+  const bool prefetches = !is_spread && w.prefetch_bytes;
+  const uint8_t* stream = w.data;
+  Floats total[P][T];
+  start_tile(total, out);
+
+  const uint8_t* headers = nullptr;
+  for (Index blocks_left = w.num_blocks, block = 0; blocks_left > 0; --blocks_left) {
+    if (block == 0) {
+      headers = stream;
+      stream += 2 * (is_spread ? kBytes : w.header_bytes());
+    }
+    if (prefetches) {
+      UNROLL for (int p = 0; p < P; ++p) {
+        prefetch<(Codes::kStored + 2) * kBytes>(stream + p * w.stride + w.prefetch_bytes);  // with the next headers
+      }
+    }
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Ints dots[P][T] = {};
+      multiply_quads<Codes, 4>(dots, w, stream, 4 * half, x);
+      const uint8_t* header = headers + group_of_half(block, half, w.per_segment) * w.header_bytes();
+      UNROLL for (int p = 0; p < P; ++p) {
+        const Floats scales = read_scales(header + p * w.stride);
+        const Floats zeros =
+            w.has_zeros ? read_zeros(header + p * w.stride) - float(Dot<Codes::kBits>::kOffset) : splat(1);
+        UNROLL for (int t = 0; t < T; ++t) {
+          const Floats sum = fused(to_floats(dots[p][t]), splat(x[t].step), zeros * x[t].corrections[half]);
+          total[p][t] = fused(sum, scales, total[p][t]);
+        }
+      }
+    }
+    stream += Codes::kStored * kBytes;
+    x += T;
+    if (++block == w.per_segment) block = 0;
   }
+  finish_tile(total, out);
 }
 
 // A copy of kIntPanels panels with a byte for each weight, in the calling thread's scratch memory.
-template <class Codes>
+template <class Codes, bool Splits>
 PanelSlice spread(const PanelSlice& slice) {
+  constexpr int kHeaders = Splits ? 2 : 1;  // of a segment
   const PanelSlice w = slice;
   const Index num_blocks = w.num_blocks * Codes::kParts, header_bytes = w.header_bytes();
-  const Index stride = ceil_div(w.num_blocks, w.per_group) * kBytes + num_blocks * 8 * kBytes;
+  const Index stride = ceil_div(w.num_blocks, w.per_segment) * kHeaders * kBytes + num_blocks * 8 * kBytes;
   uint8_t* copy = scratch<uint8_t, PanelSlice>(kIntPanels * stride);
   for (int p = 0; p < kIntPanels; ++p) {
     const uint8_t* in = w.data + p * w.stride;
     uint8_t* out = copy + p * stride;
-    for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_group) {
-      store(out, read<Words>(in));  // a header is at most this long, and codes stay aligned
-      in += header_bytes;
-      out += kBytes;
-      for (Index b = std::min(w.per_group, blocks_left); b > 0; --b, in += Codes::kStored * kBytes) {
+    for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_segment) {
+      // A header is at most a vector long, and codes stay aligned.
+      UNROLL for (int i = 0; i < kHeaders; ++i) store(out + i * kBytes, read<Words>(in + i * kBytes));
+      in += kHeaders * header_bytes;
+      out += kHeaders * kBytes;
+      for (Index b = std::min(w.per_segment, blocks_left); b > 0; --b, in += Codes::kStored * kBytes) {
         prefetch<Codes::kStored * kBytes>(in + w.prefetch_bytes);
         UNROLL for (int quad = 0; quad < 8 * Codes::kParts; quad += 2, out += 2 * kBytes) {
           const Words first = Codes::quad(in, quad, w.table);
@@ -160,7 +226,7 @@ PanelSlice spread(const PanelSlice& slice) {
       }
     }
   }
-  return {copy, stride, num_blocks, w.per_group * Codes::kParts, w.has_zeros, nullptr, 0};
+  return {copy, stride, num_blocks, w.per_segment * Codes::kParts, w.has_zeros, nullptr, 0};
 }
 
 using IntTile = void (*)(const PanelSlice&, const RoundedBlock*, const TileOutputs&);
@@ -173,21 +239,36 @@ struct IntKernels {
   PanelSlice (*spread)(const PanelSlice&);
 };
 
-template <class Codes, int... Less>
+template <class Codes, bool Splits, int P, int T>
+constexpr IntTile tile_for() {
+  if constexpr (Splits) {
+    return split_tile<Codes, P, T>;
+  } else {
+    return int8_tile<Codes, P, T>;
+  }
+}
+
+template <class Codes, bool Splits, int... Less>
 IntTiles int8_tiles(std::integer_sequence<int, Less...>) {
-  return {int8_tile<Codes, kIntPanels, Less + 1>...};
+  return {tile_for<Codes, Splits, kIntPanels, Less + 1>()...};
 }
 
 // `Packed`: whether to compile tiles that multiply a few tokens by the packed codes.
-template <class Codes, bool Packed>
+template <class Codes, bool Packed, bool Splits>
 IntKernels int8_kernels() {
   using Product = Dot<Codes::kBits>;
   constexpr std::make_integer_sequence<int, kIntTokens> heights;
-  IntKernels kernels{nullptr, {}, int8_tiles<SpreadCodes<Product::kWidest>>(heights), spread<Codes>};
+  IntKernels kernels{nullptr, {}, int8_tiles<SpreadCodes<Product::kWidest>, Splits>(heights), spread<Codes, Splits>};
   // Wider look-ups would spill the registers of a decoding tile.
-  if constexpr (Codes::kStored <= 4 || Packed) kernels.decode = int8_tile<Codes, kTilePanels, 1>;
-  if constexpr (Packed) kernels.packed = int8_tiles<Codes>(heights);
+  if constexpr (Codes::kStored <= 4 || Packed) kernels.decode = tile_for<Codes, Splits, kTilePanels, 1>();
+  if constexpr (Packed) kernels.packed = int8_tiles<Codes, Splits>(heights);
   return kernels;
+}
+
+// The kernels for codes that are one weight each.
+template <class Codes, bool Packed>
+IntKernels single_kernels(const Panels& w) {
+  return w.splits_blocks() ? int8_kernels<Codes, Packed, true>() : int8_kernels<Codes, Packed, false>();
 }
 
 // The kernels for a weight's format.
@@ -196,11 +277,11 @@ inline IntKernels int8_kernels_for(const Panels& w) {
   with_bits(w.bits, [&](auto bits) {
     constexpr int Bits = decltype(bits)::value;
     if (!w.table) {
-      kernels = int8_kernels<AffineCodes<Bits>, true>();
+      kernels = single_kernels<AffineCodes<Bits>, true>(w);
     } else if (w.weights_per_code == 1) {
-      kernels = int8_kernels<SingleCodes<Bits>, Bits == 4>();  // NF4 and FP4
+      kernels = single_kernels<SingleCodes<Bits>, Bits == 4>(w);  // NF4 and FP4
     } else {
-      kernels = int8_kernels<PairCodes<Bits>, false>();
+      kernels = int8_kernels<PairCodes<Bits>, false, false>();
     }
   });
   return kernels;

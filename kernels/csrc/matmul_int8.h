@@ -2,7 +2,8 @@
 //
 //   y = sum over groups of scale * (sum over blocks of step * dot(codes, xq)  -  zero * sum of x)
 //
-// A codebook's table is rounded too, so that a look-up turns its codes into affine ones.
+// A codebook's table is rounded too, so that a look-up turns its codes into affine ones. Where groups split blocks,
+// each half of a block counts as a group. The two halves still share the step of their inputs.
 //
 // Decoding is bound by memory: its tile is four panels, so a thread reads four streams at once.
 // Prefill is bound by arithmetic: its tile is kIntPanels by kIntTokens, and with enough tokens the
@@ -25,8 +26,9 @@ class Int8Matmul {
   Int8Matmul(const Panels& w, Index num_tokens, RoundedBlock* rounded, Rows y, Index num_threads)
       : y_(y), bias_(w.bias), rounded_(rounded), num_tokens_(num_tokens) {
     const ByteTable* table = w.table ? &w.table->rounded : nullptr;
-    whole_ = {w.data, w.panel_bytes(), w.num_blocks(), w.blocks_per_group(), w.has_zeros, table, kPrefetchBytes};
+    whole_ = {w.data, w.panel_bytes(), w.num_blocks(), w.blocks_per_segment(), w.has_zeros, table, kPrefetchBytes};
     parts_ = w.weights_per_code;
+    splits_blocks_ = w.splits_blocks();
     choose_tiles(w);
     choose_unit_and_zero(w);
     cut_into_tasks(w, num_threads);
@@ -36,10 +38,14 @@ class Int8Matmul {
   // Rounds the inputs of the tile of tokens that starts at `first`.
   void round_tile(Rows x, Index first) const {
     const Index num_blocks = whole_.num_blocks * parts_;
-    const Index per_group = whole_.per_group * parts_;
+    const Index per_group = whole_.per_segment * parts_;
     RoundedBlock* tile = inputs(first, 0);
     for (Index t = 0; t < height(first); ++t) {
-      round_row(x[first + t], x.width, num_blocks, per_group, unit_, zero_, tile + t, height(first));
+      if (splits_blocks_) {
+        round_split_row(x[first + t], x.width, num_blocks, unit_, zero_, tile + t, height(first));
+      } else {
+        round_row(x[first + t], x.width, num_blocks, per_group, unit_, zero_, tile + t, height(first));
+      }
     }
     if (parts_ == 2) {
       for (Index i = 0; i < height(first) * num_blocks; ++i) put_in_pair_order(tile[i]);
@@ -119,8 +125,8 @@ class Int8Matmul {
     const Index spread_block_bytes = kIntPanels * parts_ * 8 * kBytes;
     const Index num_blocks =
         spread_ ? even_share(whole_.num_blocks, kL1Bytes / 2 / spread_block_bytes) : whole_.num_blocks;
-    depth_ = round_up(num_blocks, whole_.per_group);
-    depth_bytes_ = depth_ / whole_.per_group * w.group_bytes();
+    depth_ = round_up(num_blocks, whole_.per_segment);
+    depth_bytes_ = depth_ / whole_.per_segment * w.segment_bytes();
 
     const Index token_bytes = depth_ * parts_ * sizeof(RoundedBlock);
     const Index most_tokens = std::max<Index>(4 * kSpreadFromTokens, kL2Bytes / 2 / token_bytes);
@@ -168,6 +174,7 @@ class Int8Matmul {
   Index depth_, depth_bytes_;  // the blocks of a panel that one pass takes
   Index span_;                 // the tokens that one pass takes
   float unit_, zero_;
+  bool splits_blocks_;
 };
 
 // A weight, and where its product goes.

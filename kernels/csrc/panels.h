@@ -2,7 +2,13 @@
 //
 // Rows are cut into panels of kLanes, one row to a vector lane. A panel is one forward stream:
 //   dense    for each input:  kLanes values
-//   packed   for each group:  kLanes fp16 scales, kLanes fp16 zeros if any, then its blocks
+//   packed   for each segment:  a header for each of its groups, then its blocks
+//
+// A header is kLanes fp16 scales, and kLanes fp16 zeros if any. A segment is the fewest groups that fill whole blocks:
+// one, or two if the group size is an odd multiple of 16. Then the block in the middle is split between them:
+//
+//   groups of 64   header A | AA AA         groups of 16   header A, header B | AB
+//   (a letter is 16 codes)                  groups of 48   header A, header B | AA AB BB
 //
 // A block is 32 codes: 8 quads, where byte i of lane r of quad j is code 4j + i of row r.
 // That is the shape of the integer dot instructions. It is stored in `bits` vectors. Each byte holds as
@@ -19,7 +25,7 @@
 
 namespace NYBBLE_MODULE {
 
-constexpr int kBlock = 32;
+constexpr int kBlock = 32, kHalfBlock = kBlock / 2;
 constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, so tiles have no edge in N
 
 // The element type of a dense weight or a KV cache, or the type of a packed weight.
@@ -59,13 +65,15 @@ struct Panels {
   Index num_blocks() const { return ceil_div(num_inputs, block_inputs()); }
   Index num_groups() const { return ceil_div(num_inputs, group_size); }
   Index header_bytes() const { return has_zeros ? kBytes : kBytes / 2; }
-  Index blocks_per_group() const { return group_size / block_inputs(); }
-  Index group_bytes() const { return header_bytes() + blocks_per_group() * bits * kBytes; }
+  bool splits_blocks() const { return group_size % kBlock != 0 && group_size < num_inputs; }
+  Index groups_per_segment() const { return splits_blocks() ? 2 : 1; }
+  Index blocks_per_segment() const { return ceil_div(groups_per_segment() * group_size, block_inputs()); }
+  Index segment_bytes() const { return groups_per_segment() * header_bytes() + blocks_per_segment() * bits * kBytes; }
   Index nbytes() const { return num_panels() * panel_bytes(); }
 
   Index panel_bytes() const {
     if (!is_packed()) return num_inputs * (format == Format::fp32 ? kBytes : kBytes / 2);
-    return num_groups() * header_bytes() + num_blocks() * bits * kBytes;
+    return round_up(num_groups(), groups_per_segment()) * header_bytes() + num_blocks() * bits * kBytes;
   }
 };
 
@@ -110,56 +118,76 @@ INLINE V read_quad(const uint8_t* block, int quad) {
 INLINE Floats read_scales(const uint8_t* header) { return from_half(read<Halves>(header)); }
 INLINE Floats read_zeros(const uint8_t* header) { return from_half(read<Halves>(header + kBytes / 2)); }
 
+// Which of a segment's two groups holds the first or second half of one of its blocks.
+INLINE Index group_of_half(Index block, int half, Index blocks_per_segment) {
+  return 2 * block + half >= blocks_per_segment ? 1 : 0;
+}
+
 // How a code becomes a weight, before its scale.
 enum class Values { affine, table, fp8 };
 
 // Writes `num_blocks` blocks of one panel, each as block_inputs() vectors of fp32 weights.
-template <int Bits, Values Kind>
+template <int Bits, Values Kind, bool Splits>
 void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  const Index per_group = w.blocks_per_group();
+  constexpr int kPieces = Splits ? 2 : 1;  // of a block, each within one group
+  const Index per_segment = w.blocks_per_segment(), segment_bytes = w.segment_bytes();
   const Index parts = Kind == Values::table ? w.weights_per_code : 1;
   const float* table = Kind == Values::table ? w.table->values : nullptr;
-  const uint8_t* header = w.data + panel * w.panel_bytes() + first_block / per_group * w.group_bytes();
-  for (Index block = first_block % per_group; num_blocks > 0; --num_blocks, ++block) {
-    if (block == per_group) {
+  const uint8_t* segment = w.data + panel * w.panel_bytes() + first_block / per_segment * segment_bytes;
+  for (Index block = first_block % per_segment; num_blocks > 0; --num_blocks, ++block) {
+    if (block == per_segment) {
       block = 0;
-      header += w.group_bytes();
+      segment += segment_bytes;
     }
-    const uint8_t* codes = header + w.header_bytes() + block * Bits * kBytes;
-    const Floats scales = read_scales(header);
-    const Floats zeros = w.has_zeros ? read_zeros(header) : splat(1 << (Bits - 1));
+    const uint8_t* codes = segment + kPieces * w.header_bytes() + block * Bits * kBytes;
     UNROLL for (int i = 0; i < Bits * kBytes; i += 64) __builtin_prefetch(codes + 1024 + i);
-    Words quads[8];
-    UNROLL for (int quad = 0; quad < 8; ++quad) quads[quad] = read_quad<Bits>(codes, quad);
-    for (const Words& four : quads) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const Ints code = (Ints)(four >> 8 * i & 0xff);
-        if constexpr (Kind == Values::fp8) {
-          store(out + i * kLanes, from_fp8(code) * scales);
-        } else if constexpr (Kind == Values::table) {
-          float* weights = out + i * parts * kLanes;
-          store(weights, pick<Bits>(table, code) * scales);
-          if (parts == 2) store(weights + kLanes, pick<Bits>(table + 256, code) * scales);
-        } else {
-          store(out + i * kLanes, (to_floats(code) - zeros) * scales);
+    Words quads[kPieces][8 / kPieces];
+    UNROLL for (int quad = 0; quad < 8; ++quad) {
+      quads[quad / (8 / kPieces)][quad % (8 / kPieces)] = read_quad<Bits>(codes, quad);
+    }
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const uint8_t* header = segment + (Splits ? group_of_half(block, piece, per_segment) * w.header_bytes() : 0);
+      const Floats scales = read_scales(header);
+      const Floats zeros = w.has_zeros ? read_zeros(header) : splat(1 << (Bits - 1));
+      for (const Words& four : quads[piece]) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const Ints code = (Ints)(four >> 8 * i & 0xff);
+          if constexpr (Kind == Values::fp8) {
+            store(out + i * kLanes, from_fp8(code) * scales);
+          } else if constexpr (Kind == Values::table) {
+            float* weights = out + i * parts * kLanes;
+            store(weights, pick<Bits>(table, code) * scales);
+            if (parts == 2) store(weights + kLanes, pick<Bits>(table + 256, code) * scales);
+          } else {
+            store(out + i * kLanes, (to_floats(code) - zeros) * scales);
+          }
         }
+        out += 4 * parts * kLanes;
       }
-      out += 4 * parts * kLanes;
     }
   }
 }
 
-// `dequantize_blocks`, for any packed format.
-inline void dequantize(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  if (w.table && w.table->is_fp8) return dequantize_blocks<8, Values::fp8>(w, panel, first_block, num_blocks, out);
+// `dequantize_blocks`, for any width and kind of codes.
+template <bool Splits>
+INLINE void dequantize_any_codes(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
+  if (w.table && w.table->is_fp8) {
+    return dequantize_blocks<8, Values::fp8, Splits>(w, panel, first_block, num_blocks, out);
+  }
   with_bits(w.bits, [&](auto bits) {
     constexpr int Bits = decltype(bits)::value;
     if (w.table) {
-      dequantize_blocks<Bits, Values::table>(w, panel, first_block, num_blocks, out);
+      dequantize_blocks<Bits, Values::table, Splits>(w, panel, first_block, num_blocks, out);
     } else {
-      dequantize_blocks<Bits, Values::affine>(w, panel, first_block, num_blocks, out);
+      dequantize_blocks<Bits, Values::affine, Splits>(w, panel, first_block, num_blocks, out);
     }
   });
+}
+
+// `dequantize_blocks`, for any packed format.
+inline void dequantize(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
+  if (w.splits_blocks()) return dequantize_any_codes<true>(w, panel, first_block, num_blocks, out);
+  dequantize_any_codes<false>(w, panel, first_block, num_blocks, out);
 }
 
 // Writes the K weights of one row as fp32, for an embedding.
@@ -189,16 +217,18 @@ void repack_dense_row(const Panels& w, Index row, const Element* values) {
 template <int Bits>
 void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros) {
   const Index lane = row % kLanes;
-  const Index per_group = w.blocks_per_group();
-  const Index num_blocks = w.num_blocks();
+  const Index per_segment = w.blocks_per_segment(), groups_per_segment = w.groups_per_segment();
+  const Index num_blocks = w.num_blocks(), num_groups = w.num_groups();
   uint8_t* out = w.data + row / kLanes * w.panel_bytes();
-  for (Index block = 0, in_group = 0; block < num_blocks; ++block, out += Bits * kBytes) {
-    if (in_group == 0) {
-      reinterpret_cast<Half*>(out)[lane] = *scales++;
-      if (w.has_zeros) reinterpret_cast<Half*>(out)[kLanes + lane] = *zeros++;
-      out += w.header_bytes();
+  for (Index block = 0, in_segment = 0, group = 0; block < num_blocks; ++block, out += Bits * kBytes) {
+    if (in_segment == 0) {
+      for (Index i = 0; i < groups_per_segment; ++i, ++group, out += w.header_bytes()) {
+        if (group >= num_groups) continue;  // the last segment may lack its second group, whose scale stays zero
+        reinterpret_cast<Half*>(out)[lane] = scales[group];
+        if (w.has_zeros) reinterpret_cast<Half*>(out)[kLanes + lane] = zeros[group];
+      }
     }
-    if (++in_group == per_group) in_group = 0;
+    if (++in_segment == per_segment) in_segment = 0;
     uint32_t words[Bits] = {};
     uint64_t eight = 0;  // codes, which fill whole bytes
     UNROLL for (int quad = 0; quad < 8; ++quad) {

@@ -8,35 +8,59 @@ namespace NYBBLE_MODULE {
 struct RoundedBlock {
   int8_t values[kBlock];
   float step;
-  float correction;  // in a weight group's first block: minus the group's sum, times the zero if all rows share one
+  // Minus a sum of inputs, times the zero if all rows share one. Where weight groups split blocks, there is one for
+  // each half of every block. Otherwise a group's first block holds one for the whole group.
+  float corrections[2];
 };
 
-// Fills `num_blocks` blocks, `stride` apart. `unit` is the worth of one step of a weight's code, apart from its scale.
+constexpr int kBlockVectors = kBlock / kLanes;
+
+// Rounds the first 32 of `count` inputs into `out`, apart from its corrections, and leaves the integers in `rounded`.
+// `unit` is the worth of one step of a weight's code, apart from its scale.
+INLINE void round_block(const float* x, Index count, float unit, Ints (&rounded)[kBlockVectors], RoundedBlock& out) {
+  Floats values[kBlockVectors];
+  Ints magnitude{};
+  UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+    values[i] = load(x + i * kLanes, count - i * kLanes);
+    magnitude = larger_magnitude(magnitude, values[i]);
+  }
+  const float largest = largest_magnitude(magnitude);
+  UNROLL for (int i = 0; i < kBlockVectors; ++i) rounded[i] = nearest(values[i] * (127 / largest));
+  store_chars(out.values, rounded);
+  out.step = largest / 127 * unit;
+}
+
+// The sum of `count` vectors, lane by lane.
+INLINE Floats sum_of(const Ints* vectors, int count) {
+  Ints sum{};
+  UNROLL for (int i = 0; i < count; ++i) sum += vectors[i];
+  return to_floats(sum);
+}
+
+// Fills `num_blocks` blocks, `stride` apart, for weight groups of `per_group` whole blocks.
 inline void round_row(const float* x, Index width, Index num_blocks, Index per_group, float unit, float zero,
                       RoundedBlock* out, Index stride) {
-  constexpr int parts = kBlock / kLanes;
   for (Index first = 0; first < num_blocks; first += per_group) {
     Floats sum{};
     for (Index block = first; block < std::min(num_blocks, first + per_group); ++block) {
-      Floats values[parts];
-      Ints magnitude{};
-      UNROLL for (int i = 0; i < parts; ++i) {
-        const Index k = block * kBlock + i * kLanes;
-        values[i] = load(x + k, width - k);
-        magnitude = larger_magnitude(magnitude, values[i]);
-      }
-      const float largest = largest_magnitude(magnitude);
-      const float step = largest / 127 * unit;
-      Ints rounded[parts], integer_sum{};
-      UNROLL for (int i = 0; i < parts; ++i) {
-        rounded[i] = nearest(values[i] * (127 / largest));
-        integer_sum += rounded[i];
-      }
-      store_chars(out[block * stride].values, rounded);
-      out[block * stride].step = step;
-      sum = fused(to_floats(integer_sum), splat(step), sum);
+      Ints rounded[kBlockVectors];
+      round_block(x + block * kBlock, width - block * kBlock, unit, rounded, out[block * stride]);
+      sum = fused(sum_of(rounded, kBlockVectors), splat(out[block * stride].step), sum);
     }
-    out[first * stride].correction = -zero * lane_sum(sum);
+    out[first * stride].corrections[0] = -zero * lane_sum(sum);
+  }
+}
+
+// The same for weight groups that split blocks.
+inline void round_split_row(const float* x, Index width, Index num_blocks, float unit, float zero, RoundedBlock* out,
+                            Index stride) {
+  constexpr int kHalfVectors = kHalfBlock / kLanes;
+  for (Index block = 0; block < num_blocks; ++block, out += stride) {
+    Ints rounded[kBlockVectors];
+    round_block(x + block * kBlock, width - block * kBlock, unit, rounded, *out);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      out->corrections[half] = -zero * out->step * lane_sum(sum_of(rounded + half * kHalfVectors, kHalfVectors));
+    }
   }
 }
 

@@ -113,8 +113,8 @@ class WeightFormat:
 
 
 def smallest_group_size(weights_per_code: int) -> int:
-    """The kernels take groups of any multiple of this many weights."""
-    return BLOCK * weights_per_code
+    """The kernels take groups of any multiple of this many weights: half a block of codes, or a whole one of pairs."""
+    return BLOCK // 2 if weights_per_code == 1 else BLOCK * weights_per_code
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import random
 import time
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -29,6 +29,11 @@ from tests.builders import (
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ROUNDING = 5e-5  # fp32 sums in another order
+SINGLE_WEIGHT_KINDS = {
+    "zeros": random_affine,
+    "symmetric": partial(random_affine, zeros=False),
+    "codebook": random_codebook,
+}
 
 
 def backends(native, **settings):
@@ -56,7 +61,31 @@ def test_affine_matmul_at_ragged_shapes(native, bits, int8):
         assert linear_error(pair, randn(num_tokens, k, seed=seed), weight, bias) < ROUNDING, (num_tokens, n, k)
 
 
-@pytest.mark.parametrize(("n", "k", "group_size"), [(960, 576, 128), (576, 1536, 64), (64, 14336, 128)])
+@pytest.mark.parametrize("int8", [True, False])
+@pytest.mark.parametrize("kind", SINGLE_WEIGHT_KINDS)
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_groups_that_split_blocks_match_and_ignore_the_batch(native, bits, kind, int8):
+    pair = ours, _ = backends(native, int8_activations=int8)
+    # Rows end in either group of a pair, in either half of a block, and within their only group.
+    for k, group_size in [(9, 16), (17, 16), (304, 16), (330, 48), (290, 48), (130, 80), (112, 112)]:
+        weight = SINGLE_WEIGHT_KINDS[kind](37, k, bits, group_size)
+        x, bias = randn(29, k, seed=k), randn(37)
+        assert linear_error(pair, x, weight, bias) < ROUNDING, (k, group_size)
+        layer = ours.load(weight, bias)
+        together = ours.linear(x, layer)
+        for count in (1, 2, 3, 5, 10):
+            assert torch.equal(ours.linear(x[-count:], layer), together[-count:]), (k, group_size, count)
+
+
+@pytest.mark.parametrize("group_size", [16, 48, 64])
+@pytest.mark.parametrize("zeros", [False, True])
+def test_a_loaded_weight_takes_the_size_of_its_format(native, group_size, zeros):
+    ours, _ = backends(native)
+    weight = random_affine(64, 384, 3, group_size, zeros=zeros)
+    assert ours.load(weight).nbytes == weight.nbytes
+
+
+@pytest.mark.parametrize(("n", "k", "group_size"), [(70, 4096, 16), (960, 576, 128), (576, 1536, 64), (64, 14336, 128)])
 @pytest.mark.parametrize("num_tokens", [1, 25])
 def test_affine_matmul_at_real_widths_with_outliers(native, n, k, group_size, num_tokens):
     x = randn(num_tokens, k)
@@ -66,14 +95,15 @@ def test_affine_matmul_at_real_widths_with_outliers(native, n, k, group_size, nu
 
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_extreme_codes_and_inputs_overflow_no_integer_sum(native, bits, sign):
+@pytest.mark.parametrize("group_size", [16, 128])
+def test_extreme_codes_and_inputs_overflow_no_integer_sum(native, bits, sign, group_size):
     codes = torch.tensor([[2**bits - 1], [0]], dtype=torch.uint8).expand(2, 128)
     weight = AffineWeight(
         codes=pack_codes(codes, bits),
-        scales=torch.ones(2, 1).half(),
+        scales=torch.ones(2, 128 // group_size).half(),
         zeros=None,
         bits=bits,
-        group_size=128,
+        group_size=group_size,
         num_inputs=128,
     )
     assert linear_error(backends(native, int8_activations=True), sign * torch.ones(2, 128), weight) < ROUNDING
@@ -99,11 +129,12 @@ def test_a_token_has_the_same_bits_in_any_batch(native, bits, int8):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_non_finite_input_spoils_its_own_token_only(native, poison):
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_a_non_finite_input_spoils_its_own_token_only(native, poison, group_size):
     ours, _ = backends(native, int8_activations=True)
     x = randn(3, 64)
     x[0], x[1, 5] = 0, poison
-    y = ours.linear(x, ours.load(random_affine(8, 64, 4, 32)))
+    y = ours.linear(x, ours.load(random_affine(8, 64, 4, group_size)))
     assert y[0].eq(0).all() and not y[1].isfinite().any() and y[2].isfinite().all()
 
 
@@ -112,6 +143,8 @@ def test_embedding_rows_are_exact(native):
     ids = torch.tensor([0, 49, 17, 17], dtype=torch.int32)
     tables = [random_affine(50, 100, bits, 64, zeros=bits < 8) for bits in WIDTHS]
     tables += [random_codebook(50, 101, 6, 64, pairs=pairs) for pairs in (False, True)]
+    for group_size in (16, 48):
+        tables += [make(50, 200, bits, group_size) for make in SINGLE_WEIGHT_KINDS.values() for bits in WIDTHS]
     for table in tables + [DenseWeight((randn(50, 100) * 1e-4).to(dtype)) for dtype in FLOATS]:
         assert torch.equal(ours.embed(ids, ours.load(table)), table.dequantize()[ids])
     for ops in backends(native):
@@ -150,18 +183,19 @@ def test_rounding_moves_a_gaussian_table_by_under_one_percent(bits, pairs):
 
 
 @pytest.mark.parametrize("unit", [1, 1 / 256])  # the second is computed, not looked up
-def test_a_table_of_fp8_values_is_not_rounded(native, unit):
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_a_table_of_fp8_values_is_not_rounded(native, unit, group_size):
     table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[:, None] * unit
-    weight, x = replace(random_codebook(9, 320, 8, 32), table=table), randn(3, 320)
+    weight, x = replace(random_codebook(9, 320, 8, group_size), table=table), randn(3, 320)
     for ops in backends(native, int8_activations=True):
         assert relative_error(ops.linear(x, ops.load(weight)), x @ weight.dequantize().T) < ROUNDING
         assert torch.equal(ops.embed(torch.arange(9, dtype=torch.int32), ops.load(weight)), weight.dequantize())
 
 
-@pytest.mark.parametrize("bits", [3, 8])
-def test_a_product_cut_up_to_fit_the_caches_has_the_bits_of_one_pass(native, bits):
+@pytest.mark.parametrize(("bits", "group_size"), [(3, 96), (8, 96), (4, 48)])
+def test_a_product_cut_up_to_fit_the_caches_has_the_bits_of_one_pass(native, bits, group_size):
     ours, _ = backends(native, int8_activations=True)
-    layer, x = ours.load(random_affine(5, 4200, bits, 96), randn(5)), randn(1203, 4200)
+    layer, x = ours.load(random_affine(5, 4200, bits, group_size), randn(5)), randn(1203, 4200)
     rows = [0, 500, 601, 1202]
     assert torch.equal(ours.linear(x, layer)[rows], ours.linear(x[rows], layer))
 
@@ -299,6 +333,7 @@ def test_sampling_flags_rows_without_a_distribution(native):
 def test_recorded_layers_of_any_kinds_can_share_an_input(native, num_tokens):
     ours, _ = backends(native, int8_activations=True)
     weights = [random_affine(64, 160, 3, 32), random_codebook(64, 160, 6, 64, pairs=True)]
+    weights += [random_affine(64, 160, 6, 16)]
     weights += [random_affine(64, 160, bits, 128, zeros=False) for bits in (8, 5, 4)]
     layers, x = [ours.load(weight, randn(64)) for weight in weights], randn(num_tokens, 160)
 

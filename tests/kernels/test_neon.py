@@ -74,6 +74,8 @@ def test_neon_is_chosen_only_where_there_are_dot_instructions(driver, cpu, isa):
 def test_packed_matmuls_match_and_ignore_the_batch(run, bits):
     weights = [random_affine(21, 200, bits, 64, zeros=zeros) for zeros in (False, True)]
     weights += [random_codebook(21, 200, bits, 128, pairs=pairs) for pairs in (False, True)]
+    weights += [random_affine(21, 200, bits, 16), random_affine(21, 200, bits, 48, zeros=False)]
+    weights += [random_codebook(21, 200, bits, 16)]
     x = randn(27, 200)
     for weight in weights:
         for int8 in (False, True):

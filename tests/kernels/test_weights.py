@@ -26,12 +26,23 @@ def test_a_format_gives_the_size_of_its_tensors_and_loads_any_part_of_them(weigh
         assert torch.equal(part.dequantize(), weight.dequantize()[rows, columns])
 
 
+@pytest.mark.parametrize(("group_size", "step"), [(16, 32), (48, 96)])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_groups_that_split_blocks_are_cut_where_a_block_ends_too(bits, group_size, step):
+    weight = random_affine(*SHAPE, bits, group_size)
+    tensors = weight.tensors()
+    assert weight.format.column_step == step
+    for columns in (slice(step), slice(step, 2 * step), slice(step, None), slice(step, step + 48)):
+        part = weight.format.load(lambda name, *index: tensors[name][index], SHAPE, columns=columns)
+        assert torch.equal(part.dequantize(), weight.dequantize()[:, columns])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"type": "lattice"}, "type is 'lattice'"),
         ({"bits": 7}, "bits is 7"),
-        ({"group_size": 48}, "group_size is 48"),
+        ({"group_size": 24}, "group_size is 24, not a positive multiple of 16"),
         ({"group_size": 0}, "group_size is 0"),
         ({"weights_per_code": 2}, "weights_per_code is 2"),
         ({"type": "codebook", "has_zeros": True}, "no zero points"),

@@ -1,6 +1,6 @@
 """The quantization groups of another tool's matrix, and the kernels' format that holds them.
 
-Kernels want whole groups of 32 codes that lie side by side. Scattered groups are sorted, and groups of another
+Kernels want groups of a multiple of 16 codes that lie side by side. Scattered groups are sorted, and groups of another
 size are padded; the layer's input transform then gathers the inputs to match, with zeros for the padding.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_kernels.packing import WIDTHS, round_up
+from nybble_kernels.packing import BLOCK, WIDTHS, round_up
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import WeightFormat, smallest_group_size
 from nybble_model.errors import damaged
@@ -42,11 +42,10 @@ class Grouping:
     @cached_property
     def kernel_format(self) -> WeightFormat:
         """The smallest format of the kernels that holds these codes."""
-        group_size = min(self.group_size, self.num_stored)
         return WeightFormat(
             type="codebook" if self.is_codebook else "affine",
             bits=min(width for width in WIDTHS if width >= self.bits),
-            group_size=round_up(group_size, smallest_group_size(self.weights_per_code)),
+            group_size=self._kernel_group_size(),
             has_zeros=self.has_zeros,
             weights_per_code=self.weights_per_code,
         )
@@ -98,6 +97,20 @@ class Grouping:
         if self.has_one_group:  # every part of such a row gets a copy of its scale
             step = math.gcd(step, _ROW_CUT_STEP)
         return math.lcm(step, self.hadamard)
+
+    def whole_blocks(self, num_columns: int) -> int:
+        """That many columns, rounded up to whole blocks of codes. Such groups are the fastest for the kernels."""
+        return round_up(num_columns, BLOCK * self.weights_per_code)
+
+    def _kernel_group_size(self) -> int:
+        if self.has_one_group:
+            return self.whole_blocks(self.num_stored)
+        smallest = smallest_group_size(self.weights_per_code)
+        if self.group_size < smallest:
+            return smallest
+        if self.group_size % smallest == 0:
+            return self.group_size
+        return self.whole_blocks(self.group_size)
 
 
 def group_order(module: str, group_index: Tensor, group_size: int) -> Tensor | None:

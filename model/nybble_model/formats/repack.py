@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_kernels.packing import ceil_div, pack_codes, packed_bytes, round_up, unpack_codes
+from nybble_kernels.packing import ceil_div, pack_codes, packed_bytes, unpack_codes
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import ALL, Weight, smallest_group_size
+from nybble_kernels.weights import ALL, Weight
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.storage.tensor_store import StoredTensor
@@ -80,8 +80,7 @@ class Repacked:
             tensors["zeros"] = self._finite(zeros.half().contiguous(), "zeros")
 
         if grouping.has_one_group:  # a part of such a row is one smaller group
-            group_size = round_up(stop - start, smallest_group_size(grouping.weights_per_code))
-            weight_format = replace(weight_format, group_size=group_size)
+            weight_format = replace(weight_format, group_size=grouping.whole_blocks(stop - start))
         return weight_format.build(tensors, stop - start)
 
     def _read_codes(self, rows: slice, start: int, stop: int) -> Tensor:

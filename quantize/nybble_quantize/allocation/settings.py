@@ -10,7 +10,7 @@ from nybble_quantize.methods.steps import Steps
 Target = Literal["nybble", "gptq", "compressed-tensors"]
 
 WHOLE_BITS = (2, 3, 4, 5, 6, 8)
-GROUP_SIZES = (32, 64, 128, 256, 512, 1024)
+GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True, slots=True)

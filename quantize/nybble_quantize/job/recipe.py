@@ -140,5 +140,7 @@ class Recipe:
                 f"--method {self.method} needs {needs}, which the {self.target} format cannot hold.",
                 "Use auto, gptq or rtn with this --target.",
             )
-        if self.method == "higgs" and self.group_size == 32:
-            raise NybbleError("--method higgs cannot have groups of 32.", "Use --group-size 64 or more.")
+        if self.method == "higgs" and self.group_size in (16, 32):
+            raise NybbleError(
+                f"--method higgs cannot have groups of {self.group_size}.", "Use --group-size 64 or more."
+            )

@@ -16,6 +16,7 @@ from tests.model.formats.cases import write_case
 from tests.model.formats.samples import DOWN, FIXTURES, Q, needs_fixtures, write_sample
 
 BOTH = ["gptq-v2", "gptq-2-borrowed-zeros", "gptq-rows-symmetric", "gptq-short-last-group", "awq-gemm", "ct-8"]
+BOTH += ["gptq-16"]
 
 
 def check_round_trip(source, output, format):

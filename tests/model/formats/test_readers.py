@@ -58,6 +58,25 @@ def test_a_setting_gives_its_weights_whole_and_on_three_ranks(name, tmp_path):
         assert (logprobs(checkpoint, IDS, tensor_size) - expected).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("name", ["gptq-16", "gptq-48", "awq-gemm-16", "ct-16", "hqq-16"])
+def test_groups_of_a_multiple_of_16_are_taken_as_they_are(name, tmp_path):
+    truth = write_case(tmp_path, name)
+    checkpoint = Checkpoint(tmp_path)
+    assert not checkpoint.notes
+    for module in (Q, DOWN):
+        matrix = checkpoint.matrices[module]
+        assert matrix.transform is None
+        assert matrix.read().codes.nbytes == truth[module].numel() // 2
+
+
+def test_an_embedding_can_have_groups_of_16(tmp_path):
+    settings = s.ct_settings() | {"config_groups": {"all": s.ct_group(["Linear", "Embedding"], group_size=16)}}
+    make = partial(s.compressed, group=16)
+    checkpoint = check_weights(tmp_path / "model", write_sample(tmp_path / "model", settings, make, {EMBEDDING: make}))
+    expected = logprobs(Checkpoint(nybble.export(tmp_path / "model", tmp_path / "dense")), IDS)
+    assert (logprobs(checkpoint, IDS) - expected).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize("size", [1e-6, 1e8])
 def test_scales_beyond_fp16s_range_lose_nothing(size, tmp_path):
     make = partial(s.compressed, dtype=torch.bfloat16, shuffled=True, size=size)
@@ -184,7 +203,7 @@ def test_flute_files_from_before_tune_metadata(tmp_path):
         (s.gptq_settings(sym=True), s.gptq, {}, "have zero points, which are used"),
         (s.gptq_settings(), s.gptq, {Q: None}, "q_proj is dense, against what the settings say"),
         (s.awq_settings(modules_to_not_convert=["mlp"]), s.awq, {}, "is quantized.*2 more"),
-        (s.gptq_settings(group=16), partial(s.gptq, group=16), {}, "Groups of 16 are padded to 32"),
+        (s.gptq_settings(group=8), partial(s.gptq, group=8), {}, "Groups of 8 are padded to 16"),
         (s.ct_settings() | {"kv_cache_scheme": {"num_bits": 8}}, s.compressed, {}, "also quantizes the KV cache"),
         (s.hqq_settings(axis=0), partial(s.hqq, axis=0), {}, "expanded to 16 bits"),
     ],
