@@ -71,6 +71,16 @@ class Tokenizer:
             self._check_template(chat_template, source)
 
     @property
+    def backend(self) -> Any:
+        """The tokenizer of the `tokenizers` library."""
+        return self._backend
+
+    @property
+    def chat_control_tokens(self) -> list[str]:
+        """The added tokens that tokenizer_config.json names as markup of the chat, besides the special ones."""
+        return list(getattr(self._wrapped, "chat_control_tokens", None) or ())
+
+    @property
     def has_chat_template(self) -> bool:
         """Whether conversations can be rendered."""
         return self.template is not None

@@ -6,8 +6,10 @@ from typing_extensions import TypedDict
 
 from nybble_model.errors import NybbleError
 from nybble_server.engine.sampling_params import RequestError
+from nybble_server.text.request_builder import ContextOverflowError
 
 HUNG_UP = 499  # nginx's code; nobody is there to read it
+CONTEXT_OVERFLOW = "context_length_exceeded"  # OpenAI's code
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _MAX_MESSAGE_CHARS = 1000  # it may quote the request
@@ -54,6 +56,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextOverflowError():
+            return ApiError(400, str(error), param=error.param, code=CONTEXT_OVERFLOW)
         case RequestError():
             return ApiError(400, str(error), param=error.param)
         case NybbleError():

@@ -9,9 +9,9 @@ from nybble_server.text.conversation import Conversation, Tool
 from nybble_server.text.detokenizer import Choice
 from nybble_server.text.dialects import DEFAULT_DIALECT
 from nybble_server.text.grammars import AnswerFormat, GrammarBuilder
+from nybble_server.text.prompt_builder import PromptBuilder, drop_oldest_turns
 from nybble_server.text.reasoning import ReasoningTags
-from nybble_server.text.request_builder import GenerationOptions, ServedModel
-from nybble_server.text.tool_prompt import with_tools_in_text
+from nybble_server.text.request_builder import ContextOverflowError, GenerationOptions, ServedModel
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,21 +34,9 @@ class ChatProcessor:
 
     def __init__(self, model: ServedModel, conventions: Conventions) -> None:
         self.model = model
+        self.prompts = PromptBuilder(model.tokenizer, conventions)
         self._conventions = conventions
         self._dialect = conventions.dialect or DEFAULT_DIALECT
-
-    def render(self, conversation: Conversation) -> str:
-        """The prompt's text. The template writes its own BOS, so it is tokenized without special tokens."""
-        tools = [] if conversation.tool_choice == "none" else conversation.tools
-        variables = dict(conversation.template_variables)
-        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
-        if self._conventions.template_reads_tools:
-            messages = self._dialect.fit_to_template(conversation.messages)
-            if tools:
-                variables["tools"] = [tool.for_template() for tool in tools]
-        else:
-            messages = with_tools_in_text(conversation.messages, tools, self._dialect)
-        return self.model.tokenizer.render_chat([message.for_template() for message in messages], **variables)
 
     def prepare(
         self,
@@ -57,14 +45,17 @@ class ChatProcessor:
         answer_format: AnswerFormat,
         *,
         add_special_tokens: bool = False,
+        may_only_prefill: bool = False,
     ) -> PreparedChat:
         """Make a chat's requests for the engine. Raises RequestError unless they can run."""
         tools = self._callable_tools(conversation)
         if tools and options.echo:
             raise RequestError("echo cannot be combined with tools.", "Leave it out.", "echo")
-        prompt = self.render(conversation)
+        if conversation.drops_oldest_turns:
+            conversation = drop_oldest_turns(conversation, lambda shorter: self._fits(shorter, options.max_tokens))
+        prompt = self.prompts.build(conversation, self.model.check_num_chars, add_special_tokens=add_special_tokens)
         is_call_forced = bool(tools) and conversation.tool_choice != "auto"
-        reasoning_tags, starts_in_reasoning = self._reasoning(conversation, prompt)
+        reasoning_tags, starts_in_reasoning = self._reasoning(conversation, prompt.text)
         syntax = AnswerSyntax(
             dialect=self._dialect,
             tools={tool.name: tool.parameters for tool in tools},
@@ -79,32 +70,38 @@ class ChatProcessor:
             syntax = AnswerSyntax(dialect=self._dialect)
         added_ids = self.model.tokenizer.added_ids
         choices = self.model.make_choices(
-            [prompt],
+            [prompt.ids],
             replace(options, grammar=grammar),
-            add_special_tokens=add_special_tokens,
+            add_special_tokens=False,
+            may_only_prefill=may_only_prefill,
             kept_ids={added_ids[marker] for marker in syntax.markers if marker in added_ids},
         )
         return PreparedChat(choices=choices, syntax=syntax, is_call_named=conversation.tool_choice == "named")
 
+    def _fits(self, conversation: Conversation, max_tokens: int | None) -> bool:
+        """Whether its prompt leaves room for the answer, for which at most a quarter of the context is kept."""
+        context = self.model.max_model_len
+        try:
+            prompt = self.prompts.build(conversation, self.model.check_num_chars, add_special_tokens=False)
+        except ContextOverflowError:
+            return False
+        return len(prompt.ids) + min(max_tokens or context, context // 4) <= context
+
     def _callable_tools(self, conversation: Conversation) -> list[Tool]:
         tools = conversation.tools
-        by_name = {tool.name: tool for tool in tools}
-        if len(by_name) < len(tools):
+        names = {tool.name for tool in tools}
+        if len(names) < len(tools):
             raise RequestError("Two tools have the same name.", "Name them apart.", "tools")
-        match conversation.tool_choice:
-            case "none":
-                return []
-            case "named" if conversation.named_tool in by_name:
-                return [by_name[conversation.named_tool]]
-            case "required" if tools:
-                return tools
-            case "auto" if tools and self._conventions.dialect is None:
-                cause = "This server does not know how the model writes tool calls."
-                remedy = 'Set tool_choice to "required" or to a tool, or serve with --tool-call-parser.'
-                raise RequestError(cause, remedy, "tool_choice")
-            case "auto":
-                return tools
-        raise RequestError("tool_choice asks for a tool that is not among the tools.", "Add it.", "tool_choice")
+        if conversation.tool_choice == "none":
+            return []
+        allowed = names if conversation.allowed_tools is None else conversation.allowed_tools
+        if not allowed <= names or (not allowed and conversation.tool_choice != "auto"):
+            raise RequestError("tool_choice asks for a tool that is not among the tools.", "Add it.", "tool_choice")
+        if allowed and conversation.tool_choice == "auto" and self._conventions.dialect is None:
+            cause = "This server does not know how the model writes tool calls."
+            remedy = 'Set tool_choice to "required" or to a tool, or serve with --tool-call-parser.'
+            raise RequestError(cause, remedy, "tool_choice")
+        return [tool for tool in tools if tool.name in allowed]
 
     def _allows_several_calls(self, conversation: Conversation, is_call_forced: bool) -> bool:
         if conversation.tool_choice == "named":

@@ -9,8 +9,6 @@ from nybble_server.text.dialects import DEFAULT_DIALECT, DIALECTS
 from nybble_server.text.dialects.base import Dialect, TemplateTraits
 from nybble_server.text.reasoning import REASONING_TAGS, ReasoningTags, detect_reasoning_tags
 
-_READS_TOOLS = re.compile(r"\{[{%](?:(?![%}]\}).)*\btools\b", re.DOTALL)  # the word inside {{ }} or {% %}
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conventions:
@@ -18,12 +16,21 @@ class Conventions:
 
     dialect: Dialect | None  # None: unknown, so calls can only be forced
     reasoning_tags: ReasoningTags | None
-    template_reads_tools: bool  # if it does not, we describe the tools in the first message
+    template_reads_tools: bool  # if it does not, we describe the tools in the system message
+    template_reads_documents: bool
+
+    @property
+    def markers(self) -> list[str]:
+        """The tags of its calls and its reasoning."""
+        markers = list((self.dialect or DEFAULT_DIALECT).markers)
+        if self.reasoning_tags:
+            markers += [self.reasoning_tags.opener, self.reasoning_tags.closer]
+        return markers
 
     def __str__(self) -> str:
         text = f"Tool calls are read as {self.dialect.name}" if self.dialect else "Tool calls can only be forced"
         if not self.template_reads_tools:
-            text += ", with the tools in the first message: the template has none"
+            text += ", with the tools in the system message: the template has none"
         if self.reasoning_tags:
             text += f". Reasoning ends at {self.reasoning_tags.closer}"
         return f"{text}."
@@ -39,12 +46,18 @@ def check_parser_names(tool_call_parser: str, reasoning_parser: str) -> None:
 def choose_conventions(tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> Conventions:
     """Resolve the two flags, whose names have been checked. `auto` goes by the chat template."""
     source = tokenizer.template.source(with_tools=True) if tokenizer.template else ""
-    template = TemplateTraits(source=source, reads_tools=_READS_TOOLS.search(source) is not None)
+    template = TemplateTraits(source=source, reads_tools=_reads(source, "tools"))
     return Conventions(
         dialect=_choose_dialect(template, tool_call_parser),
         reasoning_tags=_choose_reasoning_tags(template, reasoning_parser),
         template_reads_tools=template.reads_tools,
+        template_reads_documents=_reads(source, "documents"),
     )
+
+
+def _reads(source: str, variable: str) -> bool:
+    """Whether a template has the word inside {{ }} or {% %}."""
+    return re.search(rf"\{{[{{%](?:(?![%}}]\}}).)*\b{variable}\b", source, re.DOTALL) is not None
 
 
 def _choose_dialect(template: TemplateTraits, parser_name: str) -> Dialect | None:

@@ -34,6 +34,10 @@ _FILE_DEFAULTS = (
 )
 
 
+class ContextOverflowError(RequestError):
+    """A prompt that does not fit the context. Agents know it by its code or its words, and shorten their history."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationOptions:
     """A caller's sampling and stopping options.
@@ -121,6 +125,7 @@ class ServedModel:
         add_special_tokens: bool,
         default_max_tokens: int | None = None,  # None: the rest of the context
         kept_ids: Collection[int] = (),  # special tokens that stay in the text
+        may_only_prefill: bool = False,  # max_tokens may be 0 without echo, to fill the prefix cache
     ) -> list[Choice]:
         """Make a request's sequences: choice i is sample i % n of prompt i // n.
 
@@ -135,6 +140,8 @@ class ServedModel:
             raise RequestError(
                 "cache_salt is empty or too long.", f"Use 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
             )
+        if options.max_tokens is not None:
+            check_between("max_tokens", options.max_tokens, 0 if options.echo or may_only_prefill else 1, 2**63 - 1)
         encoded = [self._encode(prompt, options, add_special_tokens) for prompt in prompts]
         params = self._params(options, default_max_tokens or self.max_model_len)
         text_options = TextOptions(
@@ -161,6 +168,11 @@ class ServedModel:
             )
             choices.append(Choice(len(choices), request, text_options, self.tokenizer, echo))
         return choices
+
+    def check_num_chars(self, num_chars: int) -> None:
+        """Refuse a prompt that is plainly too long, before the work of tokenizing it."""
+        if num_chars > _MAX_CHARS_PER_TOKEN * self.max_model_len:
+            raise self._too_long(f"{num_chars} characters")
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         """Refuse token ids outside the vocabulary. `param` names the field that they came from."""
@@ -201,22 +213,16 @@ class ServedModel:
         )
 
     def _max_tokens(self, options: GenerationOptions, default_max_tokens: int) -> int:
-        max_tokens = options.max_tokens
-        if max_tokens is None:
-            default = self._defaults.max_tokens or default_max_tokens
-            return max(default, min(options.min_tokens, self.max_model_len))
-        if max_tokens > self.max_model_len:
-            cause = f"max_tokens is {max_tokens}, but this model's maximum context length is {self.max_model_len}."
-            raise RequestError(cause, "Ask for fewer tokens.", "max_tokens")
-        check_between("max_tokens", max_tokens, 0 if options.echo else 1, self.max_model_len)
-        return max_tokens
+        if options.max_tokens is not None:
+            return options.max_tokens
+        default = self._defaults.max_tokens or default_max_tokens
+        return max(default, min(options.min_tokens, self.max_model_len))
 
     def _encode(self, prompt: str | Sequence[int], options: GenerationOptions, add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
             ids = list(prompt)
-        elif len(prompt) > _MAX_CHARS_PER_TOKEN * self.max_model_len:
-            raise self._too_long(f"{len(prompt)} characters")
         else:
+            self.check_num_chars(len(prompt))
             ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
         num_kept = options.truncate_prompt_tokens
         if num_kept == -1:  # as many as leave room for one new token
@@ -226,12 +232,15 @@ class ServedModel:
             ids = ids[-num_kept:]
         if not ids:
             raise RequestError("The prompt is empty.", "Send at least one token.", "prompt")
-        room_for_answer = 0 if options.max_tokens == 0 else 1
-        if len(ids) + room_for_answer > self.max_model_len:
-            raise self._too_long(f"{len(ids)} tokens")
+        most = self.max_model_len if options.max_tokens == 0 else self.max_model_len - 1
+        if len(ids) > most:
+            raise self._too_long(f"{len(ids)} tokens", f": {len(ids)} tokens > {most} maximum")
         self.check_ids(ids, "prompt")
         return ids
 
-    def _too_long(self, size: str) -> RequestError:
-        cause = f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has {size}."
-        return RequestError(cause, "Shorten it, leaving room for the answer.", "prompt")
+    def _too_long(self, size: str, excess: str = "") -> ContextOverflowError:
+        cause = (
+            f"The prompt is too long{excess}. "
+            f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has {size}."
+        )
+        return ContextOverflowError(cause, "Shorten it, leaving room for the answer.", "prompt")

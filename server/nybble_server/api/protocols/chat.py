@@ -71,6 +71,7 @@ class ConversationBody(Body):
     documents: Many[Json] | None = None
     reasoning_effort: str | None = Field(None, description="`none` switches the template's `enable_thinking` off.")
     add_special_tokens: bool = False
+    sanitize_control_tokens: bool | None = Field(None, description="Always so, and false is refused.")
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Json = Field({}, description="Variables for the chat template.")
@@ -82,7 +83,7 @@ class ConversationBody(Body):
             cause = f"chat_template_kwargs cannot set {min(reserved)}."
             raise RequestError(cause, "Leave it out.", "chat_template_kwargs")
         variables = dict(self.chat_template_kwargs)
-        for name in ("add_generation_prompt", "continue_final_message", "documents"):
+        for name in ("add_generation_prompt", "continue_final_message", "documents", "sanitize_control_tokens"):
             if getattr(self, name) is not None:
                 variables[name] = getattr(self, name)
         return Conversation.from_openai(

@@ -12,7 +12,7 @@ from nybble_server.api.protocols.body import MAX_MESSAGES, MAX_TOOLS, Body, Many
 from nybble_server.api.protocols.chat import ChatBody, as_response_format
 from nybble_server.api.protocols.messages_reply import AnthropicErrorReply, AnthropicMessage, MessagesReply
 from nybble_server.api.protocols.route import Context, JsonRoute, error_responses
-from nybble_server.api.protocols.tokenizer import encode
+from nybble_server.api.protocols.tokenizer import encode_chat
 from nybble_server.text.conversation import Json
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -186,5 +186,4 @@ def create_message(
 @router.post("/v1/messages/count_tokens")
 def count_tokens(body: Annotated[CountTokensBody, fastapi.Body(examples=[_HELLO])], context: Context) -> TokenCount:
     """Count the tokens of a conversation's prompt."""
-    prompt = context.chat.render(body.as_chat().conversation())
-    return {"input_tokens": len(encode(context.chat.model, prompt, add_special_tokens=False))}
+    return {"input_tokens": len(encode_chat(context.chat, body.as_chat()))}

@@ -10,7 +10,7 @@ from nybble_server.api.protocols.body import Many, ModelBody
 from nybble_server.api.protocols.chat import ConversationBody
 from nybble_server.api.protocols.route import Context, JsonRoute, error_responses
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.request_builder import ServedModel
+from nybble_server.text.chat_processor import ChatProcessor
 
 MAX_TOKENIZE_CHARS = 2 << 20
 MAX_DETOKENIZE_IDS = 1 << 18
@@ -71,8 +71,12 @@ _AnyTokenizeBody = Annotated[
 def tokenize(body: _AnyTokenizeBody, context: Context) -> Tokenized:
     """Tokenize a text, or a conversation as a chat would."""
     model = context.chat.model
-    text = body.prompt if isinstance(body, TokenizeBody) else context.chat.render(body.conversation())
-    ids = encode(model, text, add_special_tokens=body.add_special_tokens)
+    if isinstance(body, TokenizeBody):
+        body.refuse({"sanitize_control_tokens": ()})
+        _check_num_chars(len(body.prompt))
+        ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    else:
+        ids = encode_chat(context.chat, body)
     spellings = None
     if body.return_token_strs:
         spellings = [model.tokenizer.spelling(token_id) for token_id in ids]
@@ -89,8 +93,11 @@ def detokenize(
     return {"prompt": model.tokenizer.decode(body.tokens)}
 
 
-def encode(model: ServedModel, text: str, *, add_special_tokens: bool) -> list[int]:
-    """Tokenize a client's text, which may be longer than the context but not without bound."""
-    if len(text) > MAX_TOKENIZE_CHARS:
-        raise RequestError(f"The text has {len(text)} characters.", f"Send {MAX_TOKENIZE_CHARS} at most.", "prompt")
-    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+def encode_chat(chat: ChatProcessor, body: ConversationBody) -> list[int]:
+    """The token ids of a conversation's prompt, which may be longer than the context."""
+    return chat.prompts.build(body.conversation(), _check_num_chars, add_special_tokens=body.add_special_tokens).ids
+
+
+def _check_num_chars(num_chars: int) -> None:
+    if num_chars > MAX_TOKENIZE_CHARS:
+        raise RequestError(f"The text has {num_chars} characters.", f"Send {MAX_TOKENIZE_CHARS} at most.", "prompt")

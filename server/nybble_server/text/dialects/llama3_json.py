@@ -57,8 +57,6 @@ class Llama3Json(Dialect):
         """Llama's templates take one call a turn."""
         turns = []
         for message in messages:
-            if message.tool_calls:
-                turns += [replace(message, tool_calls=[call]) for call in message.tool_calls]
-            else:
-                turns.append(message)
+            turns.append(replace(message, tool_calls=message.tool_calls[:1]))
+            turns += [Message(role=message.role, content="", tool_calls=[call]) for call in message.tool_calls[1:]]
         return turns

@@ -254,7 +254,7 @@ def test_many_clients_get_the_answers_that_they_get_alone(server):
 
 def test_the_answer_is_cut_at_the_end_of_the_context(tiny):
     with serving(tiny, "--max-model-len", 32) as small:
-        reply = post(small, {"prompt": [5] * 30, "max_tokens": 20, "ignore_eos": True})[1]
+        reply = post(small, {"prompt": [5] * 30, "max_tokens": 32000, "ignore_eos": True})[1]
         assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (32, "length")
         assert post(small, {"prompt": [5] * 99, "truncate_prompt_tokens": 8})[1]["usage"]["prompt_tokens"] == 8
         with pytest.raises(openai.BadRequestError, match=r"maximum context length is 32 tokens.*has \d+ tokens"):
@@ -266,7 +266,7 @@ BAD = [
     ({"prompt": [5] * CONTEXT}, "prompt"),
     ({"prompt": "a" * 4_000_000}, "prompt"),
     ({"prompt": ["a"] * 600, "n": 2}, "prompt"),
-    *(({"max_tokens": value}, "max_tokens") for value in (0, -1, CONTEXT + 1, 10**30, "many")),
+    *(({"max_tokens": value}, "max_tokens") for value in (0, -1, 10**30, "many")),
     *(({"temperature": value}, "temperature") for value in (-0.1, 2.1, float("nan"))),
     *(({"logit_bias": value}, "logit_bias") for value in ({"400": 1}, {"a": 1}, {"1": float("nan")})),
     *(({"stop": value}, "stop") for value in ("", ["a"] * 65, "a" * 2000)),
@@ -292,7 +292,7 @@ BAD_CHATS = [
     ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "structured_outputs"),
     *(({"tools": [{"function": {"name": name}} for name in names]}, "tools") for names in ("aa", ['"'], ["f"] * 513)),
     *(({"tool_choice": value}, "tool_choice") for value in ("required", "any", {"function": {"name": "absent"}})),
-    ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "messages"),
+    ({"sanitize_control_tokens": False}, "sanitize_control_tokens"),
     ({"messages": HELLO * 10_001}, "messages"),
     ({"functions": [{"name": "f"}]}, "functions"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
