@@ -94,7 +94,7 @@ def _tune(backends: list["Backend[Any]"]) -> list[str]:
 
     distinct = {(ops.detail, ops.dtype): ops for ops in backends if isinstance(ops, TritonBackend)}
     show_progress = partial(print, file=sys.stderr)
-    paths = {str(tune(ops, four_bit_weights(), show_progress)) for ops in distinct.values()}
+    paths = {str(tune(ops, four_bit_weights(ops.device), show_progress)) for ops in distinct.values()}
     return sorted(paths)
 
 

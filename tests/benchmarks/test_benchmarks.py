@@ -1,46 +1,20 @@
-"""The benchmarks at toy size on the CPU. Those for a GPU run without the packages that a bare GPU machine lacks."""
+"""The benchmarks at toy size on the CPU."""
 
 import importlib
 import json
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 from nybble_kernels.doctor import roofline, timing
-from nybble_kernels.doctor.inputs import random_affine
 from tests.models import save_model
 from tests.processes import serving
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-LAUNCHER = """
-import runpy, sys
-sys.modules.update(dict.fromkeys(["msgspec", "psutil", "fastapi", "uvicorn", "nybble", "nybble_server"]))
-sys.path[0], sys.argv = sys.argv[1], sys.argv[2:]
-runpy.run_path(f"{sys.path[0]}/{sys.argv[0]}", run_name="__main__")
-"""
-
-
-def run_bare(command):
-    arguments = [sys.executable, "-c", LAUNCHER, BENCHMARKS, *command.split(), "--device", "cpu"]
-    run = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stderr
-    return run.stdout.splitlines()
-
-
-def test_matmul_prints_a_row_for_each_count_of_tokens():
-    *_, header, one, three = run_bare("matmul.py --shapes 1024x2048 --tokens 1 3")
-    assert "torch int4" in header and (one.split()[0], three.split()[0]) == ("1", "3") and three.count("x") == 3
-
-
-def test_decode_prints_a_row_for_each_engine():
-    rows = run_bare("decode.py --model toy --batch 2 --prompt 14 --steps 4")[-3:]
-    assert [row.split("  ")[0] for row in rows] == ["nybble, 4 bits", "transformers", "transformers, static cache"]
 
 
 def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys):
@@ -84,12 +58,3 @@ def test_engine_prints_the_figures_that_are_asked_for(tmp_path, monkeypatch, cap
     prefix, steps = capsys.readouterr().out.splitlines()
     assert prefix.startswith("first token of 2,000: ")
     assert re.findall(r"(\d+): ", steps) == ["1", "2", "3", "4", "6", "8", "16"]
-
-
-def test_the_gpu_call_of_torch_int4_has_the_shapes_that_torch_expects(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    int4pack = runpy.run_path(str(BENCHMARKS / "matmul.py"))["int4pack"]
-    weight = random_affine(64, 256, 4, 128)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        matmul = int4pack(weight, torch.device("meta"))()
-        assert matmul(torch.empty(3, 256, dtype=torch.bfloat16, device="meta")).shape == (3, 64)

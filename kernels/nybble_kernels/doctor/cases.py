@@ -58,12 +58,11 @@ def _weight_cases(width: int) -> Iterator[Case]:
         "dense": lambda: DenseWeight(_values(*square)),
     }
     for name, make in weights.items():
-        weight = make()
         token_counts = (1, 16, PREFILL_TOKENS) if name == "affine 4-bit" else (1, PREFILL_TOKENS)
         for num_tokens in token_counts:
-            yield Case(f"linear {name}", num_tokens, partial(_linear, weight))
+            yield Case(f"linear {name}", num_tokens, partial(_linear, make))
     for name in ("affine 4-bit", "codebook 4-bit, pairs", "dense"):
-        yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]()))
+        yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]))
 
 
 def _attention_cases(width: int) -> Iterator[Case]:
@@ -87,7 +86,14 @@ def _activations(ops: Ops, *shape: int, seed: int = 0) -> Tensor:
     return _values(*shape, seed=seed).to(ops.device, ops.dtype, copy=True)
 
 
-def _linear(weight: Weight, ops: Ops, num_tokens: int) -> Call:
+@lru_cache(maxsize=1)
+def _made(make: Callable[[], Weight]) -> Weight:
+    """A weight is made when a case first needs it, and serves that case's copies and the cases right after."""
+    return make()
+
+
+def _linear(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
+    weight = _made(make)
     num_outputs, num_inputs = weight.shape
     is_ragged = num_outputs != num_inputs
     layer = ops.load(weight, inputs.randn(num_outputs) if is_ragged else None)
@@ -95,8 +101,9 @@ def _linear(weight: Weight, ops: Ops, num_tokens: int) -> Call:
     return Call(partial(ops.linear, x, layer), layer.nbytes if num_tokens < PREFILL_TOKENS else None)
 
 
-def _embed(weight: Weight, ops: Ops, num_tokens: int) -> Call:
+def _embed(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
     """The first ids and the last fall outside the table."""
+    weight = _made(make)
     ids = torch.linspace(0, weight.shape[0] + 10, num_tokens).to(ops.device, torch.int32)
     return Call(partial(ops.embed, ids, ops.load(weight), 5))
 

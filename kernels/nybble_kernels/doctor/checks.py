@@ -59,20 +59,25 @@ def model_width(ops: Ops) -> int:
 
 def check_backend(ops: Ops, *, width: int, bandwidth: float | None) -> Iterator[Result]:
     """Check every op. Those that pass are also timed if the device's `bandwidth`, in bytes a second, is given."""
-    reference = ReferenceBackend(ops.device, kv_dtype=ops.kv_dtype, int8_activations=ops.int8_activations)
     for case in cases(width):
-        result = Result(op=case.name, num_tokens=case.num_tokens)
-        try:
-            call = case.bind(ops, case.num_tokens)
-            expected = case.bind(reference, case.num_tokens).run()
-            _compare(result, call.run(), expected, ops.dtype)
-            if result.failure is None and bandwidth:
-                result.seconds = _time(case, ops, call)
-                if call.read_bytes is not None:
-                    result.bandwidth_share = call.read_bytes / result.seconds / bandwidth
-        except Exception as exception:  # compilers and drivers raise many kinds
-            result.failure = _summarize(exception)
-        yield result
+        yield check_case(ops, case, bandwidth=bandwidth)
+
+
+def check_case(ops: Ops, case: Case, *, bandwidth: float | None) -> Result:
+    """One row of `check_backend`. A kernel that raises is a failure in the result."""
+    reference = ReferenceBackend(ops.device, kv_dtype=ops.kv_dtype, int8_activations=ops.int8_activations)
+    result = Result(op=case.name, num_tokens=case.num_tokens)
+    try:
+        call = case.bind(ops, case.num_tokens)
+        expected = case.bind(reference, case.num_tokens).run()
+        _compare(result, call.run(), expected, ops.dtype)
+        if result.failure is None and bandwidth:
+            result.seconds = _time(case, ops, call)
+            if call.read_bytes is not None:
+                result.bandwidth_share = call.read_bytes / result.seconds / bandwidth
+    except Exception as exception:  # compilers and drivers raise many kinds
+        result.failure = summarize(exception)
+    return result
 
 
 def _compare(result: Result, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
@@ -87,7 +92,7 @@ def _compare(result: Result, actual: Tensor, expected: Tensor, dtype: torch.dtyp
         result.failure = "differs from the reference"
 
 
-def _summarize(exception: Exception) -> str:
+def summarize(exception: Exception) -> str:
     """Both ends of the message: Triton quotes the kernel's source first and gives the cause last, CUDA the opposite."""
     first, *rest = str(exception).strip().splitlines() or [""]
     ending = f" ... {rest[-1]}" if rest else ""

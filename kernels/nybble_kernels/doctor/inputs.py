@@ -1,4 +1,4 @@
-"""Seeded random inputs for the ops. Weights are made on the CPU."""
+"""Seeded random inputs for the ops."""
 
 import random
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight, WeightFormat
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
@@ -49,6 +49,31 @@ def random_codebook(
         group_size=group_size,
         num_inputs=num_inputs,
     )
+
+
+def random_weight(weight_format: WeightFormat, shape: tuple[int, int], device: torch.device, seed: int = 0) -> Weight:
+    """A packed weight of whole groups that is made on the device, where even a large one takes milliseconds.
+
+    Its outputs are about as large as its inputs, so that a model of such weights stays within fp16.
+    """
+    assert weight_format.type != "dense" and shape[1] % weight_format.column_step == 0
+    generator = torch.Generator(device).manual_seed(seed)
+    specs = weight_format.tensor_specs(shape)
+    num_levels = 2**weight_format.bits
+
+    def uniform(name: str, low: float, high: float) -> Tensor:
+        return torch.empty(specs[name].shape, device=device).uniform_(low, high, generator=generator)
+
+    codes = torch.empty(specs["codes"].shape, dtype=torch.uint8, device=device)
+    tensors = {"codes": codes.random_(0, 256, generator=generator)}
+    if weight_format.type == "codebook":
+        tensors["table"] = uniform("table", -num_levels / 2, num_levels / 2)
+    if weight_format.has_zeros:
+        tensors["zeros"] = uniform("zeros", 0.4 * num_levels, 0.6 * num_levels).round().half()
+    # Levels and scales are uniform, so a weight's mean square is (num_levels ** 2 / 12) * (largest_scale ** 2 / 3).
+    largest_scale = 6 / (num_levels * shape[1] ** 0.5)
+    tensors["scales"] = uniform("scales", -largest_scale, largest_scale).half()
+    return weight_format.build(tensors, shape[1])
 
 
 def random_transform(

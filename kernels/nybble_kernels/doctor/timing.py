@@ -16,8 +16,8 @@ from nybble_kernels.batch import make_batch
 from nybble_kernels.packing import ceil_div
 
 _LAP_S = 0.01
-_MAX_LAPS = 8
-_BUDGET_S = 0.08  # slow work gets fewer laps
+_GPU_LAP_S = 0.001  # events are exact to a microsecond, and nothing else runs on the card
+_MAX_LAPS = 8  # work that outlasts a lap gets fewer
 
 
 def uncached_bytes(device: torch.device) -> int:
@@ -81,12 +81,12 @@ def time_calls(device: torch.device, calls: Sequence[Callable[[], Tensor]]) -> f
             end.synchronize()
             return float(start.elapsed_time(end)) / 1e3
 
-        return _fastest(lap) / len(calls)
+        return _fastest(lap, _GPU_LAP_S) / len(calls)
 
 
 def time_on_host(call: Callable[[], object]) -> float:
     """Seconds of a call that has finished when it returns."""
-    return _fastest(partial(host_lap, call))
+    return _fastest(partial(host_lap, call), _LAP_S)
 
 
 def host_lap(call: Callable[[], object], count: int) -> float:
@@ -97,11 +97,11 @@ def host_lap(call: Callable[[], object], count: int) -> float:
     return perf_counter() - start
 
 
-def _fastest(lap: Callable[[int], float]) -> float:
+def _fastest(lap: Callable[[int], float], lap_s: float) -> float:
     """Seconds of one call in the fastest lap, since other processes only ever slow one down."""
     first_s = lap(1)
-    count = max(1, int(_LAP_S / first_s))
-    num_laps = min(_MAX_LAPS, math.ceil(_BUDGET_S / first_s))
+    count = max(1, int(lap_s / first_s))
+    num_laps = min(_MAX_LAPS, math.ceil(_MAX_LAPS * lap_s / first_s))
     return min(first_s, *(lap(count) / count for _ in range(num_laps)))
 
 

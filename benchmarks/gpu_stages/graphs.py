@@ -1,0 +1,89 @@
+"""Stage: captured steps against eager ones and the reference, and the same bits in any batch of decoding sequences."""
+
+import torch
+from torch import Tensor
+
+from gpu_stages.job import Job
+from gpu_stages.random_model import few_layers
+from gpu_stages.steps import Steps
+from nybble_kernels.doctor.checks import tolerance
+from nybble_kernels.doctor.shapes import MIXES
+from nybble_kernels.reference.backend import ReferenceBackend
+
+_DEPTH_FACTOR = 4  # a few layers round a few dozen times, and the errors add as a random walk
+
+
+def prepare(job: Job) -> None:
+    """Check the default recipe's formats in each type, and the plain one in the timed type."""
+    models = [("recipe", dtype_name) for dtype_name in job.sizes.checked_dtypes]
+    if not job.is_rehearsal:
+        models.append(("plain", job.dtype_name))
+    for mix_name, dtype_name in job.share(models):
+        with job.attempt(f"{mix_name}, {dtype_name}"):
+            _Comparison(job, mix_name, dtype_name).run()
+        job.release_memory()
+
+
+class _Comparison:
+    """One model three times over, each with its own KV cache: captured, eager, and on the reference back end."""
+
+    def __init__(self, job: Job, mix_name: str, dtype_name: str) -> None:
+        self._job = job
+        self._name = f"{mix_name}, {dtype_name}"
+        sizes, mix = job.sizes, MIXES[mix_name]
+        ops = job.model_backend(getattr(torch, dtype_name))
+        self._limit = _DEPTH_FACTOR * tolerance(ops.kv_dtype)
+        num_short = sizes.checked_batches[-1] - len(sizes.checked_prompts)
+        # The longest comes first, so that every batch has it. The short ones end at every place in a page.
+        self._prompts = [*reversed(sizes.checked_prompts), *(2 + seq % 23 for seq in range(num_short))]
+        self._captured, self._eager, self._reference = (
+            Steps(
+                job,
+                backend,
+                few_layers(sizes.main_model, mix),
+                mix,
+                lengths=[length + 2 for length in self._prompts],
+                max_tokens=sizes.checked_prompts[-1],
+            )
+            for backend in (ops, ops, ReferenceBackend(job.device))
+        )
+        self._captured.capture()
+
+    def run(self) -> None:
+        """Compute the prompts, and then decode in batches of every size."""
+        sizes = self._job.sizes
+        num_alone = len(sizes.checked_prompts)
+        for seq, length in enumerate(self._prompts[:num_alone]):
+            self._compare(f"a prompt of {length}", {seq: range(length)})
+        mixed = {seq: range(length) for seq, length in enumerate(self._prompts)}
+        for seq in range(num_alone):
+            mixed[seq] = range(self._prompts[seq], self._prompts[seq] + 1)
+        self._compare("prompts beside decoding sequences", mixed)
+
+        decoding = {seq: range(span.stop, span.stop + 1) for seq, span in mixed.items()}
+        whole = self._compare(f"decoding {len(decoding)}", decoding)
+        for num_seqs in sizes.checked_batches:
+            seqs = list(reversed(range(num_seqs)))  # so that a sequence's row differs too
+            self._captured.write({seq: decoding[seq] for seq in seqs})
+            self._check_bits(f"a batch of {num_seqs}", whole[seqs])
+
+    def _compare(self, step: str, spans: dict[int, range]) -> Tensor:
+        """Run a step in all three ways. Returns the captured pass's logits."""
+        job, name = self._job, f"{self._name}, {step}"
+        job.log(name)
+        for steps in (self._captured, self._eager, self._reference):
+            steps.write(spans)
+        logits = self._captured.replay().clone()
+        job.check_close(f"{name}, against the reference", logits, self._reference.run_eagerly(), self._limit)
+        job.check_close(f"{name}, against eager", logits, self._eager.run_eagerly(), self._limit)
+        return logits
+
+    def _check_bits(self, step: str, expected: Tensor) -> None:
+        """Replays follow each other without a wait, as in a server. If only some differ, there is a race."""
+        job, name = self._job, f"{self._name}, the same bits in {step}"
+        job.log(name)
+        num_replays = job.sizes.num_replays
+        gaps = torch.stack([(self._captured.replay() - expected).abs().max() for _ in range(num_replays)])
+        num_wrong = int((gaps != 0).sum())
+        failure = f"{num_wrong} of {num_replays} replays differ, by up to {float(gaps.max()):.1e}"
+        job.check(name, failure if num_wrong else None)

@@ -1,0 +1,96 @@
+"""A Llama with random packed weights, which needs no download. Speed does not depend on the values."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.doctor.inputs import random_transform, random_weight
+from nybble_kernels.doctor.shapes import Mix, ModelShape
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import Weight, WeightFormat
+from nybble_model.architecture.families import read_layout
+from nybble_model.formats.in_memory import InMemoryWeight
+
+_ROLES = {
+    "q_proj": "query",
+    "k_proj": "key_value",
+    "v_proj": "key_value",
+    "o_proj": "output",
+    "gate_proj": "gate_up",
+    "up_proj": "gate_up",
+    "down_proj": "down",
+}
+
+
+def llama_config(shape: ModelShape, max_model_len: int, dtype_name: str = "float16") -> dict[str, Any]:
+    """The config.json of a Llama of that shape."""
+    return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        **shape._asdict(),
+        "max_position_embeddings": max_model_len,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": False,
+        "dtype": dtype_name,
+    }
+
+
+def few_layers(shape: ModelShape, mix: Mix) -> ModelShape:
+    """A model with just enough layers to launch every kernel that the whole one does."""
+    return shape._replace(num_hidden_layers=min(shape.num_hidden_layers, max(2, len(mix.layers))))
+
+
+@dataclass(frozen=True, slots=True)
+class _Ones:
+    size: int
+
+    def read(self) -> Tensor:
+        return torch.ones(self.size)
+
+
+class RandomModel:
+    """Random `ModelWeights` on a device. Layers share their matrices, of which a back end makes copies of its own."""
+
+    def __init__(self, config: dict[str, Any], mix: Mix, device: torch.device) -> None:
+        self.layout = layout = read_layout(config)
+        self._mix, self._device = mix, device
+        self._weights: dict[tuple[str, WeightFormat], Weight] = {}
+        self.vectors = {name: _Ones(size) for part in layout.parts() for name, size in layout.vectors(part).items()}
+        self.matrices: dict[str, InMemoryWeight] = {}
+
+        table_shapes = layout.matrices(None)
+        for module, weight_format in ((layout.names.embedding, mix.embedding), (layout.head, mix.head)):
+            shape = table_shapes[module]
+            self._add(module, shape, weight_format, self._transform(module, shape[1]))
+        for index, layer in enumerate(layout.spec.layers):
+            formats = mix.layers[index % len(mix.layers)]
+            for site in layer.sites:
+                transform = self._transform(next(iter(site.modules)), site.num_inputs)
+                for module in site.modules:
+                    weight_format = getattr(formats, _ROLES[module.rpartition(".")[2]])
+                    self._add(module, site.shape(module), weight_format, transform)
+
+    def _add(
+        self, module: str, shape: tuple[int, int], weight_format: WeightFormat, transform: InputTransform | None
+    ) -> None:
+        role = module.rpartition(".")[2]
+        if (role, weight_format) not in self._weights:
+            self._weights[role, weight_format] = random_weight(weight_format, shape, self._device, _seed(role))
+        self.matrices[module] = InMemoryWeight(self._weights[role, weight_format], transform)
+
+    def _transform(self, module: str, width: int) -> InputTransform | None:
+        """As the default recipe writes it: scales of both signs, and then a rotation."""
+        if not self._mix.is_rotated:
+            return None
+        transform = random_transform(width, permute=False, hadamard=math.gcd(width, 128), seed=_seed(module))
+        signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(_seed(module) + 1)) * 2 - 1
+        return replace(transform, scale=transform.scale * signs)
+
+
+def _seed(name: str) -> int:
+    return zlib.crc32(name.encode())
