@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import multiprocessing
 import os
 import select
@@ -24,7 +25,7 @@ if TYPE_CHECKING:  # the HTTP process imports this file before it can start the 
     from nybble_server.engine.core import Engine
 
 _HEARTBEAT_S = 1.0
-_MAX_READ_BYTES = 2 << 20  # between two steps
+_MAX_READ_S = 0.05  # between two steps
 _MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model's step
 
 
@@ -82,14 +83,14 @@ def _serve(engine: "Engine", link: socket.socket) -> None:
     measured_s = 0.0
     while True:
         timeout_s = _HEARTBEAT_S if engine.scheduler.is_idle else 0
-        num_read_bytes = 0
-        while num_read_bytes < _MAX_READ_BYTES and select.select([link], [], [], timeout_s)[0]:
+        read_until_s = math.inf
+        while time.monotonic() < read_until_s and select.select([link], [], [], timeout_s)[0]:
             data = link.recv(1 << 16)
             if not data:
                 return
+            read_until_s = min(read_until_s, time.monotonic() + _MAX_READ_S)
             for message in decoder.feed(data):
                 engine.receive(message)
-            num_read_bytes += len(data)
             timeout_s = 0
         update = engine.step()
         if engine.scheduler.is_idle or time.monotonic() - measured_s > _MEMORY_INTERVAL_S:

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -60,6 +61,25 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
+class _SharedProcess:
+    """The template process that the threads of one process take turns at. It starts with the first request."""
+
+    def __init__(self) -> None:
+        self._process: _TemplateProcess | None = None
+        self._lock = threading.Lock()
+
+    def ask(self, request: bytes) -> dict[str, Any]:
+        """Ask the shared process, or a new one if another thread's template is holding that one up."""
+        if not self._lock.acquire(timeout=_PATIENCE_S):
+            return _TemplateProcess().ask(request)
+        try:
+            if self._process is None or not self._process.is_alive:
+                self._process = _TemplateProcess()
+            return self._process.ask(request)
+        finally:
+            self._lock.release()
+
+
 class ChatTemplate:
     """A model's Jinja chat template. It is safe to share between threads.
 
@@ -69,8 +89,7 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
-        self._process: _TemplateProcess | None = None
-        self._lock = threading.Lock()
+        self._processes: dict[int, _SharedProcess] = {}  # by process id, since a fork must not use its parent's
 
     def source(self, *, with_tools: bool = False) -> str:
         """The Jinja text that renders a conversation with tools, or one without."""
@@ -98,7 +117,8 @@ class ChatTemplate:
 
     def _run(self, source: str, variables: dict[str, Any]) -> str:
         request = json.dumps([source, variables], default=_as_dict).encode()
-        match self._ask(request):
+        process = self._processes.setdefault(os.getpid(), _SharedProcess())
+        match process.ask(request):
             case {"text": str(text)}:
                 return text
             case {"line": line, "error": error}:
@@ -108,17 +128,6 @@ class ChatTemplate:
                 raise NybbleError(cause, "Check their roles, order and content.")
         cause = "The chat template ran past its limit of time or memory."
         raise TemplateFault(cause, "Send fewer messages, or serve another template with --chat-template.")
-
-    def _ask(self, request: bytes) -> dict[str, Any]:
-        """Ask the shared process, or a new one if another thread's template is holding that one up."""
-        if not self._lock.acquire(timeout=_PATIENCE_S):
-            return _TemplateProcess().ask(request)
-        try:
-            if self._process is None or not self._process.is_alive:
-                self._process = _TemplateProcess()
-            return self._process.ask(request)
-        finally:
-            self._lock.release()
 
 
 def _cut_after_last_message(text: str) -> str:

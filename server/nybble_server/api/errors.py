@@ -1,5 +1,7 @@
 """Maps every failure to an HTTP status and OpenAI's error shape."""
 
+import copy
+
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
@@ -44,6 +46,13 @@ class ApiError(Exception):
         self.code = code
         kind = _TYPES.get(status, "invalid_request_error")
         self.body: ErrorReply = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
+    def copy(self) -> "ApiError":
+        """A copy to raise. The traceback of an error that is kept would keep the whole request, in a cycle."""
+        return copy.copy(self)
 
 
 def hung_up() -> ApiError:

@@ -44,13 +44,15 @@ class AnswerParser:
         self._is_plain = not syntax.markers
         self._cursor = TextCursor()
         self._answer = AnswerBuilder(syntax.tools, syntax.max_calls)
-        self._steps = self._parse()
+        self._steps: Waits[None] | None = None  # made on first use, since a generator cannot be pickled
 
     def feed(self, text: str, *, final: bool = False) -> list[AnswerPart]:
         """Take the next piece of text, and return the parts that are certain now."""
         if self._is_plain:
             return [AnswerPart("text", text)] if text else []
         self._cursor.add(text, final=final)
+        if self._steps is None:
+            self._steps = self._parse()
         next(self._steps, None)
         return self._answer.take_parts()
 

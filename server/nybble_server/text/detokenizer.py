@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -41,6 +42,11 @@ class Echo:
     text: str
     offsets: Sequence[int]  # where each token begins in the text, and then the text's end
     unfinished: bytes  # the start of a character that the answer may complete
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return sys.getsizeof(self.text) + sys.getsizeof(self.offsets)
 
     @staticmethod
     def of(prompt: Sequence[int], tokenizer: Tokenizer) -> "Echo":

@@ -16,8 +16,8 @@ import transformers
 import uvicorn
 
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.api.http.app import make_app
 from nybble_server.api.http.lifecycle import ServerState
+from nybble_server.api.http.uvicorn_server import uvicorn_config
 from nybble_server.config import HttpConfig
 from nybble_server.engine import messages as m
 from nybble_server.engine.framing import FrameDecoder, frame
@@ -69,6 +69,14 @@ def save_folder(folder, template, markers):
     return folder
 
 
+def _requests_in(messages):
+    for message in messages:
+        if isinstance(message, m.Siblings):
+            yield from message.requests()
+        elif isinstance(message, m.Request):
+            yield message
+
+
 class Scripted:
     def __init__(self, folder, url, api_key, uvicorn_server):
         self.url, self.tokenizer, self.uvicorn = url, Tokenizer(folder), uvicorn_server
@@ -77,6 +85,7 @@ class Scripted:
         self._guide = llguidance.LLTokenizer(self.tokenizer.to_json(), eos_token=self.tokenizer.eos_token_id)
         self.ready = None  # what the engine said of itself
         self.request = None  # the latest
+        self.is_busy = False  # requests then stay in the queue
         self.say("")
 
     def say(self, text, *, ending="stop", pause_s=0):
@@ -102,15 +111,17 @@ class Scripted:
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
         limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, **sizes)
         ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels={"kv_cache_dtype": "float16"})
-        self.ready = ready
+        self.ready, self.link = ready, link
         link.sendall(frame(m.Located(str(folder))))
         update()
         link.sendall(frame(ready))
         decoder = FrameDecoder(m.ToEngine | m.Vocabulary)
         with contextlib.suppress(ConnectionError):
             while data := link.recv(1 << 16):
-                for asked in (message for message in decoder.feed(data) if isinstance(message, m.Request)):
+                for asked in _requests_in(decoder.feed(data)):
                     self.request = asked
+                    if self.is_busy:
+                        continue
                     update(started=[asked.id])
                     for output in self.outputs(asked):
                         time.sleep(self._script[2])
@@ -132,6 +143,7 @@ class Scripted:
             score = Score(-1.0, [(id_, -2.0) for id_ in range(asked.params.logprobs)])
             for output in outputs:
                 output.score = score
+        if asked.params.score_prompt:
             outputs[0].prompt_scores = [score] * (len(asked.prompt) - 1)
         return outputs
 
@@ -144,8 +156,9 @@ def scripted(folder, template, markers="added", **settings):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         state = ServerState(HttpConfig(**{"served_model_name": "m"} | settings), url)
-        server = uvicorn.Server(uvicorn.Config(make_app(state), log_config=None, lifespan="off", ws="none"))
+        server = uvicorn.Server(uvicorn_config(state))
         model = Scripted(folder, url, settings.get("api_key"), server)
+        model.state = state
 
         async def main():
             following = asyncio.create_task(state.follow(ours))

@@ -1,17 +1,24 @@
 """The HTTP process's end of the link to the engine."""
 
 import asyncio
+import contextlib
+import itertools
 import time
 from dataclasses import dataclass
 from typing import Self, cast
 
 from nybble_server.api.errors import ApiError
+from nybble_server.api.http.memory_budget import Claim
 from nybble_server.api.http.metrics import Metrics, SequenceTiming
+from nybble_server.api.http.outbox import Outbox
+from nybble_server.api.protocols.reply import Reply
 from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Update, Vocabulary
 from nybble_server.text.detokenizer import Choice, Delta
 
 MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
+_BYTES_PER_TOKEN = 600  # of Python's objects for an unread one
+_BYTES_PER_ALTERNATIVE = 120
 
 _STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
 
@@ -21,15 +28,27 @@ Notice = Located | Ready | Failed | Exception | None  # None: the link has close
 class Generation:
     """The choices of one HTTP request. Iterating gives their deltas, all that have come so far at a time."""
 
-    def __init__(self, choices: list[Choice], arrived_s: float) -> None:
-        self.choices = choices
+    def __init__(self, reply: Reply, arrived_s: float, claim: Claim) -> None:
+        """`claim` has the size of the prepared request, and is kept up to date with the answer."""
+        self.choices = reply.choices
         self.arrived_s = arrived_s
         self.has_started = False
         self.error: ApiError | None = None
         self.finish_reasons: list[str] = []
         self._unread: list[Delta] = []
+        self._num_unread_tokens = 0
+        self._num_taken_tokens = 0  # those that the reader is at
         self._news = asyncio.Event()
-        self._is_writing = False  # others can see this only while a write waits for the client
+        self._reply = reply
+        self._claim = claim
+        self._prepared_bytes = claim.nbytes
+        num_alternatives = reply.choices[0].request.params.logprobs or 0
+        self._token_bytes = _BYTES_PER_TOKEN + _BYTES_PER_ALTERNATIVE * num_alternatives
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether the reader is busy with deltas. Others can see that only while a write waits for the client."""
+        return self._num_taken_tokens > 0
 
     @property
     def is_finished(self) -> bool:
@@ -39,7 +58,7 @@ class Generation:
     @property
     def is_left_unread(self) -> bool:
         """Whether the client has fallen too far behind its stream."""
-        return self._is_writing and len(self._unread) > MAX_UNREAD_TOKENS
+        return self.is_writing and self._num_unread_tokens > MAX_UNREAD_TOKENS
 
     def start(self) -> None:
         """Note that the request has left the queue."""
@@ -51,36 +70,47 @@ class Generation:
         self._unread.append(delta)
         if delta.finish_reason:
             self.finish_reasons.append(delta.finish_reason)
+        self._num_unread_tokens += len(delta.tokens) or 1
         self._news.set()
+
+    def update_claim(self) -> None:
+        """Count what the answer holds now. That may evict this request or another."""
+        unwritten_bytes = self._token_bytes * (self._num_unread_tokens + self._num_taken_tokens)
+        self._claim.resize(self._prepared_bytes + self._reply.num_held_bytes + unwritten_bytes)
 
     def fail(self, error: ApiError) -> None:
         """Make the reader raise `error`, after the deltas that came before it unless it is far behind."""
         if self.is_left_unread:
             self._unread = []
+            self._num_unread_tokens = 0
         self.error = error
         self._news.set()
 
-    async def wait_for_start(self) -> None:
-        """Wait until the request leaves the queue. Raises if it fails first."""
-        await self._news.wait()
+    async def wait_for_start(self, max_age_s: float | None) -> None:
+        """Wait until the request leaves the queue, or is that old. Raises if it fails first."""
+        timeout_s = None if max_age_s is None else max(1, self.arrived_s + max_age_s - time.monotonic())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._news.wait()
         if self.error:
-            raise self.error
+            raise self.error.copy()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Delta]:
-        self._is_writing = False
+        self._num_taken_tokens = 0
         while not self._unread:
             if self.is_finished:
                 raise StopAsyncIteration
             if self.error:
-                raise self.error
+                raise self.error.copy()
             self._news.clear()
             await self._news.wait()
         deltas = self._unread
         self._unread = []
-        self._is_writing = True
+        self._num_taken_tokens = self._num_unread_tokens
+        self._num_unread_tokens = 0
         return deltas
 
 
@@ -98,12 +128,14 @@ class EngineClient(asyncio.Protocol):
     """
 
     _transport: asyncio.Transport
+    _outbox: Outbox
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._decoder: FrameDecoder[FromEngine] = FrameDecoder(FromEngine)
         self._heard_s = time.monotonic()
         self.notices: asyncio.Queue[Notice] = asyncio.Queue()
+        self._request_ids = itertools.count()
         self._open: dict[int, _OpenSequence] = {}
         self.generations: set[Generation] = set()  # those that the engine has work for
 
@@ -114,6 +146,13 @@ class EngineClient(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._outbox = Outbox(self._transport)
+
+    def pause_writing(self) -> None:
+        self._outbox.set_room(False)
+
+    def resume_writing(self) -> None:
+        self._outbox.set_room(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.notices.put_nowait(None if isinstance(exc, ConnectionError) else exc)
@@ -133,15 +172,19 @@ class EngineClient(asyncio.Protocol):
     def submit(self, generation: Generation) -> None:
         """Send a request's choices to the engine."""
         self.generations.add(generation)
+        group_id = next(self._request_ids)
         for choice in generation.choices:
+            choice.request.id = next(self._request_ids)  # a forked process numbers them without knowing of others
+            choice.request.group_id = group_id
             self._open[choice.request.id] = _OpenSequence(generation, choice, SequenceTiming(generation.arrived_s))
-        self._transport.write(b"".join(frame(choice.request) for choice in generation.choices))
+        self._outbox.send(generation, [choice.request for choice in generation.choices])
 
     def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:
         """Abort whatever is left of a request. With no `reason`, it counts as refused and not as finished."""
         if generation not in self.generations:
             return
         self.generations.remove(generation)
+        self._outbox.discard(generation)
         for choice in generation.choices:
             if choice.request.id in self._open:
                 self._close(choice.request.id, reason, abort=True)
@@ -179,6 +222,7 @@ class EngineClient(asyncio.Protocol):
         elif generation.is_left_unread:
             message = f"The client left more than {MAX_UNREAD_TOKENS} tokens unread. Read the stream as it comes."
             self.cancel(generation, ApiError(408, message, code="slow_reader"), "abort")
+        generation.update_claim()
 
     def _close(self, request_id: int, reason: str | None, *, abort: bool) -> None:
         entry = self._open.pop(request_id)

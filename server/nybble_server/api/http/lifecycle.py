@@ -5,9 +5,13 @@ import contextlib
 import gc
 import logging
 import socket
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from fastapi import Request
 
@@ -16,8 +20,12 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.errors import ApiError
+from nybble_server.api.http.connections import ConnectionLimits, allow_connections
 from nybble_server.api.http.engine_client import EngineClient, Generation, Notice
+from nybble_server.api.http.interruption import Interruption
+from nybble_server.api.http.memory_budget import Claim, MemoryBudget
 from nybble_server.api.http.metrics import Metrics
+from nybble_server.api.http.request_size import MAX_REQUEST_BYTES
 from nybble_server.config import HttpConfig
 from nybble_server.engine.messages import Failed, Located, Ready
 from nybble_server.text.chat_processor import ChatProcessor
@@ -27,6 +35,13 @@ from nybble_server.text.request_builder import ServedModel
 log = logging.getLogger(__name__)
 
 _STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gives it up
+_INCOMING_BYTES = 128 << 20  # headers, and bodies until they are prepared
+_REPLY_BYTES = 512 << 20  # prepared requests, and their answers until the client has them
+_SMALL_REQUEST_BYTES = 1 << 20  # one of these is admitted into the room that is kept for answers
+_NUM_SPARE_CONNECTIONS = 2048  # beyond the queue
+_PROBE_CONNECTIONS = 32  # open requests never take these
+
+T = TypeVar("T")
 
 
 class ServerState:
@@ -40,9 +55,13 @@ class ServerState:
         self.version = __version__
         self.started = int(time.time())
         self.draining = False
+        self.incoming_memory = MemoryBudget(_INCOMING_BYTES)
+        self.reply_memory = MemoryBudget(_REPLY_BYTES)
+        max_connections = allow_connections(config.max_queued_requests + _NUM_SPARE_CONNECTIONS)
+        self.connection_limits = ConnectionLimits(max_connections, self.incoming_memory)
         self._chat: ChatProcessor | None = None
         self._max_open = 0
-        self._num_preparing = 0
+        self._preparing: set[Interruption] = set()
         self._stopped = False  # the engine has gone
         self._closed = False  # the drain is over
 
@@ -55,7 +74,7 @@ class ServerState:
     @property
     def num_open(self) -> int:
         """Requests that are being prepared, wait or run."""
-        return self._num_preparing + len(self.client.generations)
+        return len(self._preparing) + len(self.client.generations)
 
     def check_live(self) -> None:
         """Raise a 503 if the engine has stopped or is stuck."""
@@ -87,14 +106,21 @@ class ServerState:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[ChatProcessor]:
+    def admit(self, interruption: Interruption) -> Iterator[ChatProcessor]:
         """Hold a place for a request while it is prepared. `submit` must follow without an await."""
         self.check_room()
-        self._num_preparing += 1
+        self._preparing.add(interruption)
         try:
             yield self.ready_chat()
         finally:
-            self._num_preparing -= 1
+            self._preparing.remove(interruption)
+
+    def reserve(self, claim: Claim, nbytes: int) -> None:
+        """Claim the memory of a prepared request. Raises a 429 rather than evict one that is already running."""
+        if nbytes > _SMALL_REQUEST_BYTES and self.reply_memory.used_bytes + nbytes > MAX_REQUEST_BYTES:
+            message = f"Open requests hold {self.reply_memory.used_bytes >> 20} MiB, which leaves no room for this one."
+            raise ApiError(429, f"{message} Try again.", code="memory_full")
+        claim.resize(nbytes)
 
     def submit(self, generation: Generation, num_samples: int) -> None:
         """Send an admitted request to the engine."""
@@ -112,6 +138,8 @@ class ServerState:
         if self.num_open:
             log.warning("Ending the requests that did not finish within --shutdown-timeout (%d).", self.num_open)
             self.client.cancel_all(_shutting_down())
+            for interruption in self._preparing:
+                interruption.interrupt(_shutting_down())
 
     async def follow(self, link: socket.socket) -> None:
         """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs."""
@@ -126,7 +154,7 @@ class ServerState:
                         return
                     case Located():
                         folder = Path(message.folder)
-                        tokenizer = await asyncio.to_thread(self._load_tokenizer, folder)
+                        tokenizer = await _in_daemon_thread(partial(self._load_tokenizer, folder))
                         self.client.send_vocabulary(await asyncio.to_thread(tokenizer.to_json))
                     case Ready():
                         self._turn_ready(ServedModel(folder, tokenizer, message), message)
@@ -160,12 +188,31 @@ class ServerState:
         conventions = choose_conventions(model.tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
         self._chat = ChatProcessor(model, conventions)
         self._max_open = ready.limits.max_num_seqs + self.config.max_queued_requests
+        most = max(1, self.connection_limits.max_connections - _PROBE_CONNECTIONS)
+        if self._max_open > most:
+            log.warning("There are connections for only %d open requests. Raise the limit of open files.", most)
+            self._max_open = most
         gc.freeze()  # or a full collection would walk all that we have imported, in the middle of a stream
         if not model.tokenizer.has_chat_template:
             log.warning("The model has no chat template, so chat requests need --chat-template FILE.")
         else:
             log.info("%s", conventions)
         log.info("Ready: serving %s at %s/v1", self.config.served_model_name, self._url)
+
+
+async def _in_daemon_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a download or a read that hangs does not keep the process from ending."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 def _shutting_down() -> ApiError:

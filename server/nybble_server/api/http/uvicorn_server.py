@@ -2,64 +2,45 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import FrameType
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from nybble_server.api.http.app import make_app
+from nybble_server.api.http.connections import KEEP_ALIVE_S, BoundedProtocol
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
 
 log = logging.getLogger(__name__)
 
-_KEEP_ALIVE_S = 75  # load tools keep idle connections for 60 seconds, and would race with an earlier close
-_MAX_HEAD_BYTES = 1 << 20
 _LAST_WORDS_S = 1  # for the error events of a shutdown to reach their clients
-_NUM_THREADS = 4  # they parse and tokenize; the default follows the node's cores, and not the container's
 
 
-class _HeadLimitProtocol(HttpToolsProtocol):
-    """Bounds a request's headers, which httptools would collect without end and before any key is checked."""
-
-    _head_bytes: int | None = None  # None between the headers' end and the next request
-
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None and not self.transport.is_closing():
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES >> 20} MiB.")
+def uvicorn_config(state: ServerState) -> uvicorn.Config:
+    """uvicorn's settings for one server."""
+    return uvicorn.Config(
+        make_app(state),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        http=partial(BoundedProtocol, limits=state.connection_limits),  # type: ignore[arg-type]
+        ws="none",
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+    )
 
 
 class _DrainingServer(uvicorn.Server):
     """A uvicorn server that keeps its port open while it drains after SIGTERM, so that probes are answered."""
 
     def __init__(self, state: ServerState) -> None:
-        config = uvicorn.Config(
-            make_app(state),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            http=_HeadLimitProtocol,
-            ws="none",
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-        )
-        super().__init__(config)
+        super().__init__(uvicorn_config(state))
         self._state = state
         self._deadline_s: float | None = None
         self._has_logged_drain = False
@@ -93,6 +74,7 @@ class _DrainingServer(uvicorn.Server):
 
 def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -> bool:
     """Serve on `listener`. Returns true if a signal ended it, and false if the engine did."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads gain nothing on one text, and a fork has none of them
     host = f"[{config.host}]" if ":" in config.host else config.host
     state = ServerState(config, f"http://{host}:{listener.getsockname()[1]}")
     server = _DrainingServer(state)
@@ -103,7 +85,6 @@ def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -
         server.should_exit = True
 
     async def main() -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_THREADS))
         following = asyncio.create_task(state.follow(link))
         following.add_done_callback(stop_serving)
         await server.serve([listener])

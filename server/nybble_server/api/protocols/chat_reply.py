@@ -143,8 +143,8 @@ class ChatReply(ChoicesReply):
         self._num_calls = [0] * len(chat.choices)
         self._prompt_ids = {"prompt_token_ids": chat.choices[0].request.prompt} if self._with_ids else {}
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        return super().whole(deltas) | self._prompt_ids
+    def whole(self) -> Json:
+        return super().whole() | self._prompt_ids
 
     def opening(self) -> bytes:
         chunks = []

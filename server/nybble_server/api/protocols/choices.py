@@ -2,7 +2,10 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import ClassVar, NotRequired
 
 import msgspec
@@ -49,6 +52,32 @@ class ChoiceFields(TypedDict):
     token_ids: NotRequired[list[int]]
 
 
+class _CollectedChoice:
+    """An unstreamed choice so far. It is kept as bytes, since Python's objects would take ten times the memory."""
+
+    def __init__(self) -> None:
+        self.text = bytearray()
+        self.token_ids = array("i")
+        self._lists: dict[str, bytearray] = {}  # of log-probabilities, as JSON
+        self._num_list_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.text) + self.token_ids.itemsize * len(self.token_ids) + self._num_list_bytes
+
+    def add_logprobs(self, lists: Mapping[str, object]) -> None:
+        for name, items in lists.items():
+            encoded = msgspec.json.encode(items)
+            self._num_list_bytes += len(encoded)
+            if self._lists.get(name, b"[]") == b"[]":
+                self._lists[name] = bytearray(encoded)
+            elif items:
+                self._lists[name][-1:] = b"," + encoded[1:]
+
+    def logprobs(self) -> dict[str, msgspec.Raw]:
+        return {name: msgspec.Raw(encoded) for name, encoded in self._lists.items()}
+
+
 class ChoicesReply(Reply):
     """A reply that is a list of choices. Its stream has one chunk for each token, and ends with `[DONE]`."""
 
@@ -62,8 +91,11 @@ class ChoicesReply(Reply):
         self._with_last_usage = stream_options is not None and stream_options.include_usage
         self._with_running_usage = stream_options is not None and stream_options.continuous_usage_stats
         self._with_logprobs = choices[0].request.params.logprobs is not None
-        self._with_ids = body.return_token_ids
+        self._with_ids = self.returns_token_ids
         self._spells_tokens_as_ids = body.return_tokens_as_token_ids
+        self._collected: defaultdict[int, _CollectedChoice] = defaultdict(_CollectedChoice)  # by index
+        self._finished: dict[int, msgspec.Raw] = {}
+        self._num_collected_bytes = 0
         self._envelope = {
             "id": f"{self.id_prefix}-{context.request_id}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -71,13 +103,39 @@ class ChoicesReply(Reply):
             "model": context.model_name,
         }
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        choices = [self._choice(delta) for delta in Delta.join_by_choice(deltas)]
+    @property
+    def num_held_bytes(self) -> int:
+        return 2 * self._num_collected_bytes  # the finished JSON is a copy
+
+    def collect(self, delta: Delta) -> None:
+        self._num_generated += delta.num_generated
+        collected = self._collected[delta.index]
+        self._num_collected_bytes -= collected.nbytes
+        collected.text += delta.text.encode()
+        if self._with_ids:
+            collected.token_ids.extend(_generated_ids(delta))
+        if self._with_logprobs:
+            collected.add_logprobs(self._logprobs(delta))
+        if delta.finish_reason is None:
+            self._num_collected_bytes += collected.nbytes
+            return
+        del self._collected[delta.index]
+        joined = replace(delta, text=collected.text.decode())
+        logprobs = collected.logprobs() if self._with_logprobs else None
+        encoded = msgspec.json.encode(self._choice(joined, logprobs, collected.token_ids))
+        self._finished[delta.index] = msgspec.Raw(encoded)
+        self._num_collected_bytes += len(encoded)
+
+    def whole(self) -> Json:
+        choices = [self._finished[choice.index] for choice in self.choices]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def events(self, delta: Delta) -> bytes:
+        self._num_generated += delta.num_generated
+        logprobs = self._logprobs(delta) if self._with_logprobs else None
+        token_ids = _generated_ids(delta) if self._with_ids else ()
         # A chunk for every token, even one that adds no text yet: load tools time the chunks.
-        return self._chunk({**self._envelope, "choices": [self._choice(delta)]})
+        return self._chunk({**self._envelope, "choices": [self._choice(delta, logprobs, token_ids)]})
 
     def closing(self) -> bytes:
         if not self._with_last_usage:
@@ -102,17 +160,15 @@ class ChoicesReply(Reply):
             "prompt_tokens_details": {"cached_tokens": self.num_cached_tokens},
         }
 
-    def _choice(self, delta: Delta) -> Json:
-        self._num_generated += delta.num_generated
+    def _choice(self, delta: Delta, logprobs: Mapping[str, object] | None, token_ids: Iterable[int]) -> Json:
         choice: Json = {
             "index": delta.index,
-            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
         if self._with_ids:
-            num_echoed = len(delta.tokens) - delta.num_generated
-            choice["token_ids"] = [token.id for token in delta.tokens[num_echoed:]]
+            choice["token_ids"] = list(token_ids)
         self._add_content(choice, delta)
         return choice
 
@@ -130,7 +186,12 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Mapping[str, object]:
-        """The log-probabilities of the delta's tokens."""
+        """The log-probabilities of the delta's tokens, as lists by name."""
+
+
+def _generated_ids(delta: Delta) -> list[int]:
+    num_echoed = len(delta.tokens) - delta.num_generated
+    return [token.id for token in delta.tokens[num_echoed:]]
 
 
 def _event(data: Mapping[str, object]) -> bytes:

@@ -47,9 +47,10 @@ class ContentBlocksReply(Reply):
         self._last_delta = Delta(0)  # says how the answer ended, once it has
         self._num_reasoning_tokens = 0
 
-    def whole(self, deltas: list[Delta]) -> Mapping[str, object]:
-        for delta in deltas:
-            self._advance(delta)
+    def collect(self, delta: Delta) -> None:
+        self._advance(delta)
+
+    def whole(self) -> Mapping[str, object]:
         return self._result()
 
     def events(self, delta: Delta) -> bytes:

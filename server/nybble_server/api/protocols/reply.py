@@ -9,12 +9,16 @@ from nybble_server.api.protocols.generation import GenerationBody
 from nybble_server.api.protocols.route import RequestContext
 from nybble_server.text.detokenizer import Choice, Delta
 
+_BYTES_PER_KEPT_TOKEN = 100  # a string of its own, and its part of the joined text
+
 
 class Reply(ABC):
     """Turns the deltas of a request's choices into one API's reply.
 
-    Either `whole` is called, or `opening`, then `events` for each delta, then `closing` or `failing`. Those four
-    return finished server-sent events.
+    Either `collect` is called for each delta and then `whole`; or `opening`, then `events` for each delta, then
+    `closing` or `failing`. Those four return finished server-sent events.
+
+    The reply to a large body is made in another process, so a new one must be picklable.
     """
 
     event_schema: ClassVar[Any]  # the type of each event's data, for /openapi.json
@@ -23,6 +27,8 @@ class Reply(ABC):
         self.choices = choices
         self.is_streamed = body.stream
         self.num_samples = body.n
+        self.has_max_tokens = body.max_tokens is not None or "max_completion_tokens" in body.model_fields_set
+        self.returns_token_ids = body.return_token_ids
         self._context = context
         self._first_samples = choices[:: body.n]  # a prompt counts once
         self.num_prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_samples)
@@ -33,9 +39,18 @@ class Reply(ABC):
         """The prompt tokens that came from the prefix cache."""
         return sum(choice.num_cached for choice in self._first_samples)
 
+    @property
+    def num_held_bytes(self) -> int:
+        """The memory that it keeps of the answer so far, at most."""
+        return _BYTES_PER_KEPT_TOKEN * self._num_generated
+
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> Mapping[str, object]:
-        """The unstreamed reply."""
+    def collect(self, delta: Delta) -> None:
+        """Add a delta to the unstreamed reply."""
+
+    @abstractmethod
+    def whole(self) -> Mapping[str, object]:
+        """The unstreamed reply, once every delta is collected."""
 
     @abstractmethod
     def opening(self) -> bytes:

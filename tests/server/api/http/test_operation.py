@@ -135,14 +135,22 @@ def test_thirty_requests_at_once_each_get_an_answer_or_a_time_to_retry(server):
     assert server.metric("vllm:admission_rejections_total") - before == 30 - statuses.count(200)
 
 
-def test_a_stream_that_waits_too_long_gets_a_real_503_unless_it_has_priority(server):
-    hog = send(server, ENDLESS)
+def test_a_request_with_a_thousand_samples_keeps_no_other_waiting(server):
+    hog = send(server, ENDLESS | {"priority": -1})
     wait_for(lambda: server.metric("vllm:num_requests_waiting") > 900)
-    late, urgent = send(server, {"prompt": "a", "stream": True}), send(server, {"prompt": "a", "priority": -1})
+    assert send(server, {"prompt": "a", "max_tokens": 1}).getresponse().status == 200
+    hog.close()
+
+
+def test_a_stream_that_waits_too_long_gets_a_real_503_unless_it_has_priority(server):
+    hogs = [send(server, ENDLESS | {"priority": -1}) for _ in range(2)]
+    wait_for(lambda: server.metric("vllm:num_requests_waiting") > 1800)
+    late, urgent = send(server, {"prompt": "a", "stream": True}), send(server, {"prompt": "a", "priority": -2})
     response = late.getresponse()
     assert (response.status, response.headers["retry-after"], urgent.getresponse().status) == (503, "1", 200)
     assert server.metric("vllm:admission_rejections_total", reason="queue_timeout") > 0
-    hog.close()
+    for hog in hogs:
+        hog.close()
 
 
 def test_a_prompt_that_can_never_fit_is_refused_and_the_next_is_answered(server):
