@@ -1,12 +1,14 @@
 """A model's tokenizer with its chat template."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.storage.folder import list_files
+from nybble_model.text import long_text
 from nybble_model.text.chat_template import ChatTemplate, TemplateFault
 from nybble_model.textfiles import read_text, refuse_lfs_pointer
 
@@ -60,6 +62,7 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self._alphabet = _byte_level_alphabet() if _is_byte_level(self._backend.decoder) else None
         self._bytes: dict[int, bytes] = {}
+        self.surrounding_ids = long_text.surrounding_ids(self._backend)  # what `add_special_tokens` adds
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
         self.eos_token_id: int | None = self._wrapped.eos_token_id
         self.added_ids: dict[str, int] = {token.content: id_ for id_, token in self._added.items()}
@@ -87,12 +90,18 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text."""
+        ids = list(itertools.chain.from_iterable(self.encode_in_pieces(text)))
+        if not add_special_tokens:
+            return ids
+        before, after = self.surrounding_ids
+        return [*before, *ids, *after]
+
+    def encode_in_pieces(self, text: str) -> Iterator[list[int]]:
+        """The ids of a text without special tokens, in pieces whose time and memory do not grow with the text."""
         try:
-            # The batch form releases the GIL, so a long prompt does not hold up other threads.
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            yield from long_text.encode_in_pieces(self._backend, text)
         except (TypeError, UnicodeError):
             raise NybbleError("The text holds half of a surrogate pair.", "Send valid Unicode.") from None
-        return list(encoding.ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of token ids, special tokens included."""

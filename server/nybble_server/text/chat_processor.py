@@ -1,6 +1,7 @@
 """Turns a conversation with its tools into a prompt, a grammar and the syntax of the answer."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.answer_parser import AnswerSyntax
@@ -53,7 +54,8 @@ class ChatProcessor:
             raise RequestError("echo cannot be combined with tools.", "Leave it out.", "echo")
         if conversation.drops_oldest_turns:
             conversation = drop_oldest_turns(conversation, lambda shorter: self._fits(shorter, options.max_tokens))
-        prompt = self.prompts.build(conversation, self.model.check_num_chars, add_special_tokens=add_special_tokens)
+        check_length = partial(self.model.check_length, is_truncated=options.truncate_prompt_tokens is not None)
+        prompt = self.prompts.build(conversation, check_length, add_special_tokens=add_special_tokens)
         is_call_forced = bool(tools) and conversation.tool_choice != "auto"
         reasoning_tags, starts_in_reasoning = self._reasoning(conversation, prompt.text)
         syntax = AnswerSyntax(
@@ -82,7 +84,7 @@ class ChatProcessor:
         """Whether its prompt leaves room for the answer, for which at most a quarter of the context is kept."""
         context = self.model.max_model_len
         try:
-            prompt = self.prompts.build(conversation, self.model.check_num_chars, add_special_tokens=False)
+            prompt = self.prompts.build(conversation, self.model.check_length, add_special_tokens=False)
         except ContextOverflowError:
             return False
         return len(prompt.ids) + min(max_tokens or context, context // 4) <= context

@@ -6,6 +6,7 @@ character that a control token begins or ends with. The control tokens that are 
 Since characters are masked and not whole tokens, no token can be put together from pieces of several fields either.
 """
 
+import itertools
 import json
 import secrets
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 import regex  # it lets other threads run during a search
 import tokenizers
 
+from nybble_model.text.long_text import encode_in_pieces
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine.sampling_params import RequestError
 
@@ -95,7 +97,7 @@ class ControlTokens:
                 ids = self._encode_masked(masked, mask)
         if not add_special_tokens:
             return ids
-        before, after = self._surroundings()
+        before, after = self._tokenizer.surrounding_ids
         return [*before, *ids, *after]
 
     def _is_ordinary(self, prompt: str, ids: list[int], masked: str) -> bool:
@@ -109,9 +111,8 @@ class ControlTokens:
     def _encode_masked(self, masked: str, mask: Mask) -> list[int]:
         backend, real_ids = self._aliased, self._real_ids
         aliased = self._pattern.sub(lambda found: self._alias(found[0]), masked)
-        (encoding,) = backend.encode_batch_fast([mask.reveal(aliased)], add_special_tokens=False)
         ids = []
-        for id_ in encoding.ids:
+        for id_ in itertools.chain.from_iterable(encode_in_pieces(backend, mask.reveal(aliased))):
             if id_ in real_ids:
                 ids.append(real_ids[id_])
             elif id_ in self._forbidden_ids:  # the vocabulary has it as an ordinary word too
@@ -124,14 +125,6 @@ class ControlTokens:
 
     def _alias(self, token: str) -> str:
         return f"<{self._secret}:{self._ids[token]}>"
-
-    def _surroundings(self) -> tuple[list[int], list[int]]:
-        """The ids that `add_special_tokens` puts before a text, and after it."""
-        encoding = self._tokenizer.backend.encode("a")
-        is_added = encoding.special_tokens_mask
-        num_before = is_added.index(0)
-        end = num_before + is_added.count(0)
-        return encoding.ids[:num_before], encoding.ids[end:]
 
     def _make_aliased(self) -> tuple[Any, dict[int, int]]:
         """A tokenizer that knows the control tokens only by secret aliases, and the real ids of its added tokens.

@@ -38,13 +38,13 @@ class PromptBuilder:
         self._probe_with_tools = TemplateProbe(tokenizer, self._dialect, with_tools=True)
 
     def build(
-        self, conversation: Conversation, check_num_chars: Callable[[int], None], *, add_special_tokens: bool
+        self, conversation: Conversation, check_length: Callable[[str], None], *, add_special_tokens: bool
     ) -> Prompt:
-        """The prompt. `check_num_chars` raises for a text that is too long to be worth tokenizing."""
+        """The prompt. `check_length` raises for a text that is too long to be worth tokenizing."""
         # Templates drop the assistant's old reasoning, so only the other turns are sure to be in the prompt.
-        check_num_chars(sum(len(message.content) for message in conversation.messages if message.role != "assistant"))
+        check_length("".join(message.content for message in conversation.messages if message.role != "assistant"))
         text = self._render(conversation)
-        check_num_chars(len(text))
+        check_length(text)
 
         def render_masked(mask: Mask) -> str:
             masked = _masked(conversation, mask)

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from nybble_model.errors import NybbleError
+from nybble_model.text.long_text import WINDOW_CHARS
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_model.textfiles import read_json_object
 from nybble_server.engine.messages import Ready, Request
@@ -22,6 +23,7 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_SALT_LENGTH = 1024
 # Real text has far fewer characters to a token than this, so a longer prompt is refused untokenized.
 _MAX_CHARS_PER_TOKEN = 64
+_USUAL_CHARS_PER_TOKEN = 6  # at most. A longer prompt is first tokenized only as far as the context goes.
 
 _FILE_DEFAULTS = (
     "temperature",
@@ -169,10 +171,15 @@ class ServedModel:
             choices.append(Choice(len(choices), request, text_options, self.tokenizer, echo))
         return choices
 
-    def check_num_chars(self, num_chars: int) -> None:
-        """Refuse a prompt that is plainly too long, before the work of tokenizing it."""
-        if num_chars > _MAX_CHARS_PER_TOKEN * self.max_model_len:
-            raise self._too_long(f"{num_chars} characters")
+    def check_length(self, text: str, *, is_truncated: bool = False) -> None:
+        """Refuse a prompt that is plainly too long, before the work of tokenizing all of it."""
+        if len(text) > _MAX_CHARS_PER_TOKEN * self.max_model_len:
+            raise self._too_long(f"{len(text)} characters")
+        if is_truncated or len(text) <= max(2 * WINDOW_CHARS, _USUAL_CHARS_PER_TOKEN * self.max_model_len):
+            return
+        for num_tokens in itertools.accumulate(map(len, self.tokenizer.encode_in_pieces(text))):
+            if num_tokens > self.max_model_len:
+                raise self._too_long(f"{len(text)} characters")
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         """Refuse token ids outside the vocabulary. `param` names the field that they came from."""
@@ -222,7 +229,7 @@ class ServedModel:
         if not isinstance(prompt, str):
             ids = list(prompt)
         else:
-            self.check_num_chars(len(prompt))
+            self.check_length(prompt, is_truncated=options.truncate_prompt_tokens is not None)
             ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
         num_kept = options.truncate_prompt_tokens
         if num_kept == -1:  # as many as leave room for one new token

@@ -73,7 +73,7 @@ def tokenize(body: _AnyTokenizeBody, context: Context) -> Tokenized:
     model = context.chat.model
     if isinstance(body, TokenizeBody):
         body.refuse({"sanitize_control_tokens": ()})
-        _check_num_chars(len(body.prompt))
+        _check_length(body.prompt)
         ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     else:
         ids = encode_chat(context.chat, body)
@@ -95,9 +95,9 @@ def detokenize(
 
 def encode_chat(chat: ChatProcessor, body: ConversationBody) -> list[int]:
     """The token ids of a conversation's prompt, which may be longer than the context."""
-    return chat.prompts.build(body.conversation(), _check_num_chars, add_special_tokens=body.add_special_tokens).ids
+    return chat.prompts.build(body.conversation(), _check_length, add_special_tokens=body.add_special_tokens).ids
 
 
-def _check_num_chars(num_chars: int) -> None:
-    if num_chars > MAX_TOKENIZE_CHARS:
-        raise RequestError(f"The text has {num_chars} characters.", f"Send {MAX_TOKENIZE_CHARS} at most.", "prompt")
+def _check_length(text: str) -> None:
+    if len(text) > MAX_TOKENIZE_CHARS:
+        raise RequestError(f"The text has {len(text)} characters.", f"Send {MAX_TOKENIZE_CHARS} at most.", "prompt")
