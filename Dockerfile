@@ -17,7 +17,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 # Any user may run the image. It writes only to /tmp and /cache. torch needs USER where the UID has no account.
 FROM python AS runtime
 RUN mkdir -m 1777 /cache
-ENV HOME=/tmp USER=nybble HF_HOME=/cache/huggingface NYBBLE_CACHE_DIR=/cache/nybble NYBBLE_HOST=0.0.0.0
+ENV HOME=/tmp USER=nybble HF_HOME=/cache/huggingface NYBBLE_CACHE_DIR=/cache/nybble NYBBLE_HOST=::
 EXPOSE 8000
 ENTRYPOINT ["nybble"]
 CMD ["--help"]

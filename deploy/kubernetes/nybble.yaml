@@ -117,7 +117,7 @@ spec:
             - serve
             - "HuggingFaceTB/SmolLM2-135M-Instruct"
             - "--served-model-name=HuggingFaceTB/SmolLM2-135M-Instruct"
-            - --host=0.0.0.0
+            - "--host=::"
             - --port=8000
             - --device=cuda
             - --tensor-parallel-size=1

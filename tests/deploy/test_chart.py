@@ -105,6 +105,9 @@ def test_the_plain_manifests_are_what_their_first_line_renders(name):
         ("replica=2", "replica"),
         ("nodes=0", "nodes"),
         ("model=", "model"),
+        ("apiKey.secretName=", "apiKey.secretName is empty"),
+        ("apiKey.secretName= ", "apiKey.secretName is empty"),
+        ("apiKey.key=hunter2", "is not the key itself"),
         ("autoscaling.kvUsage=80", "kvUsage"),
         ("gpus=4,pipelineParallelSize=3", "does not divide the 4 ranks"),
         ("quantize.enabled=true", "Set cache.claimName"),
@@ -116,6 +119,11 @@ def test_the_plain_manifests_are_what_their_first_line_renders(name):
 def test_values_that_cannot_work_are_refused(setting, message):
     done = run("helm", "template", "nybble", CHART, "--set", setting)
     assert done.returncode and message in done.stderr
+
+
+def test_a_server_listens_on_both_stacks_and_may_be_keyless_on_purpose():
+    (container,) = render(apiKey={"secretName": None})["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert "--host=::" in container["args"] and "NYBBLE_API_KEY" not in json.dumps(container)
 
 
 def test_a_group_is_wired_to_its_service_pool_and_autoscaler():
@@ -153,16 +161,34 @@ def test_the_api_server_accepts_every_built_in_object(cluster):
 
 
 @needs_cluster
-def test_an_upgrade_quantizes_again_only_for_another_recipe(cluster):
+def test_every_upgrade_runs_the_job_and_asks_for_a_gpu_unless_the_same_has_succeeded(cluster):
     release = ["1st.release-with-a-name-as-long-as-helm-lets-names-be", CHART, "--values=-"]
+    values = BUILT_IN | {"quantize": {"enabled": True, "args": ["--calibration=/templates/text.txt"]}}
+
+    def kubectl(*arguments, **options):
+        output("kubectl", *arguments, env=cluster, **options)
 
     def job(*command, **changes):
-        text = output("helm", *command, *release, "--output=json", input=json.dumps(BUILT_IN | changes), env=cluster)
-        return next((hook for hook in json.loads(text).get("hooks") or ()), None)
+        command = ["helm", *command, "--no-hooks", *release, "--output=json"]
+        (hook,) = json.loads(output(*command, input=json.dumps(values | changes), env=cluster))["hooks"]
+        return yaml.safe_load(hook["manifest"])
 
-    hook = job("install", "--no-hooks")
-    output("kubectl", "create", "--filename=-", input=hook["manifest"], env=cluster)
+    def upgrade(**changes):
+        """Whether the Job asks for a GPU, and whether it writes where the first did."""
+        (container,) = job("upgrade", "--dry-run=server", **changes)["spec"]["template"]["spec"]["containers"]
+        assert ("--device=cuda" in container["args"]) == ("limits" in container["resources"])
+        return "--device=cuda" in container["args"], container["command"] == first_container["command"]
+
+    kubectl("create", "configmap", "templates", "--from-literal=text.txt=One")
+    first = job("install")
+    (first_container,) = first["spec"]["template"]["spec"]["containers"]
+    kubectl("create", "--filename=-", input=json.dumps(first))
+    assert upgrade() == (True, True)
     succeeded = '--patch={"status": {"succeeded": 1}}'
-    output("kubectl", "patch", "job", hook["name"], "--subresource=status", "--type=merge", succeeded, env=cluster)
-    assert job("upgrade", "--no-hooks", drainSeconds=5) is None
-    assert job("upgrade", "--no-hooks", revision="other")["name"] != hook["name"]
+    kubectl("patch", "job", first["metadata"]["name"], "--subresource=status", "--type=merge", succeeded)
+    assert upgrade(drainSeconds=5) == (False, True)
+    assert upgrade(cache={"claimName": "other"}) == (True, True)
+    assert upgrade(revision="other") == upgrade(image={"tag": "next"}) == (True, False)
+    assert upgrade(volumes=[{"name": "templates", "configMap": {"name": "other"}}]) == (True, False)
+    kubectl("patch", "configmap", "templates", '--patch={"data": {"text.txt": "Two"}}')
+    assert upgrade() == (True, False)

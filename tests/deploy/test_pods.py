@@ -77,6 +77,28 @@ def test_the_pod_serves_what_the_job_wrote_behind_its_key(pod, tiny):
     assert pod.metric("nybble_info", format="nybble") == 1
 
 
+def test_the_job_quantizes_unless_the_output_of_these_very_inputs_is_there(tmp_path):
+    text, calls = tmp_path / "my text.txt", tmp_path / "calls"
+    quantize = {"enabled": True, "args": [f"--calibration={text}"]}
+    job = render(cache={"claimName": "models"}, quantize=quantize)["Job"]
+    command, env = container_process(job["spec"]["template"], tmp_path)
+    served = Path(command[3]) / "nybble.json"
+    stand_in = tmp_path / "nybble"  # called as: nybble quantize --output FOLDER ...
+    stand_in.write_text(f'#!/bin/sh\necho >> {calls}\nmkdir -p "$3"\ncp "{text}" "$3/nybble.json"\n')
+    stand_in.chmod(0o755)
+
+    def run_job():
+        output(*command, env=env | {"PATH": f"{tmp_path}:{os.defpath}"})
+        return len(calls.read_text()), served.read_text()
+
+    text.write_text("One")
+    assert run_job() == run_job() == (1, "One")
+    text.write_text("Two")
+    assert run_job() == (2, "Two")
+    shutil.rmtree(served.parent.resolve())
+    assert run_job() == (3, "Two")
+
+
 def test_a_group_of_two_pods_serves_one_model_and_drains_when_both_are_stopped(tiny, tmp_path):
     group = render(model=str(tiny), gpus=0, nodes=2, args=ON_LOOPBACK)["LeaderWorkerSet"]["spec"]
     (port,), processes = free_ports(1), []

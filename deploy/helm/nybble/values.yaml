@@ -36,7 +36,8 @@ sharedMemory: 8Gi
 
 # Existing Secrets. Without a key, anything that reaches the Service may use it.
 apiKey:
-  secretName: ""
+  # An empty name is refused, since it is usually a variable that was never set.
+  secretName: null
   key: api-key
 hubToken:
   secretName: ""
@@ -48,7 +49,8 @@ cache:
   # Without one, each pod has an empty folder and downloads again.
   claimName: ""
 
-# A Job runs `nybble quantize` into the claim before the release is installed, and the pods serve its output.
+# A Job runs `nybble quantize` into the claim before each install and upgrade, unless its output is there.
+# The pods serve that output.
 quantize:
   enabled: false
   args: [--bits, 4]

@@ -30,9 +30,38 @@ name: {{ include "nybble.name" . }}
 {{- end }}
 {{- end }}
 
-{{/* Names the quantized copy, so that another model or recipe makes another. */}}
+{{- define "nybble.image" -}}
+{{- $tag := .Values.image.tag | default (print .Chart.AppVersion (int .Values.gpus | eq 0 | ternary "-cpu" "-cuda")) -}}
+{{ .Values.image.repository }}:{{ $tag }}
+{{- end }}
+
+{{/* Names the quantized copy, so that another model, recipe, image or volume of inputs makes another. */}}
 {{- define "nybble.recipe" -}}
-{{ list .Values.model .Values.revision .Values.quantize.args | toJson | sha256sum | trunc 10 }}
+{{- $v := .Values -}}
+{{- $facts := list $v.model $v.revision $v.quantize.args (include "nybble.image" .) -}}
+{{- $arguments := list $v.model $v.quantize.args | toJson -}}
+{{- range $mount := $v.volumeMounts }}
+{{- range $volume := $v.volumes }}
+{{- if and (eq $volume.name $mount.name) (contains (trimSuffix "/" $mount.mountPath) $arguments) }}
+{{- $facts = concat $facts (list $mount $volume) }}
+{{- with dig "configMap" "name" "" $volume }}
+{{- $facts = append $facts (pick (lookup "v1" "ConfigMap" $.Release.Namespace .) "data" "binaryData") }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $facts | toJson | sha256sum | trunc 10 }}
+{{- end }}
+
+{{/* Refuses values that were meant to set a key, and would leave the API open. */}}
+{{- define "nybble.checkKey" -}}
+{{- $secretName := .Values.apiKey.secretName -}}
+{{- if and (kindIs "string" $secretName) (not (trim $secretName)) }}
+{{- fail "apiKey.secretName is empty. Name a Secret, or set it to null for an API without a key." }}
+{{- end }}
+{{- if and (not $secretName) (ne .Values.apiKey.key "api-key") }}
+{{- fail "apiKey.key names an entry of a Secret, and is not the key itself. Set apiKey.secretName." }}
+{{- end }}
 {{- end }}
 
 {{/* A list of arguments. Helm reads numbers as floats, and would print a large one as 1e+09. */}}
@@ -64,8 +93,18 @@ spec:
   securityContext:
     {{- $fixed := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") "fsGroupChangePolicy" "OnRootMismatch" }}
     {{- mergeOverwrite $fixed ($v.podSecurityContext | default dict) | toYaml | nindent 4 }}
-  {{- range $field := list "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+  {{- range $field := list "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" }}
   {{- with get $v $field }}{{ dict $field . | toYaml | nindent 2 }}{{ end }}
+  {{- end }}
+  {{- $affinity := deepCopy ($v.affinity | default dict) }}
+  {{- if eq .component "quantize" }}
+  {{- /* A ReadWriteOnce claim can be mounted only beside the servers that hold it. */}}
+  {{- $servers := dict "matchLabels" (include "nybble.serverLabels" .root | fromYaml) }}
+  {{- $term := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $servers) }}
+  {{- $affinity = merge $affinity (dict "podAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $term))) }}
+  {{- end }}
+  {{- with $affinity }}
+  affinity: {{- toYaml . | nindent 4 }}
   {{- end }}
   {{- with $v.image.pullSecrets }}
   imagePullSecrets:
@@ -90,8 +129,7 @@ spec:
     {{- with $v.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
   containers:
     - name: nybble
-      {{- $tag := $v.image.tag | default (print .root.Chart.AppVersion (int $v.gpus | eq 0 | ternary "-cpu" "-cuda")) }}
-      image: {{ print $v.image.repository ":" $tag | quote }}
+      image: {{ include "nybble.image" .root | quote }}
       imagePullPolicy: {{ $v.image.pullPolicy }}
       securityContext:
         allowPrivilegeEscalation: false
@@ -165,7 +203,7 @@ spec:
         {{- end }}
         {{- end }}
         - {{ print "--served-model-name=" ($v.servedModelName | default $v.model) | quote }}
-        - --host=0.0.0.0
+        - "--host=::"
         - --port=8000
         - --device={{ int $v.gpus | eq 0 | ternary "cpu" "cuda" }}
         - --tensor-parallel-size={{ div $ranks $stages }}

@@ -1,9 +1,13 @@
 {{- if .Values.quantize.enabled -}}
-{{- $_ := required "quantize writes to a volume that the servers share. Set cache.claimName." .Values.cache.claimName -}}
-{{- $name := printf "%s-quantize-%s" (include "nybble.name" .) (include "nybble.recipe" .) -}}
-{{- $gpus := min .Values.quantize.gpus .Values.gpus -}}
-{{- /* An upgrade with the same recipe must not wait for a GPU that the old pods hold. */ -}}
-{{- if not (and .Release.IsUpgrade (lookup "batch/v1" "Job" .Release.Namespace $name | dig "status" "succeeded" 0)) -}}
+{{- $claimName := required "quantize writes to a volume that the servers share. Set cache.claimName." .Values.cache.claimName -}}
+{{- $recipe := include "nybble.recipe" . -}}
+{{- $claimId := lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claimName | dig "metadata" "uid" "" -}}
+{{- $name := printf "%s-quantize-%s" (include "nybble.name" .) (list $recipe $claimName $claimId | toJson | sha256sum | trunc 10) -}}
+{{- /* Only a pod can see whether the output is there, so the Job always runs. If it has succeeded on this claim
+       before, it probably has no work, and must not wait for a GPU that the old pods hold. */ -}}
+{{- $hasSucceeded := and .Release.IsUpgrade (lookup "batch/v1" "Job" .Release.Namespace $name | dig "status" "succeeded" 0) -}}
+{{- $wantedGpus := min .Values.quantize.gpus .Values.gpus -}}
+{{- $gpus := empty $hasSucceeded | ternary $wantedGpus 0 | int -}}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -15,11 +19,14 @@ metadata:
 spec:
   backoffLimit: 3 # each try resumes the last
   template: {{- include "nybble.pod" (dict "root" . "component" "quantize" "gpus" $gpus) | nindent 4 }}
+            {{- if lt $gpus (int $wantedGpus) }}
+            - {name: GAVE_UP_GPU, value: "1"}
+            {{- end }}
           command:
             - sh
             - -c
-            - test -f "$0/nybble.json" || exec nybble quantize --output "$0" "$@"
-            - /cache/quantized/{{ include "nybble.recipe" . }}
+            - | {{- .Files.Get "scripts/quantize.sh" | trim | nindent 14 }}
+            - /cache/quantized/{{ $recipe }}
           args:
             - {{ quote .Values.model }}
             {{- with .Values.revision }}
@@ -27,5 +34,4 @@ spec:
             {{- end }}
             - --device={{ eq $gpus 0 | ternary "cpu" "cuda" }}
             {{- with .Values.quantize.args }}{{ include "nybble.arguments" . | trim | nindent 12 }}{{ end }}
-{{- end }}
 {{- end }}

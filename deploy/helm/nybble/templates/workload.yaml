@@ -1,3 +1,4 @@
+{{- include "nybble.checkKey" . -}}
 {{- $workload := include "nybble.workload" . | fromYaml -}}
 apiVersion: {{ $workload.apiVersion }}
 kind: {{ $workload.kind }}
