@@ -1,19 +1,21 @@
 """`LLM`, which runs the server's engine in the caller's process."""
 
-import threading
+import contextlib
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, overload
 
 from nybble.completion import Completion, parse_completion, plain_completion
+from nybble.engine_thread import EngineThread, Inbox
 from nybble.locate import locate_model
+from nybble.options import check_type, parse_options, parse_prompts
 from nybble_model.errors import NybbleError
 from nybble_model.settings import build_config, settings_of, with_keywords
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig, HttpConfig, ModelConfig
-from nybble_server.engine.messages import Abort, Output
 from nybble_server.text.answer_parser import AnswerParser
 from nybble_server.text.chat_processor import ChatProcessor, PreparedChat
 from nybble_server.text.conventions import check_parser_names, choose_conventions
@@ -23,12 +25,17 @@ from nybble_server.text.request_builder import GenerationOptions, ServedModel
 
 Messages = str | Sequence[Mapping[str, Any]]
 
+_STREAM_KEYWORDS = ("reasoning_effort", "template")
+_CHAT_KEYWORDS = ("tools", "tool_choice", "parallel_tool_calls", *_STREAM_KEYWORDS)
+
 
 class LLM:
     """A model that runs in this process. Its keywords are the flags of `nybble serve` that need no HTTP server.
 
     The `options` of `generate` and `chat` mirror a request's fields: `max_tokens`, `temperature`, `stop`,
     `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context.
+
+    Calls may overlap, from several threads. Ctrl-C or a mistake in one of them ends only that one.
     """
 
     @with_keywords(
@@ -48,14 +55,13 @@ class LLM:
         tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
         self._engine, ready = start_engine(folder, engine_config, self.tokenizer.to_json)
-        self._close = weakref.finalize(self, self._engine.workers.close)
+        self._engine_thread = EngineThread(self._engine)
+        self._close = weakref.finalize(self, self._engine_thread.close)
         self._model = ServedModel(folder, self.tokenizer, ready)
         self._chat_processor = ChatProcessor(self._model, choose_conventions(self.tokenizer, *parser_names))
-        self._lock = threading.RLock()  # the garbage collector may close an abandoned stream during a step
-        self._inboxes: dict[int, list[Output]] = {}  # by request id; the requests of one call share a list
 
     def close(self) -> None:
-        """End the processes of a model on several ranks. Dropping the last reference does the same."""
+        """End the engine, and the processes of a model on several ranks. Dropping the last reference does the same."""
         self._close()
 
     @overload
@@ -66,9 +72,8 @@ class LLM:
 
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of either runs as one batch and gives a list."""
-        is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        prompts = [prompt] if is_single else prompt
-        choices = self._model.make_choices(prompts, _generation_options(options), add_special_tokens=True)
+        prompts, is_single = parse_prompts(prompt)
+        choices = self._model.make_choices(prompts, parse_options("generate", options), add_special_tokens=True)
         completions = self._complete(choices)
         return completions[0] if is_single else completions
 
@@ -87,6 +92,10 @@ class LLM:
 
         The keywords are those of OpenAI's chat completions. `template` holds the chat template's variables.
         """
+        _check_chat_keywords(reasoning_effort, template)
+        parallel_tool_calls = check_type("parallel_tool_calls", parallel_tool_calls, bool | None)
+        if tools is not None and not isinstance(tools, Iterable):
+            raise NybbleError("tools is not a list.", "Give a list of tools in OpenAI's form.")
         if tools and "tools" in (template or {}):
             raise NybbleError("tools is given twice: as a keyword and in template.", "Keep the keyword.")
         conversation = Conversation.from_openai(
@@ -97,7 +106,7 @@ class LLM:
             reasoning_effort=reasoning_effort,
             template_variables=template or {},
         )
-        chat = self._prepare_chat(conversation, options)
+        chat = self._prepare_chat(conversation, parse_options("chat", options, _CHAT_KEYWORDS))
         (plain,) = self._complete(chat.choices)
         return parse_completion(plain, chat)
 
@@ -112,76 +121,60 @@ class LLM:
         """Answer as `chat` does without tools, and yield the answer's `text` piece by piece."""
         if "tools" in options:
             raise NybbleError("stream_chat yields only text, so it takes no tools.", "Use chat.")
+        _check_chat_keywords(reasoning_effort, template)
         conversation = Conversation.from_openai(
             _as_turns(messages), reasoning_effort=reasoning_effort, template_variables=template or {}
         )
-        return self._stream_text(self._prepare_chat(conversation, options))
+        chat = self._prepare_chat(conversation, parse_options("stream_chat", options, _STREAM_KEYWORDS))
+        return self._stream_text(chat)
 
-    def _prepare_chat(self, conversation: Conversation, keywords: dict[str, Any]) -> PreparedChat:
-        options = _generation_options(keywords)
+    def _prepare_chat(self, conversation: Conversation, options: GenerationOptions) -> PreparedChat:
         return self._chat_processor.prepare(conversation, options, options.answer_format())
 
     def _stream_text(self, chat: PreparedChat) -> Generator[str, None, None]:
         parser = AnswerParser(chat.syntax)
-        for delta in self._run(chat.choices):
-            for part in parser.feed(delta.text, final=delta.finish_reason is not None):
-                if part.kind == "text":
-                    yield part.text
+        with contextlib.closing(self._run(chat.choices)) as deltas:
+            for delta in deltas:
+                for part in parser.feed(delta.text, final=delta.finish_reason is not None):
+                    if part.kind == "text":
+                        yield part.text
 
     def _complete(self, choices: list[Choice]) -> list[Completion]:
         with_logprobs = choices[0].request.params.logprobs is not None
-        answers = Delta.join_by_choice(self._run(choices))
+        with contextlib.closing(self._run(choices)) as deltas:  # at once, though a traceback may keep them
+            answers = Delta.join_by_choice(deltas)
         return [plain_completion(answer, with_logprobs=with_logprobs) for answer in answers]
 
-    def _run(self, choices: list[Choice]) -> Iterator[Delta]:
-        """Submit the choices and yield their deltas. Closing the iterator aborts those that have not finished."""
+    def _run(self, choices: list[Choice]) -> Generator[Delta, None, None]:
+        """Submit the choices and yield their deltas. Closing the generator aborts those that have not finished."""
         open_choices = {choice.request.id: choice for choice in choices}
-        inbox: list[Output] = []
-        with self._lock:
-            for choice in choices:
-                self._inboxes[choice.request.id] = inbox
-                self._engine.receive(choice.request)
+        inbox: Inbox = SimpleQueue()
         try:
+            self._engine_thread.submit([choice.request for choice in choices], inbox)
             while open_choices:
-                for output in self._take_outputs(inbox):
+                for output in self._engine_thread.take(inbox):
                     if output.id not in open_choices:
-                        continue  # a stop string ended it earlier in this step
+                        continue  # a stop string has ended it
                     if output.failure:
                         raise NybbleError(output.failure.cause, output.failure.remedy)
                     delta = open_choices[output.id].advance(output)
                     if delta.finish_reason:
-                        self._end(open_choices.pop(output.id))
+                        self._engine_thread.abort([output.id])
+                        del open_choices[output.id]
                     yield delta
         finally:
-            for choice in open_choices.values():
-                self._end(choice)
-
-    def _take_outputs(self, inbox: list[Output]) -> list[Output]:
-        """Empty an inbox, after a step of the engine if it holds nothing yet.
-
-        Calls may overlap, from threads or unfinished streams. Whichever steps the engine fills the inboxes of all.
-        """
-        with self._lock:
-            if not inbox:
-                for output in self._engine.step().outputs:
-                    self._inboxes.get(output.id, []).append(output)
-            outputs = inbox.copy()
-            inbox.clear()
-        return outputs
-
-    def _end(self, choice: Choice) -> None:
-        with self._lock:
-            self._engine.receive(Abort(choice.request.id))
-            del self._inboxes[choice.request.id]
+            self._engine_thread.abort(open_choices)
 
 
 def _as_turns(messages: Messages) -> Sequence[Mapping[str, Any]]:
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
+    if isinstance(messages, Mapping) or not isinstance(messages, Iterable):
+        raise NybbleError("messages is neither a text nor a list.", 'Write it as [{"role": ..., "content": ...}].')
     return messages
 
 
-def _generation_options(keywords: dict[str, Any]) -> GenerationOptions:
-    if keywords.get("n", 1) != 1:
-        raise NybbleError("The Python API gives one completion for each prompt.", "Repeat the prompt in a list.")
-    return GenerationOptions(**keywords)
+def _check_chat_keywords(reasoning_effort: object, template: object) -> None:
+    check_type("reasoning_effort", reasoning_effort, str | None)
+    if template is not None and not isinstance(template, Mapping):
+        raise NybbleError("template is not a dict of variables.", "For another template, use LLM(chat_template=FILE).")

@@ -1,0 +1,123 @@
+"""Runs the engine of an `LLM` in a thread of its own.
+
+Python raises KeyboardInterrupt in the main thread, between any two bytecodes. A caller that stepped the engine itself
+could be stopped with half a plan sent to the ranks, or with other callers' tokens in hand. So callers touch nothing
+shared but `SimpleQueue`s, whose operations are atomic, even in a generator that the garbage collector closes.
+"""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from nybble_model.errors import NybbleError
+from nybble_server.engine.messages import Abort, Output, Request
+
+if TYPE_CHECKING:  # `import nybble` need not load the scheduler and the grammars
+    from nybble_server.engine.core import Engine
+
+Inbox = SimpleQueue[list[Output] | Exception]  # one call's outputs, a list for each step
+
+_MAX_STEPS_AHEAD = 8  # of every reader, so that a stream which nobody reads takes no processor
+_CHECK_INTERVAL_S = 0.5
+
+
+class EngineThread:
+    """The only user of an engine. Any thread may call its methods."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._inboxes: dict[int, Inbox] = {}  # by request id; only the engine's thread touches it
+        self._is_closed = False
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="nybble-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
+        """Queue one call's requests, whose outputs will come to `inbox`."""
+        self._check_usable()
+        self._commands.put(partial(self._add, requests, inbox))
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """End those of these requests that are still open."""
+        self._commands.put(partial(self._remove, list(request_ids)))
+
+    def take(self, inbox: Inbox) -> list[Output]:
+        """Wait for a call's next outputs. Raises if the engine has failed."""
+        if inbox.empty():
+            self._wake()  # it may have paused while this reader was behind
+        outputs = self._wait(inbox)
+        if isinstance(outputs, Exception):
+            raise outputs
+        return outputs
+
+    def close(self) -> None:
+        """End the workers, and wait for the step that is running: Python cannot exit in the middle of one."""
+        if os.getpid() != self._pid:
+            return  # the workers are the parent's
+        self._is_closed = True
+        self._wake()
+        self._engine.workers.close()
+        if threading.current_thread() is not self._thread:  # the garbage collector may call from there
+            self._thread.join()
+
+    def _wake(self) -> None:
+        self._commands.put(lambda: None)
+
+    def _wait(self, inbox: Inbox) -> list[Output] | Exception:
+        while True:
+            try:
+                return inbox.get(timeout=_CHECK_INTERVAL_S)
+            except Empty:
+                self._check_usable()
+
+    def _check_usable(self) -> None:
+        if self._is_closed:
+            raise NybbleError("The model has been closed.", "Load it again.")
+        if os.getpid() != self._pid:
+            raise NybbleError("An LLM does not work in a forked process.", "Load it in the process that uses it.")
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            if self._commands.empty() and self._has_reader():
+                self._step()
+            else:
+                self._commands.get()()
+
+    def _has_reader(self) -> bool:
+        return any(inbox.qsize() < _MAX_STEPS_AHEAD for inbox in self._inboxes.values())
+
+    def _add(self, requests: Sequence[Request], inbox: Inbox) -> None:
+        try:
+            for request in requests:
+                self._inboxes[request.id] = inbox
+                self._engine.receive(request)
+        except Exception as error:
+            inbox.put(error)
+            self._remove([request.id for request in requests])
+
+    def _remove(self, request_ids: list[int]) -> None:
+        for request_id in request_ids:
+            if self._inboxes.pop(request_id, None) is not None:
+                self._engine.receive(Abort(request_id))
+
+    def _step(self) -> None:
+        try:
+            outputs = self._engine.step().outputs
+        except Exception as error:  # such as a rank's death, or a device out of memory
+            for inbox in set(self._inboxes.values()):
+                inbox.put(error)
+            self._remove(list(self._inboxes))
+            return
+        by_inbox: dict[Inbox, list[Output]] = defaultdict(list)
+        for output in outputs:
+            if output.id in self._inboxes:
+                by_inbox[self._inboxes[output.id]].append(output)
+            if output.finish_reason:
+                self._inboxes.pop(output.id, None)
+        for inbox, own_outputs in by_inbox.items():
+            inbox.put(own_outputs)
