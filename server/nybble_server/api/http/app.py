@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from nybble_model.errors import NybbleError
 from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
-from nybble_server.api.http import openapi, pages, status_routes
+from nybble_server.api.http import markdown, openapi, pages, status_routes
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.middleware import AuthMiddleware, RequestRecord, error_response
 from nybble_server.api.http.origins import OriginPolicy
@@ -49,6 +49,7 @@ def make_app(state: ServerState) -> ASGIApp:
         app.router.routes += router.routes  # include_router would build each route again, and add a step to matching
     document = openapi.OpenApiDocument(app, needs_key=state.config.api_key is not None, open_paths=_OPEN_PATHS)
     app.add_route(openapi.PATH, document.send)
+    app.add_route(markdown.PATH, markdown.MarkdownEndpoint().send, methods=["POST"])
     app.state.server = state
     app.state.request_handler = RequestHandler(state)
     known_paths = {route.path for route in app.routes if isinstance(route, fastapi.routing.APIRoute)}

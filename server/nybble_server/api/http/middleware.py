@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nybble_server.api.errors import ApiError
+from nybble_server.api.http import markdown
 from nybble_server.api.http.origins import OriginPolicy
 from nybble_server.api.protocols import messages_reply
 
@@ -106,7 +107,7 @@ class AuthMiddleware:
             log.error(
                 "Traceback of a %s:\n%s", type(error).__name__, frames, extra={"fields": {"request_id": request_id}}
             )
-        is_polling = scope["method"] != "POST" and status in (200, 503)
+        is_polling = (scope["method"] != "POST" or scope["path"] == markdown.PATH) and status in (200, 503)
         if refusal or not (is_open or is_polling):
             self._log(record, scope["path"], status)
 

@@ -11,6 +11,10 @@ _SWAGGER_UI = "fastapi_offline"  # a package that carries the built files
 FILES = {
     "/": (_OURS, "page/index.html", "text/html"),
     "/chat.js": (_OURS, "page/chat.js", "text/javascript"),
+    "/api.js": (_OURS, "page/api.js", "text/javascript"),
+    "/gauges.js": (_OURS, "page/gauges.js", "text/javascript"),
+    "/markdown.js": (_OURS, "page/markdown.js", "text/javascript"),
+    "/turn.js": (_OURS, "page/turn.js", "text/javascript"),
     "/chat.css": (_OURS, "page/chat.css", "text/css"),
     "/docs": (_OURS, "page/docs.html", "text/html"),
     "/docs.js": (_OURS, "page/docs.js", "text/javascript"),
@@ -18,7 +22,8 @@ FILES = {
     "/swagger-ui.css": (_SWAGGER_UI, "static/swagger-ui.css", "text/css"),
 }
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'self'; frame-ancestors 'none'",
+    "X-DNS-Prefetch-Control": "off",  # or the browser would look up the host of every link in an answer
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

@@ -1,147 +1,225 @@
-// Whatever the user, the model or the server wrote goes in as text, and never as markup.
-const $ = (id) => document.getElementById(id);
-const history = [];
-let apiKey = "";
-let running = null; // the AbortController of the answer that is being written
+// The conversation, the forms and the connection to the server.
+import { call, streamChat, useKey } from "./api.js";
+import { showMemory, startTiming } from "./gauges.js";
+import { Turn } from "./turn.js";
 
-function add(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
-}
+const STORAGE_NAME = `nybble ${location.pathname}`; // a proxy may put several servers on one origin
+const DOUBLE_CLICK_MS = 500;
+
+const $ = (id) => document.getElementById(id);
+const turns = [];
+let apiKey = "";
+let model = null; // the server's description of it, or null until the server is ready
+let running = null; // the AbortController of the answer that is being written
 
 function showError(message) {
   $("error").textContent = message;
   $("error").hidden = !message;
 }
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
-  const response = await fetch(path, { ...options, headers });
-  $("unlock").hidden = response.status !== 401;
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the answer was finished.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+// The tab's own storage outlives a reload. No other tab sees the key, and it goes when the tab is closed.
+function save() {
+  const state = { turns, apiKey, draft: $("message").value, temperature: $("temperature").value };
+  try {
+    sessionStorage.setItem(STORAGE_NAME, JSON.stringify(state));
+  } catch {
+    showError("The browser will not store this chat, so a reload would lose it.");
   }
 }
 
-async function ask(text) {
-  const turns = $("turns");
-  const question = add(turns, "article", text, "user");
-  const answer = add(turns, "article", "", "assistant");
-  const thoughts = Object.assign(add(answer, "details"), { hidden: true, open: true });
-  add(thoughts, "summary", "Reasoning");
-  const words = add(answer, "p");
-  turns.scrollTop = turns.scrollHeight;
+function restore() {
+  let state = null;
+  try {
+    state = JSON.parse(sessionStorage.getItem(STORAGE_NAME));
+  } catch {
+    // Storage is turned off, which `save` reports.
+  }
+  if (!state) return;
+  apiKey = state.apiKey;
+  useKey(apiKey);
+  $("message").value = state.draft;
+  $("temperature").value = state.temperature;
+  for (const turn of state.turns) turns.push(new Turn($("turns"), { ...turn, ending: turn.ending ?? "failed" }));
+}
 
-  const messages = [...history, { role: "user", content: text }];
+// The history up to the last question. Questions that got no answer are left out.
+function messages() {
+  const answered = turns.slice(0, -1).filter((turn) => turn.answer);
+  const history = answered.flatMap((turn) => [
+    { role: "user", content: turn.question },
+    { role: "assistant", content: turn.answer },
+  ]);
+  return [...history, { role: "user", content: turns.at(-1).question }];
+}
+
+// Streams the last turn's answer, and returns how it ended.
+async function writeAnswer(turn, signal) {
   const temperature = $("temperature").value === "" ? null : Number($("temperature").value);
-  const body = JSON.stringify({ messages, temperature, stream: true, stream_options: { continuous_usage_stats: true } });
-  const sent = performance.now();
-  let first = null;
-  let hasBegun = false; // white space before the answer is not shown
-  try {
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { choices: [choice], usage } of chunksOf(response)) {
-      const { content, reasoning } = choice.delta;
-      if (reasoning) Object.assign(thoughts, { hidden: false }).append(reasoning);
-      if (content && (hasBegun || content.trim())) {
-        words.append(hasBegun ? content : content.trimStart());
-        hasBegun = true;
-      }
-      if (choice.finish_reason === "length") add(answer, "small", "The answer reached its limit of tokens.");
-      if (usage.completion_tokens === 0) continue;
-      const now = performance.now();
-      first ??= now;
-      $("latency").textContent = `${Math.round(first - sent)} ms`;
-      if (now > first) $("speed").textContent = `${((1000 * (usage.completion_tokens - 1)) / (now - first)).toFixed(1)} tok/s`;
-    }
-  } catch (error) {
-    if (error.name !== "AbortError") showError(error.message);
+  const showSpeed = startTiming();
+  let isFirstToken = true;
+  let ending = "done";
+  for await (const { choices, usage } of streamChat({ messages: messages(), temperature }, signal)) {
+    if (!choices.length || !usage?.completion_tokens) continue;
+    if (isFirstToken) turn.clearAnswer(); // a retry that fails at once keeps what the last try gave
+    isFirstToken = false;
+    turn.append(choices[0].delta.content, choices[0].delta.reasoning);
+    showSpeed(usage.completion_tokens);
+    if (choices[0].finish_reason === "length") ending = usage.total_tokens >= model?.max_model_len ? "full" : "length";
   }
-  if (!answer.isConnected) return; // a new chat has begun
-  if (first === null) {
-    question.remove();
-    answer.remove();
-    $("message").value ||= text; // so that it can be sent again
-  } else {
-    history.push(messages.at(-1), { role: "assistant", content: words.textContent });
-  }
+  return ending;
 }
 
-async function showModel() {
-  try {
-    $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-    showError("");
-  } catch (error) {
-    const needsKey = !$("unlock").hidden;
-    $("model").textContent = needsKey ? "locked" : "not ready";
-    if (!needsKey) setTimeout(showModel, 1000);
-    else if (apiKey) showError("That key is wrong.");
-  }
-}
-
-async function showMemory() {
-  const text = await fetch("metrics").then((response) => response.text(), () => "");
-  const sum = (pattern) => [...text.matchAll(pattern)].reduce((total, match) => total + Number(match[1]), 0);
-  const size = (bytes) => (!bytes ? "–" : bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(2)} GB`);
-  $("memory").textContent = size(sum(/^nybble_memory_bytes\{.*\} (\S+)$/gm));
-  $("weights").textContent = size(sum(/^nybble_memory_bytes\{.*use="weights".*\} (\S+)$/gm));
-  $("kv").textContent = text ? `${(100 * sum(/^nybble_kv_cache_usage_ratio (\S+)$/gm)).toFixed(1)}%` : "–";
-  setTimeout(showMemory, 1000);
-}
-
-$("ask").onsubmit = async (event) => {
-  event.preventDefault();
-  const text = $("message").value.trim();
-  if (running || !text) return;
+async function answer(turn) {
   running = new AbortController();
-  $("message").value = "";
   showError("");
-  [$("send").hidden, $("stop").hidden] = [true, false];
-  await ask(text);
-  [$("send").hidden, $("stop").hidden] = [false, true];
+  showButton("stop", "send");
+  turn.end(null);
+  save();
+  $("turns").scrollTop = $("turns").scrollHeight;
+  try {
+    turn.end(await writeAnswer(turn, running.signal));
+  } catch (error) {
+    if (turns.includes(turn)) handleFailure(turn, error); // or else a new chat has begun
+  }
   running = null;
+  showButton("send", "stop");
+  save();
+}
+
+function handleFailure(turn, error) {
+  if (error.name === "AbortError") {
+    turn.end("stopped");
+    takeBack(turn);
+  } else if (error.status === 401) {
+    turn.end("failed");
+    takeBack(turn);
+    askForKey();
+    showError("This server needs its API key.");
+  } else if (error.code !== "context_length_exceeded") {
+    turn.end("failed");
+    showError(error.message);
+  } else if (messages().length > 1) {
+    turn.end("full");
+  } else {
+    turn.end("failed");
+    takeBack(turn);
+    showError("This message alone is longer than the model's context. Try a shorter one.");
+  }
+}
+
+// Returns an unanswered question to the message box, unless a new draft is there.
+function takeBack(turn) {
+  if (turn.hasBegun || $("message").value) return;
+  $("message").value = turn.question;
+  turns.pop().remove();
+}
+
+// Send and Stop share a place, so each ignores the second half of a double click on the other.
+function showButton(shownId, hiddenId) {
+  if (document.activeElement === $(hiddenId) && getSelection().isCollapsed) $("message").focus();
+  $(hiddenId).hidden = true;
+  $(shownId).hidden = false;
+  if (shownId !== "stop") return;
+  $("stop").disabled = true;
+  setTimeout(() => ($("stop").disabled = false), DOUBLE_CLICK_MS);
+}
+
+function startNewChat() {
+  running?.abort();
+  const last = turns.at(-1);
+  if (last && !last.hasBegun) $("message").value = [last.question, $("message").value].filter(Boolean).join("\n\n");
+  for (const turn of turns.splice(0)) turn.remove();
+  showError("");
+  save();
   $("message").focus();
+}
+
+function askForKey() {
+  model = null;
+  $("model").textContent = "locked";
+  $("unlock").hidden = false;
+  if (!$("message").value || document.activeElement !== $("message")) $("key").focus(); // never in mid-sentence
+}
+
+async function connect() {
+  try {
+    model = (await (await call("v1/models")).json()).data[0];
+    $("model").textContent = model.id;
+    for (const turn of turns) turn.draw();
+  } catch (error) {
+    $("model").textContent = error.code === "loading" ? "loading…" : "not available";
+    if (error.status === 401) askForKey();
+    if (error.status === 401 && apiKey) showError("That key is wrong.");
+    if (error.status === 403) showError(error.message);
+  }
+}
+
+async function watchServer() {
+  if (!model && $("unlock").hidden) await connect();
+  if (!(await showMemory())) model = null;
+  setTimeout(watchServer, 1000);
+}
+
+function copy(button, text) {
+  // Unlike navigator.clipboard, this also works without HTTPS, which is how a server on another machine is opened.
+  document.oncopy = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  const isCopied = document.execCommand("copy");
+  document.oncopy = null;
+  button.textContent = isCopied ? "Copied" : "Not copied";
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
+$("ask").onsubmit = (event) => {
+  event.preventDefault();
+  const question = $("message").value;
+  if (running || !question.trim()) return;
+  $("message").value = "";
+  turns.push(new Turn($("turns"), { question }));
+  answer(turns.at(-1));
 };
 $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("ask").requestSubmit();
 };
-$("stop").onclick = () => running?.abort();
-$("clear").onclick = () => {
-  running?.abort();
-  history.length = 0;
-  $("turns").replaceChildren();
-  showError("");
+$("send").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
+$("stop").onclick = (event) => {
+  if (event.detail <= 1) running?.abort();
+};
+$("clear").onclick = startNewChat;
+$("turns").onclick = ({ target }) => {
+  const turn = turns.find((each) => each.contains(target));
+  if (target.matches("pre .copy")) copy(target, target.nextSibling.textContent);
+  else if (target.matches(".copy")) copy(target, turn.answer);
+  else if (target.matches(".restart")) startNewChat();
+  else if (target.matches(".retry") && !running && $("ask").reportValidity()) answer(turn);
 };
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
   apiKey = $("key").value.trim();
-  showModel();
+  useKey(apiKey);
+  $("unlock").hidden = true; // until the server refuses this key too
+  $("message").focus();
+  showError("");
+  save();
+  connect();
 };
+$("ask").oninput = save;
+addEventListener("pagehide", save);
 
-// Follow the answer, unless the reader has scrolled back.
-let lastHeight = 0;
+// Follow the answer, unless the reader has scrolled back or is selecting text.
+let lastEnd = 0;
 setInterval(() => {
-  const turns = $("turns");
-  if (turns.scrollHeight > lastHeight && turns.scrollTop + turns.clientHeight >= lastHeight - 40) turns.scrollTop = turns.scrollHeight;
-  lastHeight = turns.scrollHeight;
+  const log = $("turns");
+  const end = log.scrollHeight - log.clientHeight;
+  if (end > lastEnd && log.scrollTop >= lastEnd - 40 && getSelection().isCollapsed) log.scrollTop = end;
+  lastEnd = end;
 }, 100);
 
-showModel();
-showMemory();
+restore();
+watchServer();
