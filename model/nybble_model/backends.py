@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import os
-import shutil
 from typing import Any
 
 import torch
@@ -16,26 +15,33 @@ from nybble_model.architecture.config import stated_dtype
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig, Device, Dtype
 from nybble_model.errors import NybbleError, first_line
+from nybble_model.gpus import check_capability, check_responds, refuse_unusable_gpu
 from nybble_model.host import usable_cpus
+from nybble_model.out_of_memory import failed_allocation
 
 log = logging.getLogger(__name__)
 
 
 def pick_device(choice: Device) -> torch.device:
     """The device that --device means on this machine."""
-    return torch.device("cuda", torch.cuda.current_device()) if _use_gpu(choice) else torch.device("cpu")
+    if not _use_gpu(choice):
+        return torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device())
+    check_responds(device)
+    return device
 
 
 def _use_gpu(choice: Device) -> bool:
-    if choice != "cpu" and torch.cuda.is_available():
+    if choice == "cpu":
+        return False
+    if torch.cuda.is_available():
         return True
+    refuse_unusable_gpu()
     if choice == "cuda":
         raise NybbleError(
             f"--device cuda was asked for, but torch {torch.__version__} sees no GPU.",
             "Install a CUDA build of torch and check the driver, or pass --device cpu.",
         )
-    if choice == "auto" and shutil.which("nvidia-smi"):
-        log.warning("This machine has NVIDIA's driver, but torch %s sees no GPU. Using the CPU.", torch.__version__)
     return False
 
 
@@ -51,8 +57,8 @@ def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> t
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Whether an allocation failed. torch's CPU allocator and mmap have no exception type of their own."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+    """Whether an allocation failed, on the host or on a GPU."""
+    return failed_allocation(error) is not None
 
 
 def count_gpus(config: ComputeConfig) -> int:
@@ -68,9 +74,10 @@ def make_backend(
     """A back end on the GPU with that index, or on the CPU. Also sets torch's current device and its thread count."""
     on_gpu = gpu is not None
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    if on_gpu:
-        torch.cuda.set_device(device)
     backend_class = _find_class(config, device)
+    if on_gpu:
+        check_responds(device)
+        torch.cuda.set_device(device)
 
     sixteen_bit = on_gpu or not backend_class.supports_float32
     float_dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=sixteen_bit)
@@ -147,6 +154,8 @@ def _triton_class(device: torch.device) -> type[Backend[Any]]:
         raise NybbleError("The GPU kernels need Triton.", "Install nybble on Linux, or pass --backend reference.")
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise NybbleError("--backend triton needs a GPU.", "Use --backend cpu, or set TRITON_INTERPRET=1 for a test.")
+    if device.type == "cuda":
+        check_capability(device)
     from nybble_kernels.triton.backend import TritonBackend
 
     return TritonBackend

@@ -105,7 +105,7 @@ class EngineConfig:
     pipeline_parallel_size: int | None = setting(
         None, "Stages that take whole layers.", check=check_positive, aliases=("-pp",)
     )
-    verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe before using it.")
+    verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe, and a GPU's kernels, at the start.")
 
     log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
     torchrun: Torchrun | None = None

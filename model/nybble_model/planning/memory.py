@@ -71,7 +71,6 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
     boundaries = balance_stages(sizes, usable_bytes)
 
     ranks = []
-    block_bytes = []
     for rank, usable in enumerate(usable_bytes):
         shard = make_shard(spec, tensor_size, boundaries, rank)
         weights_bytes = sizes[shard.rank.index].of(
@@ -81,14 +80,25 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
         ranks.append(
             RankMemory(shard=shard, usable_bytes=usable, weights_bytes=weights_bytes, working_bytes=working_bytes)
         )
+    kv = kv_budget(spec, workload, tensor_size, boundaries, [rank.spare_bytes for rank in ranks])
+    return MemoryPlan(boundaries=boundaries, ranks=ranks, kv=kv)
+
+
+def kv_budget(
+    spec: ModelSpec, workload: Workload, tensor_size: int, boundaries: Sequence[int], room_bytes: Sequence[int]
+) -> KVBudget:
+    """The budget of ranks that have `room_bytes` each for their KV caches."""
+    block_bytes = []
+    for rank in range(len(room_bytes)):
+        shard = make_shard(spec, tensor_size, boundaries, rank)
         block_bytes.append([KV_BLOCK * nbytes for nbytes in kv_bytes_per_token(spec, shard, workload.kv_bytes)])
-    kv = KVBudget(
+    num_stages = len(boundaries) - 1
+    return KVBudget(
         groups=spec.cache_groups,
         block_bytes=block_bytes,
-        room_bytes=[rank.spare_bytes for rank in ranks],
+        room_bytes=room_bytes,
         num_tokens_in_flight=num_stages * workload.max_tokens_per_step,
     )
-    return MemoryPlan(boundaries=boundaries, ranks=ranks, kv=kv)
 
 
 def _working_bytes(spec: ModelSpec, shard: Shard, workload: Workload) -> int:

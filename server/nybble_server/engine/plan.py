@@ -101,6 +101,7 @@ class Numerics(msgspec.Struct, frozen=True, kw_only=True):
     activation_bytes: int
     kv_dtype: str
     kv_bytes: int
+    has_decode_graphs: bool = False  # whether decode steps take another path than prompts
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):

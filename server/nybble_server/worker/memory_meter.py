@@ -1,8 +1,11 @@
 """A device's memory as its driver or the OS counts it, which is more than torch's allocator sees."""
 
+import gc
+
 import torch
 
 from nybble_model.host import free_memory_bytes, peak_resident_bytes, resident_bytes
+from nybble_model.planning.devices import usable_on_gpu
 
 
 class MemoryMeter:
@@ -11,17 +14,43 @@ class MemoryMeter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._peak_bytes = 0
+        self.is_gpu = device.type == "cuda"
+        # In the Python API, the caller's own tensors.
+        self._bytes_before = torch.cuda.memory_reserved(device) if self.is_gpu else 0
+
+    def release_cached(self) -> None:
+        """Give back to a GPU's driver what torch holds and nothing uses."""
+        if self.is_gpu:
+            torch.cuda.synchronize(self._device)
+            torch.cuda.empty_cache()
+
+    def release_dropped(self) -> None:
+        """`release_cached`, with the models and graphs that only reference cycles keep alive."""
+        if self.is_gpu:
+            gc.collect()
+            self.release_cached()
 
     def usable_bytes(self, share: float) -> int:
-        """`share` of a GPU's whole memory, if that much is free; `share` of a CPU's free memory."""
-        if self._device.type != "cuda":
+        """`share` of a GPU's whole memory, if more than that is free; `share` of a CPU's free memory."""
+        if not self.is_gpu:
             return int(share * free_memory_bytes())
+        self.release_dropped()
         free, total = torch.cuda.mem_get_info(self._device)
-        return min(free, int(share * total))
+        return usable_on_gpu(free, total, share)
+
+    def spare_bytes(self, share: float) -> int:
+        """What is left of a GPU's usable bytes, beside all that torch has taken since this meter was made.
+
+        That includes what torch keeps for reuse, so it covers the peak of the steps since `release_cached`.
+        """
+        torch.cuda.synchronize(self._device)
+        free, total = torch.cuda.mem_get_info(self._device)
+        taken = torch.cuda.memory_reserved(self._device) - self._bytes_before
+        return usable_on_gpu(free + taken, total, share) - taken
 
     def used_and_peak_bytes(self) -> tuple[int, int]:
         """The bytes in use now, and the most that ever were."""
-        if self._device.type == "cuda":
+        if self.is_gpu:
             free, total = torch.cuda.mem_get_info(self._device)
             used = total - free
             peak = used + torch.cuda.max_memory_reserved(self._device) - torch.cuda.memory_reserved(self._device)

@@ -1,21 +1,33 @@
 """One rank's weights and KV memory, and the running of a plan on them."""
 
-from typing import Any, NoReturn
+import logging
+from contextlib import AbstractContextManager
+from typing import Any
 
+import msgspec
 import torch
 
 from nybble_kernels.backend import Backend
-from nybble_model.backends import is_out_of_memory
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.errors import NybbleError, first_line
+from nybble_model.errors import format_bytes
 from nybble_model.host import release_freed_memory
 from nybble_model.nn.decoder import Decoder
+from nybble_model.out_of_memory import explained, explaining
 from nybble_model.planning.sharding import make_shard
-from nybble_server.engine.plan import Memory, Numerics, Placement, Plan, Result
+from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, PoolSize, Result
 from nybble_server.worker.collectives import Collectives
 from nybble_server.worker.input_buffers import InputBuffers
+from nybble_server.worker.kernel_check import check_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.sampler import pick_tokens
+from nybble_server.worker.trial_steps import largest_plans
+
+log = logging.getLogger(__name__)
+
+_SEGMENT_BYTES = 2 << 20  # torch rounds each large allocation on a GPU up to a multiple of this
+SMALLER_MODEL = "Use fewer bits or more devices, or stop other programs that use the memory."
+_SMALLER_STEPS = "Lower --max-num-batched-tokens or --max-num-seqs, or use fewer bits or more devices."
+_SMALLER_CACHE = "Lower --gpu-memory-utilization or --max-num-batched-tokens, or use fewer bits or more devices."
 
 
 def describe(ops: Backend[Any], checkpoint: Checkpoint) -> Numerics:
@@ -29,6 +41,7 @@ def describe(ops: Backend[Any], checkpoint: Checkpoint) -> Numerics:
         activation_bytes=ops.dtype.itemsize,
         kv_dtype=_dtype_name(ops.kv_dtype),
         kv_bytes=ops.kv_dtype.itemsize,
+        has_decode_graphs=ops.has_decode_graphs,
     )
 
 
@@ -37,7 +50,12 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 class ModelRunner:
-    """Loads one rank's shard, captures its forward pass, and replays that for each plan."""
+    """Loads one rank's shard, captures its forward pass, and replays that for each plan.
+
+    Make it, ask for `measure_kv_room`, `allocate`, then `run`. All ranks make the same calls in the same order.
+    """
+
+    limits: Limits
 
     def __init__(
         self,
@@ -46,40 +64,69 @@ class ModelRunner:
         placement: Placement,
         rank: int = 0,
         peers: Collectives | None = None,
+        *,
+        verify: bool = False,
     ) -> None:
+        """Load the weights. With `verify`, a GPU's kernels are first compared with the reference."""
         self._ops = ops
         self._rank = rank
         self._peers = peers
         self._spec = checkpoint.spec
-        self.limits = placement.limits
+        self._planned_limits = placement.limits
         self._shard = make_shard(checkpoint.spec, placement.tensor_size, placement.boundaries, rank)
         self._meter = MemoryMeter(ops.device)
-        pool_sizes = [pool.num_blocks for pool in self.limits.pools]
-        try:
-            self._load(checkpoint, pool_sizes)
-        except Exception as error:
-            self._fail(error, "while loading")
+        with self._explaining("while loading", SMALLER_MODEL):
+            if verify and ops.has_decode_graphs:
+                check_kernels(ops, checkpoint, self._shard, placement.limits.max_model_len)
+                self._meter.release_dropped()
+            self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
+        self._weights_bytes = self._decoder.nbytes
+
+    def measure_kv_room(self, memory_share: float) -> int | None:
+        """The bytes that a GPU has left for the KV cache once it holds its graphs and has run the largest steps.
+
+        None on a CPU, whose cache takes memory only as it fills.
+        """
+        if not self._meter.is_gpu:
+            return None
+        planned = self._planned_limits
+        limits = msgspec.structs.replace(planned, pools=[PoolSize(1, pool.window) for pool in planned.pools])
+        with self._explaining(f"in a trial step of {limits.max_tokens_per_step} tokens", _SMALLER_STEPS):
+            self._meter.release_cached()
+            self._capture(limits)
+            self._meter.release_cached()
+            for plan in largest_plans(limits):
+                self._run(plan)
+            spare_bytes = self._meter.spare_bytes(memory_share)
+            # A graph holds the cache's addresses, so the real cache needs new ones, which take the same room.
+            del self._forward, self._inputs
+            self._meter.release_dropped()
+        num_tensors = 2 * sum(len(self._spec.layers[index].states) for index in self._shard.layers)
+        room_bytes = spare_bytes - num_tensors * _SEGMENT_BYTES
+        log.info(
+            "After a trial step of %d tokens, %s has %s left for the KV cache.",
+            limits.max_tokens_per_step,
+            self._ops.device,
+            format_bytes(max(0, room_bytes)),
+        )
+        return room_bytes
+
+    def allocate(self, limits: Limits) -> None:
+        """Make the KV cache, and capture the forward pass on it. Only pools and context may differ from the plan."""
+        with self._explaining("while making the KV cache", _SMALLER_CACHE):
+            self._capture(limits)
         release_freed_memory()
-        # A CPU's blocks become resident as they are first used, which a pool does in rising order.
-        self._num_resident_blocks = [0] * len(pool_sizes) if ops.device.type == "cpu" else pool_sizes
 
     def run(self, plan: Plan) -> list[Result] | None:
         """Compute one step. Only the first rank of the last stage has results."""
-        size = self._inputs.write(plan)
-        peers = self._peers
         try:
-            hidden = self._inputs.buffers.hidden
-            if peers and hidden is not None:
-                peers.receive_into(hidden[: size.num_tokens])
-            output = self._forward(size)
-            self._note_resident_blocks(plan)
-            if peers and not self._shard.has_head:
-                peers.send_on(output)
-                return None
-            logits = peers.gather_logits(output, self._spec.vocab_size) if peers else output
-            return None if logits is None else pick_tokens(self._ops, logits, plan)
+            return self._run(plan)
         except Exception as error:
-            self._fail(error, f"in a step of {size.num_tokens} tokens")
+            num_tokens = sum(len(work.token_ids) for work in plan)
+            explanation = explained(error, self._ran_out(f"in a step of {num_tokens} tokens"), _SMALLER_CACHE)
+            if explanation is None:
+                raise
+            raise explanation from None
 
     def memory(self) -> Memory:
         """What the rank's device holds now."""
@@ -94,10 +141,26 @@ class ModelRunner:
             peak_bytes=peak_bytes,
         )
 
-    def _load(self, checkpoint: Checkpoint, pool_sizes: list[int]) -> None:
-        ops = self._ops
-        decoder = Decoder(ops, checkpoint, self._shard, self._peers.all_reduce if self._peers else None)
-        self._weights_bytes = decoder.nbytes
+    def _run(self, plan: Plan) -> list[Result] | None:
+        size = self._inputs.write(plan)
+        peers = self._peers
+        hidden = self._inputs.buffers.hidden
+        if peers and hidden is not None:
+            peers.receive_into(hidden[: size.num_tokens])
+        output = self._forward(size)
+        self._note_resident_blocks(plan)
+        if peers and not self._shard.has_head:
+            peers.send_on(output)
+            return None
+        logits = peers.gather_logits(output, self._spec.vocab_size) if peers else output
+        return None if logits is None else pick_tokens(self._ops, logits, plan)
+
+    def _capture(self, limits: Limits) -> None:
+        ops, decoder = self._ops, self._decoder
+        self.limits = limits
+        pool_sizes = [pool.num_blocks for pool in limits.pools]
+        # A CPU's blocks become resident as they are first used, which a pool does in rising order.
+        self._num_resident_blocks = pool_sizes if self._meter.is_gpu else [0] * len(pool_sizes)
 
         caches = decoder.new_kv_caches(pool_sizes)
         self._block_bytes = [0] * len(pool_sizes)
@@ -119,13 +182,11 @@ class ModelRunner:
             for group, table in enumerate(work.block_tables):
                 resident[group] = max(resident[group], max(table) + 1)
 
-    def _fail(self, error: Exception, when: str) -> NoReturn:
-        if not is_out_of_memory(error):
-            raise error
-        raise NybbleError(
-            f"Rank {self._rank} ran out of memory on {self._ops.device} {when} ({first_line(error)}).",
-            "Lower --gpu-memory-utilization or --max-num-batched-tokens, or use fewer bits or more devices.",
-        ) from None
+    def _ran_out(self, when: str) -> str:
+        return f"Rank {self._rank} ran out of memory on {self._ops.device} {when}"
+
+    def _explaining(self, when: str, remedy: str) -> AbstractContextManager[None]:
+        return explaining(self._ran_out(when), remedy)
 
 
 class _Finished:

@@ -52,7 +52,8 @@ def test_the_triton_back_end_gives_the_same_answers():
     code = (
         "import json, sys, nybble\n"
         "for folder, ids in json.load(sys.stdin):\n"
-        "    llm = nybble.LLM(folder, backend='triton', dtype='float16', max_num_seqs=1, max_model_len=64)\n"
+        "    sizes = {'max_num_seqs': 1, 'max_model_len': 64}\n"
+        "    llm = nybble.LLM(folder, backend='triton', dtype='float16', verify=False, **sizes)\n"
         "    print(llm.generate(ids, max_tokens=0, echo=True, logprobs=0).logprobs[1:])"
     )
     output = subprocess.check_output(

@@ -21,11 +21,13 @@ from nybble_server.sockets import EVERY_ADDRESS, create_listener
 from nybble_server.worker.distributed.link import (
     TOKEN_BYTES,
     Address,
+    Allocate,
     Done,
     FromRank,
     Heartbeat,
     Hello,
     Link,
+    Loaded,
     Step,
     Stop,
 )
@@ -39,7 +41,7 @@ _RESTART = "See the log of its machine, check that machine's memory, and start t
 class RankCoordinator:
     """The engine's side of its ranks: it starts them, sends them plans and watches that they live.
 
-    `spawn` the local ranks, `greet` all of them, `load`, then `submit`. Always `close`.
+    `spawn` the local ranks, `greet` all of them, `load`, `allocate`, then `submit`. Always `close`.
     """
 
     limits: Limits
@@ -57,6 +59,7 @@ class RankCoordinator:
         self._changed = threading.Condition()  # guards everything below
         self._links: list[Link[FromRank]] = []
         self._hellos: dict[int, Hello] = {}
+        self._kv_room_bytes: dict[int, int | None] = {}
         self._memory: dict[int, Memory] = {}
         self._heard_s: dict[int, float] = {}
         self._pending: deque[Future[list[Result]]] = deque()
@@ -87,10 +90,16 @@ class RankCoordinator:
         self._stop_listening()
         return [self._hellos[rank] for rank in range(self._world_size)]
 
-    def load(self, placement: Placement) -> None:
-        """Have every rank load its shard, and wait until all have."""
-        self.limits = placement.limits
+    def load(self, placement: Placement) -> list[int | None]:
+        """Have every rank load its shard, and return the room that each has measured for its KV cache."""
         self._broadcast(placement)
+        self._wait_for(lambda: len(self._kv_room_bytes) == self._world_size)
+        return [self._kv_room_bytes[rank] for rank in range(self._world_size)]
+
+    def allocate(self, limits: Limits) -> None:
+        """Have every rank make its KV cache, and wait until all are ready."""
+        self.limits = limits
+        self._broadcast(Allocate(limits))
         self._wait_for(lambda: len(self._memory) == self._world_size)
 
     def submit(self, plan: Plan) -> Future[list[Result]]:
@@ -173,6 +182,8 @@ class RankCoordinator:
             match message:
                 case Hello():
                     self._hellos[message.rank] = message
+                case Loaded():
+                    self._kv_room_bytes[message.rank] = message.kv_room_bytes
                 case Heartbeat(memory):
                     self._memory[memory.rank] = memory
                     self._heard_s[memory.rank] = time.monotonic()

@@ -1,7 +1,7 @@
 """The connection between the engine and a rank in another process, which may be on another machine.
 
-    rank    Hello            Heartbeat ...         Done ...
-    engine        Placement                Step ...          Stop
+    rank    Hello            Loaded           Heartbeat ...         Done ...
+    engine        Placement         Allocate                Step ...          Stop
 
 Tensors do not pass here; collectives.py carries those. A rank whose link closes without Stop exits at once.
 """
@@ -15,7 +15,7 @@ import msgspec
 
 from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.messages import Failed
-from nybble_server.engine.plan import Memory, Numerics, Placement, Plan, Result
+from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, Result
 
 T = TypeVar("T")
 
@@ -39,8 +39,21 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     fingerprint: str  # of its checkpoint
 
 
+class Loaded(msgspec.Struct, tag=True, kw_only=True):
+    """A rank holds its weights."""
+
+    rank: int
+    kv_room_bytes: int | None  # as a GPU measured it
+
+
+class Allocate(msgspec.Struct, tag=True):
+    """Tells the ranks to make the KV cache that all of them have room for."""
+
+    limits: Limits
+
+
 class Heartbeat(msgspec.Struct, tag=True):
-    """A rank's sign of life, with its memory use. The first says that the rank has loaded."""
+    """A rank's sign of life, with its memory use. The first says that the rank is ready."""
 
     memory: Memory
 
@@ -61,8 +74,8 @@ class Stop(msgspec.Struct, tag=True):
     """Tells a rank to exit with status 0."""
 
 
-FromRank = Hello | Heartbeat | Done | Failed
-ToRank = Placement | Step | Stop
+FromRank = Hello | Loaded | Heartbeat | Done | Failed
+ToRank = Placement | Allocate | Step | Stop
 
 
 class Link(Generic[T]):

@@ -19,20 +19,32 @@ from nybble_model.backends import make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
+from nybble_model.out_of_memory import explaining
 from nybble_server.config import LogFormat
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
 from nybble_server.logs import configure_logging
 from nybble_server.worker.collectives import Collectives
-from nybble_server.worker.distributed.link import Address, Done, Heartbeat, Hello, Link, Step, Stop, ToRank
+from nybble_server.worker.distributed.link import (
+    Address,
+    Allocate,
+    Done,
+    Heartbeat,
+    Hello,
+    Link,
+    Loaded,
+    Step,
+    Stop,
+    ToRank,
+)
 from nybble_server.worker.memory_meter import MemoryMeter
-from nybble_server.worker.model_runner import ModelRunner, describe
+from nybble_server.worker.model_runner import SMALLER_MODEL, ModelRunner, describe
 
 log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __name__ is __main__ here
 
 _HEARTBEAT_S = 0.5
 
-Inbox = queue.SimpleQueue[Placement | Step]  # what the engine has sent, in order
+Inbox = queue.SimpleQueue[Placement | Allocate | Step]  # what the engine has sent, in order
 
 
 class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,7 +76,8 @@ def run_rank(setup: RankSetup) -> None:
         link = _connect(setup.engine, inbox)  # before the rendezvous, so that we never outlive the engine
         store = _rendezvous(setup)
     try:
-        runner = _load(setup, store, link, inbox)
+        with explaining(f"Rank {setup.rank} ran out of memory while starting", SMALLER_MODEL):
+            runner = _load(setup, store, link, inbox)
         gc.freeze()
         threading.Thread(target=_send_heartbeats, args=(link, runner), daemon=True).start()
         while isinstance(step := inbox.get(), Step):
@@ -119,7 +132,13 @@ def _load(setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: Inbox)
     collectives = Collectives(placement.tensor_size)
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
-    return ModelRunner(ops, checkpoint, placement, setup.rank, collectives)
+    runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, verify=setup.verify)
+    link.send(Loaded(rank=setup.rank, kv_room_bytes=runner.measure_kv_room(setup.memory_share)))
+
+    allocation = inbox.get()
+    assert isinstance(allocation, Allocate)
+    runner.allocate(allocation.limits)
+    return runner
 
 
 def _connect(engine: Address, inbox: Inbox) -> Link[ToRank]:

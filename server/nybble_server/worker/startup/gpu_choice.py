@@ -55,7 +55,8 @@ def _choose_by_survey(checkpoint: Checkpoint, config: EngineConfig, num_gpus: in
     fast_link = survey.link_bytes_per_s >= FAST_LINK_BYTES_PER_S
     gpus, tensor_size = choose_gpus(checkpoint, config, _ANY_GPU, survey.usable_bytes, fast_link=fast_link)
     log.info(
-        "Chose GPUs %s of %d, the fewest that fit: tensor size %d by pipeline size %d. Their link is %s (%.0f GB/s).",
+        "Chose GPUs %s of %d, the fewest that hold the model and a full batch: "
+        "tensor size %d by pipeline size %d. Their link is %s (%.0f GB/s).",
         gpus,
         num_gpus,
         tensor_size,

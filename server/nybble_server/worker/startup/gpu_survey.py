@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 from nybble_model.errors import NybbleError
+from nybble_model.gpus import runs_triton_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
 
 # PCIe 5 x16 carries at most 64 GB/s each way, so anything faster is NVLink.
@@ -38,6 +39,8 @@ def survey_gpus(memory_share: float) -> Survey:
 
 
 def _usable_bytes(device: torch.device, memory_share: float) -> int:
+    if not runs_triton_kernels(device):  # such as an old card that drives the screen
+        return 0
     try:
         return MemoryMeter(device).usable_bytes(memory_share)
     except RuntimeError:  # too full to be looked at, or in another process's exclusive use

@@ -13,6 +13,7 @@ import msgspec
 from nybble_model.backends import count_gpus, make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
+from nybble_model.out_of_memory import explaining
 from nybble_model.planning.sharding import check_split
 from nybble_model.storage.manifest import Probe
 from nybble_server.config import EngineConfig
@@ -27,9 +28,10 @@ from nybble_server.worker.distributed.coordinator import RankCoordinator
 from nybble_server.worker.distributed.link import Address, Hello
 from nybble_server.worker.distributed.rank_process import RankSetup, run_rank
 from nybble_server.worker.memory_meter import MemoryMeter
-from nybble_server.worker.model_runner import LocalWorker, ModelRunner, describe
+from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe
+from nybble_server.worker.startup.decode_check import check_decoding
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
-from nybble_server.worker.startup.placement import choose_policy, place
+from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def start_engine(
     """
     checkpoint = Checkpoint(folder)
     gpus, tensor_size = choose_devices(checkpoint, config)
-    with contextlib.ExitStack() as on_failure:
+    with explaining("The server ran out of memory while starting", SMALLER_MODEL), contextlib.ExitStack() as on_failure:
         workers: Workers
         if config.torchrun or len(gpus) > 1:
             world_size = config.torchrun.world_size if config.torchrun else len(gpus)
@@ -63,9 +65,14 @@ def start_engine(
             numerics = _start_ranks(workers, checkpoint, config, gpus, tensor_size)
         else:
             workers, numerics = _start_local(checkpoint, config, gpus[0])
-        scheduler = Scheduler(workers.limits, choose_policy(config, workers.limits, numerics), PromptLookup())
+        policy = choose_policy(config, workers.limits, numerics)
         vocabulary = get_vocabulary() if get_vocabulary else checkpoint.source.tokenizer().to_json()
-        engine = Engine(workers, scheduler, GrammarCompiler(vocabulary, checkpoint.spec.vocab_size))
+        grammars = GrammarCompiler(vocabulary, checkpoint.spec.vocab_size)
+        if numerics.has_decode_graphs and config.verify:
+            # An engine of its own, so that the check leaves nothing in the prefix cache or the metrics.
+            trial_engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
+            check_decoding(trial_engine, checkpoint.spec.vocab_size)
+        engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
         if checkpoint.manifest and config.verify:
             _check_probe(engine, checkpoint.manifest.probe, numerics)
         on_failure.pop_all()
@@ -127,7 +134,10 @@ def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) 
     placement = place(checkpoint, config, numerics, 1, [usable_bytes])
     if config.verify:
         checkpoint.verify_checksums()
-    return LocalWorker(ModelRunner(ops, checkpoint, placement)), numerics
+    runner = ModelRunner(ops, checkpoint, placement, verify=config.verify)
+    room_bytes = runner.measure_kv_room(config.gpu_memory_utilization)
+    runner.allocate(fit_to_room(checkpoint, config, numerics, placement, [room_bytes]))
+    return LocalWorker(runner), numerics
 
 
 def _start_ranks(
@@ -144,7 +154,8 @@ def _start_ranks(
         placement = place(checkpoint, config, hellos[0].numerics, tensor_size, [hello.usable_bytes for hello in hellos])
         counts = [last - first for first, last in pairwise(placement.boundaries)]
         log.info("Tensor size %d, pipeline size %d. Layers by stage: %s.", tensor_size, len(counts), counts)
-        ranks.load(placement)
+        room_bytes = ranks.load(placement)
+        ranks.allocate(fit_to_room(checkpoint, config, hellos[0].numerics, placement, room_bytes))
     return hellos[0].numerics
 
 

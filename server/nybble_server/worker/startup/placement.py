@@ -1,4 +1,4 @@
-"""Fits a model onto devices, from its metadata alone: who holds which layers, and how much KV cache is left."""
+"""Fits a model onto devices, from its metadata: who holds which layers, and how much KV cache is left."""
 
 import contextlib
 import dataclasses
@@ -9,8 +9,8 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.planning.kv_cache import PREFIX_CACHE_BLOCKS, KVBudget
-from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
+from nybble_model.planning.kv_cache import PREFIX_CACHE_BLOCKS, KVBudget, blocks_needed
+from nybble_model.planning.memory import MemoryPlan, Workload, kv_budget, plan_memory
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize
 from nybble_server.engine.scheduler import Policy
@@ -18,6 +18,7 @@ from nybble_server.engine.scheduler import Policy
 log = logging.getLogger(__name__)
 
 _USEFUL_CONTEXT = 8192  # another GPU is taken rather than cut the context below this
+_USUAL_LENGTH = 2048  # and rather than hold fewer than --max-num-seqs sequences of this many tokens
 _MOST_GPUS_SUGGESTED = 16
 # A CPU's matmuls are near their full speed with this many tokens, and more only keep the streams waiting.
 _CPU_PROMPT_TOKENS_BESIDE_STREAMS = 128
@@ -46,6 +47,32 @@ def place(
                 remedy = f"{error.remedy} It would fit on {count} such GPUs with {flags}."
                 raise NoRoomError(error.cause, remedy) from None
         raise
+
+
+def fit_to_room(
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    numerics: Numerics,
+    placement: Placement,
+    room_bytes: Sequence[int | None],
+) -> Limits:
+    """The placement's limits, with the KV cache sized from the room that each rank has measured, if they have."""
+    measured = [room for room in room_bytes if room is not None]
+    if not measured:
+        return placement.limits
+    workload = _workload(config, numerics)
+    kv = kv_budget(checkpoint.spec, workload, placement.tensor_size, placement.boundaries, measured)
+    for rank, room in enumerate(measured):
+        missing_bytes = kv.nbytes(rank, kv.blocks_for(1)) - room
+        if missing_bytes > 0:
+            raise NoRoomError(
+                f"The model does not fit on rank {rank}: after its weights and a step of "
+                f"{workload.max_tokens_per_step} tokens, it lacks {format_bytes(missing_bytes)} for any KV cache.",
+                "Lower --max-num-batched-tokens or --max-num-seqs, raise --gpu-memory-utilization, use fewer bits, "
+                "or free some memory.",
+            )
+    # The context cannot grow, since the trial's buffers were made for the planned one.
+    return _limits(config, workload, kv, placement.limits.max_model_len, placement.limits.max_plans_in_flight)
 
 
 def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> Policy:
@@ -77,25 +104,36 @@ def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> P
 def choose_gpus(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, usable_bytes: Sequence[int], *, fast_link: bool
 ) -> tuple[list[int], int]:
-    """The fewest GPUs that fit, emptiest first, and their tensor size.
+    """The fewest GPUs that hold the model, its context and a full batch, emptiest first, and their tensor size.
 
     Tensor ranks talk twice in every layer and stages once a step, so a slow link gets stages.
     """
     emptiest = sorted(range(len(usable_bytes)), key=lambda gpu: -usable_bytes[gpu])
     wanted_context = config.max_model_len or min(checkpoint.spec.max_position_embeddings, _USEFUL_CONTEXT)
-    longest_context = 0
+    best = (0, 0.0)  # the context comes first, and then the batch
     choice = (emptiest[:1], 1)  # if nothing fits, `place` explains why
     for count in range(1, len(emptiest) + 1):
         gpus = emptiest[:count]
         room = [usable_bytes[gpu] for gpu in gpus]
         for placement in _fitting(checkpoint, config, numerics, room, fast_link=fast_link):
-            context = placement.limits.max_model_len
-            if context >= wanted_context:
+            limits = placement.limits
+            held = (min(limits.max_model_len, wanted_context), _share_of_batch(checkpoint, limits))
+            if held == (wanted_context, 1):
                 return gpus, placement.tensor_size
-            if context > longest_context:
-                longest_context = context
+            if held > best:
+                best = held
                 choice = (gpus, placement.tensor_size)
     return choice
+
+
+def _share_of_batch(checkpoint: Checkpoint, limits: Limits) -> float:
+    """How much the KV cache holds of a full batch of sequences of a usual length, up to 1."""
+    length = min(limits.max_model_len, _USUAL_LENGTH)
+    num_tokens_in_flight = limits.max_plans_in_flight * limits.max_tokens_per_step
+    shares = [1.0]
+    for pool, group in zip(limits.pools, checkpoint.spec.cache_groups, strict=True):
+        shares.append(pool.num_blocks / blocks_needed(group, length, limits.max_num_seqs, num_tokens_in_flight))
+    return min(shares)
 
 
 def _fitting(
@@ -112,7 +150,16 @@ def _fitting(
 def _place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
-    workload = Workload(
+    workload = _workload(config, numerics)
+    plan = plan_memory(checkpoint, workload, tensor_size, usable_bytes)
+    _check_weights_fit(plan, checkpoint)
+    num_stages = len(usable_bytes) // tensor_size
+    limits = _limits(config, workload, plan.kv, checkpoint.spec.max_position_embeddings, num_stages)
+    return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits)
+
+
+def _workload(config: EngineConfig, numerics: Numerics) -> Workload:
+    return Workload(
         on_gpu=numerics.on_gpu,
         activation_bytes=numerics.activation_bytes,
         kv_bytes=1 if config.compute.kv_cache_dtype == "int8" else numerics.kv_bytes,
@@ -120,25 +167,25 @@ def _place(
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
-    plan = plan_memory(checkpoint, workload, tensor_size, usable_bytes)
-    _check_weights_fit(plan, checkpoint)
-    kv = plan.kv
+
+
+def _limits(config: EngineConfig, workload: Workload, kv: KVBudget, longest: int, num_stages: int) -> Limits:
+    """Without --max-model-len, the context is what fits, up to `longest`."""
     if config.kv_cache_memory_bytes is not None:
         kv = _capped(kv, config.kv_cache_memory_bytes, config.max_model_len)
-    length = config.max_model_len or kv.longest_context(checkpoint.spec.max_position_embeddings)
+    length = config.max_model_len or kv.longest_context(longest)
     _check_context_fits(kv, length)
 
     pool_sizes = kv.pool_sizes(length, config.max_num_seqs)
-    limits = Limits(
+    return Limits(
         max_model_len=length,
         max_num_seqs=config.max_num_seqs,
         max_tokens_per_step=workload.max_tokens_per_step,
         max_logits_per_step=workload.max_logits_per_step,
         pools=[PoolSize(size, group.window) for size, group in zip(pool_sizes, kv.groups, strict=True)],
         block_size=KV_BLOCK,
-        max_plans_in_flight=len(usable_bytes) // tensor_size,
+        max_plans_in_flight=num_stages,
     )
-    return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits)
 
 
 def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint) -> None:

@@ -125,7 +125,8 @@ def test_an_unknown_parser_is_refused_before_the_model_is_loaded():
 def test_the_triton_back_end_serves_in_the_interpreter(packed):
     options = {"prompt": [5, 9, 200, 31], "max_tokens": 4, "temperature": 0, "logprobs": 0, "echo": True}
     expected = LLM(packed, backend="reference", activations="float").generate(**options)
-    with serving(packed, "--backend", "triton", "--device", "cpu", env={"TRITON_INTERPRET": "1"}) as server:
+    flags = ["--backend", "triton", "--device", "cpu", "--max-model-len", "16"]  # which keeps the checks short
+    with serving(packed, *flags, env={"TRITON_INTERPRET": "1"}) as server:
         choice = server.client.completions.create(model=server.name, **options).choices[0]
         assert server.metric("nybble_info", backend="triton") == 1
     assert choice.text == expected.text

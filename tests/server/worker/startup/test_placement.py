@@ -85,14 +85,18 @@ def test_a_card_with_less_free_memory_gets_fewer_layers(llama_70b):
 @pytest.mark.parametrize(
     ("free", "fast_link", "settings", "expected"),
     [
-        ([10, 72, 70], True, {}, ([1], 1)),
-        ([22] * 8, True, {}, ([0, 1], 2)),
-        ([22] * 8, False, {}, ([0, 1], 1)),
-        ([22] * 8, False, {"max_model_len": 131072}, ([0, 1, 2, 3], 1)),
-        ([14, 1, 15, 16], False, {}, ([3, 2, 0], 1)),
+        ([10, 72, 70], True, {"max_num_seqs": 32}, ([1], 1)),
+        ([10, 72, 70], True, {}, ([1, 2], 2)),
+        ([22] * 8, True, {"max_num_seqs": 1}, ([0, 1], 2)),
+        ([22] * 8, False, {"max_num_seqs": 1}, ([0, 1], 1)),
+        ([22] * 8, True, {}, ([0, 1, 2, 3], 4)),
+        ([22] * 8, True, {"max_model_len": 512, "max_num_seqs": 16}, ([0, 1], 2)),
+        ([22] * 8, False, {"max_model_len": 131072, "max_num_seqs": 1}, ([0, 1, 2, 3], 1)),
+        ([14, 1, 15, 16], False, {"max_num_seqs": 1}, ([3, 2, 0], 1)),
+        ([22, 22, 22, 0], False, {}, ([0, 1, 2], 1)),
     ],
 )
-def test_the_fewest_cards_that_fit_are_chosen(llama_70b, free, fast_link, settings, expected):
+def test_the_fewest_cards_that_hold_a_context_and_a_batch_are_chosen(llama_70b, free, fast_link, settings, expected):
     assert (
         choose_gpus(llama_70b, EngineConfig(**settings), GPU, [n * GB for n in free], fast_link=fast_link) == expected
     )
@@ -102,8 +106,8 @@ def test_with_no_flags_the_gpus_are_surveyed_and_the_choice_is_logged(llama_70b,
     monkeypatch.setattr(gpu_choice, "count_gpus", lambda _: 4)
     monkeypatch.setattr(gpu_choice, "survey_gpus", lambda _: Survey([22 * GB] * 4, 12e9))
     with caplog.at_level(logging.INFO):
-        assert gpu_choice.choose_devices(llama_70b, EngineConfig()) == ([0, 1], 1)
-    assert "tensor size 1 by pipeline size 2. Their link is slow (12 GB/s)" in caplog.text
+        assert gpu_choice.choose_devices(llama_70b, EngineConfig()) == ([0, 1, 2, 3], 1)
+    assert "tensor size 1 by pipeline size 4. Their link is slow (12 GB/s)" in caplog.text
     with pytest.raises(NybbleError, match="8 ranks.*it has 4"):
         gpu_choice.choose_devices(llama_70b, EngineConfig(tensor_parallel_size=8))
 
