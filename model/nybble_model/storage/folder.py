@@ -12,13 +12,6 @@ from nybble_model.storage.quantization_config import HQQ_PICKLE, QuantizationSet
 from nybble_model.textfiles import read_json_object
 
 MANIFEST = "nybble.json"
-TOKENIZER_SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-_OLD_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt")  # best first
 _INDEX = ".index.json"
 # In the order in which transformers looks for them. Saving one file over old shards leaves their index behind.
@@ -55,12 +48,6 @@ def refuse_adapter(available: Collection[str], model: object) -> None:
             "Merge it with PEFT's merge_and_unload() and save the result to a new folder. "
             "To use weights that lie beside it as they are, remove the adapter's files.",
         )
-
-
-def tokenizer_files(available: Collection[str]) -> list[str]:
-    """Those of the `available` files that make up the tokenizer."""
-    vocabulary = ("tokenizer.json",) if "tokenizer.json" in available else _OLD_VOCABULARIES
-    return [name for name in (*vocabulary, *TOKENIZER_SETTINGS) if name in available]
 
 
 def weight_entry(

@@ -6,14 +6,13 @@ from pathlib import Path
 from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.errors import NybbleError
-from nybble_model.storage.companions import companion_files
+from nybble_model.storage.companions import companion_files, deciding_files, is_tokenizer_file
 from nybble_model.storage.folder import (
     MANIFEST,
     ModelFolder,
     list_files,
     read_config,
     refuse_adapter,
-    tokenizer_files,
     weight_candidates,
     weight_entry,
     weight_files,
@@ -70,13 +69,14 @@ def _fetch_model(snapshot: Snapshot, *, config_only: bool, overrides: Overrides 
     if not weight_candidates(snapshot.files):
         raise snapshot.lacking("weights", "Use a complete model in Hugging Face format.")
     entry = weight_entry(snapshot.files, snapshot.name, config, settings)
-    snapshot.fetch(["generation_config.json", *companion_files(snapshot.files)])
+    # A cache that another program filled seldom has the licence, and the model runs without it.
+    snapshot.fetch(deciding_files(snapshot.files) if snapshot.is_offline else companion_files(snapshot.files))
     snapshot.fetch_weights([entry])
     snapshot.fetch_weights(weight_files(snapshot.path, entry))
 
 
 def _fetch_tokenizer(snapshot: Snapshot) -> None:
-    names = tokenizer_files(snapshot.files)
+    names = [name for name in deciding_files(snapshot.files) if is_tokenizer_file(name)]
     if not names:
         raise snapshot.lacking("tokenizer", "Give --tokenizer a model or a tokenizer in Hugging Face format.")
     snapshot.fetch(["config.json", *names])

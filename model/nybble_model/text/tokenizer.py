@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nybble_model.errors import NybbleError, first_line
-from nybble_model.storage.folder import list_files
+from nybble_model.errors import NybbleError
 from nybble_model.text import long_text
 from nybble_model.text.chat_template import ChatTemplate, TemplateFault
-from nybble_model.textfiles import read_text, refuse_lfs_pointer
+from nybble_model.text.tokenizer_loader import is_byte_level, load_tokenizer
+from nybble_model.textfiles import read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -25,42 +25,16 @@ def _byte_level_alphabet() -> dict[str, int]:
     return alphabet
 
 
-def _is_byte_level(decoder: Any) -> bool:
-    """Whether a tokenizer's decoder, or any step of it, is that of byte-level BPE."""
-    return decoder is not None and b"ByteLevel" in decoder.__getstate__()  # its state is its JSON
-
-
-def _load(folder: Path) -> Any:
-    files = list_files(folder)
-    if not files & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
-        raise NybbleError(
-            f"{folder} has no tokenizer.json.", "Copy the tokenizer's files there, or serve it with --tokenizer."
-        )
-    has_json = "tokenizer.json" in files
-    vocabulary_files = ["tokenizer.json"] if has_json else ["tokenizer.model", "vocab.json"]
-    for name in vocabulary_files:
-        refuse_lfs_pointer(folder / name)
-    import transformers  # slow, and only processes that handle text need it
-
-    try:
-        # AutoTokenizer converts the older formats too, but it imports torch.
-        loader = transformers.PreTrainedTokenizerFast if has_json else transformers.AutoTokenizer
-        return loader.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        cause = f"Cannot load the tokenizer in {folder}: {first_line(error)}."
-        raise NybbleError(cause, "Download its files again, or pass --tokenizer.") from None
-
-
 class Tokenizer:
     """The tokenizer in a model's folder. The file `chat_template` replaces the model's own template."""
 
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
-        self._wrapped = _load(folder)
+        self._wrapped = load_tokenizer(folder)
         self._backend = self._wrapped.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
-        self._alphabet = _byte_level_alphabet() if _is_byte_level(self._backend.decoder) else None
+        self._alphabet = _byte_level_alphabet() if is_byte_level(self._backend.decoder) else None
         self._bytes: dict[int, bytes] = {}
         self.surrounding_ids = long_text.surrounding_ids(self._backend)  # what `add_special_tokens` adds
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)

@@ -165,6 +165,13 @@ def test_only_the_weights_that_transformers_takes_are_downloaded_and_none_beside
     assert {name for name in hub.fetched if name.startswith("model")} == {"model.safetensors"}
 
 
+def test_a_cache_without_the_licence_works_offline(hub, tmp_path):
+    hub.files["LICENSE"] = b"terms"
+    hub.resolve("org/model")
+    next(tmp_path.glob("home/hub/*/snapshots/*/LICENSE")).unlink()
+    assert hub.resolve("org/model", HF_HUB_OFFLINE="1") == COMMITS["main"]
+
+
 def test_a_cache_with_no_listing_of_its_files_works_offline(hub, tmp_path):
     hub.resolve("org/model")
     shutil.rmtree(tmp_path / "home/hub/models--org--model/trees")  # older clients and hf_hub_download write none

@@ -61,7 +61,8 @@ def test_gemmas_added_runs_of_spaces_are_spaces(tmp_path):
 @pytest.mark.parametrize("model", [SMOL, "EleutherAI/pythia-160m", "openai-community/gpt2"])
 def test_real_tokenizers_match_transformers(model):
     ours, text = Tokenizer(resolve_model(model).path), held_out_prose()
-    assert ours.encode(text) == transformers.AutoTokenizer.from_pretrained(model)(text).input_ids
+    theirs = transformers.AutoTokenizer.from_pretrained(model)
+    assert ours.encode(text) == theirs(text).input_ids and ours.named_tokens == theirs.special_tokens_map
     assert b"".join(map(ours.token_bytes, ours.encode(text))).decode() == text
 
 
