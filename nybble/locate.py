@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 from nybble_kernels.cache import NoCacheError, cache_root
+from nybble_model.architecture.families import read_layout
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.digests import text_digest
 from nybble_model.storage.file_checks import check_files
-from nybble_model.storage.folder import MANIFEST, ModelFolder
+from nybble_model.storage.folder import MANIFEST, ModelFolder, read_config
 from nybble_model.storage.hub import resolve_model, resolve_tokenizer
 from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
 from nybble_model.storage.quantization_config import read_settings
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True) -> Path:
     """The folder to load, downloaded and quantized first if need be. With `verify`, its files are checked."""
     if config.bits is None:
-        folder = resolve_model(model, config.revision).path
+        folder = resolve_model(model, config.revision, overrides=config.hf_overrides).path
     else:
         folder = _quantized_copy(model, config.bits, config, compute)
     if verify and read_settings(folder).method == QUANT_METHOD:
@@ -41,6 +42,7 @@ def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute
     tokenizer = str(resolve_tokenizer(config.tokenizer)) if config.tokenizer else None
     recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
     source = resolve_model(model, config.revision)
+    read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
     if read_settings(source.path).method != "dense":
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
 

@@ -53,7 +53,12 @@ class EvaluateConfig:
 _DEVICE_AND_REVISION = [*settings_of(ComputeConfig, "device"), *settings_of(ModelConfig, "revision")]
 _METHOD, _BITS, *_REST_OF_RECIPE = settings_of(Recipe)
 QUANTIZE_SETTINGS = [_METHOD, _BITS, *settings_of(FitConfig), *_REST_OF_RECIPE, *_DEVICE_AND_REVISION]
-EVALUATE_SETTINGS = [*settings_of(EvaluateConfig), *settings_of(Recipe, "seq_len"), *_DEVICE_AND_REVISION]
+EVALUATE_SETTINGS = [
+    *settings_of(EvaluateConfig),
+    *settings_of(Recipe, "seq_len"),
+    *_DEVICE_AND_REVISION,
+    *settings_of(ModelConfig, "hf_overrides"),
+]
 
 
 @with_keywords(*QUANTIZE_SETTINGS)
@@ -82,8 +87,9 @@ def evaluate(
     config = build_config(EvaluateConfig, settings)
     rows = corpora.read_rows(corpora.HELD_OUT if text is None else text)
     text_name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
-    candidate = resolve_model(model, settings["revision"])
-    original = None if config.against is None else resolve_model(config.against).path
+    overrides = settings["hf_overrides"]
+    candidate = resolve_model(model, settings["revision"], overrides=overrides)
+    original = None if config.against is None else resolve_model(config.against, overrides=overrides).path
     from nybble_quantize.job.evaluation import evaluate_model
 
     return evaluate_model(
@@ -91,6 +97,7 @@ def evaluate(
         original,
         rows,
         text_name,
+        overrides=overrides,
         count=config.windows,
         length=settings["seq_len"],
         device=settings["device"],

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from nybble_model.architecture.overrides import Overrides, parse_overrides
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import check_settings, number, setting
@@ -37,6 +38,9 @@ class ModelConfig:
         metavar="none|2..8",
     )
     revision: str | None = setting(None, "A branch, tag or commit of a Hub model.")
+    hf_overrides: Overrides | None = setting(
+        None, "Keys of config.json to replace, as a JSON object.", convert=parse_overrides, metavar="JSON"
+    )
     tokenizer: str | None = setting(None, "A folder or Hub id to take the tokenizer from.", convert=str)
     chat_template: Path | None = setting(
         None, "A Jinja file to use as the chat template.", convert=Path, metavar="FILE"
@@ -107,6 +111,7 @@ class EngineConfig:
     )
     verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe, and a GPU's kernels, at the start.")
 
+    hf_overrides: Overrides | None = None  # ModelConfig's
     log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
     torchrun: Torchrun | None = None
 

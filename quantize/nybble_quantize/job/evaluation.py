@@ -6,11 +6,13 @@ from typing import Any
 
 import msgspec
 
+from nybble_model.architecture.overrides import Overrides
 from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError
 from nybble_model.nn.layer import DecoderLayer
+from nybble_model.source import FolderSource
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.manifest import Evidence
@@ -33,9 +35,9 @@ _SAME_PERPLEXITY = 2e-4  # relative; it leaves room for float32 sums in another 
 class _Model:
     """An opened and verified model, whose files are watched."""
 
-    def __init__(self, folder: Path, content: ModelContent | None = None) -> None:
+    def __init__(self, folder: Path, content: ModelContent | None = None, overrides: Overrides | None = None) -> None:
         self.content = content or ModelContent(folder)
-        self.checkpoint = Checkpoint(folder)
+        self.checkpoint = Checkpoint(FolderSource(folder, overrides))
         if self.checkpoint.manifest is not None:
             check_files(folder, self.checkpoint.manifest)
         self.checkpoint.verify_checksums()
@@ -48,6 +50,7 @@ def evaluate_model(
     rows: list[Row],
     text: str,
     *,
+    overrides: Overrides | None,
     count: int,
     length: int | None,
     device: Device,
@@ -56,14 +59,17 @@ def evaluate_model(
     """The fields of `Evidence` for `count` windows of `rows`, which `text` names.
 
     The original is `against`, or else the recorded source. Without one, the figures that need it are None.
+    `overrides` apply to both models.
     """
     ops = ExactBackend(pick_device(device))
-    candidate = _Model(folder)
+    candidate = _Model(folder, overrides=overrides)
     tokenizer = Tokenizer(against or folder)
     if against is None:
         original = _recorded_original(candidate.checkpoint, tokenizer, ops, quiet=quiet)
+        if original is not None and overrides:  # it was recognized as its files describe it
+            original = _Model(original.checkpoint.folder, original.content, overrides)
     else:
-        original = candidate if against == folder else _Model(against)
+        original = candidate if against == folder else _Model(against, overrides=overrides)
         manifest = candidate.checkpoint.manifest
         if manifest and manifest.source.digest and manifest.source.digest != original.content.digest:
             log.warning("The model in %s is not the one that the checkpoint was made from.", against)

@@ -15,11 +15,13 @@ from pathlib import Path
 import msgspec
 import torch.distributed as dist
 
+from nybble_model.architecture.overrides import Overrides
 from nybble_model.backends import make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
 from nybble_model.out_of_memory import explaining
+from nybble_model.source import FolderSource
 from nybble_server.config import LogFormat
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
@@ -51,6 +53,7 @@ class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
     """All that a rank needs to know when it starts."""
 
     folder: str
+    overrides: Overrides | None
     compute: ComputeConfig
     memory_share: float
     verify: bool
@@ -112,7 +115,7 @@ def _rendezvous(setup: RankSetup) -> dist.Store:
 
 def _load(setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: Inbox) -> ModelRunner:
     """Tell the engine of this rank's device, wait for the placement, and load this rank's shard."""
-    checkpoint = Checkpoint(Path(setup.folder), quiet=True)
+    checkpoint = Checkpoint(FolderSource(Path(setup.folder), setup.overrides), quiet=True)
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
     ranks_on_device = 1 if on_gpu else setup.local_world_size

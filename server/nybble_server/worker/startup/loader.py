@@ -4,17 +4,21 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from nybble_model.architecture.families import read_layout
 from nybble_model.backends import count_gpus, make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.out_of_memory import explaining
 from nybble_model.planning.sharding import check_split
+from nybble_model.source import FolderSource
+from nybble_model.storage.folder import read_config
 from nybble_model.storage.manifest import Probe
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
@@ -53,7 +57,7 @@ def start_engine(
     `get_vocabulary` gives the JSON of the tokenizer that grammars follow, by default the model's own. It is called
     once the weights are loaded, so that another process can read the tokenizer meanwhile.
     """
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(FolderSource(folder, config.hf_overrides))
     gpus, tensor_size = choose_devices(checkpoint, config)
     with explaining("The server ran out of memory while starting", SMALLER_MODEL), contextlib.ExitStack() as on_failure:
         workers: Workers
@@ -74,7 +78,10 @@ def start_engine(
             check_decoding(trial_engine, checkpoint.spec.vocab_size)
         engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
         if checkpoint.manifest and config.verify:
-            _check_probe(engine, checkpoint.manifest.probe, numerics)
+            if config.hf_overrides and _is_changed_by_overrides(checkpoint):
+                log.info("Checksums match. --hf-overrides changes the model, so its probe is not replayed.")
+            else:
+                _check_probe(engine, checkpoint.manifest.probe, numerics)
         on_failure.pop_all()
 
     _log_sizes(workers, checkpoint, config)
@@ -97,6 +104,15 @@ def start_engine(
 def join_torchrun(folder: Path, config: EngineConfig) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
     run_rank(_torchrun_setup(folder, config, None))
+
+
+def _is_changed_by_overrides(checkpoint: Checkpoint) -> bool:
+    """Whether it computes anything else than its own config.json says. A longer context alone does not count."""
+    try:
+        stated = read_layout(read_config(checkpoint.folder)).spec
+    except NybbleError:
+        return True
+    return replace(stated, max_position_embeddings=checkpoint.spec.max_position_embeddings) != checkpoint.spec
 
 
 def _check_probe(engine: Engine, probe: Probe, numerics: Numerics) -> None:
@@ -185,6 +201,7 @@ def _setup(
 ) -> RankSetup:
     return RankSetup(
         folder=str(folder),
+        overrides=config.hf_overrides,
         compute=config.compute,
         memory_share=config.gpu_memory_utilization,
         verify=config.verify,
