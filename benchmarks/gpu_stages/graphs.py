@@ -10,7 +10,7 @@ from nybble_kernels.doctor.checks import tolerance
 from nybble_kernels.doctor.shapes import MIXES
 from nybble_kernels.reference.backend import ReferenceBackend
 
-_DEPTH_FACTOR = 4  # a few layers round a few dozen times, and the errors add as a random walk
+_DEPTH_FACTOR = 8  # four layers round some 64 times, and the errors add as a random walk
 
 
 def prepare(job: Job) -> None:

@@ -43,12 +43,16 @@ def _machine(records: list[Record]) -> str:
 
 
 def _outcomes(by_stage: dict[str, list[Record]]) -> str:
-    rows = [["Stage", "Outcome", "Checks passed", "Seconds side by side", "alone"]]
+    rows = [["Stage", "Outcome", "Checks passed", "Largest error / limit", "Seconds side by side", "alone"]]
     for stage, records in by_stage.items():
         checks = [record for record in records if record["kind"] == "check"]
         num_passed = sum(not check["failure"] for check in checks)
         outcome = "FAILED" if any(record.get("failure") for record in records) else "ok"
         row = [stage, outcome, f"{num_passed} of {len(checks)}" if checks else ""]
+        shares = [
+            check["error"] / check["tolerance"] for check in checks if not check["failure"] and check.get("tolerance")
+        ]
+        row.append(f"{max(shares):.2f}" if shares else "")
         for function in ("prepare", "measure"):
             seconds = [record["seconds"] for record in records if record.get("function") == function]
             row.append(f"{max(seconds):.0f}" if seconds else "")
