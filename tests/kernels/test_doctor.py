@@ -11,6 +11,7 @@ from nybble.cli import app
 from nybble_kernels.backend import Backend
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.doctor import cases, checks, roofline, timing
+from nybble_kernels.doctor.fused_cases import fused_cases
 from nybble_kernels.reference.backend import ReferenceBackend
 
 
@@ -55,14 +56,16 @@ def test_kernels_that_are_wrong_or_raise_are_failed_rows(monkeypatch):
     monkeypatch.setattr(CpuBackend, "rotate", lambda self, x, *_: x * torch.nan)
     monkeypatch.setattr(CpuBackend, "prepare", raises)
     run = doctor()
-    failed = {line.split()[0]: line.partition("FAILED: ")[2] for line in run.stdout.splitlines() if "FAILED: " in line}
+    failed = {
+        line[:30].strip(): line.partition("FAILED: ")[2] for line in run.stdout.splitlines() if "FAILED: " in line
+    }
     assert failed == {
         "add": "differs from the reference",
         "rotary": "NaN or infinity",
         "prepare": "RuntimeError: no kernel image",
-        "captured": "RuntimeError: no kernel image",
+        **{case.name: "RuntimeError: no kernel image" for case in fused_cases(256)},
     }
-    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("8 of ")
+    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("22 of ")
 
 
 @pytest.mark.parametrize("op", sorted(Backend.__abstractmethods__ - {"create"}))

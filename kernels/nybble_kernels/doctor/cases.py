@@ -2,88 +2,80 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
-from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, Draw
-from nybble_kernels.batch import KV_BLOCK, Batch, make_batch
+from nybble_kernels.backend import Activation, Draw
+from nybble_kernels.batch import make_batch
 from nybble_kernels.doctor import inputs
+from nybble_kernels.doctor.case import (
+    PREFILL_TOKENS,
+    Call,
+    Case,
+    Ops,
+    activations,
+    decoding_spans,
+    exact_values,
+    fill_cache,
+    head_size,
+    prefill_spans,
+)
+from nybble_kernels.doctor.fused_cases import fused_cases
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.weights import DenseWeight, Weight
 
-Ops = Backend[Any]
-PREFILL_TOKENS = 96  # enough for every back end to use its prefill kernels
-
-
-class Call(NamedTuple):
-    """A case whose inputs are on one back end, ready to run."""
-
-    run: Callable[[], Tensor]
-    read_bytes: int | None = None  # None where memory is not what bounds the op
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    """One op at one shape."""
-
-    name: str
-    num_tokens: int
-    bind: Callable[[Ops, int], Call]  # takes num_tokens; each call places a new copy of the same inputs
-    waits: bool = False  # the call returns to the host, so it cannot be captured
+_LONG_TOKENS = 520  # enough for a GPU to multiply by a dequantized copy of the weight
 
 
 def cases(width: int) -> Iterator[Case]:
     """All the cases, for a model `width` channels wide: a power of two, 128 or more."""
     yield from _weight_cases(width)
-    activations = (f"activate {kind}" for kind in get_args(Activation))
-    for name in ("prepare", "add", "scale", "norm rms", "norm layer", "rotary", *activations, "logit rows"):
+    activates = (f"activate {kind}" for kind in get_args(Activation))
+    for name in ("prepare", "add", "scale", "norm rms", "norm layer", "rotary", *activates, "logit rows"):
         yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
     yield from _attention_cases(width)
-    yield Case("captured step, fused", 4, partial(_captured_step, width), waits=True)
+    yield from fused_cases(width)
     yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
 
 
 def _weight_cases(width: int) -> Iterator[Case]:
     square = (width, width)
+    symmetric = partial(inputs.random_affine, *square, zeros=False)
     weights: dict[str, Callable[[], Weight]] = {
         **{f"affine {bits}-bit": partial(inputs.random_affine, *square, bits, GROUP_SIZE) for bits in WIDTHS},
+        # The default recipe's usual formats.
+        **{f"symmetric {bits}-bit": partial(symmetric, bits, GROUP_SIZE) for bits in (3, 4, 5, 6)},
+        "symmetric 4-bit, g256": partial(symmetric, 4, 256),
+        "symmetric 5-bit, g64": partial(symmetric, 5, 64),
         "affine 4-bit, ragged": partial(inputs.random_affine, width - 5, width - 20, 4, 32, zeros=False),
         "codebook 4-bit": partial(inputs.random_codebook, *square, 4, GROUP_SIZE),
         "codebook 4-bit, pairs": partial(inputs.random_codebook, *square, 8, GROUP_SIZE, pairs=True),
-        "dense": lambda: DenseWeight(_values(*square)),
+        "dense": lambda: DenseWeight(exact_values(*square)),
+    }
+    token_counts = {
+        "affine 4-bit": (1, 16, PREFILL_TOKENS, _LONG_TOKENS),
+        "symmetric 5-bit": (1, 16, PREFILL_TOKENS, _LONG_TOKENS),
+        "affine 4-bit, ragged": (1, PREFILL_TOKENS, _LONG_TOKENS),
+        "codebook 4-bit, pairs": (1, PREFILL_TOKENS, _LONG_TOKENS),
     }
     for name, make in weights.items():
-        token_counts = (1, 16, PREFILL_TOKENS) if name == "affine 4-bit" else (1, PREFILL_TOKENS)
-        for num_tokens in token_counts:
+        for num_tokens in token_counts.get(name, (1, PREFILL_TOKENS)):
             yield Case(f"linear {name}", num_tokens, partial(_linear, make))
     for name in ("affine 4-bit", "codebook 4-bit, pairs", "dense"):
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]))
 
 
 def _attention_cases(width: int) -> Iterator[Case]:
-    contexts = [width // 2 - 37 * s * width // 1024 for s in range(4)]  # that end at different places in a page
-    decoding = [range(context, context + 1) for context in contexts]
-    chunk = [range(width // 4, width // 4 + PREFILL_TOKENS)]
+    decoding, chunk = decoding_spans(width), prefill_spans(width)
     for suffix, kv_dtype in (("", None), (", int8 KV", torch.int8)):
         attention = partial(_attention, width, kv_dtype=kv_dtype)
         yield Case(f"attention decode{suffix}", len(decoding), partial(attention, decoding, None))
         yield Case(f"attention prefill{suffix}", PREFILL_TOKENS, partial(attention, chunk, None))
     yield Case("attention prefill, window", PREFILL_TOKENS, partial(_attention, width, chunk, 50))
-
-
-@lru_cache(maxsize=4)
-def _values(*shape: int, seed: int = 0) -> Tensor:
-    """Exact in fp16 and bf16 alike, so that every back end starts from the same numbers."""
-    return inputs.randn(*shape, seed=seed).bfloat16().half()
-
-
-def _activations(ops: Ops, *shape: int, seed: int = 0) -> Tensor:
-    return _values(*shape, seed=seed).to(ops.device, ops.dtype, copy=True)
 
 
 @lru_cache(maxsize=1)
@@ -97,7 +89,7 @@ def _linear(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
     num_outputs, num_inputs = weight.shape
     is_ragged = num_outputs != num_inputs
     layer = ops.load(weight, inputs.randn(num_outputs) if is_ragged else None)
-    x = _activations(ops, num_tokens, num_inputs, seed=1)
+    x = activations(ops, num_tokens, num_inputs, seed=1)
     return Call(partial(ops.linear, x, layer), layer.nbytes if num_tokens < PREFILL_TOKENS else None)
 
 
@@ -110,12 +102,12 @@ def _embed(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
 
 def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
     """In a model these find their input in the cache, where the op before left it."""
-    x, y = (_activations(ops, num_tokens, width, seed=seed) for seed in range(2))
+    x, y = (activations(ops, num_tokens, width, seed=seed) for seed in range(2))
     weight, bias = (inputs.randn(width, seed=seed).to(ops.device) for seed in (2, 3))
     transform = inputs.random_transform(width, hadamard=128).to(ops.device)
     batch = make_batch([range(num_tokens)], [[0] * num_tokens], device=ops.device)
     batch.logit_rows.copy_(batch.logit_rows.flip(0))
-    positions, head_dim = batch.positions * 300, _head_dim(width)
+    positions, head_dim = batch.positions * 300, head_size(width)
     frequencies = torch.logspace(0, -4, head_dim // 2).to(ops.device)
     runs: dict[str, Callable[[], Tensor]] = {
         "prepare": lambda: ops.prepare(x, transform),
@@ -130,43 +122,17 @@ def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
     return Call(runs[name])
 
 
-def _captured_step(width: int, ops: Ops, num_tokens: int) -> Call:
-    """A decode step of neighbours that the back ends fuse. On a GPU it replays from a graph."""
-    weight = inputs.randn(width, seed=2).to(ops.device)
-    transform = inputs.random_transform(width, hadamard=128).to(ops.device)
-
-    def forward(batch: Batch) -> Tensor:
-        assert batch.hidden is not None
-        x, update = batch.hidden.chunk(2, dim=1)
-        x = ops.add(x, ops.scale(update, 0.22))
-        normed = ops.norm(x, weight, None, eps=1e-5, center=False)
-        return ops.prepare(ops.activate(normed, "silu", x), transform)
-
-    hidden = _activations(ops, num_tokens, 2 * width)
-    buffers = make_batch([range(1)] * num_tokens, [[0]] * num_tokens, device=ops.device)
-    replay = ops.capture(forward, replace(buffers, hidden=hidden))
-    hidden.copy_(_values(num_tokens, 2 * width))  # which capturing may have overwritten
-    return Call(lambda: replay(buffers.size).cpu())
-
-
-def _head_dim(width: int) -> int:
-    return min(128, width // 4)
-
-
 def _attention(
     width: int, spans: list[range], window: int | None, ops: Ops, num_tokens: int, kv_dtype: torch.dtype | None = None
 ) -> Call:
-    head_dim, kv_width = _head_dim(width), width // 4
+    head_dim, kv_width = head_size(width), width // 4
     tables, num_blocks = inputs.shuffled_tables([span.stop for span in spans])
     allocator = copy(ops)  # `attention` takes the type from the cache
     allocator.kv_dtype = kv_dtype or ops.kv_dtype
     cache = allocator.new_kv_cache(num_blocks, kv_width // head_dim, head_dim)
-    # Only `attention` knows the pages' layout. It fills them cheaply if each is a sequence of its own.
-    pages = make_batch([range(KV_BLOCK)] * num_blocks, [[b] for b in range(num_blocks)], device=ops.device)
-    keys, values = (_activations(ops, num_blocks * KV_BLOCK, kv_width, seed=seed) for seed in range(2))
-    ops.attention(keys, keys, values, cache, pages, group=0, scale=1.0, window=None)
+    fill_cache(ops, cache)
 
-    q, k, v = _activations(ops, num_tokens, width + 2 * kv_width, seed=2).split([width, kv_width, kv_width], dim=1)
+    q, k, v = activations(ops, num_tokens, width + 2 * kv_width, seed=2).split([width, kv_width, kv_width], dim=1)
     batch = make_batch(spans, tables, device=ops.device)
     run = partial(ops.attention, q, k, v, cache, batch, group=0, scale=head_dim**-0.5, window=window)
     return Call(run, cache.nbytes if num_tokens < PREFILL_TOKENS else None)

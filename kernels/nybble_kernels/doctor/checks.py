@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nybble_kernels.doctor.cases import Call, Case, Ops, cases
+from nybble_kernels.doctor.case import Call, Case, Ops
+from nybble_kernels.doctor.cases import cases
 from nybble_kernels.doctor.timing import num_copies, time_on_host, time_ops
 from nybble_kernels.reference.backend import ReferenceBackend
 
@@ -70,7 +71,7 @@ def check_case(ops: Ops, case: Case, *, bandwidth: float | None) -> Result:
     try:
         call = case.bind(ops, case.num_tokens)
         expected = case.bind(reference, case.num_tokens).run()
-        _compare(result, call.run(), expected, ops.dtype)
+        _compare(result, call.run(), expected, ops.kv_dtype if case.rounds_to_kv_dtype else ops.dtype)
         if result.failure is None and bandwidth:
             result.seconds = _time(case, ops, call)
             if call.read_bytes is not None:
