@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nybble_model.export.integer import WHOLE_ROW, IntegerExport, IntegerMatrix, IntegerScheme, pack_words
+from nybble_model.export.vllm import with_fused_names
 
 
 class CompressedTensorsExport(IntegerExport):
@@ -41,7 +42,7 @@ class CompressedTensorsExport(IntegerExport):
         # The commonest scheme targets the whole class. The others name their modules, which takes precedence.
         commonest, *others = sorted(modules_of, key=lambda scheme: -len(modules_of[scheme]))
         groups = [_config_group(commonest, ["Linear"])]
-        groups += [_config_group(scheme, modules_of[scheme]) for scheme in others]
+        groups += [_config_group(scheme, with_fused_names(modules_of[scheme])) for scheme in others]
         heads = sorted({"lm_head", self.checkpoint.layout.names.head})
         return {
             "quant_method": "compressed-tensors",

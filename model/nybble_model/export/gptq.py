@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.integer import WHOLE_ROW, IntegerExport, IntegerMatrix, IntegerScheme, pack_words
+from nybble_model.export.vllm import with_fused_names
 from nybble_model.formats.gptq import WIDTHS
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,11 @@ class GptqExport(IntegerExport):
             return f"is {num_outputs} by {num_inputs}, and both must be multiples of 32"
         return None
 
+    def vllm_obstacle(self) -> str | None:
+        if not self._is_version_1:
+            return "the weights have zero points, and it takes only symmetric ones"
+        return super().vllm_obstacle()
+
     def tensors(self, scheme: IntegerScheme, matrix: IntegerMatrix) -> dict[str, Tensor]:
         zeros = matrix.zeros - 1 if self._is_version_1 else matrix.zeros
         return {
@@ -69,10 +75,10 @@ class GptqExport(IntegerExport):
             "lm_head": False,
             "checkpoint_format": "gptq" if self._is_version_1 else "gptq_v2",
         }
-        rules: dict[str, dict[str, int]] = {f"-:{re.escape(module)}$": {} for module in self.dense}
-        for module, scheme in self.schemes.items():
-            if scheme.bits != usual_bits:
-                rules[f"+:{re.escape(module)}$"] = {"bits": scheme.bits}
+        rules: dict[str, dict[str, int]] = {f"-:{re.escape(name)}$": {} for name in with_fused_names(self.dense)}
+        for bits in sorted({scheme.bits for scheme in self.schemes.values()} - {usual_bits}):
+            modules = [module for module, scheme in self.schemes.items() if scheme.bits == bits]
+            rules |= {f"+:{re.escape(name)}$": {"bits": bits} for name in with_fused_names(modules)}
         if rules:
             settings["dynamic"] = rules
         return settings

@@ -1,5 +1,6 @@
 """The base of the exports to integer formats. They repack a checkpoint's codes, and never round them again."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -15,10 +16,13 @@ from nybble_kernels.weights import AffineWeight, DenseWeight
 from nybble_model.architecture.config import stated_dtype
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
+from nybble_model.export import vllm
 from nybble_model.export.dense import dense_matrix
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.formats.dense import LazyDense, dense_tensors
 from nybble_model.storage.content import ModelContent
+
+log = logging.getLogger(__name__)
 
 WHOLE_ROW = -1  # the group size that other tools give for one group in a row
 
@@ -79,6 +83,18 @@ class IntegerExport(ABC):
     def settings(self) -> dict[str, Any]:
         """The `quantization_config` of the export."""
 
+    def vllm_obstacle(self) -> str | None:
+        """Why vLLM cannot load the export, if it cannot."""
+        for module, scheme in self.schemes.items():
+            if scheme.bits not in vllm.WIDTHS:
+                return f"{module} has {scheme.bits} bits, and it takes 4 or 8"
+        # Act-order is a setting of the whole model.
+        schemes = {module: replace(scheme, is_act_order=False) for module, scheme in self.schemes.items()}
+        fused = vllm.uneven_fusion(dict.fromkeys(self.dense) | schemes)
+        if fused is not None:
+            return f"it fuses matrices into {fused}, and they are not quantized alike"
+        return None
+
     def write(self, content: ModelContent, output: Path, dtype_name: str | None) -> None:
         """Write the export. The type is that of what is not packed: by default as stored, or fp16 if it was packed."""
         dtype: torch.dtype | None = getattr(torch, dtype_name) if dtype_name else None
@@ -93,6 +109,10 @@ class IntegerExport(ABC):
             config=config_with_dtype(config, dtype_name or usual_name),
             settings_file=self.settings_file,
         )
+        obstacle = self.vllm_obstacle()
+        if obstacle is not None:
+            remedy = f"For vLLM, quantize with --target {self.name} and --bits 4 or 8."
+            log.warning("vLLM cannot load this export: %s. %s", obstacle, remedy)
 
     def module_tensors(self, module: str, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """The tensors of any matrix, packed or dense, by their full names."""

@@ -1,6 +1,7 @@
 """Exports hold the same weights, in the words that the other tools' packers give."""
 
 import json
+import re
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from nybble_model.export.dense import dense_matrix
 from tests.model.formats import samples as s
 from tests.model.formats.cases import write_case
 from tests.model.formats.samples import DOWN, FIXTURES, Q, needs_fixtures, write_sample
+from tests.models import save_model
 
 BOTH = ["gptq-v2", "gptq-2-borrowed-zeros", "gptq-rows-symmetric", "gptq-short-last-group", "awq-gemm", "ct-8"]
 BOTH += ["gptq-16"]
@@ -88,3 +90,54 @@ def test_transposed_matrices_go_to_gptq_but_not_to_compressed_tensors(tmp_path):
     check_round_trip(tmp_path / "source", tmp_path / "gptq", "gptq")
     with pytest.raises(NybbleError, match="c_attn is a Conv1D"):
         nybble.export(tmp_path / "source", tmp_path / "out", format="compressed-tensors")
+
+
+@pytest.fixture(autouse=True)
+def _little_evidence(monkeypatch):
+    monkeypatch.setattr("nybble_quantize.quality.evidence.MAX_TOKENS", 256)
+
+
+def targeted(tmp_path, format, **settings):
+    """The settings of an export of a checkpoint that was made for it."""
+    source = save_model(tmp_path / "source", hidden_size=64, intermediate_size=128, num_hidden_layers=3)
+    packed = nybble.quantize(source, tmp_path / "packed", method="rtn", target=format, progress=False, **settings)
+    return Checkpoint(nybble.export(packed, tmp_path / "out", format=format)).config["quantization_config"]
+
+
+def bits_by_name(settings, name):
+    """The width that a loader finds for one of its modules, by its name alone. None if that is dense."""
+    if settings["quant_method"] == "gptq":
+        rule = next((rule for rule in settings["dynamic"] if re.match(rule[2:], name)), "+:")
+        return None if rule.startswith("-") else settings["dynamic"].get(rule, settings)["bits"]
+    groups = {target: group for group in settings["config_groups"].values() for target in group["targets"]}
+    return groups.get(name, groups["Linear"])["weights"]["num_bits"]
+
+
+@pytest.mark.parametrize("format", ["gptq", "compressed-tensors"])
+def test_the_settings_name_a_layer_as_vllm_fuses_it_too(format, tmp_path, caplog):
+    settings = targeted(tmp_path, format, overrides=["layers.1.self_attn.*=8", "layers.2.mlp.*=dense"])
+    for name in ("q_proj", "v_proj", "o_proj", "qkv_proj"):
+        assert [bits_by_name(settings, f"model.layers.{index}.self_attn.{name}") for index in range(3)] == [4, 8, 4]
+    if format == "gptq":
+        assert [bits_by_name(settings, f"model.layers.{index}.mlp.gate_up_proj") for index in range(3)] == [4, 4, None]
+    assert "vLLM" not in caplog.text
+
+
+@pytest.mark.parametrize("format", ["gptq", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"bits": 3}, "q_proj has 3 bits"),
+        ({"overrides": ["1.self_attn.k_proj=8"]}, "layers.1.self_attn.qkv_proj, and they are not quantized alike"),
+        ({"overrides": ["2.mlp.gate_proj=dense"]}, "layers.2.mlp.gate_up_proj"),
+    ],
+)
+def test_an_export_that_vllm_cannot_load_says_so(format, settings, reason, tmp_path, caplog):
+    targeted(tmp_path, format, **settings)
+    assert re.search(f"vLLM cannot load this export: .*{reason}", caplog.text)
+
+
+def test_a_gptq_export_with_zero_points_is_not_for_vllm(tmp_path, caplog):
+    write_case(tmp_path / "source", "awq-gemm")
+    nybble.export(tmp_path / "source", tmp_path / "out", format="gptq")
+    assert "vLLM cannot load this export: the weights have zero points" in caplog.text
