@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nybble_kernels.backend import Backend, BackendSettings
+from nybble_kernels.cache import NoCacheError
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.native import has_dot_instructions
 from nybble_kernels.reference.backend import ReferenceBackend
@@ -168,4 +169,7 @@ def _create(backend_class: type[Backend[Any]], settings: BackendSettings) -> Bac
         raise NybbleError(f"The {name} back end has no 8-bit activations.", "Leave out --activations.")
     if settings.dtype == torch.float32 and not backend_class.supports_float32:
         raise NybbleError(f"The {name} back end computes in 16 bits.", "Use --dtype float16 or bfloat16.")
-    return backend_class.create(settings)
+    try:
+        return backend_class.create(settings)
+    except NoCacheError as error:
+        raise NybbleError(error.cause, error.remedy) from None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import socket
 import threading
 import time
@@ -50,7 +51,7 @@ class ServerState:
     def __init__(self, config: HttpConfig, url: str) -> None:
         self.config = config
         self._url = url
-        self.metrics = Metrics(config.served_model_name)
+        self.metrics = Metrics(_public_name(config))
         self.client = EngineClient(self.metrics)
         self.version = __version__
         self.started = int(time.time())
@@ -213,6 +214,15 @@ async def _in_daemon_thread(function: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def _public_name(config: HttpConfig) -> str:
+    """The model's name in /metrics. That needs no key, so a server with a key gives only the last part of a path."""
+    name = config.served_model_name
+    is_path = name.startswith(("/", "~", ".")) or os.path.isdir(name)  # noqa: PTH112 (Path's raises for a long name)
+    if config.api_key is None or not is_path:
+        return name
+    return Path(name).name or "model"
 
 
 def _shutting_down() -> ApiError:

@@ -77,6 +77,12 @@ def test_the_threads_follow_the_cores_that_the_server_may_use(server, prefix):
     assert re.search(r"\b1 threads?\b", server.log)
 
 
+def test_the_open_routes_do_not_give_away_the_models_path(server, long):
+    assert f'model_name="{long.name}"'.encode() in request(server.url + "/metrics")[1]
+    for path in ("/livez", "/readyz", "/health", "/metrics", "/", "/docs", "/openapi.json"):
+        assert str(long.parent).encode() not in request(server.url + path)[1]
+
+
 def test_only_probes_metrics_and_the_pages_need_no_key(server):
     for path in ("/livez", "/readyz", "/health", "/metrics", "/", "/docs", "/openapi.json"):
         assert request(server.url + path)[0] == 200
