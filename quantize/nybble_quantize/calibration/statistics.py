@@ -10,7 +10,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_model.errors import NybbleError
 from nybble_quantize.calibration.rotation import transform_inputs
 
-_STRIP = 256  # rows of the Hessian that are summed at a time
+_STRIP = 256  # rows of the Hessian that are summed, transformed or reordered at a time
 _CARRY = 0.5  # the share of the drift that is made up for; the whole of it overfits the calibration text
 
 
@@ -45,23 +45,30 @@ class InputStatistics:
         """
         return 0.06 + len(self.energy) / (4 * self.num_tokens)
 
-    def transformed(self, transform: InputTransform | None) -> "InputStatistics":
-        """The statistics of the inputs after a transform."""
+    def transformed(self, transform: InputTransform | None, *, in_place: bool = False) -> "InputStatistics":
+        """The statistics of the inputs after a transform. `in_place` takes over this one's memory, and spoils it."""
         if transform is None:
             return self
         if self.hessian is None:
             energy = self.energy if transform.scale is None else self.energy * transform.scale.square()
             blocks = energy.view(-1, transform.hadamard)
             return InputStatistics(energy=blocks.mean(1, keepdim=True).expand_as(blocks).flatten())
-        hessian = transform_inputs(transform_inputs(self.hessian, transform).T, transform)
+
+        def transform_rows(matrix: Tensor) -> Tensor:
+            return _transform_rows(matrix, transform, out=matrix if in_place else torch.empty_like(matrix))
+
+        def transform_columns(matrix: Tensor) -> Tensor:
+            """Overwrites the matrix with the transpose of the result."""
+            return matrix.copy_(_transform_rows(matrix.T, transform, out=torch.empty_like(matrix)))
+
+        hessian = transform_columns(transform_rows(self.hessian))
         unit = hessian.diagonal().mean().clamp_min(1e-30)
         input_drift = None
         if self.input_drift is not None:
-            one_side = transform_inputs(self.input_drift, transform).div_(unit)
-            input_drift = transform_inputs(one_side.T, transform).T
+            input_drift = transform_columns(transform_rows(self.input_drift).div_(unit)).T
         output_drift = None
         if self.output_drift is not None:
-            output_drift = transform_inputs(self.output_drift, transform).div_(unit)
+            output_drift = transform_rows(self.output_drift).div_(unit)
         hessian.div_(unit)
         return InputStatistics(
             energy=hessian.diagonal(),
@@ -96,15 +103,32 @@ class InputStatistics:
         # The Cholesky factor of the reversed matrix, inverted and reversed, is U: one factorisation, not two.
         backwards = order.flip(0)
         for damping in (self.damping * 10**power for power in range(4)):
-            matrix = self.hessian[backwards[:, None], backwards]
-            matrix.diagonal().add_(damping)
-            matrix, failure = torch.linalg.cholesky_ex(matrix)
-            if not failure:
-                inverse = torch.eye(len(matrix), device=matrix.device)
-                torch.linalg.solve_triangular(matrix, inverse, upper=False, out=inverse)
-                del matrix
+            inverse = _inverse_cholesky(self.hessian, backwards, damping)
+            if inverse is not None:
                 return HessianFactor(order=order, upper=inverse.flip(0, 1).contiguous(), damping=damping)
         raise NybbleError("The model's activations overflow on the calibration text.", "Use --samples 0.")
+
+
+def _transform_rows(matrix: Tensor, transform: InputTransform, *, out: Tensor) -> Tensor:
+    """A strip at a time, since each step of a transform makes a copy of what it is given."""
+    for k in range(0, len(matrix), _STRIP):
+        out[k : k + _STRIP] = transform_inputs(matrix[k : k + _STRIP], transform)
+    return out
+
+
+def _inverse_cholesky(hessian: Tensor, order: Tensor, damping: float) -> Tensor | None:
+    """The inverse of the lower Cholesky factor of the reordered and damped Hessian. None if there is none."""
+    matrix = torch.empty_like(hessian).T  # LAPACK factors a matrix in place only if it is stored by columns
+    for k in range(0, len(order), _STRIP):  # one index for both axes would be expanded to [K, K] int64 on a GPU
+        matrix[k : k + _STRIP] = hessian[order[k : k + _STRIP]][:, order]
+    matrix.diagonal().add_(damping)
+    failure = torch.empty((), dtype=torch.int32, device=matrix.device)
+    torch.linalg.cholesky_ex(matrix, out=(matrix, failure))
+    if failure:
+        return None
+    inverse = torch.eye(len(matrix), device=matrix.device)
+    torch.linalg.solve_triangular(matrix, inverse, upper=False, out=inverse)
+    return inverse
 
 
 class StatisticsAccumulator:

@@ -19,7 +19,7 @@ from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.sharding import TensorRank
 
-_BATCH_TOKENS = 2048  # enough to hide the cost of dequantizing a weight
+BATCH_TOKENS = 2048  # enough to hide the cost of dequantizing a weight
 
 
 class Stream:
@@ -29,7 +29,7 @@ class Stream:
         """It starts as the model's embedding of the windows, none of which is longer than the first."""
         self._ops = ops
         self._cache_groups = weights.layout.spec.cache_groups
-        step = max(1, _BATCH_TOKENS // len(windows[0]))
+        step = max(1, BATCH_TOKENS // len(windows[0]))
         self._batches = [self._make_batch(windows[first : first + step]) for first in range(0, len(windows), step)]
         batch_sizes = [len(batch.token_ids) for batch in self._batches]
         self.hidden = torch.empty(sum(batch_sizes), weights.layout.spec.hidden_size)  # [num_tokens, hidden_size]

@@ -1,8 +1,9 @@
 """The quantizer's main loop: load a layer, run the text through it, solve, write its shard, drop it."""
 
 import logging
+import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -45,6 +46,7 @@ from nybble_quantize.job import preflight
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.journal import Journal, JournalEntry, open_journal, read_shard
 from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
+from nybble_quantize.job.memory import check_memory
 from nybble_quantize.job.originals import remember_place
 from nybble_quantize.job.progress import Progress, show_progress
 from nybble_quantize.job.recipe import Recipe
@@ -109,13 +111,13 @@ class _Job:
         self._texts, self._calibration_record, self._notes = preflight.read_texts(
             self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
         )
-        preflight.check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
+        check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
 
     def run(self, folder: Path, progress: Progress) -> Manifest:
         """Fill the folder, going on from whatever an earlier run left in it."""
         checkpoint = self._checkpoint
         journal = open_journal(folder, run_identity(self._content, self._recipe, self._rows))
-        preflight.check_weights(checkpoint)
+        self._keep_dense(preflight.check_weights(checkpoint))
         self._started_s -= journal.seconds
         table_inputs = None
         if journal.entries:
@@ -157,6 +159,16 @@ class _Job:
             remember_place(self._content.digest, self._source.path)
         return manifest
 
+    def _keep_dense(self, notes: dict[str, str]) -> None:
+        """Leave these matrices as they are, as an override would."""
+        if not notes:
+            return
+        overrides = (*self._recipe.overrides, *(f"{module}=dense" for module in notes))
+        self._allocator = Allocator(self._checkpoint, replace(self._recipe, overrides=overrides))
+        self._notes += notes.values()
+        for note in notes.values():
+            log.warning(note)
+
     def _allocate(self, journal: Journal, folder: Path, progress: Progress) -> InputStatistics | None:
         """Fill in the journal's schemes and sensitivities. Returns what was measured of the embedding, if anything."""
         checkpoint = self._checkpoint
@@ -169,7 +181,9 @@ class _Job:
             sensitivities, table_inputs = measured_sensitivities(checkpoint, curvatures, reference, self._recipe.steps)
         else:
             sensitivities = estimated_sensitivities(checkpoint, reference, self._recipe.steps)
-        journal.sensitivities = {name: float(f"{value:.3g}") for name, value in sensitivities.items()}
+        # A matrix that must stay dense may overflow at 4 bits, and then has none.
+        finite = {name: value for name, value in sensitivities.items() if math.isfinite(value)}
+        journal.sensitivities = {name: float(f"{value:.3g}") for name, value in finite.items()}
         if self._recipe.allocation == "uniform":
             journal.schemes = self._allocator.uniform()
         else:

@@ -7,21 +7,18 @@ import torch
 from nybble_kernels.packing import ceil_div, row_chunks
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.errors import NybbleError, format_bytes
-from nybble_model.host import free_memory_bytes
 from nybble_model.storage.manifest import CalibrationRecord
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.data import corpora
 from nybble_quantize.data.windows import calibration_windows, check_tokens, spread_windows
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.recipe import Recipe
-from nybble_quantize.methods.solver import check_range
+from nybble_quantize.methods.solver import check_finite, oversize_note
 from nybble_quantize.quality.evidence import affordable_tokens
 
 log = logging.getLogger(__name__)
 
 _HELD_OUT_WINDOW = 256
-_FP32_BYTES = 4
 
 
 def read_texts(
@@ -64,41 +61,19 @@ def held_out_windows(spec: ModelSpec, tokenizer: Tokenizer, *, num_predicted: in
     return windows
 
 
-def check_memory(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, device: torch.device) -> None:
-    """Refuse a run for which the host or the GPU has too little memory."""
-    spec = checkpoint.spec
-    steps = recipe.steps
-    num_calibration_streams = 2 if steps.carry else 1
-    calibration_width = num_calibration_streams * spec.hidden_size + spec.widest_input
-    stream_bytes = _FP32_BYTES * calibration_width * sum(map(len, texts.calibration))
-    stream_bytes += _FP32_BYTES * 2 * spec.hidden_size * sum(map(len, texts.held_out))
-    layer_bytes = max(_layer_bytes(checkpoint, index) for index in range(spec.num_layers))
-    device_bytes = 2 * layer_bytes
-    if steps.calibrates:
-        device_bytes += 3 * _FP32_BYTES * spec.widest_input**2  # the Hessian and two factors
+def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
+    """Read all the weights once: one NaN would spoil the statistics of every other layer.
 
-    def check(kind: str, needed_bytes: int, free_bytes: int) -> None:
-        if needed_bytes > free_bytes:
-            raise NybbleError(
-                f"Quantizing needs about {format_bytes(needed_bytes)} of {kind}, "
-                f"but {format_bytes(free_bytes)} is free.",
-                "Free some, or use fewer --samples, or --samples 0." if steps.calibrates else "Free some.",
-            )
-
-    check("memory", stream_bytes + (device_bytes if device.type == "cpu" else layer_bytes), free_memory_bytes())
-    if device.type == "cuda":
-        check("GPU memory", device_bytes, torch.cuda.mem_get_info(device)[0])
-
-
-def check_weights(checkpoint: Checkpoint) -> None:
-    """Read all the weights once: one NaN would spoil the statistics of every other layer."""
+    Returns a note for each matrix that cannot be quantized.
+    """
     for name, vector in checkpoint.vectors.items():
-        if not vector.read().isfinite().all():  # it is stored as it is, so any finite value will do
-            check_range(name, vector.read())
+        check_finite(name, vector.read())
+    notes = {}
     for module, matrix in checkpoint.matrices.items():
         for rows in row_chunks(matrix.shape):
-            check_range(f"{module}.weight", matrix.read(rows).dequantize())
-
-
-def _layer_bytes(checkpoint: Checkpoint, index: int) -> int:
-    return sum(checkpoint.matrices[module].nbytes for module in checkpoint.layout.matrices(index))
+            values = matrix.read(rows).dequantize()
+            check_finite(f"{module}.weight", values)
+            note = oversize_note(module, values)
+            if note is not None and module != checkpoint.layout.names.position_embedding:  # that is never packed
+                notes[module] = note
+    return notes

@@ -25,18 +25,25 @@ from nybble_quantize.methods.rounding import round_weights, uses_hessian
 from nybble_quantize.methods.steps import Steps
 
 CPU = torch.device("cpu")
-_GPTQ_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
+GPTQ_ROWS = 4096  # GPTQ's steps are each over a column, and short ones leave even a CPU idle
 _SAMPLED_ROWS = 256  # enough for a matrix's error to two digits, and for the sizes of its columns
 _LARGEST_WEIGHT = 2000  # scaling and rotating can make a weight thirty times larger, and fp16 ends at 65,504
 
 
-def check_range(name: str, values: Tensor) -> None:
-    """Refuse a tensor whose values cannot be quantized."""
+def check_finite(name: str, values: Tensor) -> None:
+    """Refuse a tensor that holds NaN or infinity."""
     low, high = values.aminmax()
     if not (low.isfinite() and high.isfinite()):
         raise NybbleError(f"The source tensor {name} holds NaN or infinity.", "Download or train the model again.")
-    if max(-low, high) > _LARGEST_WEIGHT:
-        raise NybbleError(f"The source tensor {name} has values too large for fp16 scales.", "Serve it unquantized.")
+
+
+def oversize_note(module: str, values: Tensor) -> str | None:
+    """Why a matrix that has these values must stay dense, if it must."""
+    low, high = values.aminmax()
+    largest = float(max(-low, high))
+    if largest <= _LARGEST_WEIGHT:
+        return None
+    return f"{module} stays dense: it holds a weight of {largest:.0f}, which is too large for fp16 scales."
 
 
 def sample_rows(matrix: LazyWeight, device: torch.device) -> Tensor:
@@ -72,7 +79,7 @@ def quantize_matrices(
     inputs: InputStatistics,
     steps: Steps,
 ) -> tuple[dict[str, InMemoryWeight], dict[str, float], list[str]]:
-    """Quantize matrices that share an input. One whose format is None stays as it is.
+    """Quantize matrices that share an input. One whose format is None stays as it is. `inputs` is used up.
 
     Returns the results, their relative RMS errors, and notes of where the recipe had to be bent.
     """
@@ -91,7 +98,7 @@ def quantize_matrices(
     first = next(iter(chosen))
     samples = [sample_rows(matrices[name], inputs.energy.device) for name in chosen]
     transform = choose_transform(samples, chosen[first], inputs, steps)
-    inputs = inputs.transformed(transform)
+    inputs = inputs.transformed(transform, in_place=True)
     for name, weight_format in chosen.items():
         results[name], errors[name] = _quantize_matrix(matrices[name], weight_format, transform, inputs, steps)
 
@@ -111,7 +118,7 @@ def _quantize_matrix(
     """The result and its relative RMS error. `inputs` are those behind the transform."""
     chunk_weights = CHUNK_WEIGHTS
     if uses_hessian(inputs, steps):
-        chunk_weights = max(CHUNK_WEIGHTS, _GPTQ_ROWS * matrix.shape[1])
+        chunk_weights = max(CHUNK_WEIGHTS, GPTQ_ROWS * matrix.shape[1])
     sampled = _sampled_rows(matrix)
     chunks = []
     error_energy = output_energy = 0.0
@@ -124,6 +131,7 @@ def _quantize_matrix(
         error = rounded.rows(sampled).dequantize() - weight[sampled]
         error_energy += float(inputs.output_energy(error).sum())
         output_energy += float(inputs.output_energy(weight[sampled]).sum())
+        del weight, rounded  # the next chunk needs the room
     result = InMemoryWeight(stack_rows(chunks), None if transform is None else transform.to(CPU))
     return result, math.sqrt(error_energy / (output_energy or 1))
 

@@ -74,7 +74,7 @@ def _describe(name: str, manifest: Manifest, sizes: SizedModel) -> _MatrixRow:
         stored_as=stored_as,
         bits=8 * size.nbytes / math.prod(size.shape),
         error=manifest.cost.errors[name],
-        sensitivity=manifest.sensitivities[name],
+        sensitivity=manifest.sensitivities.get(name, 0),
     )
 
 

@@ -17,7 +17,7 @@ from nybble_quantize.allocation.schemes import SchemeOptions
 from nybble_quantize.allocation.settings import WHOLE_BITS
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.job.recipe import Recipe
-from nybble_quantize.methods.solver import check_range, quantize_matrices
+from nybble_quantize.methods.solver import check_finite, oversize_note, quantize_matrices
 from nybble_quantize.torch_modules.attention import UnfusedAttention, plain_linear
 from nybble_quantize.torch_modules.linear import PackedLinear
 
@@ -55,8 +55,12 @@ def quantize_module(
         options = SchemeOptions(recipe, 0, [])
         formats = dict.fromkeys(linears, options.plain(bits)) | options.overridden(list(linears))
         chosen = {name: layer for name, layer in linears.items() if formats[name] is not None}
-        for name, layer in chosen.items():
-            check_range(f"{name}.weight", layer.weight)
+        for name, layer in list(chosen.items()):
+            check_finite(f"{name}.weight", layer.weight)
+            note = oversize_note(name, layer.weight)
+            if note is not None:
+                log.warning(note)
+                del chosen[name]
         accumulators = {} if calibration is None else _calibrate(swapper.root, chosen, calibration)
 
         for name, layer in chosen.items():

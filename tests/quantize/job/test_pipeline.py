@@ -271,6 +271,31 @@ def test_a_nan_in_the_source_is_named_and_leaves_no_output(tiny_copy, tmp_path, 
     assert list(tmp_path.iterdir()) == [tiny_copy]
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_gradients_pass_a_relu(tmp_path, family):
+    checkpoint = nybble.quantize(save_model(tmp_path / "source", family, hidden_act="relu"), tmp_path / "q", **FEW)
+    assert min(nybble.inspect(checkpoint)["sensitivities"].values()) > 0 and served_gap(checkpoint, tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("module", "value"),
+    [
+        ("model.layers.0.input_layernorm", 5000),
+        ("model.layers.1.mlp.up_proj", 3000),
+        ("model.layers.1.mlp.up_proj", 1e7),
+    ],
+)
+def test_a_huge_weight_is_kept_as_it_is(tiny_copy, tmp_path, module, value):
+    tensors = {key: tensor.clone() for key, tensor in load_file(tiny_copy / "model.safetensors").items()}
+    tensors[f"{module}.weight"].view(-1)[3] = value
+    save_file(tensors, tiny_copy / "model.safetensors")
+    summary = nybble.inspect(nybble.quantize(tiny_copy, tmp_path / "q", **FEW))
+    stored = {key: tensor for path in (tmp_path / "q").glob("*.safetensors") for key, tensor in load_file(path).items()}
+    assert torch.equal(stored[f"{module}.weight"], tensors[f"{module}.weight"])
+    assert served_gap(tmp_path / "q", tmp_path) < 1e-3
+    assert any(f"{module} stays dense" in note for note in summary["cost"]["notes"]) == ("proj" in module)
+
+
 def test_one_short_sentence_of_calibration_warns_and_still_works(tiny, tmp_path):
     (tmp_path / "short.txt").write_text("Hello there.")
     summary = nybble.inspect(nybble.quantize(tiny, tmp_path / "packed", calibration=tmp_path / "short.txt"))
@@ -306,7 +331,7 @@ def test_bad_settings_are_refused(tiny, tmp_path, settings, message):
 
 
 def test_too_little_memory_is_refused_before_the_work(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("nybble_quantize.job.preflight.free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("nybble_quantize.job.memory.free_memory_bytes", lambda: 1000)
     with pytest.raises(NybbleError, match="needs about .* of memory.*--samples"):
         nybble.quantize(tiny, tmp_path / "packed")
 
