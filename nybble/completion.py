@@ -68,7 +68,7 @@ def parse_completion(plain: Completion, chat: PreparedChat) -> Completion:
     text = ""
     reasoning = ""
     calls: list[ToolCall] = []
-    for part in AnswerParser(chat.syntax).feed(plain.text, final=True):
+    for part in AnswerParser(chat.syntax).feed(plain.text, final=True, is_cut=plain.finish_reason == "length"):
         match part.kind:
             case "text":
                 text += part.text

@@ -135,7 +135,8 @@ class LLM:
         parser = AnswerParser(chat.syntax)
         with contextlib.closing(self._run(chat.choices)) as deltas:
             for delta in deltas:
-                for part in parser.feed(delta.text, final=delta.finish_reason is not None):
+                is_cut = delta.finish_reason == "length"
+                for part in parser.feed(delta.text, final=delta.finish_reason is not None, is_cut=is_cut):
                     if part.kind == "text":
                         yield part.text
 

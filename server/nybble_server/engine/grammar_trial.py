@@ -12,9 +12,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 from llguidance import gbnf_to_lark
+
+from nybble_server.engine import json_schemas
 
 MAX_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than any thread of the engine has
@@ -100,6 +103,16 @@ def _references(node: gbnf_to_lark.ASTNode) -> Iterator[str]:
         yield from _references(child)
 
 
+def _compile(lark: str) -> str:
+    """Compile a grammar. If it is refused, return it without what its loose schemas can spare."""
+    find_error = llguidance.LLMatcher.validate_grammar
+    if not find_error(lark):
+        return lark
+    relaxed = json_schemas.relax(lark, find_error)
+    find_error(relaxed)  # the engine must not be the first to compile all of it
+    return relaxed
+
+
 def _main() -> None:
     """Read a grammar, and write it as Lark. A limit ends the process by a signal."""
     for kind, limit in {resource.RLIMIT_AS: MAX_BYTES, resource.RLIMIT_CORE: 0}.items():
@@ -110,9 +123,12 @@ def _main() -> None:
         lark = _as_lark(sys.stdin.buffer.read().decode())
     except Exception as error:  # the converter raises plain Exception
         sys.exit(f"it is neither Lark nor valid GBNF: {error}")
-    sys.stdout.buffer.write(lark.encode())
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(lark,)).start()
+    try:
+        lark = ThreadPoolExecutor(1).submit(_compile, lark).result()
+    except json_schemas.SchemaError as error:
+        sys.exit(str(error))
+    sys.stdout.buffer.write(lark.encode())
 
 
 if __name__ == "__main__":

@@ -61,13 +61,18 @@ class ChatProcessor:
         syntax = AnswerSyntax(
             dialect=self._dialect,
             tools={tool.name: tool.parameters for tool in tools},
+            strict_tools=frozenset(tool.name for tool in tools if tool.strict),
+            custom_tools=frozenset(tool.name for tool in tools if tool.is_custom),
             max_calls=None if self._allows_several_calls(conversation, is_call_forced) else 1,
             reasoning_tags=reasoning_tags,
             starts_in_reasoning=starts_in_reasoning,
             is_enforced=is_call_forced or not answer_format.is_free,
         )
-        has_strict_tool = any(tool.strict for tool in tools)
-        grammar = self._grammar(syntax, answer_format, is_call_forced=is_call_forced, has_strict_tool=has_strict_tool)
+        budget = conversation.reasoning_budget
+        most_tokens = min(options.max_tokens or self.model.max_model_len, self.model.max_model_len)
+        if reasoning_tags is None or (budget is not None and budget >= most_tokens):
+            budget = None  # it cannot be reached
+        grammar = self._grammar(conversation, tools, syntax, answer_format, budget)
         if options.echo:  # the text then begins with the prompt, and is left as it is
             syntax = AnswerSyntax(dialect=self._dialect)
         added_ids = self.model.tokenizer.added_ids
@@ -129,7 +134,12 @@ class ChatProcessor:
         return tags, tags.is_implied or ending.endswith(tags.opener)
 
     def _grammar(
-        self, syntax: AnswerSyntax, answer_format: AnswerFormat, *, is_call_forced: bool, has_strict_tool: bool
+        self,
+        conversation: Conversation,
+        tools: list[Tool],
+        syntax: AnswerSyntax,
+        answer_format: AnswerFormat,
+        reasoning_budget: int | None,
     ) -> str | None:
         """The grammar of the whole answer, or None if nothing in it is enforced."""
         if answer_format.own_grammar is not None:
@@ -140,18 +150,25 @@ class ChatProcessor:
                 raise RequestError(cause, "Use a JSON schema, a regex or a choice.", "structured_outputs")
             return answer_format.own_grammar
 
-        grammar = GrammarBuilder(self.model.tokenizer)
+        tags = syntax.reasoning_tags
+        reserved_opener = tags.opener if tags and reasoning_budget is not None else None
+        grammar = GrammarBuilder(self.model.tokenizer, reserved_opener)
         several = syntax.max_calls is None
-        if is_call_forced:
-            rule = self._dialect.calls_rule(grammar, syntax.tools, several=several)
+        if tools and syntax.is_enforced:
+            arguments = {tool.name: grammar.arguments(tool) for tool in tools}
+            rule = self._dialect.calls_rule(grammar, arguments, several=several)
+            if conversation.tool_choice == "auto":
+                rule = f"{answer_format.rule} | {rule}"
         elif answer_format.rule is not None:
             rule = answer_format.rule
-            if syntax.tools:
-                rule += " | " + self._dialect.calls_rule(grammar, syntax.tools, several=several)
-        elif has_strict_tool:
-            rule = self._dialect.text_or_calls_rule(grammar, syntax.tools, several=several)
+        elif syntax.strict_tools or 0 < len(tools) < len(conversation.tools):
+            loose = grammar.any_arguments()
+            arguments = {tool.name: grammar.arguments(tool) if tool.strict else loose for tool in tools}
+            rule = self._dialect.text_or_calls_rule(grammar, arguments, several=several)
+        elif reasoning_budget is not None:
+            rule = grammar.anything(self._dialect.markers if tools else ())
         else:
             return None
-        if syntax.reasoning_tags:
-            rule = grammar.after_reasoning(rule, syntax.reasoning_tags, is_open=syntax.starts_in_reasoning)
+        if tags:
+            rule = grammar.after_reasoning(rule, tags, is_open=syntax.starts_in_reasoning, budget=reasoning_budget)
         return grammar.finish(rule)

@@ -5,7 +5,7 @@ calls them with `yield from` reads as if it had the whole text, and gives the sa
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 from nybble_server.text.stop_strings import start_of_partial
@@ -27,13 +27,25 @@ class TextCursor:
         self._text = ""
         self._position = 0
         self._has_ended = False
+        self._is_cut = False
         self._tentative: list[str] | None = None
 
-    def add(self, text: str, *, final: bool) -> None:
-        """Append the next piece. After a `final` one, no method waits."""
+    def add(self, text: str, *, final: bool, is_cut: bool = False) -> None:
+        """Append the next piece. After a `final` one, no method waits. `is_cut`: the model had not finished."""
         self._text = self._text[self._position :] + text
         self._position = 0
         self._has_ended = final
+        self._is_cut = is_cut
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether all has been read of a text that was cut short."""
+        return self._is_cut and self._position == len(self._text)
+
+    def is_cut_within(self, word: str) -> bool:
+        """Whether the text was cut short, and all that is left of it is the beginning of `word`."""
+        rest = self._ahead(len(word))
+        return self._is_cut and 0 < len(rest) < len(word) and word.startswith(rest)
 
     def begin_tentative(self, already_read: str) -> None:
         """Keep what is read from now on, because it may turn out to be ordinary text."""
@@ -65,6 +77,19 @@ class TextCursor:
         self._take(len(word))
         return True
 
+    def skip_ending(self, endings: Sequence[str]) -> Waits[bool]:
+        """Read white space, and one of `endings`, or as much of it as the text ends with. Say whether one came."""
+        yield from self.read_space()
+        for ending in endings:
+            if (yield from self.skip(ending)):
+                return True
+        for ending in endings:
+            rest = self._ahead(len(ending))
+            if self._has_ended and rest and ending.startswith(rest):
+                self._take(len(rest))
+                return True
+        return False
+
     def copy(self, run: re.Pattern[str], sink: Sink) -> Waits[None]:
         """Copy a run of characters. The pattern must have the form `[...]*`."""
         while True:
@@ -88,42 +113,49 @@ class TextCursor:
     def copy_until(self, markers: list[str], sink: Sink) -> Waits[str | None]:
         """Copy the text before the first marker, read that marker and return it. None if the text ends first.
 
-        No marker may hold another.
+        No marker may hold another. The beginning of one, where the text was cut short, is dropped.
         """
+        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         while True:
-            rest = self._text[self._position :]
-            found = [(rest.index(marker), marker) for marker in markers if marker in rest]
+            found = pattern.search(self._text, self._position)
             if found:
-                start, marker = min(found)
-                sink(self._take(start))
-                return self._take(len(marker))
+                sink(self._take(found.start() - self._position))
+                return self._take(len(found[0]))
+            rest = self._text[self._position :]
+            num_certain = len(rest)
+            if self._is_cut or not self._has_ended:
+                num_certain = min((start_of_partial(rest, marker) for marker in markers), default=len(rest))
+            sink(self._take(num_certain))
             if self._has_ended:
-                sink(self._take(len(rest)))
+                self._take(len(rest))
                 return None
-            partial_starts = [start_of_partial(rest, marker) for marker in markers]
-            sink(self._take(min(partial_starts, default=len(rest))))
             yield
 
     def copy_json(self, sink: Sink) -> Waits[None]:
         """Copy one JSON value, found by its quotes and brackets alone. A tag outside a string ends one left open."""
-        if (yield from self.peek()) not in ('"', "{", "["):
+        first_char = yield from self.peek()
+        if first_char == '"':
+            sink(self._take(1))
+            yield from self._copy_rest_of_string(sink)
+        elif first_char in ("{", "["):
+            sink(self._take(1))
+            yield from self.copy_rest_of_json(sink)
+        else:
             yield from self.copy(_JSON_SCALAR, sink)
-            return
-        depth = 0
-        while True:
+
+    def copy_rest_of_json(self, sink: Sink) -> Waits[None]:
+        """Copy what is left of the JSON object or array that has been opened."""
+        depth = 1
+        while depth > 0:
+            yield from self.copy(_UNTIL_BRACKET_OR_TAG, sink)
             char = yield from self.peek()
             if char in ("", "<"):
                 return
             sink(self._take(1))
             if char == '"':
                 yield from self._copy_rest_of_string(sink)
-            elif char in "{[":
-                depth += 1
-            elif char in "}]":
-                depth -= 1
-            if depth == 0:
-                return
-            yield from self.copy(_UNTIL_BRACKET_OR_TAG, sink)
+            else:
+                depth += 1 if char in "{[" else -1
 
     def read_json(self) -> Waits[str]:
         """Read the source of one JSON value whole."""

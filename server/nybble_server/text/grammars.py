@@ -1,16 +1,19 @@
 """Writes the grammars that the engine enforces, in llguidance's variant of Lark.
 
 A rule here is the right side of a Lark rule, which can be put inside others. The engine compiles a grammar before the
-request starts, so a schema that cannot be enforced is refused and never ignored.
+request starts, so a strict schema that cannot be enforced is refused, and a loose one is enforced as far as it can be.
 """
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nybble_model.text.tokenizer import Tokenizer
+from nybble_server.engine import json_schemas
 from nybble_server.engine.sampling_params import RequestError
+from nybble_server.text.conversation import Tool
 from nybble_server.text.reasoning import ReasoningTags
 
 MAX_GRAMMAR_CHARS = 256 << 10
@@ -18,6 +21,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 # One space at most, after a comma or a colon. Left free, a small model writes white space until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_MAX_INTEGER = 2**63 - 1024  # llguidance reads a bound as a float, and this is the largest that is an int64 too
+_UUID_FORMAT = re.compile(r"uuid([1-8])")  # pydantic's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,13 +57,13 @@ def from_response_format(wanted: Mapping[str, Any] | None) -> str | None:
             return None
         case {"type": "json_object"}:
             return from_schema({"type": "object"})
-        case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
-            return from_schema(schema)
+        case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema} as details}:
+            return from_schema(schema, is_strict=bool(details.get("strict")))
     remedy = 'Use the type "text" or "json_object", or "json_schema" with {"json_schema": {"schema": {...}}}.'
     raise RequestError("response_format is not valid.", remedy, "response_format")
 
 
-def from_schema(schema: Mapping[str, Any]) -> str:
+def from_schema(schema: Mapping[str, Any], *, is_strict: bool = True, owner: str = "the answer") -> str:
     """The rule for a JSON schema. An object that is silent about other properties than its own gets no others."""
     text = json.dumps(schema)
     check_size(text)
@@ -68,7 +73,23 @@ def from_schema(schema: Mapping[str, Any]) -> str:
     if not combines_schemas and _find_open_objects(copy, open_objects):
         for node in open_objects:
             node["additionalProperties"] = False
-    return "%json " + json.dumps({**copy, "x-guidance": _LAYOUT})
+    for node in json_schemas.walk(copy):
+        _respell(node)
+    copy["x-guidance"] = _LAYOUT | {"lenient": not is_strict}
+    return json_schemas.as_rule(copy, owner=owner, is_strict=is_strict)
+
+
+def _respell(node: dict[str, Any]) -> None:
+    """Say in llguidance's terms what it would refuse. All that matches afterwards matched before."""
+    uuid = _UUID_FORMAT.fullmatch(str(node.get("format")))
+    if uuid and "pattern" not in node:
+        del node["format"]
+        node["pattern"] = f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{uuid[1]}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+    if "integer" in str(node.get("type")):
+        for keyword, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+            bound = node.get(keyword)
+            if isinstance(bound, int | float) and bound * sign > _MAX_INTEGER:
+                node[keyword] = _MAX_INTEGER * sign
 
 
 def _find_open_objects(node: Any, found: list[dict[str, Any]]) -> bool:
@@ -122,10 +143,14 @@ def from_regex(pattern: str) -> str:
 
 
 class GrammarBuilder:
-    """Collects the named rules of one answer's grammar. Each method but `finish` returns a rule."""
+    """Collects the named rules of one answer's grammar. Each method but `finish` returns a rule.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    No free text may begin with `reserved_opener`, so that reasoning cannot pass for text and escape its budget.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, reserved_opener: str | None = None) -> None:
         self._tokenizer = tokenizer
+        self._reserved_opener = reserved_opener
         self._definitions: list[str] = []
 
     def exactly(self, *pieces: str) -> str:
@@ -136,24 +161,43 @@ class GrammarBuilder:
         """Any one of these rules."""
         return self._define(" | ".join(alternatives))
 
-    def arguments(self, schema: Mapping[str, Any]) -> str:
+    def any_arguments(self) -> str:
+        """Any JSON object."""
+        return self._define(from_schema({"type": "object"}))
+
+    def arguments(self, tool: Tool) -> str:
         """A tool's arguments as a JSON object. Each schema is a grammar of its own, so that its references resolve."""
+        schema = tool.parameters
         defaults: dict[str, Any] = {"type": "object"}
         has_no_properties = not schema or schema.get("properties") == {}
         if has_no_properties and not schema.get("required"):
             defaults["additionalProperties"] = False
-        return self._define(from_schema({**defaults, **schema}))
+        return self._define(from_schema(defaults | schema, is_strict=tool.strict, owner=f"the tool {tool.name}"))
+
+    def free_text(self, pattern: str = ANY_TEXT) -> str:
+        """Text that matches `pattern`, at the start of an answer."""
+        if self._reserved_opener is None:
+            return pattern
+        return self._define_terminal(rf"{pattern} & ~(/\s*/ {_literal(self._reserved_opener)} {ANY_TEXT})")
+
+    def anything(self, markers: Sequence[str]) -> str:
+        """Any text, with these markers in it even if they are special tokens."""
+        tokens = [token for token in map(self._special_token, markers) if token is not None]
+        if not tokens:
+            return self.free_text()
+        return f"{self.free_text()} ({self.one_of(tokens)} {ANY_TEXT})*"
 
     def text_through(self, marker: str) -> str:
         """Any text up to the first `marker`, and the marker."""
-        token = self._special_token(marker)
-        if token is not None:
-            return f"{ANY_TEXT} {token}"
-        return self._define(f"{ANY_TEXT} {_literal(marker)}", "[lazy]")
+        return self._through(self.free_text(), marker)
 
-    def after_reasoning(self, rule: str, tags: ReasoningTags, *, is_open: bool) -> str:
-        """Free reasoning, and then `rule`. The reasoning is optional unless the prompt has opened it."""
-        reasoning = self.text_through(tags.closer) + r" /\n{1,2}/?"
+    def after_reasoning(self, rule: str, tags: ReasoningTags, *, is_open: bool, budget: int | None) -> str:
+        """Reasoning of at most `budget` tokens, and then `rule`. It is optional unless the prompt has opened it."""
+        if budget is None:
+            reasoning = self._through(ANY_TEXT, tags.closer)
+        else:
+            reasoning = self._at_most_through(budget, tags.closer)
+        reasoning += r" /\n{1,2}/?"
         if not is_open:
             reasoning = f"({self.exactly(tags.opener)} {reasoning})?"
         return f"{reasoning} ({rule})"
@@ -161,6 +205,29 @@ class GrammarBuilder:
     def finish(self, rule: str) -> str:
         """The whole grammar of an answer that matches `rule`."""
         return "\n".join([f"start: {rule}", *self._definitions])
+
+    def _through(self, text: str, marker: str, attributes: str = "") -> str:
+        token = self._special_token(marker)
+        if token is not None:
+            return f"{text} {token}"
+        return self._define(f"{text} {_literal(marker)}", f"[lazy{attributes}]")
+
+    def _at_most_through(self, num_tokens: int, marker: str) -> str:
+        """Up to so many tokens of text, and `marker`, which is forced once they are spent."""
+        if num_tokens == 0:
+            return self.exactly(marker)
+        unmarked = self._define_terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {_literal(marker)} {ANY_TEXT})")
+        forced = f"{self._define(unmarked, f'[max_tokens={num_tokens}]')} {self.exactly(marker)}"
+        if self._special_token(marker) is not None or num_tokens == 1:
+            return forced
+        # The lexer would run on into a marker that is plain text, so an early one needs a lexeme of its own. That one
+        # gives up a token sooner, because a lexeme that is the last to run out counts as matched.
+        return self.one_of([self._through(ANY_TEXT, marker, f", max_tokens={num_tokens - 1}"), forced])
+
+    def _define_terminal(self, expression: str) -> str:
+        name = f"TEXT_{len(self._definitions)}"
+        self._definitions.append(f"{name}: {expression}")
+        return name
 
     def _define(self, rule: str, attributes: str = "") -> str:
         name = f"rule_{len(self._definitions)}"

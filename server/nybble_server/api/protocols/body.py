@@ -69,10 +69,3 @@ class TextPart(Body):
 
     type: Literal["text"]
     text: str
-
-
-def join_text(content: str | list[Any]) -> str:
-    """The text of a string, or of parts that each have a `text`."""
-    if isinstance(content, str):
-        return content
-    return "\n".join(part.text for part in content)

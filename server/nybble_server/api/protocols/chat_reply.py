@@ -16,6 +16,8 @@ from nybble_server.text.detokenizer import Delta, Token
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
+_ARGUMENTS_KEYS = {"function": "arguments", "custom": "input"}  # by the type of call
+
 
 class TopLogprob(TypedDict):
     """A token's log-probability. `bytes` may be part of a character."""
@@ -52,6 +54,21 @@ class ChatToolCall(TypedDict):
     function: ChatFunction
 
 
+class ChatCustomInput(TypedDict):
+    """The tool of a custom call, and its plain text."""
+
+    name: str
+    input: str
+
+
+class ChatCustomCall(TypedDict):
+    """A call of a custom tool."""
+
+    id: str
+    type: Literal["custom"]
+    custom: ChatCustomInput
+
+
 class ChatAnswer(TypedDict):
     """The assistant's turn. Clients know its reasoning by one name or the other, so it is under both."""
 
@@ -59,7 +76,7 @@ class ChatAnswer(TypedDict):
     content: str | None
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ChatToolCall]]
+    tool_calls: NotRequired[list[ChatToolCall | ChatCustomCall]]
 
 
 class ChatChoice(ChoiceFields):
@@ -86,13 +103,21 @@ class ChatFunctionDelta(TypedDict):
     arguments: str
 
 
+class ChatCustomInputDelta(TypedDict):
+    """More of a custom call's text. The name comes only once."""
+
+    name: NotRequired[str]
+    input: str
+
+
 class ChatToolCallDelta(TypedDict):
     """More of the call at `index`. The id and the type come only once."""
 
     index: int
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: ChatFunctionDelta
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[ChatFunctionDelta]
+    custom: NotRequired[ChatCustomInputDelta]
 
 
 class ChatAnswerDelta(TypedDict, total=False):
@@ -141,6 +166,7 @@ class ChatReply(ChoicesReply):
         self._include_reasoning = include_reasoning
         self._parsers = [AnswerParser(chat.syntax) for _ in chat.choices] if chat.syntax.markers else None
         self._num_calls = [0] * len(chat.choices)
+        self._call_types = ["function"] * len(chat.choices)  # of each choice's latest call
         self._prompt_ids = {"prompt_token_ids": chat.choices[0].request.prompt} if self._with_ids else {}
 
     def whole(self) -> Json:
@@ -161,7 +187,9 @@ class ChatReply(ChoicesReply):
     def _add_content(self, choice: Json, delta: Delta) -> None:
         message: Json = {"content": delta.text}
         if self._parsers is not None:
-            parts = self._parsers[delta.index].feed(delta.text, final=delta.finish_reason is not None)
+            parts = self._parsers[delta.index].feed(
+                delta.text, final=delta.finish_reason is not None, is_cut=delta.finish_reason == "length"
+            )
             message = self._message(delta.index, parts) or {"content": ""}
             choice["finish_reason"] = self._chat.finish_reason(delta.finish_reason, self._num_calls[delta.index])
         if self.is_streamed:
@@ -171,27 +199,33 @@ class ChatReply(ChoicesReply):
 
     def _message(self, index: int, parts: list[AnswerPart]) -> Json:
         message: Json = {}
+        texts = []
         calls: list[Json] = []
         for kind, text in parts:
             if kind == "text":
-                message["content"] = message.get("content", "") + text
+                texts.append(text)
             elif kind == "reasoning":
                 if self._include_reasoning:
                     message["reasoning"] = text
                     message["reasoning_content"] = text
             elif kind == "call":
                 calls.append(self._new_call(index, text))
-            elif calls:
-                calls[-1]["function"]["arguments"] += text
-            else:  # the call began in an earlier chunk. The client joins what is repeated, so only this is sent.
-                calls.append({"index": self._num_calls[index] - 1, "function": {"arguments": text}})
+            else:
+                call_type = self._call_types[index]
+                if not calls:  # it began in an earlier chunk. The client joins what is repeated, so only this is sent.
+                    calls.append({"index": self._num_calls[index] - 1, call_type: {}})
+                calls[-1][call_type][_ARGUMENTS_KEYS[call_type]] = text
+        if texts:
+            message["content"] = "".join(texts)
         if calls:
             message["tool_calls"] = calls
         return message
 
     def _new_call(self, index: int, name: str) -> Json:
         call_id = self._chat.syntax.dialect.new_call_id("call_")
-        call: Json = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+        call_type = "custom" if name in self._chat.syntax.custom_tools else "function"
+        self._call_types[index] = call_type
+        call: Json = {"id": call_id, "type": call_type, call_type: {"name": name, _ARGUMENTS_KEYS[call_type]: ""}}
         if self.is_streamed:
             call["index"] = self._num_calls[index]
         self._num_calls[index] += 1

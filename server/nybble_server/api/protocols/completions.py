@@ -32,7 +32,7 @@ class CompletionBody(GenerationBody):
 
     @model_validator(mode="after")
     def _refuse_tools(self) -> Self:
-        self.refuse({"tools": (), "tool_choice": ("none", "auto")})
+        self.refuse({"tools": (), "tool_choice": ("none", "auto"), "sanitize_control_tokens": ()})
         return self
 
     @property

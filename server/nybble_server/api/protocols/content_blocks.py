@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from nybble_server.api.protocols.generation import GenerationBody
+from nybble_server.api.protocols.chat import ChatBody
 from nybble_server.api.protocols.reply import Reply
 from nybble_server.api.protocols.route import RequestContext
 from nybble_server.text.answer_parser import AnswerParser
@@ -39,8 +39,9 @@ class ContentBlocksReply(Reply):
 
     call_id_prefix: ClassVar[str]
 
-    def __init__(self, context: RequestContext, body: GenerationBody, chat: PreparedChat) -> None:
+    def __init__(self, context: RequestContext, body: ChatBody, chat: PreparedChat) -> None:
         super().__init__(context, body, chat.choices)
+        self._includes_reasoning = body.include_reasoning
         self._dialect = chat.syntax.dialect
         self._parser = AnswerParser(chat.syntax)
         self._blocks: list[ContentBlock] = []
@@ -60,7 +61,10 @@ class ContentBlocksReply(Reply):
         blocks = self._blocks
         events: list[Event] = []
         self._num_generated += delta.num_generated
-        for kind, text in self._parser.feed(delta.text, final=delta.finish_reason is not None):
+        is_cut = delta.finish_reason == "length"
+        for kind, text in self._parser.feed(delta.text, final=delta.finish_reason is not None, is_cut=is_cut):
+            if kind == "reasoning" and not self._includes_reasoning:
+                continue
             if kind == "call":
                 call_id = self._dialect.new_call_id(self.call_id_prefix)
                 events += self._begin(ContentBlock(len(blocks), kind, name=text, call_id=call_id))
@@ -69,14 +73,15 @@ class ContentBlocksReply(Reply):
             if not continues_block:
                 events += self._begin(ContentBlock(len(blocks), kind))
             blocks[-1].pieces.append(text)
-            events.append(self._grow(blocks[-1], text))
+            events += self._grow(blocks[-1], text)
         if blocks and blocks[-1].kind == "reasoning":
             self._num_reasoning_tokens = self._num_generated
         if delta.finish_reason:
             self._last_delta = delta
-            if not blocks:  # clients read the first block without looking
+            if not blocks and self.choices[0].request.params.max_tokens > 0:  # clients read the first without looking
                 events += self._begin(ContentBlock(0, "text"))
-            events += self._close(blocks[-1])
+            if blocks:
+                events += self._close(blocks[-1])
         return events
 
     def _begin(self, block: ContentBlock) -> list[Event]:
@@ -85,18 +90,16 @@ class ContentBlocksReply(Reply):
         return events + self._open(block)
 
     def _encode(self, events: Sequence[Event]) -> bytes:
-        data = b""
-        for event in events:
-            data += b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
-        return data
+        frames = [b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event)) for event in events]
+        return b"".join(frames)
 
     @abstractmethod
     def _open(self, block: ContentBlock) -> list[Event]:
         """The events that announce an empty block."""
 
     @abstractmethod
-    def _grow(self, block: ContentBlock, text: str) -> Event:
-        """The event that adds `text` to a block."""
+    def _grow(self, block: ContentBlock, text: str) -> list[Event]:
+        """The events that add `text` to a block."""
 
     @abstractmethod
     def _close(self, block: ContentBlock) -> list[Event]:

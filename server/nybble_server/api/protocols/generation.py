@@ -20,6 +20,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     **dict.fromkeys(("functions", "suffix", "audio", "prediction", "web_search_options", "chat_template"), ()),
     **dict.fromkeys(("use_beam_search", "prompt_logprobs", "allowed_token_ids", "bad_words", "prompt_embeds"), ()),
+    **dict.fromkeys(("moderation", "logits_processors", "logprob_token_ids", "repetition_detection"), ()),
+    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "lora_request", "kv_transfer_params"), ()),
+    "truncation_side": ("left",),
+    # llama.cpp's and SGLang's
+    **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "mirostat", "dry_multiplier", "lora", "lora_path"), ()),
+    **dict.fromkeys(("repeat_penalty", "typical_p"), (1,)),
+    "n_predict": (-1,),
 }
 _OPTION_NAMES = [field.name for field in dataclasses.fields(GenerationOptions) if field.name != "grammar"]
 

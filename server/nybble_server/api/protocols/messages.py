@@ -2,120 +2,39 @@
 
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import fastapi
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from nybble_server.api.protocols.body import MAX_MESSAGES, MAX_TOOLS, Body, Many, ModelBody, TextPart, join_text
-from nybble_server.api.protocols.chat import ChatBody, as_response_format
+from nybble_server.api.protocols.body import MAX_MESSAGES, MAX_TOOLS, Body, Many, ModelBody, TextPart
+from nybble_server.api.protocols.chat import ChatBody, as_response_format, log_hosted_tools
+from nybble_server.api.protocols.messages_blocks import MessageParam, system_text
 from nybble_server.api.protocols.messages_reply import AnthropicErrorReply, AnthropicMessage, MessagesReply
+from nybble_server.api.protocols.messages_tools import ToolChoiceParam, ToolParam
 from nybble_server.api.protocols.route import Context, JsonRoute, error_responses
 from nybble_server.api.protocols.tokenizer import encode_chat
-from nybble_server.text.conversation import Json
+from nybble_server.engine.sampling_params import RequestError
+from nybble_server.text.conversation import Conversation, Json
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 router = fastapi.APIRouter(route_class=JsonRoute, tags=["Anthropic"], responses=error_responses(AnthropicErrorReply))
 
 
-class ThinkingParam(Body):
-    """The assistant's earlier reasoning."""
-
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseParam(Body):
-    """A call that the assistant made earlier."""
-
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResultParam(Body):
-    """The result of an earlier call."""
-
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | Many[TextPart] = ""
-    is_error: bool = False
-
-    def as_chat(self) -> Json:
-        """The chat message that holds this result."""
-        text = join_text(self.content)
-        if self.is_error:
-            text = f"Error: {text}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
-
-
-_ContentParam = Annotated[TextPart | ThinkingParam | ToolUseParam | ToolResultParam, Field(discriminator="type")]
-
-
-class MessageParam(Body):
-    """One turn. If the last is the assistant's, it is the beginning of the answer."""
-
-    role: Literal["user", "assistant", "system"]
-    content: str | Many[_ContentParam]
-
-    def as_chat(self) -> list[Json]:
-        """The chat messages of this turn: one for each tool result, and then one for the rest."""
-        if isinstance(self.content, str):
-            return [{"role": self.role, "content": self.content}]
-        results: list[Json] = []
-        rest: Json = {}
-        for block in self.content:
-            match block:
-                case TextPart():
-                    rest.setdefault("content", []).append(block)
-                case ThinkingParam():
-                    rest["reasoning"] = rest.get("reasoning", "") + block.thinking
-                case ToolUseParam():
-                    call = {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-                    rest.setdefault("tool_calls", []).append(call)
-                case ToolResultParam():
-                    results.append(block.as_chat())
-        if results and not rest:
-            return results
-        return [*results, {"role": self.role, **rest}]
-
-
-class ToolParam(Body):
-    """A function that the model may call."""
-
-    type: Literal["custom"] = "custom"  # the others run on Anthropic's side
-    name: str
-    description: str = ""
-    input_schema: Json
-    strict: bool = False
-
-
-class ToolChoiceParam(Body):
-    """Whether the model may, must or must not call a tool."""
-
-    type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
-    disable_parallel_tool_use: bool | None = None
-
-    def chat_fields(self) -> Json:
-        """The fields of a chat that mean the same."""
-        fields: Json = {"tool_choice": self.type}
-        if self.type == "any":
-            fields["tool_choice"] = "required"
-        elif self.type == "tool":
-            fields["tool_choice"] = {"function": {"name": self.name}}
-        if self.disable_parallel_tool_use is not None:
-            fields["parallel_tool_calls"] = not self.disable_parallel_tool_use
-        return fields
-
-
 class ThinkingConfig(Body):
-    """Sets the template's `enable_thinking`. Only `max_tokens` bounds the reasoning."""
+    """Whether the model reasons, and for how long. As at Anthropic, `between_tools` switches it off."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0, description="The reasoning is ended after so many tokens.")
+    display: str | None = Field(None, description="`omitted` moves the reasoning into its block's signature.")
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the model may reason."""
+        return self.type in ("enabled", "adaptive")
 
 
 class OutputConfig(Body):
@@ -124,9 +43,29 @@ class OutputConfig(Body):
     format: Json | None = Field(None, description='`{"type": "json_schema", "schema": ...}`')
     effort: str | None = None
 
-    def chat_fields(self) -> Json:
-        """The fields of a chat that mean the same."""
-        return {"response_format": as_response_format(self.format), "reasoning_effort": self.effort}
+
+class ContextManagement(Body):
+    """Edits to the history. Only those that clear old thinking are implemented."""
+
+    edits: Annotated[Many[Json], Field(max_length=16)] = []
+
+    def apply(self, messages: list[Json]) -> None:
+        """Make the edits in a chat's messages."""
+        for edit in self.edits:
+            kind = str(edit.get("type"))
+            if not kind.startswith("clear_thinking_"):
+                cause = f"This server does not implement the edit {kind[:100]!r}."
+                raise RequestError(cause, "Leave it out, and shorten the history yourself.", "context_management")
+            match edit.get("keep") or {"value": 1}:
+                case {"value": int(num_kept)}:
+                    thinking = [message for message in reversed(messages) if message.get("reasoning")]
+                    for message in thinking[num_kept:]:
+                        del message["reasoning"]
+
+
+class _JoiningChat(ChatBody):
+    def conversation(self) -> Conversation:
+        return replace(super().conversation(), joins_repeated_roles=True)
 
 
 class CountTokensBody(ModelBody):
@@ -138,32 +77,48 @@ class CountTokensBody(ModelBody):
     tool_choice: ToolChoiceParam | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
+    output_format: Json | None = Field(None, description="The older place of `output_config.format`.")
+    context_management: ContextManagement | None = None
 
     def as_chat(self, **fields: Any) -> ChatBody:
         """The chat that this request stands for, with these further fields."""
-        self.refuse({"mcp_servers": (), "container": (), "output_format": ()})
-        messages: list[Json] = []
-        if self.system:
-            messages.append({"role": "system", "content": self.system})
-        for message in self.messages:
-            messages += message.as_chat()
+        self.refuse(dict.fromkeys(("mcp_servers", "container", "compaction", "thread", "resumption"), ()))
         if self.messages[-1].role == "assistant":
             fields["continue_final_message"] = True
         if self.tool_choice:
             fields |= self.tool_choice.chat_fields()
-        if self.output_config:
-            fields |= self.output_config.chat_fields()
-        tools = [{"function": tool.model_dump() | {"parameters": tool.input_schema}} for tool in self.tools]
-        chat = ChatBody.translated(self, messages=messages, tools=tools, **fields)
+        config = self.output_config or OutputConfig(format=None)
+        answer_format = config.format or self.output_format
+        if answer_format:
+            fields["response_format"] = as_response_format({"strict": True} | answer_format)
         if self.thinking:
-            chat.chat_template_kwargs.setdefault("enable_thinking", self.thinking.type != "disabled")
+            fields["thinking_token_budget"] = self.thinking.budget_tokens if self.thinking.is_on else 0
+        chat = _JoiningChat.translated(
+            self, messages=self._messages(), tools=self._tools(), reasoning_effort=config.effort, **fields
+        )
+        if self.thinking:
+            chat.chat_template_kwargs.setdefault("enable_thinking", self.thinking.is_on)
         return chat
+
+    def _messages(self) -> list[Json]:
+        system = system_text(self.system)
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for message in self.messages:
+            messages += message.as_chat()
+        if self.context_management:
+            self.context_management.apply(messages)
+        return messages
+
+    def _tools(self) -> list[Json]:
+        translated = [(tool, tool.as_chat()) for tool in self.tools]
+        log_hosted_tools([tool.type for tool, function in translated if function is None])
+        return [function for _, function in translated if function is not None]
 
 
 class MessagesBody(CountTokensBody):
     """A request for the assistant's next turn. It also takes a chat's sampling fields, such as `temperature`."""
 
-    max_tokens: int
+    max_tokens: int = Field(description="0 only puts the prompt in the prefix cache.")
     stream: bool = False
     stop_sequences: Many[str] | None = None
 
@@ -180,7 +135,9 @@ def create_message(
 ) -> MessagesReply:
     """Answer a conversation, with text, thinking or tool use."""
     chat_body = body.as_chat(max_tokens=body.max_tokens, stream=body.stream, stop=body.stop_sequences)
-    return MessagesReply(context, chat_body, chat_body.prepare(context.chat))
+    chat = chat_body.prepare(context.chat, may_only_prefill=True)
+    shows_thinking = body.thinking is None or body.thinking.display != "omitted"
+    return MessagesReply(context, chat_body, chat, shows_thinking=shows_thinking)
 
 
 @router.post("/v1/messages/count_tokens")

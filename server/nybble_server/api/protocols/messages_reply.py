@@ -1,14 +1,19 @@
 """The reply of /v1/messages."""
 
+import base64
 from typing import Literal
 
 import pydantic_core
 from typing_extensions import TypedDict
 
-from nybble_server.api.errors import ApiError
+from nybble_server.api.errors import CONTEXT_OVERFLOW, ApiError
+from nybble_server.api.protocols.chat import ChatBody
 from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply, Event
-from nybble_server.text.conversation import Json
+from nybble_server.api.protocols.route import RequestContext
+from nybble_server.text.chat_processor import PreparedChat
+from nybble_server.text.conversation import INVALID_ARGUMENTS, Json
 
+_SIGNATURE_PREFIX = "nybble:"
 _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -41,7 +46,7 @@ class TextBlock(TypedDict):
 
 
 class ThinkingBlock(TypedDict):
-    """The model's reasoning. The signature is empty."""
+    """The model's reasoning. If its display is `omitted`, it is in the signature instead, which is otherwise empty."""
 
     type: Literal["thinking"]
     thinking: str
@@ -114,6 +119,13 @@ class ThinkingDelta(TypedDict):
     thinking: str
 
 
+class SignatureDelta(TypedDict):
+    """The signature of reasoning whose display is `omitted`."""
+
+    type: Literal["signature_delta"]
+    signature: str
+
+
 class InputJsonDelta(TypedDict):
     """More of a call's arguments."""
 
@@ -126,7 +138,7 @@ class ContentBlockDeltaEvent(TypedDict):
 
     type: Literal["content_block_delta"]
     index: int
-    delta: TextDelta | ThinkingDelta | InputJsonDelta
+    delta: TextDelta | ThinkingDelta | SignatureDelta | InputJsonDelta
 
 
 class ContentBlockStopEvent(TypedDict):
@@ -153,7 +165,20 @@ class MessageStopEvent(TypedDict):
 def error_body(error: ApiError) -> AnthropicErrorReply:
     """An error as Anthropic's clients expect it."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    message = str(error)
+    if error.code == CONTEXT_OVERFLOW:  # this shape has no code, and clients look for "prompt is too long" at the start
+        message = message.removeprefix("The ")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def reasoning_in(signature: str) -> str:
+    """The reasoning that one of our signatures holds. That of another server holds none."""
+    if not signature.startswith(_SIGNATURE_PREFIX):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX)).decode()
+    except ValueError:
+        return ""
 
 
 class MessagesReply(ContentBlocksReply):
@@ -170,6 +195,10 @@ class MessagesReply(ContentBlocksReply):
     )
     call_id_prefix = "toolu_"
 
+    def __init__(self, context: RequestContext, body: ChatBody, chat: PreparedChat, *, shows_thinking: bool) -> None:
+        super().__init__(context, body, chat)
+        self._shows_thinking = shows_thinking
+
     def opening(self) -> bytes:
         return self._encode([MessageStartEvent(type="message_start", message=self._result())])
 
@@ -181,20 +210,27 @@ class MessagesReply(ContentBlocksReply):
         return self._encode([error_body(error)])
 
     def _open(self, block: ContentBlock) -> list[Event]:
-        return [ContentBlockStartEvent(type="content_block_start", index=block.index, content_block=_content(block))]
+        empty = _content(block, shows_thinking=True)
+        return [ContentBlockStartEvent(type="content_block_start", index=block.index, content_block=empty)]
 
-    def _grow(self, block: ContentBlock, text: str) -> ContentBlockDeltaEvent:
+    def _grow(self, block: ContentBlock, text: str) -> list[Event]:
         delta: TextDelta | ThinkingDelta | InputJsonDelta
         if block.kind == "text":
             delta = {"type": "text_delta", "text": text}
         elif block.kind == "reasoning":
+            if not self._shows_thinking:
+                return []
             delta = {"type": "thinking_delta", "thinking": text}
         else:
             delta = {"type": "input_json_delta", "partial_json": text}
-        return {"type": "content_block_delta", "index": block.index, "delta": delta}
+        return [ContentBlockDeltaEvent(type="content_block_delta", index=block.index, delta=delta)]
 
     def _close(self, block: ContentBlock) -> list[Event]:
-        return [ContentBlockStopEvent(type="content_block_stop", index=block.index)]
+        events: list[Event] = []
+        if block.kind == "reasoning" and not self._shows_thinking:
+            delta = SignatureDelta(type="signature_delta", signature=_signature(block.text))
+            events.append(ContentBlockDeltaEvent(type="content_block_delta", index=block.index, delta=delta))
+        return [*events, ContentBlockStopEvent(type="content_block_stop", index=block.index)]
 
     def _result(self) -> AnthropicMessage:
         return {
@@ -202,7 +238,7 @@ class MessagesReply(ContentBlocksReply):
             "type": "message",
             "role": "assistant",
             "model": self._context.model_name,
-            "content": [_content(block) for block in self._blocks],
+            "content": [_content(block, shows_thinking=self._shows_thinking) for block in self._blocks],
             **self._ending(),
             "usage": self._usage(),
         }
@@ -222,9 +258,15 @@ class MessagesReply(ContentBlocksReply):
         return {"input_tokens": self.num_prompt_tokens, "output_tokens": self._num_generated}
 
 
-def _content(block: ContentBlock) -> AnthropicBlock:
+def _signature(reasoning: str) -> str:
+    return _SIGNATURE_PREFIX + base64.b64encode(reasoning.encode()).decode()
+
+
+def _content(block: ContentBlock, *, shows_thinking: bool) -> AnthropicBlock:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
+    if block.kind == "reasoning" and not shows_thinking:
+        return {"type": "thinking", "thinking": "", "signature": _signature(block.text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _decode_arguments(block.text)}
@@ -235,4 +277,4 @@ def _decode_arguments(text: str) -> Json:
         arguments = pydantic_core.from_json(text or "{}", allow_partial=True)  # as the SDK reads a cut stream
     except ValueError:
         arguments = None
-    return arguments if isinstance(arguments, dict) else {"INVALID_JSON": text}
+    return arguments if isinstance(arguments, dict) else {INVALID_ARGUMENTS: text}

@@ -2,14 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Sequence
-from typing import Any, Literal, NotRequired
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
 from nybble_server.api.errors import ApiError, ErrorDetail
+from nybble_server.api.protocols.chat import ChatBody
 from nybble_server.api.protocols.content_blocks import ContentBlock, ContentBlocksReply, Event
-from nybble_server.api.protocols.generation import GenerationBody
 from nybble_server.api.protocols.route import RequestContext
 from nybble_server.text.chat_processor import PreparedChat
 from nybble_server.text.conversation import Json
@@ -62,10 +62,21 @@ class OutputCall(OutputItemFields):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: NotRequired[str]
     arguments: str
 
 
-OutputItem = OutputMessage | OutputReasoning | OutputCall
+class OutputCustomCall(OutputItemFields):
+    """A call of a custom tool, whose input is plain text."""
+
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
+
+
+OutputItem = OutputMessage | OutputReasoning | OutputCall | OutputCustomCall
 
 
 class InputTokensDetails(TypedDict):
@@ -126,6 +137,7 @@ class ResponseObject(TypedDict):
     text: Json | None
     reasoning: Json | None
     metadata: Json
+    truncation: Literal["auto", "disabled"]
     temperature: float
     top_p: float
 
@@ -184,9 +196,9 @@ class TextDoneEvent(ItemEventFields):
 
 
 class ArgumentsDeltaEvent(ItemEventFields):
-    """More of a call's arguments."""
+    """More of a call's arguments, or of a custom tool's input."""
 
-    type: Literal["response.function_call_arguments.delta"]
+    type: Literal["response.function_call_arguments.delta", "response.custom_tool_call_input.delta"]
     delta: str
 
 
@@ -196,6 +208,13 @@ class ArgumentsDoneEvent(ItemEventFields):
     type: Literal["response.function_call_arguments.done"]
     name: str
     arguments: str
+
+
+class CustomInputDoneEvent(ItemEventFields):
+    """A custom tool's whole input."""
+
+    type: Literal["response.custom_tool_call_input.done"]
+    input: str
 
 
 class ResponseErrorEvent(ResponseFailure):
@@ -218,12 +237,24 @@ class ResponsesReply(ContentBlocksReply):
         | TextDoneEvent
         | ArgumentsDeltaEvent
         | ArgumentsDoneEvent
+        | CustomInputDoneEvent
         | ResponseErrorEvent
     )
     call_id_prefix = "call_"
 
-    def __init__(self, context: RequestContext, body: GenerationBody, chat: PreparedChat, *, echoed: Json) -> None:
+    def __init__(
+        self,
+        context: RequestContext,
+        body: ChatBody,
+        chat: PreparedChat,
+        *,
+        echoed: Json,
+        namespaced: Mapping[str, Json],
+    ) -> None:
+        """`namespaced` holds the `namespace` and `name` of such tools, by the name that the model knows."""
         super().__init__(context, body, chat)
+        self._namespaced = namespaced
+        self._custom_tools = chat.syntax.custom_tools
         self._sequence_numbers = itertools.count()
         params = chat.choices[0].request.params
         self._in_progress: Json = {
@@ -269,15 +300,17 @@ class ResponsesReply(ContentBlocksReply):
         part = item["content"].pop()  # the item comes without it
         return [added, self._item_event(block, "content_part.added", part=part)]
 
-    def _grow(self, block: ContentBlock, text: str) -> Event:
-        return self._item_event(block, f"{_EVENT_STEMS[block.kind]}.delta", delta=text)
+    def _grow(self, block: ContentBlock, text: str) -> list[Event]:
+        return [self._item_event(block, f"{self._event_stem(block)}.delta", delta=text)]
 
     def _close(self, block: ContentBlock) -> list[Event]:
         item = self._item(block)
-        done = f"{_EVENT_STEMS[block.kind]}.done"
+        done = f"{self._event_stem(block)}.done"
         events: list[Event] = []
         if item["type"] == "function_call":
-            events.append(self._item_event(block, done, name=block.name, arguments=block.text))
+            events.append(self._item_event(block, done, name=item["name"], arguments=block.text))
+        elif item["type"] == "custom_tool_call":
+            events.append(self._item_event(block, done, input=block.text))
         else:
             events.append(self._item_event(block, done, text=block.text))
             events.append(self._item_event(block, "content_part.done", part=item["content"][0]))
@@ -308,6 +341,9 @@ class ResponsesReply(ContentBlocksReply):
             event["logprobs"] = []
         return event
 
+    def _event_stem(self, block: ContentBlock) -> str:
+        return "custom_tool_call_input" if block.name in self._custom_tools else _EVENT_STEMS[block.kind]
+
     def _item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._context.request_id}_{block.index}"
 
@@ -315,11 +351,17 @@ class ResponsesReply(ContentBlocksReply):
         is_cut = self._last_delta.finish_reason == "length" and block is self._blocks[-1]
         fields: OutputItemFields = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
-            return OutputCall(
-                **fields, type="function_call", call_id=block.call_id, name=block.name, arguments=block.text
-            )
+            return self._call_item(block, fields)
         if block.kind == "reasoning":
             reasoning = ReasoningText(type="reasoning_text", text=block.text)
             return OutputReasoning(**fields, type="reasoning", summary=[], content=[reasoning])
         text = OutputText(type="output_text", text=block.text, annotations=[])
         return OutputMessage(**fields, type="message", role="assistant", content=[text])
+
+    def _call_item(self, block: ContentBlock, fields: OutputItemFields) -> OutputItem:
+        call = {**fields, "call_id": block.call_id, "name": block.name, **self._namespaced.get(block.name, {})}
+        if block.name in self._custom_tools:
+            call |= {"type": "custom_tool_call", "input": block.text}
+        else:
+            call |= {"type": "function_call", "arguments": block.text}
+        return cast(OutputItem, call)

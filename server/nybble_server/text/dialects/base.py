@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nybble_server.text.answer_parts import AnswerBuilder
-from nybble_server.text.conversation import EarlierCall, Json, Message
+from nybble_server.text.conversation import EarlierCall, Message
 from nybble_server.text.cursor import TextCursor, Waits
-from nybble_server.text.grammars import ANY_TEXT, GrammarBuilder
+from nybble_server.text.grammars import GrammarBuilder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,21 +42,24 @@ class Dialect(ABC):
         """
 
     @abstractmethod
-    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
-        """The grammar of all that follows the first opener: one call of `tools`, or with `several` one or more."""
+    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
+        """The grammar of all that follows the first opener: one call of `tools`, or with `several` one or more.
+
+        `tools` holds the rule of each tool's arguments, by its name.
+        """
 
     @abstractmethod
     def spell(self, calls: Sequence[EarlierCall]) -> str:
         """The text of these calls, as the model would write it."""
 
-    def calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         """The grammar of an answer that is only calls."""
         return f"{grammar.exactly(self.opener)} {self.rule_after_opener(grammar, tools, several=several)}"
 
-    def text_or_calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def text_or_calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         """The grammar of any text, which calls may follow."""
         calls = self.rule_after_opener(grammar, tools, several=several)
-        return f"({ANY_TEXT} | {grammar.text_through(self.opener)} {calls})"
+        return f"({grammar.free_text()} | {grammar.text_through(self.opener)} {calls})"
 
     def new_call_id(self, prefix: str) -> str:
         """An id for a call that the model has made. `prefix` is the one that the client's API uses."""

@@ -8,14 +8,14 @@
 from collections.abc import Mapping, Sequence
 
 from nybble_server.text.answer_parts import AnswerBuilder
-from nybble_server.text.conversation import EarlierCall, Json
+from nybble_server.text.conversation import EarlierCall
 from nybble_server.text.cursor import TextCursor, Waits
 from nybble_server.text.dialects import json_calls
 from nybble_server.text.dialects.base import Dialect, TemplateTraits
 from nybble_server.text.grammars import GrammarBuilder
 
 OPENER = "<tool_call>"
-_CLOSER = "</tool_call>"
+CLOSER = "</tool_call>"
 _XML_ELEMENTS = ("<function=", "<arg_key>")  # other syntaxes borrow the tags, and fill them with these
 
 
@@ -24,7 +24,7 @@ class Hermes(Dialect):
 
     name = "hermes"
     opener = OPENER
-    markers = (OPENER, _CLOSER)
+    markers = (OPENER, CLOSER)
     example = '<tool_call>\n{"name": "the function\'s name", "arguments": {its arguments, in JSON}}\n</tool_call>'
 
     def detect(self, template: TemplateTraits) -> bool:
@@ -32,14 +32,14 @@ class Hermes(Dialect):
         return OPENER in template.source and not has_xml
 
     def parse(self, cursor: TextCursor, answer: AnswerBuilder, *, is_marked: bool) -> Waits[None]:
-        return json_calls.parse_calls(cursor, answer, is_marked=is_marked, closer=_CLOSER)
+        return json_calls.parse_calls(cursor, answer, is_marked=is_marked, closer=CLOSER)
 
-    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         newline = grammar.exactly("\n")
-        call = f"{newline} {json_calls.call_rule(grammar, tools)} {newline} {grammar.exactly(_CLOSER)}"
+        call = f"{newline} {json_calls.call_rule(grammar, tools)} {newline} {grammar.exactly(CLOSER)}"
         if not several:
             return call
         return f"{call} ({newline} {grammar.exactly(OPENER)} {call})*"
 
     def spell(self, calls: Sequence[EarlierCall]) -> str:
-        return "\n".join(f"{OPENER}\n{json_calls.spell_call(call)}\n{_CLOSER}" for call in calls)
+        return "\n".join(f"{OPENER}\n{json_calls.spell_call(call)}\n{CLOSER}" for call in calls)

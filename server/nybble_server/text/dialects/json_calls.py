@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from nybble_server.text.answer_parts import AnswerBuilder
-from nybble_server.text.conversation import EarlierCall, Json
+from nybble_server.text.conversation import EarlierCall
 from nybble_server.text.cursor import TextCursor, Waits
 from nybble_server.text.grammars import GrammarBuilder
 
@@ -16,13 +16,13 @@ def spell_call(call: EarlierCall, arguments_key: str = "arguments") -> str:
     return json.dumps({"name": call.name, arguments_key: call.arguments}, ensure_ascii=False)
 
 
-def call_rule(grammar: GrammarBuilder, tools: Mapping[str, Json], arguments_key: str = "arguments") -> str:
+def call_rule(grammar: GrammarBuilder, tools: Mapping[str, str], arguments_key: str = "arguments") -> str:
     """The grammar of one call of any of `tools`."""
     alternatives = []
-    for name, schema in tools.items():
+    for name, arguments in tools.items():
         # The lexer never backs out of a lexeme, so this is cut where other JSON that may come instead is cut.
         head = grammar.exactly("{", '"name"', ": ", f'"{name}"', ", ", f'"{arguments_key}"', ": ")
-        alternatives.append(f"{head} {grammar.arguments(schema)} {grammar.exactly('}')}")
+        alternatives.append(f"{head} {arguments} {grammar.exactly('}')}")
     return grammar.one_of(alternatives)
 
 
@@ -31,6 +31,11 @@ def parse_calls(cursor: TextCursor, answer: AnswerBuilder, *, is_marked: bool, c
     num_calls_before = answer.num_calls
     yield from cursor.read_space()
     is_list = yield from cursor.skip("[")
+    yield from cursor.read_space()
+    if is_list and closer and (yield from cursor.skip("]")):  # SmolLM2's way to say that it needs no call
+        if (yield from cursor.skip_ending([closer])):
+            cursor.commit()
+        return
     while (yield from _CallParser(cursor, answer, is_marked=is_marked).parse()):
         cursor.commit()
         yield from cursor.read_space()
@@ -40,8 +45,7 @@ def parse_calls(cursor: TextCursor, answer: AnswerBuilder, *, is_marked: bool, c
     if answer.num_calls == num_calls_before:
         return
     for ending in ("]" if is_list else "", closer):
-        yield from cursor.read_space()
-        if ending and (yield from cursor.skip(ending)):
+        if ending and (yield from cursor.skip_ending([ending])):
             cursor.commit()
 
 
@@ -51,7 +55,8 @@ def parse_arguments(cursor: TextCursor, answer: AnswerBuilder) -> Waits[None]:
         yield from cursor.copy_json(answer.add_arguments)
     else:
         source = yield from cursor.read_json()
-        answer.add_arguments(_unquote_arguments(source) or "{}")
+        if not cursor.has_run_out:  # or a call that was cut would look whole
+            answer.add_arguments(_unquote_arguments(source) or "{}")
 
 
 class _CallParser:
@@ -87,7 +92,8 @@ class _CallParser:
         if not self._has_sent_arguments:
             if not self._is_marked:
                 return False
-            self._answer.add_arguments("{}")
+            if not cursor.has_run_out:
+                self._answer.add_arguments("{}")
         yield from cursor.skip("}")
         return True
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nybble_server.text.answer_parts import AnswerBuilder
-from nybble_server.text.conversation import EarlierCall, Json, Message
+from nybble_server.text.conversation import EarlierCall, Message
 from nybble_server.text.cursor import TextCursor, Waits
 from nybble_server.text.dialects import hermes, json_calls
 from nybble_server.text.dialects.base import Dialect, TemplateTraits
@@ -37,18 +37,18 @@ class Llama3Json(Dialect):
     def parse(self, cursor: TextCursor, answer: AnswerBuilder, *, is_marked: bool) -> Waits[None]:
         return json_calls.parse_calls(cursor, answer, is_marked=is_marked)
 
-    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         call = json_calls.call_rule(grammar, tools, _ARGUMENTS_KEY)
         if not several:
             return call
         return f"{call} ({grammar.exactly(_SEPARATOR)} {call})*"
 
-    def calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         return self.rule_after_opener(grammar, tools, several=several)
 
-    def text_or_calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def text_or_calls_rule(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         calls = self.rule_after_opener(grammar, tools, several=several)
-        return f"({_TEXT_THAT_IS_NO_OBJECT} | {grammar.exactly(_OPENER)}? {calls})"
+        return f"({grammar.free_text(_TEXT_THAT_IS_NO_OBJECT)} | {grammar.exactly(_OPENER)}? {calls})"
 
     def spell(self, calls: Sequence[EarlierCall]) -> str:
         return _SEPARATOR.join(json_calls.spell_call(call, _ARGUMENTS_KEY) for call in calls)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from nybble_server.text.answer_parts import AnswerBuilder
-from nybble_server.text.conversation import EarlierCall, Json
+from nybble_server.text.conversation import EarlierCall
 from nybble_server.text.cursor import TextCursor, Waits
 from nybble_server.text.dialects import json_calls
 from nybble_server.text.dialects.base import TemplateTraits
@@ -43,8 +43,8 @@ class MistralArgs(MistralList):
             yield from json_calls.parse_arguments(cursor, answer)
             cursor.commit()
 
-    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
-        alternatives = [f"{grammar.exactly(name, _ARGS)} {grammar.arguments(schema)}" for name, schema in tools.items()]
+    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
+        alternatives = [f"{grammar.exactly(name, _ARGS)} {arguments}" for name, arguments in tools.items()]
         call = grammar.one_of(alternatives)
         if not several:
             return call

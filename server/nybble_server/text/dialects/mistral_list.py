@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from nybble_server.text.answer_parts import AnswerBuilder
-from nybble_server.text.conversation import EarlierCall, Json, Message
+from nybble_server.text.conversation import EarlierCall, Message
 from nybble_server.text.cursor import TextCursor, Waits
 from nybble_server.text.dialects import json_calls
 from nybble_server.text.dialects.base import Dialect, TemplateTraits
@@ -34,7 +34,7 @@ class MistralList(Dialect):
     def parse(self, cursor: TextCursor, answer: AnswerBuilder, *, is_marked: bool) -> Waits[None]:
         return json_calls.parse_calls(cursor, answer, is_marked=is_marked)
 
-    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, Json], *, several: bool) -> str:
+    def rule_after_opener(self, grammar: GrammarBuilder, tools: Mapping[str, str], *, several: bool) -> str:
         call = json_calls.call_rule(grammar, tools)
         calls = f"{call} ({grammar.exactly(', ')} {call})*" if several else call
         return f"{grammar.exactly('[')} {calls} {grammar.exactly(']')}"

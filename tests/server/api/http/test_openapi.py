@@ -25,15 +25,17 @@ GENERATING = {
         {"messages": HELLO, "tools": CHAT_TOOLS},
         {"messages": HELLO, "logprobs": True, "top_logprobs": 2, "max_tokens": 9, **DETAILS},
         {"messages": HELLO, "stop": ["One"]},
+        {"messages": HELLO, "tools": [{"type": "custom", "custom": {"name": "weather"}}]},
     ],
     "/v1/responses": [
         {"input": "a", "tools": [FUNCTION], "metadata": {"a": "b"}, "reasoning": {"effort": "low"}},
         {"input": HELLO, "max_output_tokens": 5, "instructions": "a"},
         {"input": "a", "tools": [FUNCTION], "tool_choice": FUNCTION},
+        {"input": "a", "tools": [{"type": "custom", "name": "weather"}]},
     ],
     "/v1/messages": [
         {"messages": HELLO, "max_tokens": 999, "tools": [TOOL]},
-        {"messages": HELLO, "max_tokens": 5},
+        {"messages": HELLO, "max_tokens": 5, "thinking": {"type": "adaptive", "display": "omitted"}},
         {"messages": HELLO, "max_tokens": 999, "stop_sequences": ["One"]},
     ],
 }

@@ -211,7 +211,10 @@ def test_vllms_own_formats(server, fields, pattern):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_before_the_stream(server):
-    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "array", "uniqueItems": True}}}
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "strict": True, "schema": {"type": "array", "uniqueItems": True}},
+    }
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         server.client.chat.completions.create(model="tiny", messages=HELLO, response_format=wanted, stream=True)
 

@@ -161,10 +161,12 @@ def test_a_template_without_tools_is_told_of_them_in_text(tmp_path):
         assert calls_of(choice) == BOTH and json.dumps(CITY) in model.prompt
         results = [{"role": "tool", "tool_call_id": call.id, "content": "5"} for call in choice.message.tool_calls]
         answer(model, messages=[*ASK["messages"], choice.message, *results])
+        assert f"assistant\n<tool_call>[{WEATHER}, {TIME}]</tool_call><|end|>" in model.prompt
         assert "user\nThe function weather returned: 5\nThe function time returned: 5\n" in model.prompt
         for parallel in (None, True):
             answer(model, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
             assert model.allows(WRITTEN["qwen3"][0]) and model.allows(two) == bool(parallel)
+            assert model.allows(f"<tool_call>[{WEATHER}]</tool_call>")
 
 
 def test_an_unknown_convention_is_refused_unless_the_call_is_forced(tmp_path):

@@ -111,7 +111,11 @@ def test_a_response_can_be_forced_and_parsed_but_not_stored(model):
         model="m", input="Hello", tools=[FUNCTION], tool_choice={"type": "function", "name": "weather"}
     )
     assert model.allows(CALL) and not model.allows("Hello")
-    for field in ({"previous_response_id": "resp_1"}, {"tools": [{"type": "web_search"}]}, {"background": True}):
+    for field in (
+        {"previous_response_id": "resp_1"},
+        {"context_management": [{"type": "compaction"}]},
+        {"background": True},
+    ):
         with pytest.raises(openai.BadRequestError) as refusal:
             model.openai.responses.create(model="m", input="Hello", **field)
         assert [refusal.value.param] == list(field)
