@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nybble_kernels.cache import cache_root
+from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import changed_while_read, reading
 from nybble_model.textfiles import read_json_object, read_text
 
@@ -40,13 +41,18 @@ def bytes_digest(path: Path) -> str:
 
 def meaning_digest(path: Path) -> str:
     """The SHA-256 of a file in the canonical form of docs/format.md, in hex."""
-    if path.suffix == ".json":
-        text = json.dumps(read_json_object(path))
-        # JavaScript's formatters write 10000.0 as 10000.
-        return text_digest(json.dumps(json.loads(text, parse_int=float), sort_keys=True, separators=(",", ":")))
-    if path.suffix in (".jinja", ".txt", ".tiktoken"):
-        return text_digest(read_text(path).removesuffix("\n"))  # Jinja drops one final newline too
+    with contextlib.suppress(NybbleError):  # whoever needs a file that cannot be parsed reports that
+        if path.suffix == ".json":
+            return json_digest(read_json_object(path))
+        if path.suffix in (".jinja", ".txt", ".tiktoken"):
+            return text_digest(read_text(path).removesuffix("\n"))  # Jinja drops one final newline too
     return bytes_digest(path)
+
+
+def json_digest(value: object) -> str:
+    """The SHA-256 of a JSON value in its canonical form, in hex."""
+    with_doubles = json.loads(json.dumps(value), parse_int=float)  # JavaScript's formatters write 10000.0 as 10000
+    return text_digest(json.dumps(with_doubles, sort_keys=True, separators=(",", ":")))
 
 
 def text_digest(text: str) -> str:

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from nybble_model.errors import NybbleError
 from nybble_model.storage.companions import deciding_files, is_template, is_tokenizer_file, list_model_files
-from nybble_model.storage.digests import bytes_digest, meaning_digest
-from nybble_model.storage.manifest import FileRecord, Manifest
+from nybble_model.storage.digests import bytes_digest, json_digest, meaning_digest
+from nybble_model.storage.folder import MANIFEST
+from nybble_model.storage.manifest import LAYERS_DIGEST, FileRecord, Manifest
+from nybble_model.textfiles import read_json_object, refuse_lfs_pointer
 
 
 def record_files(folder: Path) -> dict[str, FileRecord]:
@@ -20,8 +22,9 @@ def check_files(folder: Path, manifest: Manifest, *, uses_tokenizer: bool = True
     """Raise NybbleError if such a file was changed, removed or added. Those that are not used do not count."""
     if manifest.files is None:
         return
+    _check_layers(folder / MANIFEST)
     available = list_model_files(folder)
-    for name in [*manifest.files, *deciding_files(available)]:
+    for name in sorted({*manifest.files, *deciding_files(available)}):
         if (not uses_tokenizer and is_tokenizer_file(name)) or (not uses_template and is_template(name)):
             continue
         path = folder / name
@@ -33,8 +36,16 @@ def check_files(folder: Path, manifest: Manifest, *, uses_tokenizer: bool = True
         record = manifest.files[name]
         # The bytes are compared first, because parsing a large vocabulary takes a second.
         if bytes_digest(path) != record.sha256 and meaning_digest(path) != record.canonical_sha256:
+            refuse_lfs_pointer(path)
             cause = f"{path} was changed after the checkpoint was made, so its recorded quality no longer holds."
             raise NybbleError(cause, f"Restore it. {_deliberate_way(name)}")
+
+
+def _check_layers(path: Path) -> None:
+    """The manifest decides the answers too: a wrong size of rotation fits every tensor's shape."""
+    fields = read_json_object(path)
+    if fields.get(LAYERS_DIGEST) != json_digest(fields.get("layers")):
+        raise NybbleError(f"The layers in {path} were changed after it was made.", "Copy or quantize the model again.")
 
 
 def _deliberate_way(name: str) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from nybble_model.errors import NybbleError
+from nybble_model.storage.digests import json_digest
 from nybble_model.storage.file_errors import writing
 from nybble_model.storage.folder import MANIFEST
 from nybble_model.storage.migration import migrate
@@ -17,6 +18,7 @@ from nybble_model.textfiles import read_json_object, write_json
 QUANT_METHOD = "nybble"  # in the quantization_config of config.json
 FORMAT_VERSION = 2  # the one that is written
 READABLE_VERSIONS = (1, 2)
+LAYERS_DIGEST = "layers_sha256"  # the key that `write_manifest` adds to the fields of a `Manifest`
 
 SensitivityKind = Literal["measured", "estimated"]
 
@@ -141,5 +143,6 @@ def read_manifest(folder: Path) -> Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, which makes the folder a complete checkpoint."""
+    fields = msgspec.to_builtins(manifest)
     with writing(folder / MANIFEST):
-        write_json(folder / MANIFEST, msgspec.to_builtins(manifest))
+        write_json(folder / MANIFEST, fields | {LAYERS_DIGEST: json_digest(fields["layers"])})

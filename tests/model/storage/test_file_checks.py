@@ -32,6 +32,11 @@ JSON_VALUES = st.recursive(
 )
 
 
+@pytest.fixture(autouse=True)
+def _little_evidence(monkeypatch):
+    monkeypatch.setattr("nybble_quantize.quality.evidence.MAX_TOKENS", 256)
+
+
 def add(folder, name, data):
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_bytes(data)
@@ -49,6 +54,7 @@ def add(folder, name, data):
         (lambda f: add(f, "chat_template.jinja", f"{TEMPLATE}\n\n".encode()), "jinja was changed"),
         (lambda f: add(f, "special_tokens_map.json", b'{"eos_token": "a"}'), "special_tokens_map.json was added"),
         (lambda f: add(f, "additional_chat_templates/tool_use.jinja", b"x"), "tool_use.jinja was added"),
+        (lambda f: add(f, "tokenizer.json", b"{"), "tokenizer.json was changed"),
     ],
 )
 def test_a_changed_file_is_refused_by_all_that_use_the_checkpoint(packed_copy, tmp_path, change, message):
@@ -57,6 +63,21 @@ def test_a_changed_file_is_refused_by_all_that_use_the_checkpoint(packed_copy, t
         with pytest.raises(NybbleError, match=message):
             use(packed_copy)
     assert any(" was " in note or "missing" in note for note in nybble.inspect(packed_copy)["warnings"])
+
+
+def test_a_changed_rotation_in_the_manifest_is_refused(tiny, tmp_path):
+    packed = nybble.quantize(tiny, tmp_path, samples=0, progress=False)
+    layers = json.loads((packed / "nybble.json").read_text())["layers"]
+    layers["model.layers.1.self_attn.o_proj"]["transform"]["hadamard"] //= 2
+    edit_json(packed / "nybble.json", layers=layers)
+    with pytest.raises(NybbleError, match="layers in .*nybble.json were changed"):
+        LLM(packed)
+
+
+def test_a_clone_without_git_lfs_is_told_so(packed_copy):
+    add(packed_copy, "tokenizer.json", b"version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(NybbleError, match="git lfs pull"):
+        LLM(packed_copy)
 
 
 def test_a_file_that_a_flag_replaces_is_not_checked(tiny, packed_copy):
