@@ -1,4 +1,4 @@
-"""Runs `nybble serve` on loopback, for the figures of engine.py that need a whole server."""
+"""Runs `nybble serve` on loopback, for the benchmarks that need a whole server."""
 
 import contextlib
 import json
@@ -14,6 +14,15 @@ from pathlib import Path
 import psutil
 
 _GREETING = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+_SAVE_MODEL = """import json, sys; from pathlib import Path; from tests.models import save_model
+save_model(Path(sys.argv[1]), **json.loads(sys.argv[2]))"""
+
+
+def save_random_model(folder: Path, **sizes: int) -> Path:
+    """Write the tests' random Llama with these sizes. Another process does it, so that this one imports no torch."""
+    root = Path(__file__).resolve().parents[1]
+    subprocess.run([sys.executable, "-c", _SAVE_MODEL, folder, json.dumps(sizes)], cwd=root, check=True)
+    return folder
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Overloads a server of its own on loopback with mixed, aborted and malformed requests, and checks that it holds.
 
-    python benchmarks/soak.py [--requests 10000] [--overload 10] [--model MODEL]
+    python benchmarks/soak.py [--answers 10000] [--overload 10] [--model MODEL]
 
-It measures the capacity for the mix, warms up, and then sends requests at random moments at `overload` times that
-rate, whether or not earlier ones have been answered. The exit status is 1 if a target is missed.
+It measures the capacity for the mix and warms up. Then it alternates, until enough requests have been answered whole,
+between a full batch with a queue behind it and a burst. A burst sends requests at random moments at `overload` times
+the capacity, whether or not earlier ones have been answered. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import math
 import multiprocessing
 import random
 import re
@@ -29,6 +31,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from local_server import save_random_model
 
 NUM_SEQS = 16
 SERVE_FLAGS = f"--port 0 --threads 1 --max-model-len 1024 --max-num-seqs {NUM_SEQS} --max-queued-requests 64"
@@ -36,9 +39,9 @@ SERVE_FLAGS += " --queue-timeout 5"
 PROBES = ("/livez", "/readyz", "/metrics")
 PATIENCE_S = 120
 # The tests' random Llama, widened until a step costs more than sending its tokens.
-MAKE_MODEL = """import sys; from pathlib import Path; from tests.models import save_model
-sizes = dict(hidden_size=256, intermediate_size=768, num_hidden_layers=4, max_position_embeddings=1024)
-save_model(Path(sys.argv[1]), **sizes)"""
+MODEL_SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "max_position_embeddings": 1024}
+BURST_S = 1
+NUM_SERVED_BETWEEN_BURSTS = 500
 
 WORDS = "the old road runs past a mill and over water to where nobody lives now é 漢字 🙂".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}, "required": ["city"]}
@@ -62,7 +65,7 @@ def make_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
     """The path and the body of a valid request of a random kind."""
     text = " ".join(rng.choices(WORDS, k=rng.randint(3, 60)))
     text = rng.choice(["", " ".join(WORDS * 2)]) + text  # half of them share a prefix
-    length = rng.randint(16, 256)
+    length = rng.choice([8, 16, 16, 32, 32, 64, rng.randint(1, 256)])
     chat = {"messages": [{"role": "user", "content": text}]}
     json_format = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
     tools = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]}
@@ -130,30 +133,41 @@ def judge(job: Job, status: int, head: bytes, body: bytes) -> str:
     return f"FAULT: status {status}"
 
 
-async def measure_capacity(port: int, jobs: Iterator[Job], count: int) -> float:
-    """Requests a second, with enough clients to keep the batch full."""
+async def saturate(port: int, jobs: Iterator[Job], count: int) -> Counter[str]:
+    """The outcomes of jobs that enough clients send to keep the batch full, each waiting for its answer."""
     some = itertools.islice(jobs, count)
+    outcomes: Counter[str] = Counter()
 
     async def client() -> None:
         for job in some:
-            await run_job(port, job)
+            outcome = await run_job(port, job)
+            outcomes[outcome] += 1
 
-    start_s = time.monotonic()
     await asyncio.gather(*(client() for _ in range(2 * NUM_SEQS)))
-    return count / (time.monotonic() - start_s)
+    return outcomes
 
 
-async def flood(port: int, jobs: Iterator[Job], count: int, rate: float) -> tuple[Counter[str], float]:
-    """Send jobs at random moments. Returns the outcomes, and the rate at which they really went out."""
+async def burst(port: int, jobs: Iterator[Job], rate: float) -> Counter[str]:
+    """The outcomes of jobs that are sent at random moments, `rate` a second."""
     rng = random.Random(1)
     tasks = []
-    start_s = due_s = time.monotonic()
-    for job in itertools.islice(jobs, count):
+    due_s = time.monotonic()
+    for job in itertools.islice(jobs, math.ceil(rate * BURST_S)):
         due_s += rng.expovariate(rate)
         await asyncio.sleep(due_s - time.monotonic())
         tasks.append(asyncio.create_task(run_job(port, job)))
-    real_rate = count / (time.monotonic() - start_s)
-    return Counter(await asyncio.gather(*tasks)), real_rate
+    return Counter(await asyncio.gather(*tasks))
+
+
+async def load(port: int, jobs: Iterator[Job], num_answers: int, burst_rate: float) -> Counter[str]:
+    """Alternate between saturation and bursts until so many jobs are answered, or a round answers none."""
+    outcomes: Counter[str] = Counter()
+    while outcomes["answered"] < num_answers:
+        served = await saturate(port, jobs, min(NUM_SERVED_BETWEEN_BURSTS, num_answers))
+        outcomes += served + await burst(port, jobs, burst_rate)
+        if not served["answered"]:
+            break
+    return outcomes
 
 
 def get(port: int, path: str) -> tuple[int, str]:
@@ -199,25 +213,28 @@ def wait_for_port(server: subprocess.Popen[bytes], log: Path) -> int:
     sys.exit(log.read_text())
 
 
-def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float) -> bool:
-    """Warm up, flood, and print each target. Returns whether all were met."""
+def soak(server: subprocess.Popen[bytes], log: Path, num_answers: int, overload: float) -> bool:
+    """Warm up, load the server, and print each target. Returns whether all were met."""
     port = wait_for_port(server, log)
     rng = random.Random(0)
     jobs = (make_job(rng) for _ in itertools.count())
-    asyncio.run(measure_capacity(port, jobs, count // 100))  # first uses cost more
-    capacity = asyncio.run(measure_capacity(port, jobs, count // 20))
-    asyncio.run(flood(port, jobs, count // 5, overload * capacity))
+    asyncio.run(saturate(port, jobs, 100))  # first uses cost more
+    start_s = time.monotonic()
+    capacity = asyncio.run(saturate(port, jobs, 300)).total() / (time.monotonic() - start_s)
+    asyncio.run(load(port, jobs, num_answers // 10, overload * capacity))
     _, warm_bytes = settle(server, port)
 
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.Process(target=probe, args=(port, theirs), daemon=True).start()
     theirs.close()
-    outcomes, rate = asyncio.run(flood(port, jobs, count, overload * capacity))
+    start_s = time.monotonic()
+    outcomes = asyncio.run(load(port, jobs, num_answers, overload * capacity))
+    duration_s = time.monotonic() - start_s
     ours.send(None)
     statuses, times_s = zip(*ours.recv(), strict=True)
     left, end_bytes = settle(server, port)
 
-    print(f"{count} requests at {rate:.0f} a second, {rate / capacity:.1f} times the capacity of {capacity:.1f}")
+    print(f"{outcomes.total()} requests in {duration_s:.0f} s, with bursts at {overload:g} times {capacity:.1f} a second")
     for outcome, number in outcomes.most_common():
         print(f"{number:8} {outcome}")
     num_faults = sum(number for outcome, number in outcomes.items() if outcome.startswith("FAULT"))
@@ -227,6 +244,7 @@ def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float
     memory = f"{warm_bytes / 1e6:.0f} MB resident after warm-up, {end_bytes / 1e6:.0f} MB at the end ({growth:+.1%})"
     median_ms = 1000 * statistics.median(times_s)
     targets = {
+        f"{outcomes['answered']} requests answered whole": outcomes["answered"] >= num_answers,
         f"{num_faults} requests with neither an answer nor a clean refusal": num_faults == 0,
         f"{num_errors} errors in the server's log": num_errors == 0,
         f"{left:g} left of the running, waiting and KV gauges when idle": left == 0,
@@ -242,23 +260,22 @@ def soak(server: subprocess.Popen[bytes], log: Path, count: int, overload: float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", help="default: a small random one")
-    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--answers", type=int, default=10_000)
     parser.add_argument("--overload", type=float, default=10)
     args = parser.parse_args()
-    if args.requests < 100 or not args.overload > 0:
-        parser.error("use at least 100 requests, and an overload above 0")
+    if args.answers < 100 or not args.overload > 0:
+        parser.error("use at least 100 answers, and an overload above 0")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
 
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         if not args.model:
-            root = Path(__file__).resolve().parents[1]
-            subprocess.run([sys.executable, "-c", MAKE_MODEL, folder], cwd=root, check=True)
+            save_random_model(Path(folder), **MODEL_SIZES)
         command = [sys.executable, "-m", "nybble", "serve", args.model or folder, *SERVE_FLAGS.split()]
         with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
             try:
-                has_held = soak(server, log, args.requests, args.overload)
+                has_held = soak(server, log, args.answers, args.overload)
             finally:
                 server.terminate()
     sys.exit(0 if has_held else 1)

@@ -40,7 +40,7 @@ class Engine:
         results: list[Result] = []
         if self._in_flight:
             plan, pending = self._in_flight[0]
-            results = pending.result()  # if this is interrupted, the plan is there for the next step
+            results = pending.result()  # if this raises, the plan is there for the next step
             self._in_flight.popleft()
         elif scheduler.compiling:
             wait(scheduler.compiling.values(), _COMPILE_WAIT_S, FIRST_COMPLETED)
@@ -64,6 +64,6 @@ class Engine:
                 return
             try:
                 self._in_flight.append((plan, self.workers.submit(plan)))
-            except BaseException:  # Ctrl-C in the Python API, after which the engine is used again
+            except BaseException:  # such as lack of memory, after which the Python API uses the engine again
                 self.scheduler.take_back(plan)
                 raise

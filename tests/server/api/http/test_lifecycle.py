@@ -1,6 +1,8 @@
 """Starting, stopping and failing."""
 
+import contextlib
 import importlib.util
+import json
 import os
 import signal
 import socket
@@ -148,3 +150,34 @@ def test_smollm2_at_4_bits_knows_the_capital_of_france_and_calls_a_tool():
         (cached,) = Path(os.environ["NYBBLE_CACHE_DIR"]).glob("SmolLM2*")
         stored_bytes = sum(path.stat().st_size for path in cached.glob("*.safetensors"))
         assert stored_bytes < 100e6 and server.metric("nybble_memory_bytes", use="weights") < 1.15 * stored_bytes
+
+
+def test_with_few_descriptors_unfinished_headers_fail_no_probe_and_no_grammar_delays_the_end(tiny):
+    few_descriptors = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "bash"]
+    with serving(tiny, "--shutdown-timeout", 0, prefix=few_descriptors) as server, contextlib.ExitStack() as stack:
+        assert "Raise the limit of open files" in server.log
+        bodies = [json.dumps({"prompt": "a", "guided_grammar": "\n" * length}) for length in range(200_000, 200_004)]
+        posts = [f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(b)}\r\n\r\n{b}" for b in bodies]
+        for data in ["GET /livez HTTP/1.1\r\n"] * 300 + posts:
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(data.encode())
+        wait_for(lambda: server.metric("nybble_requests_waiting") > 0)
+        assert server.request("/livez")[0] == 200
+        assert server.client.chat.completions.create(model=server.name, messages=HELLO, max_tokens=1).usage
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log
+        wait_for(lambda: all(map(has_ended, family)))
+
+
+def test_sigterm_ends_a_server_that_hangs_in_reading_its_chat_template(tiny, tmp_path):
+    pipe = tmp_path / "template.jinja"
+    os.mkfifo(pipe)
+    with subprocess.Popen([*COMMAND, "serve", tiny, "--port", "0", "--chat-template", pipe]) as process:
+        try:
+            pipe.write_text(TEMPLATE)  # for the command's own early check
+            wait_for(lambda: psutil.Process(process.pid).children())
+            with pipe.open("w"):  # which returns once the HTTP process reads it
+                process.terminate()
+                assert process.wait(60) == 0
+        finally:
+            process.kill()
