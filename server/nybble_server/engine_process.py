@@ -48,6 +48,7 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
 
             engine, ready = start_engine(folder, config, lambda: _receive_vocabulary(link))
             with contextlib.closing(engine.workers):
+                engine.grammars.index_if_large()
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
                 gc.enable()

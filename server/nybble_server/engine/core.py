@@ -18,7 +18,7 @@ class Engine:
     def __init__(self, workers: Workers, scheduler: Scheduler, grammars: GrammarCompiler) -> None:
         self.workers = workers
         self.scheduler = scheduler
-        self._grammars = grammars
+        self.grammars = grammars
         self._in_flight: deque[tuple[Plan, Pending]] = deque()
 
     def receive(self, message: ToEngine) -> None:
@@ -54,7 +54,7 @@ class Engine:
 
     def _add(self, request: Request) -> None:
         params = request.params
-        grammar = None if params.grammar is None else self._grammars.submit(params.grammar, params.stop_token_ids)
+        grammar = None if params.grammar is None else self.grammars.submit(params.grammar, params.stop_token_ids)
         self.scheduler.add(request, time.monotonic(), grammar)
 
     def _fill_pipeline(self) -> None:

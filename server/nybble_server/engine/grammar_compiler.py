@@ -1,5 +1,6 @@
 """Compiles grammars in threads, so that steps go on and a slow grammar holds up no quick one."""
 
+import contextlib
 import functools
 import threading
 from collections import OrderedDict
@@ -20,6 +21,7 @@ _QUICK_CPU_S = 0.2
 _QUICK_CHARS = 64 << 10
 _NUM_QUICK_THREADS = 4
 _NUM_KEPT = 32  # compiled grammars
+_LARGE_VOCAB_SIZE = 1 << 16  # a smaller one is indexed in well under a second
 # llguidance knows one end token, but a request may have several or none. It gets one that no model draws.
 _UNUSED_END = "<|nybble unused end|>"
 
@@ -42,7 +44,7 @@ class _Waiter(NamedTuple):
 
 
 class GrammarCompiler:
-    """Compiles each grammar once, for as long as a sequence waits. The vocabulary is indexed for the first one."""
+    """Compiles each grammar once, for as long as a sequence waits."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
         self._tokenizer_json = tokenizer_json
@@ -69,6 +71,12 @@ class GrammarCompiler:
                 self._waiters[grammar] = [waiter]
                 self._start(grammar, is_quick=len(grammar) <= _QUICK_CHARS)
         return waiter.future
+
+    def index_if_large(self) -> None:
+        """Index a large vocabulary now. That holds the GIL, and so would stall every stream at the first grammar."""
+        if self._vocab_size > _LARGE_VOCAB_SIZE:
+            with contextlib.suppress(ValueError):  # llguidance refuses the tokenizer, which each grammar will report
+                _ = self._tokenizer
 
     def _start(self, grammar: str, *, is_quick: bool) -> None:
         threads = self._quick_threads if is_quick else self._slow_thread

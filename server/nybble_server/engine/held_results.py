@@ -25,6 +25,9 @@ class HeldResults:
     def __init__(self) -> None:
         self._by_group: dict[int, deque[HeldResult]] = {}  # in turn
 
+    def __bool__(self) -> bool:
+        return bool(self._by_group)
+
     def add(self, held: HeldResult) -> None:
         """Hold a result."""
         self._by_group.setdefault(held.sequence.group_id, deque()).append(held)

@@ -163,13 +163,16 @@ class Scheduler:
                 self._held.add(HeldResult(sequence, work, result))
             else:
                 outputs += self._finish(sequence, work, result)
-        for sequence, work, result in self._held.take():
-            if self._sequences.get(work.request_id) is sequence:
-                outputs += self._finish(sequence, work, result)
+        if self._held:
+            for sequence, work, result in self._held.take():
+                if self._sequences.get(work.request_id) is sequence:
+                    outputs += self._finish(sequence, work, result)
         return outputs
 
     def sweep(self, now_s: float) -> list[Output]:
         """Queue the requests whose grammar is ready, and fail those with a bad one or past their deadline."""
+        if not self.compiling and not self._with_deadline:
+            return []
         outputs = []
         for request_id in [request_id for request_id, future in self.compiling.items() if future.done()]:
             sequence = self._sequences[request_id]
