@@ -66,7 +66,9 @@ def post(path: str, **fields: Any) -> bytes:
 
 
 def _head(path: str, num_bytes: int) -> bytes:
-    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {num_bytes}\r\n\r\n".encode()
+    return (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {num_bytes}\r\n\r\n".encode()
+    )
 
 
 def _prose(num_chars: int) -> str:
@@ -147,7 +149,12 @@ CASES: dict[str, Case] = {
     "logprobs": lambda size: _generate(size, logprobs=20, max_tokens=96),
     "top_logprobs": lambda size: [post(CHAT, n=size.of(MAX_CHOICES), max_tokens=None, logprobs=True, top_logprobs=20)],
     "return_token_ids": lambda size: [
-        post(CHAT, n=size.of(MAX_CHOICES), messages=[{"role": "user", "content": "é" * (size.long_prompt // 2 - 99)}], **_IDS_STREAM)
+        post(
+            CHAT,
+            n=size.of(MAX_CHOICES),
+            messages=[{"role": "user", "content": "é" * (size.long_prompt // 2 - 99)}],
+            **_IDS_STREAM,
+        )
     ],
     "max_tokens, min_tokens": lambda size: _generate(size, max_tokens=size.context - 1, min_tokens=size.context - 1),
     "sampling": lambda size: _generate(size, temperature=2, top_p=0.999, top_k=2**31 - 1, min_p=1e-9, seed=2**64 - 1),

@@ -234,7 +234,9 @@ def soak(server: subprocess.Popen[bytes], log: Path, num_answers: int, overload:
     statuses, times_s = zip(*ours.recv(), strict=True)
     left, end_bytes = settle(server, port)
 
-    print(f"{outcomes.total()} requests in {duration_s:.0f} s, with bursts at {overload:g} times {capacity:.1f} a second")
+    print(
+        f"{outcomes.total()} requests in {duration_s:.0f} s, with bursts at {overload:g} times {capacity:.1f} a second"
+    )
     for outcome, number in outcomes.most_common():
         print(f"{number:8} {outcome}")
     num_faults = sum(number for outcome, number in outcomes.items() if outcome.startswith("FAULT"))

@@ -22,10 +22,11 @@ class Engine:
         self._in_flight: deque[tuple[Plan, Pending]] = deque()
 
     def receive(self, message: ToEngine) -> None:
-        """Queue requests, or abort one."""
+        """Queue requests, or abort them."""
         match message:
             case Abort():
-                self.scheduler.remove(message.id)
+                for request_id in range(message.id, message.id + message.count):
+                    self.scheduler.remove(request_id)
             case Request():
                 self._add(message)
             case Siblings():

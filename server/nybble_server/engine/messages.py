@@ -63,9 +63,10 @@ class Siblings(msgspec.Struct, tag=True):
 
 
 class Abort(msgspec.Struct, tag=True):
-    """Ends a request early. It gets no further Output."""
+    """Ends a request early, or several with consecutive ids. They get no further Output."""
 
     id: int
+    count: int = 1
 
 
 class Failure(msgspec.Struct, frozen=True):

@@ -22,6 +22,7 @@ _MAX_URL_BYTES = 8 << 10
 _MAX_HEADERS = 1000
 _HEADER_BYTES = 128  # Python's objects for one header
 _MAX_PIPELINED = 16
+_LARGE_READ_BYTES = 64 << 10
 _NUM_OWN_DESCRIPTORS = 96  # for files, the pipes of helper processes, and connections that are closing
 
 
@@ -94,6 +95,10 @@ class BoundedProtocol(HttpToolsProtocol):
         self._num_pipelined_bytes = self._num_pipelined_bytes + len(data) if self.pipeline else 0
         if self._num_head_bytes > _MAX_HEAD_BYTES:
             self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES >> 20} MiB.")
+        elif len(data) >= _LARGE_READ_BYTES and not self.flow.read_paused:
+            # The loop would go on reading megabytes from this connection before it turned to another.
+            self.flow.pause_reading()
+            self.loop.call_soon(self._resume_reading)
         self._watch()
         self._claim.resize(self._num_head_bytes + self._num_pipelined_bytes + _HEADER_BYTES * len(self.headers or ()))
 
@@ -162,6 +167,10 @@ class BoundedProtocol(HttpToolsProtocol):
             timeouts_s = {"head": HEAD_TIMEOUT_S, "body": BODY_TIMEOUT_S + _BODY_GRACE_S, "nothing": KEEP_ALIVE_S}
             self._timer = self.loop.call_later(timeouts_s[self._awaited], self._abort)
             self._timed = (self._num_requests, self._awaited)
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _stop_timer(self) -> None:
         if self._timer:

@@ -187,7 +187,8 @@ class EngineClient(asyncio.Protocol):
         self._outbox.discard(generation)
         for choice in generation.choices:
             if choice.request.id in self._open:
-                self._close(choice.request.id, reason, abort=True)
+                self._close(choice.request.id, reason)
+        self._abort(generation.choices[0].request.id, len(generation.choices))
         generation.fail(error)
 
     def cancel_all(self, error: ApiError) -> None:
@@ -216,7 +217,9 @@ class EngineClient(asyncio.Protocol):
         delta = entry.choice.advance(output)
         generation.add(delta)
         if delta.finish_reason:
-            self._close(output.id, delta.finish_reason, abort=output.finish_reason is None)
+            self._close(output.id, delta.finish_reason)
+            if output.finish_reason is None:  # a stop string ended it
+                self._abort(output.id, 1)
             if generation.is_finished:
                 self.generations.remove(generation)
         elif generation.is_left_unread:
@@ -224,9 +227,11 @@ class EngineClient(asyncio.Protocol):
             self.cancel(generation, ApiError(408, message, code="slow_reader"), "abort")
         generation.update_claim()
 
-    def _close(self, request_id: int, reason: str | None, *, abort: bool) -> None:
+    def _close(self, request_id: int, reason: str | None) -> None:
         entry = self._open.pop(request_id)
         if reason:
             self._metrics.record_end(entry.timing, entry.choice, reason, time.monotonic())
-        if abort and not self._transport.is_closing():
-            self._transport.write(frame(Abort(request_id)))
+
+    def _abort(self, first_id: int, count: int) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(frame(Abort(first_id, count)))

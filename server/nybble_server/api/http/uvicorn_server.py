@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 from functools import partial
 from types import FrameType
@@ -20,6 +21,7 @@ from nybble_server.config import HttpConfig
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_S = 1  # for the error events of a shutdown to reach their clients
+_GIL_SWITCH_S = 0.001  # the event loop waits this long for each busy thread, after every system call
 
 
 def uvicorn_config(state: ServerState) -> uvicorn.Config:
@@ -75,6 +77,7 @@ class _DrainingServer(uvicorn.Server):
 def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -> bool:
     """Serve on `listener`. Returns true if a signal ended it, and false if the engine did."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads gain nothing on one text, and a fork has none of them
+    sys.setswitchinterval(_GIL_SWITCH_S)
     host = f"[{config.host}]" if ":" in config.host else config.host
     state = ServerState(config, f"http://{host}:{listener.getsockname()[1]}")
     server = _DrainingServer(state)
