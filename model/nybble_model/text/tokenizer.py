@@ -95,6 +95,15 @@ class Tokenizer:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
+    def first_token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to the start of a text, where SentencePiece drops the space that marks a word."""
+        data = self.token_bytes(token_id)
+        if not data.startswith(b" "):
+            return data
+        alone = self.decode([token_id])
+        num_spaces = len(alone) - len(alone.lstrip(" "))
+        return b" " * num_spaces + data.lstrip(b" ")
+
     def _find_bytes(self, token_id: int) -> bytes:
         piece = self.spelling(token_id)
         byte_token = _BYTE_TOKEN.fullmatch(piece)
@@ -123,8 +132,8 @@ class Tokenizer:
         if ids and [ids[0]] == self.encode("")[:1]:
             pieces[0] = b""
             first = 1
-        if first < len(ids) and not self.decode([ids[first]]).startswith(" "):
-            pieces[first] = pieces[first].removeprefix(b" ")
+        if first < len(ids):
+            pieces[first] = self.first_token_bytes(ids[first])
         return pieces
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:

@@ -76,11 +76,13 @@ class ChatProcessor:
         if options.echo:  # the text then begins with the prompt, and is left as it is
             syntax = AnswerSyntax(dialect=self._dialect)
         added_ids = self.model.tokenizer.added_ids
+        is_continuation = options.echo or bool(conversation.template_variables.get("continue_final_message"))
         choices = self.model.make_choices(
             [prompt.ids],
             replace(options, grammar=grammar),
             add_special_tokens=False,
             may_only_prefill=may_only_prefill,
+            starts_text=not is_continuation and answer_format.is_free,  # a format decides on its spaces itself
             kept_ids={added_ids[marker] for marker in syntax.markers if marker in added_ids},
         )
         return PreparedChat(choices=choices, syntax=syntax, is_call_named=conversation.tool_choice == "named")

@@ -28,6 +28,7 @@ class TextOptions:
     include_stop: bool
     skip_special_tokens: bool
     kept_ids: Collection[int] = ()  # special tokens that a parser must see
+    starts_text: bool = False  # the answer is a text of its own, and does not continue the prompt
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
@@ -119,6 +120,7 @@ class Choice:
         self._utf8 = _Utf8Decoder(errors="replace")  # holds back half a character
         self._stops = StopScanner(options.stop, include_stop=options.include_stop)
         self._num_chars = 0
+        self._is_at_start = options.starts_text
         if echo:
             self._num_chars = len(echo.text)
             self._utf8.setstate((echo.unfinished, 0))
@@ -160,7 +162,12 @@ class Choice:
         is_skipped = is_special and self._options.skip_special_tokens and token_id not in self._options.kept_ids
         shown = not (is_cut or is_skipped)
         delta.tokens.append(Token(token_id, self._num_chars, output.score, shown))
-        return self._decode(self._tokenizer.token_bytes(token_id)) if shown else ""
+        if not shown:
+            return ""
+        if self._is_at_start:
+            self._is_at_start = False
+            return self._decode(self._tokenizer.first_token_bytes(token_id))
+        return self._decode(self._tokenizer.token_bytes(token_id))
 
     def _add_echo(self, delta: Delta, echo: Echo, scores: list[Score] | None) -> None:
         """Echo the whole prompt, or as much more of it as there are scores for."""

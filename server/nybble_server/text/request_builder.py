@@ -128,6 +128,7 @@ class ServedModel:
         default_max_tokens: int | None = None,  # None: the rest of the context
         kept_ids: Collection[int] = (),  # special tokens that stay in the text
         may_only_prefill: bool = False,  # max_tokens may be 0 without echo, to fill the prefix cache
+        starts_text: bool = False,  # as in `TextOptions`
     ) -> list[Choice]:
         """Make a request's sequences: choice i is sample i % n of prompt i // n.
 
@@ -151,6 +152,7 @@ class ServedModel:
             include_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
             kept_ids=kept_ids,
+            starts_text=starts_text,
         )
         echoes = [Echo.of(prompt, self.tokenizer) if options.echo else None for prompt in encoded]
         group_id = next(self._request_ids)

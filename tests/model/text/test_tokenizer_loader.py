@@ -131,6 +131,16 @@ def test_a_model_with_only_tokenizer_model_is_served_and_its_tokenizer_needs_no_
     subprocess.run([sys.executable, "-c", code, old_llama], check=True)
 
 
+def test_a_chat_answer_decodes_as_in_transformers_and_a_continuation_keeps_its_space(old_llama):
+    llm, theirs = LLM(old_llama), transformers.AutoTokenizer.from_pretrained(old_llama)
+    options = {"max_tokens": 2, "logit_bias": {theirs.convert_tokens_to_ids("▁the"): 100}}
+    answer = llm.chat("Hello", **options)
+    assert answer.text == theirs.decode(answer.token_ids) == "the the"
+    begun = [*HELLO, {"role": "assistant", "content": "In"}]
+    assert llm.chat(begun, template={"continue_final_message": True}, **options).text == " the the"
+    assert llm.generate("In", **options).text == " the the"
+
+
 def test_a_damaged_tokenizer_model_is_named(old_llama):
     (old_llama / "tokenizer.model").write_text("IQ== 0\n")
     with pytest.raises(NybbleError, match="not a SentencePiece model"):
