@@ -1,5 +1,6 @@
 """The ops that a back end provides. `reference` defines the right answer for each."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -119,6 +120,20 @@ class Backend(ABC, Generic[L]):
     @abstractmethod
     def load(self, weight: Weight, bias: Tensor | None = None) -> L:
         """Move a weight to the device and repack it, for `linear` and `embed`. It stays packed."""
+
+    def without_rounding(self, layer: L) -> L:
+        """The layer, in the same memory, but exempt from `int8_activations`. It is `layer` itself if that is exempt."""
+        assert not self.int8_activations
+        return layer
+
+    def with_kv_dtype(self, kv_dtype: torch.dtype) -> Self:
+        """This back end, with the same threads and layers, for making KV caches of another type.
+
+        Where `dtype` is float32, this one's `attention` works on those too.
+        """
+        other = copy.copy(self)
+        other.kv_dtype = kv_dtype
+        return other
 
     @abstractmethod
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:

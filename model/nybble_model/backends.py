@@ -85,8 +85,9 @@ def make_backend(
     has_int8_cache = config.kv_cache_dtype == "int8"
     if has_int8_cache and config.dtype != "auto" and not sixteen_bit:
         raise NybbleError("On a CPU, --dtype and --kv-cache-dtype both set the KV cache's type.", "Leave out one.")
-    if has_int8_cache and checkpoint.spec.fragile_keys:
-        log.warning("This family's attention is sensitive to rounding, so an 8-bit KV cache may spoil its answers.")
+    if has_int8_cache and checkpoint.spec.fragile_keys and sixteen_bit:  # a CPU measures the model itself instead
+        cause = "This family's attention is sensitive to rounding, and an 8-bit KV cache spoils its answers."
+        raise NybbleError(cause, "Leave out --kv-cache-dtype.")
     if config.activations == "auto":
         int8_activations = backend_class.supports_int8_activations and not on_gpu
     else:

@@ -64,6 +64,9 @@ class CpuBackend(RecordingBackend[PanelLayer]):
     def load(self, weight: Weight, bias: Tensor | None = None) -> PanelLayer:
         return repack(self._native, self._pool, self._arena, weight, bias, int8_activations=self.int8_activations)
 
+    def without_rounding(self, layer: PanelLayer) -> PanelLayer:
+        return replace(layer, rounds_inputs=False) if layer.rounds_inputs else layer
+
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         shape = torch.Size([num_blocks, num_kv_heads, page_size(round_up(head_dim, 16), self.kv_dtype)])
         nbytes = shape.numel() * self.kv_dtype.itemsize

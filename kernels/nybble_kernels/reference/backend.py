@@ -26,6 +26,7 @@ class PlainLayer:
 
     weight: Weight
     bias: Tensor | None  # [N] fp32
+    is_spared: bool = False  # from 8-bit activations
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,6 +82,10 @@ class ReferenceBackend(Backend[PlainLayer]):
     def load(self, weight: Weight, bias: Tensor | None = None) -> PlainLayer:
         return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))
 
+    def without_rounding(self, layer: PlainLayer) -> PlainLayer:
+        is_packed = isinstance(layer.weight, AffineWeight | CodebookWeight)
+        return replace(layer, is_spared=True) if self.int8_activations and is_packed else layer
+
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         return new_kv_cache(num_blocks, num_kv_heads, head_dim, self.kv_dtype, self.device)
 
@@ -92,9 +97,10 @@ class ReferenceBackend(Backend[PlainLayer]):
 
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
         x, weight = x.float(), layer.weight
-        if self.int8_activations and isinstance(weight, AffineWeight):
+        rounds_inputs = self.int8_activations and not layer.is_spared
+        if rounds_inputs and isinstance(weight, AffineWeight):
             x = round_to_int8(x)
-        elif self.int8_activations and isinstance(weight, CodebookWeight):
+        elif rounds_inputs and isinstance(weight, CodebookWeight):
             rounded = round_table(weight.table)
             if rounded is not None:
                 x = round_to_int8(x)

@@ -9,6 +9,7 @@ from nybble_kernels.backend import KVCache
 from nybble_kernels.batch import Batch
 from nybble_model.architecture.rope import Rotary
 from nybble_model.architecture.sites import Site
+from nybble_model.nn.rounding import NONE_SPARED, Rounding
 
 # Is told a site, its input [num_tokens, K], and the output of each of its projections.
 SiteObserver = Callable[[Site, Tensor, list[Tensor]], None]
@@ -21,4 +22,5 @@ class StepContext:
     batch: Batch
     caches: Mapping[str, KVCache]  # by the name of the state
     observer: SiteObserver | None = None
+    rounding: Rounding = NONE_SPARED
     angles: dict[Rotary, Tensor] = field(default_factory=dict)  # filled in by the first sublayer that needs each

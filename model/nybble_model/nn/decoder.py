@@ -7,6 +7,7 @@ replay them.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Backend, KVCache, Loaded
@@ -17,6 +18,7 @@ from nybble_model.nn.embedding import Embedding
 from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.parallel import AllReduce, TensorGroup
+from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.sharding import Shard
 
@@ -46,25 +48,37 @@ class Decoder:
         self._layers = [DecoderLayer(ops, weights, self.spec.layers[index], group) for index in shard.layers]
         self.nbytes += sum(layer.nbytes for layer in self._layers)
 
-    def new_kv_caches(self, num_blocks: Sequence[int]) -> dict[str, KVCache]:
-        """Empty caches for its layers. `num_blocks` has an entry for each of the model's cache groups."""
-        by_group = dict(zip(self.spec.cache_groups, num_blocks, strict=True))
-        return new_caches(self._ops, (layer.spec for layer in self._layers), self._shard.rank, by_group)
+    def new_kv_caches(self, num_blocks: Sequence[int], dtype: torch.dtype | None = None) -> dict[str, KVCache]:
+        """Empty caches for its layers. `num_blocks` has an entry for each of the model's cache groups.
 
-    def __call__(self, batch: Batch, caches: Mapping[str, KVCache], observer: SiteObserver | None = None) -> Tensor:
+        Their `dtype` is by default the back end's.
+        """
+        ops = self._ops
+        if dtype is not None and dtype != ops.kv_dtype:
+            ops = ops.with_kv_dtype(dtype)
+        by_group = dict(zip(self.spec.cache_groups, num_blocks, strict=True))
+        return new_caches(ops, (layer.spec for layer in self._layers), self._shard.rank, by_group)
+
+    def __call__(
+        self,
+        batch: Batch,
+        caches: Mapping[str, KVCache],
+        observer: SiteObserver | None = None,
+        rounding: Rounding = NONE_SPARED,
+    ) -> Tensor:
         """[num_logits, shard's vocab] fp32 logits, or before the last stage [num_tokens, hidden_size] activations.
 
         The batch's keys and values are written to `caches`.
         """
         x = self._embedding(batch.token_ids, batch.positions) if self._shard.has_embedding else batch.hidden
         assert x is not None
-        context = StepContext(batch, caches, observer)
+        context = StepContext(batch, caches, observer, rounding)
         for layer in self._layers:
             x = layer(x, context)
         if not self._shard.has_head:
             return x
         x = self._ops.logit_rows(x, batch)
-        return self._head.logits(self._head.prepare(x), self._head_rows)
+        return self._head.logits(self._head.prepare(x), self._head_rows, rounding)
 
 
 def _load_tables(ops: Backend[Any], weights: ModelWeights, shard: Shard) -> dict[str, Loaded]:

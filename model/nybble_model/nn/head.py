@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend, Loaded
 from nybble_model.nn.norm import Norm
+from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.nn.weights import ModelWeights
 
 
@@ -14,6 +15,7 @@ class Head:
 
     def __init__(self, ops: Backend[Any], weights: ModelWeights) -> None:
         self._ops = ops
+        self._module = weights.layout.head
         self.norm = Norm(ops, weights, weights.layout.spec.final_norm)
         transform = weights.matrices[weights.layout.head].transform
         self._transform = None if transform is None else transform.to(ops.device)
@@ -24,6 +26,6 @@ class Head:
         x = self.norm(residual)
         return x if self._transform is None else self._ops.prepare(x, self._transform)
 
-    def logits(self, prepared: Tensor, rows: Loaded) -> Tensor:
+    def logits(self, prepared: Tensor, rows: Loaded, rounding: Rounding = NONE_SPARED) -> Tensor:
         """[num_tokens, rows] fp32."""
-        return self._ops.linear(prepared, rows, float32=True)
+        return rounding.linear(self._ops, self._module, prepared, rows, float32=True)

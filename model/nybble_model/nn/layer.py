@@ -76,7 +76,7 @@ class Sublayer:
         return inputs[site]
 
     def _project(self, context: StepContext, site: Site, x: Tensor) -> list[Tensor]:
-        outputs = self._linears[site](x)
+        outputs = self._linears[site](x, context.rounding)
         if context.observer is not None:
             context.observer(site, x, outputs)
         return outputs

@@ -11,6 +11,7 @@ from nybble_kernels.backend import Backend, Loaded
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight, stack_rows
 from nybble_model.architecture.sites import Projection, Site
+from nybble_model.nn.rounding import Rounding
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
 
@@ -19,6 +20,7 @@ from nybble_model.planning.cuts import SublayerCut
 class _HostProjection:
     """A rank's part of one projection, before it is fused with its neighbours."""
 
+    module: str
     weight: Weight
     bias: Tensor | None
     transform: InputTransform | None
@@ -32,6 +34,7 @@ class _HostProjection:
 class _Matmul:
     """Projections whose weights are stacked, and the width of each."""
 
+    module: str  # of the first
     layer: Loaded
     widths: list[int]
 
@@ -57,21 +60,22 @@ class SiteLinear:
             self._stages.append((transform, matmuls))
         self.nbytes = sum(matmul.layer.nbytes for _, matmuls in self._stages for matmul in matmuls)
 
-    def __call__(self, x: Tensor) -> list[Tensor]:
+    def __call__(self, x: Tensor, rounding: Rounding) -> list[Tensor]:
         outputs: list[Tensor] = []
         for transform, matmuls in self._stages:
             prepared = x if transform is None else self._ops.prepare(x, transform)
             for matmul in matmuls:
-                outputs += self._ops.linear(prepared, matmul.layer).split(matmul.widths, dim=1)
+                stacked = rounding.linear(self._ops, matmul.module, prepared, matmul.layer)
+                outputs += stacked.split(matmul.widths, dim=1)
         return outputs
 
     def _fuse(self, run: list[_HostProjection]) -> _Matmul:
         weight = stack_rows([projection.weight for projection in run])
         widths = [projection.weight.shape[0] for projection in run]
         if all(projection.bias is None for projection in run):
-            return _Matmul(self._ops.load(weight), widths)
+            return _Matmul(run[0].module, self._ops.load(weight), widths)
         biases = [torch.zeros(width) if own.bias is None else own.bias for own, width in zip(run, widths, strict=True)]
-        return _Matmul(self._ops.load(weight, torch.cat(biases)), widths)
+        return _Matmul(run[0].module, self._ops.load(weight, torch.cat(biases)), widths)
 
 
 def _read_projection(weights: ModelWeights, site: Site, projection: Projection, cut: SublayerCut) -> _HostProjection:
@@ -87,4 +91,4 @@ def _read_projection(weights: ModelWeights, site: Site, projection: Projection, 
     # Where the ranks' outputs are summed, only one of them may add the bias.
     adds_bias = projection.linear.bias and (cut.rank.index == 0 or not site.writes_residual)
     bias = weights.vectors[f"{module}.bias"].read()[rows] if adds_bias else None
-    return _HostProjection(weight, bias, transform)
+    return _HostProjection(module, weight, bias, transform)

@@ -102,6 +102,16 @@ class Numerics(msgspec.Struct, frozen=True, kw_only=True):
     kv_dtype: str
     kv_bytes: int
     has_decode_graphs: bool = False  # whether decode steps take another path than prompts
+    token_errors: list[float] | None = None  # as in `RoundingReport`, once there is one
+
+
+class RoundingReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What rounding costs a model on a CPU, as measured at start-up, and what is done about it."""
+
+    spared: list[str] = []  # the modules that take their inputs in float32, worst first
+    cache_kl: float = 0.0  # the KL divergence that the KV cache's planned type causes, if it had to be looked into
+    widens_cache: bool = False  # to float32
+    token_errors: list[float]  # that remain in the log-probabilities of the text, which is the probe if there is one
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):

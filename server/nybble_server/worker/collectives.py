@@ -33,6 +33,11 @@ class Collectives:
         for part in parts[2:]:
             x += part
 
+    def sum_over_job(self, x: Tensor) -> Tensor:
+        """Overwrite x with its sum over the ranks of all stages, and return it."""
+        dist.all_reduce(x)
+        return x
+
     def gather_logits(self, logits: Tensor, vocab_size: int) -> Tensor | None:
         """The logits of the whole vocabulary on the stage's first rank, and None on the others."""
         is_leader = self._rank == self._leader

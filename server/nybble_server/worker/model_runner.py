@@ -9,16 +9,19 @@ import torch
 
 from nybble_kernels.backend import Backend
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.compute import ComputeConfig
 from nybble_model.errors import format_bytes
 from nybble_model.host import release_freed_memory
 from nybble_model.nn.decoder import Decoder
+from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.out_of_memory import explained, explaining
 from nybble_model.planning.sharding import make_shard
-from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, PoolSize, Result
+from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, PoolSize, Result, RoundingReport
 from nybble_server.worker.collectives import Collectives
 from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.kernel_check import check_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
+from nybble_server.worker.rounding_survey import RoundingSurvey
 from nybble_server.worker.sampler import pick_tokens
 from nybble_server.worker.trial_steps import largest_plans
 
@@ -52,7 +55,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 class ModelRunner:
     """Loads one rank's shard, captures its forward pass, and replays that for each plan.
 
-    Make it, ask for `measure_kv_room`, `allocate`, then `run`. All ranks make the same calls in the same order.
+    Make it, `survey_rounding`, `measure_kv_room`, `allocate`, then `run`. All ranks make the same calls in that order.
     """
 
     limits: Limits
@@ -81,6 +84,20 @@ class ModelRunner:
                 self._meter.release_dropped()
             self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
         self._weights_bytes = self._decoder.nbytes
+        self._rounding = NONE_SPARED
+        self._kv_dtype = ops.kv_dtype
+
+    def survey_rounding(self, checkpoint: Checkpoint, compute: ComputeConfig) -> RoundingReport | None:
+        """Measure what rounding costs the model, and avoid what costs too much. None unless it computes in float32."""
+        if self._ops.dtype != torch.float32:
+            return None
+        survey = RoundingSurvey(self._ops, checkpoint, self._decoder, self._shard, self._peers)
+        with self._explaining("while loading", SMALLER_MODEL):
+            report = survey.run(may_widen_cache=compute.dtype == "auto" and compute.kv_cache_dtype == "auto")
+        self._rounding = Rounding(frozenset(report.spared))
+        if report.widens_cache:
+            self._kv_dtype = torch.float32
+        return report
 
     def measure_kv_room(self, memory_share: float) -> int | None:
         """The bytes that a GPU has left for the KV cache once it holds its graphs and has run the largest steps.
@@ -156,13 +173,13 @@ class ModelRunner:
         return None if logits is None else pick_tokens(self._ops, logits, plan)
 
     def _capture(self, limits: Limits) -> None:
-        ops, decoder = self._ops, self._decoder
+        ops, decoder, rounding = self._ops, self._decoder, self._rounding
         self.limits = limits
         pool_sizes = [pool.num_blocks for pool in limits.pools]
         # A CPU's blocks become resident as they are first used, which a pool does in rising order.
         self._num_resident_blocks = pool_sizes if self._meter.is_gpu else [0] * len(pool_sizes)
 
-        caches = decoder.new_kv_caches(pool_sizes)
+        caches = decoder.new_kv_caches(pool_sizes, self._kv_dtype)
         self._block_bytes = [0] * len(pool_sizes)
         for index in self._shard.layers:
             for state in self._spec.layers[index].states:
@@ -174,7 +191,7 @@ class ModelRunner:
             shape = (self.limits.max_tokens_per_step, self._spec.hidden_size)
             hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
         self._inputs = InputBuffers(self.limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
-        self._forward = ops.capture(lambda batch: decoder(batch, caches), self._inputs.buffers)
+        self._forward = ops.capture(lambda batch: decoder(batch, caches, rounding=rounding), self._inputs.buffers)
 
     def _note_resident_blocks(self, plan: Plan) -> None:
         resident = self._num_resident_blocks

@@ -59,7 +59,7 @@ class RankCoordinator:
         self._changed = threading.Condition()  # guards everything below
         self._links: list[Link[FromRank]] = []
         self._hellos: dict[int, Hello] = {}
-        self._kv_room_bytes: dict[int, int | None] = {}
+        self._loaded: dict[int, Loaded] = {}
         self._memory: dict[int, Memory] = {}
         self._heard_s: dict[int, float] = {}
         self._pending: deque[Future[list[Result]]] = deque()
@@ -90,11 +90,11 @@ class RankCoordinator:
         self._stop_listening()
         return [self._hellos[rank] for rank in range(self._world_size)]
 
-    def load(self, placement: Placement) -> list[int | None]:
-        """Have every rank load its shard, and return the room that each has measured for its KV cache."""
+    def load(self, placement: Placement) -> list[Loaded]:
+        """Have every rank load its shard, and return what each has measured."""
         self._broadcast(placement)
-        self._wait_for(lambda: len(self._kv_room_bytes) == self._world_size)
-        return [self._kv_room_bytes[rank] for rank in range(self._world_size)]
+        self._wait_for(lambda: len(self._loaded) == self._world_size)
+        return [self._loaded[rank] for rank in range(self._world_size)]
 
     def allocate(self, limits: Limits) -> None:
         """Have every rank make its KV cache, and wait until all are ready."""
@@ -183,7 +183,7 @@ class RankCoordinator:
                 case Hello():
                     self._hellos[message.rank] = message
                 case Loaded():
-                    self._kv_room_bytes[message.rank] = message.kv_room_bytes
+                    self._loaded[message.rank] = message
                 case Heartbeat(memory):
                     self._memory[memory.rank] = memory
                     self._heard_s[memory.rank] = time.monotonic()

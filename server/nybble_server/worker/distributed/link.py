@@ -15,7 +15,7 @@ import msgspec
 
 from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.messages import Failed
-from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, Result
+from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, Result, RoundingReport
 
 T = TypeVar("T")
 
@@ -44,6 +44,7 @@ class Loaded(msgspec.Struct, tag=True, kw_only=True):
 
     rank: int
     kv_room_bytes: int | None  # as a GPU measured it
+    rounding: RoundingReport | None  # as the CPUs measured it together
 
 
 class Allocate(msgspec.Struct, tag=True):

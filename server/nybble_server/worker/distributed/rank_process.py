@@ -136,7 +136,8 @@ def _load(setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: Inbox)
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
     runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, verify=setup.verify)
-    link.send(Loaded(rank=setup.rank, kv_room_bytes=runner.measure_kv_room(setup.memory_share)))
+    rounding = runner.survey_rounding(checkpoint, setup.compute)
+    link.send(Loaded(rank=setup.rank, kv_room_bytes=runner.measure_kv_room(setup.memory_share), rounding=rounding))
 
     allocation = inbox.get()
     assert isinstance(allocation, Allocate)

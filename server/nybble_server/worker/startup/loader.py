@@ -19,23 +19,23 @@ from nybble_model.out_of_memory import explaining
 from nybble_model.planning.sharding import check_split
 from nybble_model.source import FolderSource
 from nybble_model.storage.folder import read_config
-from nybble_model.storage.manifest import Probe
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
 from nybble_server.engine.grammar_compiler import GrammarCompiler
 from nybble_server.engine.messages import Ready
-from nybble_server.engine.plan import Numerics, Workers
-from nybble_server.engine.probe import COARSE_TOLERANCE, FINE_TOLERANCE, replay_probe
+from nybble_server.engine.plan import Limits, Numerics, Placement, Workers
+from nybble_server.engine.probe import replay_probe
 from nybble_server.engine.scheduler import Scheduler
 from nybble_server.worker.distributed.coordinator import RankCoordinator
-from nybble_server.worker.distributed.link import Address, Hello
+from nybble_server.worker.distributed.link import Address, Hello, Loaded
 from nybble_server.worker.distributed.rank_process import RankSetup, run_rank
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe
 from nybble_server.worker.startup.decode_check import check_decoding
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
-from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place
+from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
+from nybble_server.worker.startup.rounding_report import accept_report
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def start_engine(
             if config.hf_overrides and _is_changed_by_overrides(checkpoint):
                 log.info("Checksums match. --hf-overrides changes the model, so its probe is not replayed.")
             else:
-                _check_probe(engine, checkpoint.manifest.probe, numerics)
+                replay_probe(engine, checkpoint.manifest.probe, numerics)
         on_failure.pop_all()
 
     _log_sizes(workers, checkpoint, config)
@@ -115,13 +115,6 @@ def _is_changed_by_overrides(checkpoint: Checkpoint) -> bool:
     return replace(stated, max_position_embeddings=checkpoint.spec.max_position_embeddings) != checkpoint.spec
 
 
-def _check_probe(engine: Engine, probe: Probe, numerics: Numerics) -> None:
-    is_coarse = numerics.activations == "int8" or numerics.kv_dtype in ("bfloat16", "int8")
-    tolerance = COARSE_TOLERANCE if is_coarse else FINE_TOLERANCE
-    difference = replay_probe(engine, probe, tolerance)
-    log.info("Checksums match, and the probe is within %.3f (limit %s).", difference, tolerance)
-
-
 def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -> None:
     limits = workers.limits
     if config.max_model_len:
@@ -151,8 +144,10 @@ def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) 
     if config.verify:
         checkpoint.verify_checksums()
     runner = ModelRunner(ops, checkpoint, placement, verify=config.verify)
-    room_bytes = runner.measure_kv_room(config.gpu_memory_utilization)
-    runner.allocate(fit_to_room(checkpoint, config, numerics, placement, [room_bytes]))
+    rounding = runner.survey_rounding(checkpoint, config.compute)
+    loaded = Loaded(rank=0, kv_room_bytes=runner.measure_kv_room(config.gpu_memory_utilization), rounding=rounding)
+    numerics, limits = _settle(checkpoint, config, numerics, placement, [usable_bytes], [loaded])
+    runner.allocate(limits)
     return LocalWorker(runner), numerics
 
 
@@ -167,12 +162,31 @@ def _start_ranks(
             ranks.spawn(_setup(checkpoint.folder, config, seat, gpu, f"file://{meeting_place}/store", ranks.address))
         hellos = ranks.greet()
         _check_alike(hellos)
-        placement = place(checkpoint, config, hellos[0].numerics, tensor_size, [hello.usable_bytes for hello in hellos])
+        numerics, usable_bytes = hellos[0].numerics, [hello.usable_bytes for hello in hellos]
+        placement = place(checkpoint, config, numerics, tensor_size, usable_bytes)
         counts = [last - first for first, last in pairwise(placement.boundaries)]
         log.info("Tensor size %d, pipeline size %d. Layers by stage: %s.", tensor_size, len(counts), counts)
-        room_bytes = ranks.load(placement)
-        ranks.allocate(fit_to_room(checkpoint, config, hellos[0].numerics, placement, room_bytes))
-    return hellos[0].numerics
+        numerics, limits = _settle(checkpoint, config, numerics, placement, usable_bytes, ranks.load(placement))
+        ranks.allocate(limits)
+    return numerics
+
+
+def _settle(
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    numerics: Numerics,
+    placement: Placement,
+    usable_bytes: list[int],
+    loaded: list[Loaded],
+) -> tuple[Numerics, Limits]:
+    """The final precision and limits, from what the ranks have measured with their weights loaded."""
+    room_bytes: Sequence[int | None] = [rank.kv_room_bytes for rank in loaded]
+    report = loaded[0].rounding
+    if report is not None:
+        if report.widens_cache:
+            room_bytes = planned_room(checkpoint, config, numerics, placement.tensor_size, usable_bytes)
+        numerics = accept_report(report, numerics)
+    return numerics, fit_to_room(checkpoint, config, numerics, placement, room_bytes)
 
 
 def _check_alike(hellos: list[Hello]) -> None:

@@ -75,6 +75,13 @@ def fit_to_room(
     return _limits(config, workload, kv, placement.limits.max_model_len, placement.limits.max_plans_in_flight)
 
 
+def planned_room(
+    checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
+) -> list[int]:
+    """The bytes that `place` leaves each rank for its KV cache."""
+    return list(plan_memory(checkpoint, _workload(config, numerics), tensor_size, usable_bytes).kv.room_bytes)
+
+
 def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> Policy:
     """The scheduler's policy, with the defaults that suit the device."""
     if config.prefix_cache_tokens:
