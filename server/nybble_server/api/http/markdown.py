@@ -4,6 +4,7 @@ While an answer grows, the page sends only the part whose HTML may still change,
 """
 
 import asyncio
+import contextlib
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ from starlette.requests import ClientDisconnect
 from typing_extensions import TypedDict
 
 from nybble_server.api.errors import ApiError, hung_up
+from nybble_server.api.http.connections import BODY_TIMEOUT_S
+from nybble_server.api.http.forked_job import ForkedJob
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -22,7 +25,8 @@ if TYPE_CHECKING:
 PATH = "/markdown"
 MAX_BYTES = 32 << 10  # markdown.js has the same figure
 
-_BODY_TIMEOUT_S = 60
+_MAX_WAITING = 64  # past it, the page shows its text as it was written
+_THREAD_CHARS = 2 << 10  # a thread holds the GIL, so it gets only texts that take milliseconds
 _NUM_OPEN_BLOCKS = 2  # the last one is growing, and may yet join the one before: "2" can become a list's "2. item"
 _BLOCK_TAGS = {"blockquote", "h1", "h2", "h3", "h4", "h5", "h6", "hr", "li", "ol", "p", "pre", "ul"}
 _TABLE_TAGS = {"table", "tbody", "td", "th", "thead", "tr"}
@@ -65,32 +69,47 @@ def _parser() -> "MarkdownIt":
 
 
 class MarkdownEndpoint:
-    """Renders one text at a time in a thread of its own, so that no request to the model waits behind it."""
+    """Renders one text at a time, apart from the requests to the model, so that none of them waits behind it."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "markdown")
         self._turn = asyncio.Lock()
+        self._num_waiting = 0
 
     async def send(self, request: Request) -> Response:
         """Answer a body of Markdown with its `Rendering`."""
         text = await _read_text(request)
-        async with self._turn:
-            if await request.is_disconnected():
-                raise hung_up()
-            rendering = await asyncio.get_running_loop().run_in_executor(self._thread, render, text)
-        return JSONResponse(rendering)
+        if self._num_waiting >= _MAX_WAITING:
+            raise ApiError(429, f"{_MAX_WAITING} texts are waiting to be rendered. Try again.", code="markdown_busy")
+        self._num_waiting += 1
+        try:
+            async with self._turn:
+                if await request.is_disconnected():
+                    raise hung_up()
+                return JSONResponse(await self._render(text))
+        finally:
+            self._num_waiting -= 1
+
+    async def _render(self, text: str) -> Rendering:
+        most_cells = text.count("|") * text.count("\n")  # a table fills up its short rows
+        if max(len(text), most_cells) <= _THREAD_CHARS:
+            return await asyncio.wrap_future(self._thread.submit(render, text))
+        await asyncio.wrap_future(self._thread.submit(_parser))  # or every child would import it
+        with contextlib.closing(ForkedJob(lambda: [render(text)], shared=[])) as child:
+            rendering: Rendering = await child.receive()
+        return rendering
 
 
 async def _read_text(request: Request) -> str:
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
+        async with asyncio.timeout(BODY_TIMEOUT_S):
             async for data in request.stream():
                 body += data
                 if len(body) > MAX_BYTES:
                     raise ApiError(413, f"The text is larger than {MAX_BYTES >> 10} KiB. Send it in parts.")
     except TimeoutError:
-        raise ApiError(408, f"The text did not arrive within {_BODY_TIMEOUT_S} seconds.") from None
+        raise ApiError(408, f"The text did not arrive within {BODY_TIMEOUT_S:g} seconds.") from None
     except ClientDisconnect:
         raise hung_up() from None
     return body.decode(errors="replace")

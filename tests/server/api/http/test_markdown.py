@@ -42,9 +42,12 @@ def test_html_stays_text():
     assert html_of("List<int> <b>a</b>") == "<p>List&lt;int&gt; &lt;b&gt;a&lt;/b&gt;</p>\n"
 
 
-def test_the_route_needs_the_key_and_has_a_limit(tmp_path):
+def test_the_route_needs_the_key_and_has_limits(tmp_path, monkeypatch):
     with scripted(tmp_path, "qwen3", api_key="k") as model:
         url, key = f"{model.url}/markdown", {"x-api-key": "k"}
         assert json.loads(request(url, b"*a*\xff", key)[1])["rest"] == "<p><em>a</em>\ufffd</p>\n"
         assert request(url, b"a")[0] == 401
         assert [request(url, b"a" * size, key)[0] for size in (MAX_BYTES, MAX_BYTES + 1)] == [200, 413]
+        assert json.loads(request(url, b"*a*\n\n" * 1000, key)[1]) == render("*a*\n\n" * 1000)
+        monkeypatch.setattr("nybble_server.api.http.markdown._MAX_WAITING", 0)
+        assert request(url, b"a", key)[0] == 429
