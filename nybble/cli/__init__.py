@@ -10,6 +10,7 @@ import typer
 from nybble.cli import bench, chat, checkpoints, doctor, quantize, serve
 from nybble_model import __version__
 from nybble_model.errors import NybbleError
+from nybble_model.settings import check_not_blank
 from nybble_server.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -34,6 +35,7 @@ def _root(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Quantize language models to a few bits a weight, and serve them over the OpenAI API."""
+    check_not_blank("NYBBLE_CACHE_DIR", os.environ.get("NYBBLE_CACHE_DIR"))
 
 
 def main() -> None:

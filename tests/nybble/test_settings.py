@@ -82,7 +82,7 @@ def test_a_wrong_keyword_is_refused_before_the_model_is_looked_for(keywords, err
 def test_every_empty_variable_of_serve_is_refused(blank):
     variables = [option.envvar for option in typer.main.get_command(app).commands["serve"].params if option.envvar]
     assert "NYBBLE_API_KEY" in variables
-    for variable in variables:
+    for variable in [*variables, "NYBBLE_CACHE_DIR"]:
         result = CliRunner().invoke(app, ["serve", "./absent"], env={variable: blank})
         is_bad_number = blank and "Invalid value" in result.output
         assert is_bad_number or f"{variable} is empty" in str(result.exception), variable
