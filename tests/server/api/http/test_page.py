@@ -65,6 +65,7 @@ def test_a_conversation_with_a_key_markup_a_stop_and_a_failure(page, tmp_path):
         send(page, "Too early")
         expect(alert).to_contain_text("API key")
         expect(page.get_by_label("Message")).to_have_value("Too early")
+        expect(page.get_by_label("API key")).to_be_focused()
         page.get_by_label("API key").fill("wröng€")
         page.keyboard.press("Enter")
         expect(alert).to_have_text("That key is wrong.")

@@ -10,6 +10,7 @@ const $ = (id) => document.getElementById(id);
 const turns = [];
 let apiKey = "";
 let model = null; // the server's description of it, or null until the server is ready
+let isTyping = false; // a message, whose next letters must not land in the key's field
 let running = null; // the AbortController of the answer that is being written
 
 function showError(message) {
@@ -138,7 +139,7 @@ function askForKey() {
   model = null;
   $("model").textContent = "locked";
   $("unlock").hidden = false;
-  if (!$("message").value || document.activeElement !== $("message")) $("key").focus(); // never in mid-sentence
+  if (!isTyping) $("key").focus();
 }
 
 async function connect() {
@@ -210,6 +211,8 @@ $("unlock").onsubmit = (event) => {
   connect();
 };
 $("ask").oninput = save;
+$("message").oninput = () => (isTyping = true);
+addEventListener("submit", () => (isTyping = false));
 addEventListener("pagehide", save);
 
 // Follow the answer, unless the reader has scrolled back or is selecting text.
