@@ -30,6 +30,6 @@ def serve(model: ModelArgument, **settings: Any) -> None:
     if engine_config.torchrun and engine_config.torchrun.rank > 0:
         from nybble_server.worker.startup.loader import join_torchrun
 
-        join_torchrun(locate(), engine_config)
+        join_torchrun(locate, engine_config)
     else:
         run_server(locate, engine_config, http_config)

@@ -29,7 +29,8 @@ def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: 
             # Imported only now, so that the web stack loads while the engine imports torch.
             from nybble_server.api.http.uvicorn_server import run_http
 
-            asked_to_stop = run_http(listener, ours, http_config)
+            assert engine.pid is not None
+            asked_to_stop = run_http(listener, ours, engine.pid, http_config)
         finally:
             ours.close()
             engine.terminate()

@@ -29,6 +29,7 @@ from nybble_server.api.http.metrics import Metrics
 from nybble_server.api.http.request_size import MAX_REQUEST_BYTES
 from nybble_server.config import HttpConfig
 from nybble_server.engine.messages import Failed, Located, Ready
+from nybble_server.process_watch import ProcessWatch
 from nybble_server.text.chat_processor import ChatProcessor
 from nybble_server.text.conventions import choose_conventions
 from nybble_server.text.request_builder import ServedModel
@@ -142,18 +143,23 @@ class ServerState:
             for interruption in self._preparing:
                 interruption.interrupt(_shutting_down())
 
-    async def follow(self, link: socket.socket) -> None:
-        """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs."""
+    async def follow(self, link: socket.socket, watch: ProcessWatch | None = None) -> None:
+        """Handle the engine's messages until its end of the link closes. Raises if it reports a failure or hangs.
+
+        `watch` is on the engine's process, which sends no heartbeat until it is ready.
+        """
         loop = asyncio.get_running_loop()
         transport, _ = await loop.create_unix_connection(lambda: self.client, sock=link)
         reason = "The engine stopped before this request was finished."
+        is_located = False
         try:
             while True:
-                message = await self._next_notice()
+                message = await self._next_notice(watch, may_idle=not is_located)
                 match message:
                     case None:
                         return
                     case Located():
+                        is_located = True
                         folder = Path(message.folder)
                         tokenizer = await _in_daemon_thread(partial(self._load_tokenizer, folder))
                         self.client.send_vocabulary(await asyncio.to_thread(tokenizer.to_json))
@@ -171,11 +177,14 @@ class ServerState:
             transport.close()
             self.client.cancel_all(ApiError(500, reason, code="engine_stopped"))
 
-    async def _next_notice(self) -> Notice:
+    async def _next_notice(self, watch: ProcessWatch | None, *, may_idle: bool) -> Notice:
         while not self._chat or self.client.silent_s < self.config.step_timeout_s + _STUCK_GRACE_S:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     return await self.client.notices.get()
+            hang = watch.find_hang(1, may_idle=may_idle) if watch and not self._chat else None
+            if hang:
+                raise NybbleError(f"The engine hangs: {hang}.", "Check the model's disk, and start the server again.")
         cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
         raise NybbleError(cause, "If a step can really take that long, raise --step-timeout.")
 

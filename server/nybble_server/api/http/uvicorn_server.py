@@ -17,6 +17,7 @@ from nybble_server.api.http.app import make_app
 from nybble_server.api.http.connections import KEEP_ALIVE_S, BoundedProtocol
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.config import HttpConfig
+from nybble_server.process_watch import ProcessWatch
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class _DrainingServer(uvicorn.Server):
         await closing
 
 
-def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -> bool:
+def run_http(listener: socket.socket, link: socket.socket, engine_pid: int, config: HttpConfig) -> bool:
     """Serve on `listener`. Returns true if a signal ended it, and false if the engine did."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads gain nothing on one text, and a fork has none of them
     sys.setswitchinterval(_GIL_SWITCH_S)
@@ -88,7 +89,7 @@ def run_http(listener: socket.socket, link: socket.socket, config: HttpConfig) -
         server.should_exit = True
 
     async def main() -> None:
-        following = asyncio.create_task(state.follow(link))
+        following = asyncio.create_task(state.follow(link, ProcessWatch(engine_pid)))
         following.add_done_callback(stop_serving)
         await server.serve([listener])
         if following.done():

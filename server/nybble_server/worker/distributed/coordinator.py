@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import deque
@@ -17,23 +18,28 @@ import msgspec
 from nybble_model.errors import NybbleError
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Limits, Memory, Placement, Plan, Result
+from nybble_server.process_watch import ProcessWatch
 from nybble_server.sockets import EVERY_ADDRESS, create_listener
 from nybble_server.worker.distributed.link import (
     TOKEN_BYTES,
     Address,
     Allocate,
+    Connected,
     Done,
     FromRank,
     Heartbeat,
     Hello,
     Link,
     Loaded,
+    Starting,
     Step,
     Stop,
 )
+from nybble_server.worker.distributed.liveness import Liveness
+from nybble_server.worker.distributed.process_group import CONNECT_TIMEOUT_S, connection_error
 from nybble_server.worker.distributed.rank_process import RankSetup
 
-SILENCE_S = 10  # twenty missed heartbeats
+_WATCH_INTERVAL_S = 0.5
 _GATHER_LOSSES_S = 0.1
 _RESTART = "See the log of its machine, check that machine's memory, and start the server again."
 
@@ -46,14 +52,18 @@ class RankCoordinator:
 
     limits: Limits
 
-    def __init__(self, world_size: int, host: str) -> None:
-        """`host` is the name by which the ranks reach this machine."""
+    def __init__(self, world_size: int, host: str | None) -> None:
+        """`host` is the name by which torchrun's ranks reach this machine, or None if we spawn all of them."""
         self._world_size = world_size
-        if host == "localhost":
+        self._has_remote_ranks = host is not None
+        if host is None or host == "localhost":
             host = "127.0.0.1"
         self._listener = create_listener(host if host in ("127.0.0.1", "::1") else EVERY_ADDRESS, 0)
         port = self._listener.getsockname()[1]
         self.address = Address(host, port, secrets.token_bytes(TOKEN_BYTES))
+        # It lasts as long as the ranks do, since torch may go back to it for a communicator that it makes later.
+        self._meeting_place = tempfile.TemporaryDirectory(prefix="nybble-")
+        self.rendezvous = f"file://{self._meeting_place.name}/store"  # for ranks that are all on this machine
 
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._changed = threading.Condition()  # guards everything below
@@ -61,7 +71,10 @@ class RankCoordinator:
         self._hellos: dict[int, Hello] = {}
         self._loaded: dict[int, Loaded] = {}
         self._memory: dict[int, Memory] = {}
-        self._heard_s: dict[int, float] = {}
+        self._connected: set[int] = set()
+        self._connecting_s: float | None = None  # for how long the ranks have been connecting to each other
+        self._liveness = Liveness(world_size)
+        self._watches: dict[int, ProcessWatch] = {}  # of the local ranks
         self._pending: deque[Future[list[Result]]] = deque()
         self._lost: list[str] = []  # the ranks whose links have closed
         self._failure: NybbleError | None = None
@@ -82,6 +95,7 @@ class RankCoordinator:
         assert child.stdin is not None
         with child.stdin, self._changed:
             self._children[setup.rank] = child
+            self._watches[setup.rank] = ProcessWatch(child.pid)
             child.stdin.write(msgspec.json.encode(setup))
 
     def greet(self) -> list[Hello]:
@@ -92,6 +106,8 @@ class RankCoordinator:
 
     def load(self, placement: Placement) -> list[Loaded]:
         """Have every rank load its shard, and return what each has measured."""
+        with self._changed:
+            self._connecting_s = 0
         self._broadcast(placement)
         self._wait_for(lambda: len(self._loaded) == self._world_size)
         return [self._loaded[rank] for rank in range(self._world_size)]
@@ -126,6 +142,7 @@ class RankCoordinator:
         if was_serving:
             self._broadcast(Stop())
         self._end_all()
+        self._meeting_place.cleanup()
 
     def _raise_if_failed(self) -> None:
         if self._failure:
@@ -160,7 +177,7 @@ class RankCoordinator:
                 with self._changed:
                     self._links.append(link)
                 for message in link:
-                    if isinstance(message, Hello):
+                    if isinstance(message, Starting | Hello):
                         name = f"Rank {message.rank}"
                     self._receive(message)
             if name:
@@ -180,38 +197,50 @@ class RankCoordinator:
             self._fail(NybbleError(message.cause, message.remedy))
         with self._changed:
             match message:
+                case Starting(rank, work_s):
+                    self._liveness.hear_starting(rank, work_s)
                 case Hello():
                     self._hellos[message.rank] = message
+                    if self._has_remote_ranks:  # they know our address by now
+                        self._liveness.expect_all()
+                case Connected(rank):
+                    self._connected.add(rank)
                 case Loaded():
                     self._loaded[message.rank] = message
                 case Heartbeat(memory):
                     self._memory[memory.rank] = memory
-                    self._heard_s[memory.rank] = time.monotonic()
+                    self._liveness.hear_ready(memory.rank)
                 case Done(results) if self._pending:
                     self._pending.popleft().set_result(results)
             self._changed.notify_all()
 
     def _watch(self) -> None:
-        """Fail as soon as a local rank has exited, or any rank's heartbeats have stopped."""
+        """Fail as soon as a rank has exited or hangs. Time in which we were suspended ourselves does not count."""
         while self._failure is None:
-            before_s = time.monotonic()
-            time.sleep(0.5)
+            time.sleep(_WATCH_INTERVAL_S)
             with self._changed:
-                if time.monotonic() - before_s > SILENCE_S / 2:  # it is we who were suspended
-                    self._heard_s = dict.fromkeys(self._heard_s, time.monotonic())
-                faults = self._find_faults()
-            if faults:
-                self._fail(NybbleError(" ".join(faults), _RESTART))
+                failure = self._find_failure()
+            if failure:
+                self._fail(failure)
 
-    def _find_faults(self) -> list[str]:
+    def _find_failure(self) -> NybbleError | None:
         faults = []
         for rank, child in self._children.items():
             if child.poll() is not None:
                 faults.append(f"Rank {rank} died (status {child.returncode}).")
-        for rank, heard_s in self._heard_s.items():
-            if time.monotonic() - heard_s > SILENCE_S:
-                faults.append(f"Rank {rank} hangs: it has been silent for {SILENCE_S} seconds.")
-        return faults
+            elif rank not in self._memory:
+                reason = self._watches[rank].find_hang(_WATCH_INTERVAL_S)
+                if reason:
+                    faults.append(f"Rank {rank} hangs: {reason}.")
+        if self._connecting_s is None or len(self._connected) == self._world_size:
+            faults = faults or self._liveness.find_hangs(_WATCH_INTERVAL_S)
+        else:  # a rank that is stuck inside NCCL may be silent too, and then NCCL is the better explanation
+            self._connecting_s += _WATCH_INTERVAL_S
+            if self._connecting_s > CONNECT_TIMEOUT_S and not faults:
+                late = sorted(set(range(self._world_size)) - self._connected)
+                cause = f"ranks {late} did not finish their first exchange within {CONNECT_TIMEOUT_S} seconds"
+                return connection_error(cause, on_gpu=self._hellos[0].numerics.on_gpu)
+        return NybbleError(" ".join(faults), _RESTART) if faults else None
 
     def _fail(self, failure: NybbleError) -> None:
         with self._changed:

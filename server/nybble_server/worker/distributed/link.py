@@ -1,7 +1,9 @@
 """The connection between the engine and a rank in another process, which may be on another machine.
 
-    rank    Hello            Loaded           Heartbeat ...         Done ...
-    engine        Placement         Allocate                Step ...          Stop
+    rank    Hello            Connected  Loaded           Heartbeat ...         Done ...
+    engine        Placement                    Allocate                Step ...          Stop
+
+From the moment that it connects until its first Heartbeat, a rank also sends Starting.
 
 Tensors do not pass here; collectives.py carries those. A rank whose link closes without Stop exits at once.
 """
@@ -30,13 +32,26 @@ class Address(msgspec.Struct, frozen=True):
     token: bytes  # sent first, so that nothing else that finds the port is taken for a rank
 
 
+class Starting(msgspec.Struct, tag=True):
+    """The sign of life of a rank that is not ready yet."""
+
+    rank: int
+    work_s: float | None  # the CPU time that it has used; None while it fetches the model
+
+
 class Hello(msgspec.Struct, tag=True, kw_only=True):
-    """A rank's first message, with what the engine needs to place the model."""
+    """What the engine needs from a rank to place the model."""
 
     rank: int
     usable_bytes: int
     numerics: Numerics
     fingerprint: str  # of its checkpoint
+
+
+class Connected(msgspec.Struct, tag=True):
+    """A rank has exchanged its first tensors with its peers."""
+
+    rank: int
 
 
 class Loaded(msgspec.Struct, tag=True, kw_only=True):
@@ -75,7 +90,7 @@ class Stop(msgspec.Struct, tag=True):
     """Tells a rank to exit with status 0."""
 
 
-FromRank = Hello | Loaded | Heartbeat | Done | Failed
+FromRank = Starting | Hello | Connected | Loaded | Heartbeat | Done | Failed
 ToRank = Placement | Allocate | Step | Stop
 
 

@@ -10,6 +10,9 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
 from pathlib import Path
 
 import msgspec
@@ -26,25 +29,28 @@ from nybble_server.config import LogFormat
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
 from nybble_server.logs import configure_logging
-from nybble_server.worker.collectives import Collectives
 from nybble_server.worker.distributed.link import (
     Address,
     Allocate,
+    Connected,
     Done,
     Heartbeat,
     Hello,
     Link,
     Loaded,
+    Starting,
     Step,
     Stop,
     ToRank,
 )
+from nybble_server.worker.distributed.process_group import connect_ranks
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, ModelRunner, describe
 
 log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __name__ is __main__ here
 
 _HEARTBEAT_S = 0.5
+_LONGEST_DOWNLOAD = timedelta(days=1)  # of rank 0, which publishes the engine's address only afterwards
 
 Inbox = queue.SimpleQueue[Placement | Allocate | Step]  # what the engine has sent, in order
 
@@ -52,7 +58,7 @@ Inbox = queue.SimpleQueue[Placement | Allocate | Step]  # what the engine has se
 class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
     """All that a rank needs to know when it starts."""
 
-    folder: str
+    folder: str | None  # None: this rank finds the model itself
     overrides: Overrides | None
     compute: ComputeConfig
     memory_share: float
@@ -67,22 +73,80 @@ class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
     engine: Address | None  # None: rank 0 will publish it
 
 
-def run_rank(setup: RankSetup) -> None:
-    """Run a rank until its process ends: with status 0 when the engine says stop, and 1 if anything fails anywhere."""
+class _Heartbeats:
+    """Sends a rank's signs of life from a thread of their own."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._runners: queue.SimpleQueue[ModelRunner] = queue.SimpleQueue()
+        self.has_model_files = False
+
+    def start(self, link: Link[ToRank]) -> None:
+        """Begin to say that the rank is starting."""
+        threading.Thread(target=self._send, args=(link,), daemon=True).start()
+
+    def turn_ready(self, runner: ModelRunner) -> None:
+        """From now on, report this runner's memory."""
+        self._runners.put(runner)
+
+    def _send(self, link: Link[ToRank]) -> None:
+        runner = None
+        with contextlib.suppress(OSError):
+            while runner is None:
+                work_s = time.process_time() - time.thread_time() if self.has_model_files else None
+                link.send(Starting(self._rank, work_s))
+                with contextlib.suppress(queue.Empty):
+                    runner = self._runners.get(timeout=_HEARTBEAT_S)
+            while True:
+                link.send(Heartbeat(runner.memory()))
+                time.sleep(_HEARTBEAT_S)
+
+
+def run_spawned_rank(setup: RankSetup) -> None:
+    """Run a rank that the engine has started. It does not return."""
+    assert setup.engine is not None and setup.folder is not None
     inbox: Inbox = queue.SimpleQueue()
-    if setup.engine is None:  # torchrun started this process
-        store = _rendezvous(setup)
-        link = _connect(msgspec.json.decode(store.get("engine"), type=Address), inbox)
-        _ignore_stop_signals()
-    else:
-        _ignore_stop_signals()
-        link = _connect(setup.engine, inbox)  # before the rendezvous, so that we never outlive the engine
-        store = _rendezvous(setup)
+    heartbeats = _Heartbeats(setup.rank)
+    _ignore_stop_signals()
+    link = _connect(setup.engine, inbox)  # before the rendezvous, so that we never outlive the engine
+    heartbeats.has_model_files = True
+    heartbeats.start(link)
+    _run(setup, Path(setup.folder), _rendezvous(setup), link, inbox, heartbeats)
+
+
+def run_torchrun_rank(setup: RankSetup, locate: Callable[[], Path]) -> None:
+    """Run a rank that torchrun has started. It joins the engine while it fetches the model, and does not return."""
+    inbox: Inbox = queue.SimpleQueue()
+    heartbeats = _Heartbeats(setup.rank)
+    joined: Future[tuple[dist.Store, Link[ToRank]]] = Future()
+
+    def join() -> None:
+        try:
+            store = _rendezvous(setup)
+            store.wait(["engine"], _LONGEST_DOWNLOAD)
+            link = _connect(msgspec.json.decode(store.get("engine"), type=Address), inbox)
+            heartbeats.start(link)
+            joined.set_result((store, link))
+        except Exception as error:
+            joined.set_exception(error)
+
+    threading.Thread(target=join, daemon=True).start()
+    folder = locate()
+    heartbeats.has_model_files = True
+    store, link = joined.result()
+    _ignore_stop_signals()
+    _run(setup, folder, store, link, inbox, heartbeats)
+
+
+def _run(
+    setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank], inbox: Inbox, heartbeats: _Heartbeats
+) -> None:
+    """Load and step until the process ends: with status 0 when the engine says stop, and 1 if anything fails."""
     try:
         with explaining(f"Rank {setup.rank} ran out of memory while starting", SMALLER_MODEL):
-            runner = _load(setup, store, link, inbox)
+            runner = _load(setup, folder, store, link, inbox)
         gc.freeze()
-        threading.Thread(target=_send_heartbeats, args=(link, runner), daemon=True).start()
+        heartbeats.turn_ready(runner)
         while isinstance(step := inbox.get(), Step):
             results = runner.run(step.plan)
             if results is not None:
@@ -113,9 +177,9 @@ def _rendezvous(setup: RankSetup) -> dist.Store:
     return store
 
 
-def _load(setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: Inbox) -> ModelRunner:
+def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank], inbox: Inbox) -> ModelRunner:
     """Tell the engine of this rank's device, wait for the placement, and load this rank's shard."""
-    checkpoint = Checkpoint(FolderSource(Path(setup.folder), setup.overrides), quiet=True)
+    checkpoint = Checkpoint(FolderSource(folder, setup.overrides), quiet=True)
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
     ranks_on_device = 1 if on_gpu else setup.local_world_size
@@ -125,14 +189,12 @@ def _load(setup: RankSetup, store: dist.Store, link: Link[ToRank], inbox: Inbox)
 
     placement = inbox.get()
     assert isinstance(placement, Placement)
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=store,
-        rank=setup.rank,
-        world_size=setup.world_size,
-        device_id=ops.device if on_gpu else None,  # NCCL then connects now, and not inside a graph capture
-    )
-    collectives = Collectives(placement.tensor_size)
+    try:
+        collectives = connect_ranks(store, setup.rank, setup.world_size, placement.tensor_size, ops.device)
+    except NybbleError:
+        time.sleep(1)  # if it was a peer that died, the engine names that one first
+        raise
+    link.send(Connected(setup.rank))
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
     runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, verify=setup.verify)
@@ -169,17 +231,10 @@ def _connect(engine: Address, inbox: Inbox) -> Link[ToRank]:
     return link
 
 
-def _send_heartbeats(link: Link[ToRank], runner: ModelRunner) -> None:
-    with contextlib.suppress(OSError):
-        while True:
-            link.send(Heartbeat(runner.memory()))
-            time.sleep(_HEARTBEAT_S)
-
-
 if __name__ == "__main__":
     own_setup = msgspec.json.decode(sys.stdin.buffer.read(), type=RankSetup)
     configure_logging(own_setup.log_format)
     try:
-        run_rank(own_setup)
+        run_spawned_rank(own_setup)
     except NybbleError:
         sys.exit(1)  # the engine that started us is gone, and has said why

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -29,7 +28,7 @@ from nybble_server.engine.probe import replay_probe
 from nybble_server.engine.scheduler import Scheduler
 from nybble_server.worker.distributed.coordinator import RankCoordinator
 from nybble_server.worker.distributed.link import Address, Hello, Loaded
-from nybble_server.worker.distributed.rank_process import RankSetup, run_rank
+from nybble_server.worker.distributed.rank_process import RankSetup, run_torchrun_rank
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe
 from nybble_server.worker.startup.decode_check import check_decoding
@@ -64,7 +63,7 @@ def start_engine(
         if config.torchrun or len(gpus) > 1:
             world_size = config.torchrun.world_size if config.torchrun else len(gpus)
             check_split(checkpoint.spec, tensor_size, world_size // tensor_size)
-            workers = RankCoordinator(world_size, config.torchrun.master_addr if config.torchrun else "localhost")
+            workers = RankCoordinator(world_size, config.torchrun.master_addr if config.torchrun else None)
             on_failure.callback(workers.close)
             numerics = _start_ranks(workers, checkpoint, config, gpus, tensor_size)
         else:
@@ -101,9 +100,9 @@ def start_engine(
     return engine, ready
 
 
-def join_torchrun(folder: Path, config: EngineConfig) -> None:
+def join_torchrun(locate: Callable[[], Path], config: EngineConfig) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
-    run_rank(_torchrun_setup(folder, config, None))
+    run_torchrun_rank(_torchrun_setup(None, config, None), locate)
 
 
 def _is_changed_by_overrides(checkpoint: Checkpoint) -> bool:
@@ -154,20 +153,19 @@ def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) 
 def _start_ranks(
     ranks: RankCoordinator, checkpoint: Checkpoint, config: EngineConfig, gpus: Sequence[int | None], tensor_size: int
 ) -> Numerics:
-    with tempfile.TemporaryDirectory(prefix="nybble-") as meeting_place:
-        if config.torchrun:
-            ranks.spawn(_torchrun_setup(checkpoint.folder, config, ranks.address))
-        for rank, gpu in enumerate(gpus):
-            seat = _Seat(rank=rank, world_size=len(gpus), local_rank=rank, local_world_size=len(gpus))
-            ranks.spawn(_setup(checkpoint.folder, config, seat, gpu, f"file://{meeting_place}/store", ranks.address))
-        hellos = ranks.greet()
-        _check_alike(hellos)
-        numerics, usable_bytes = hellos[0].numerics, [hello.usable_bytes for hello in hellos]
-        placement = place(checkpoint, config, numerics, tensor_size, usable_bytes)
-        counts = [last - first for first, last in pairwise(placement.boundaries)]
-        log.info("Tensor size %d, pipeline size %d. Layers by stage: %s.", tensor_size, len(counts), counts)
-        numerics, limits = _settle(checkpoint, config, numerics, placement, usable_bytes, ranks.load(placement))
-        ranks.allocate(limits)
+    if config.torchrun:
+        ranks.spawn(_torchrun_setup(checkpoint.folder, config, ranks.address))
+    for rank, gpu in enumerate(gpus):
+        seat = _Seat(rank=rank, world_size=len(gpus), local_rank=rank, local_world_size=len(gpus))
+        ranks.spawn(_setup(checkpoint.folder, config, seat, gpu, ranks.rendezvous, ranks.address))
+    hellos = ranks.greet()
+    _check_alike(hellos)
+    numerics, usable_bytes = hellos[0].numerics, [hello.usable_bytes for hello in hellos]
+    placement = place(checkpoint, config, numerics, tensor_size, usable_bytes)
+    counts = [last - first for first, last in pairwise(placement.boundaries)]
+    log.info("Tensor size %d, pipeline size %d. Layers by stage: %s.", tensor_size, len(counts), counts)
+    numerics, limits = _settle(checkpoint, config, numerics, placement, usable_bytes, ranks.load(placement))
+    ranks.allocate(limits)
     return numerics
 
 
@@ -200,7 +198,7 @@ def _check_alike(hellos: list[Hello]) -> None:
             )
 
 
-def _torchrun_setup(folder: Path, config: EngineConfig, engine: Address | None) -> RankSetup:
+def _torchrun_setup(folder: Path | None, config: EngineConfig, engine: Address | None) -> RankSetup:
     job = config.torchrun
     assert job is not None
     num_gpus = count_gpus(config.compute)
@@ -211,10 +209,10 @@ def _torchrun_setup(folder: Path, config: EngineConfig, engine: Address | None) 
 
 
 def _setup(
-    folder: Path, config: EngineConfig, seat: _Seat, gpu: int | None, rendezvous: str, engine: Address | None
+    folder: Path | None, config: EngineConfig, seat: _Seat, gpu: int | None, rendezvous: str, engine: Address | None
 ) -> RankSetup:
     return RankSetup(
-        folder=str(folder),
+        folder=None if folder is None else str(folder),
         overrides=config.hf_overrides,
         compute=config.compute,
         memory_share=config.gpu_memory_utilization,
