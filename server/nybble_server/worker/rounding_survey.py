@@ -63,24 +63,26 @@ class RoundingSurvey:
             errors = _differences(self._recorded, self._next_token_logprobs(served))
             if errors and fmean(errors) <= _NEGLIGIBLE_ERROR:
                 return RoundingReport(token_errors=errors)
-        exact = self._logprobs(self._modules, torch.float32)
-        if self._divergence(exact, served) <= _NEGLIGIBLE_KL:
+        exact, matmul_errors = self._run_exactly()
+        total_kl = self._divergence(exact, served)
+        if total_kl <= _NEGLIGIBLE_KL:
             return RoundingReport(token_errors=self._token_errors(exact, served))
 
         cache_kl = 0.0
         if kv_dtype != torch.float32:
             cache_kl = self._divergence(exact, self._logprobs(self._modules, kv_dtype))
         widens_cache = may_widen_cache and cache_kl > _NEGLIGIBLE_KL
-        spared = self._choose_spared(exact) if self._rounds_activations else []
+        spared = []
+        if total_kl > _MAX_ACTIVATION_KL or any(error > _OUTLIER_ERROR for error in matmul_errors.values()):
+            spared = self._choose_spared(exact, matmul_errors)
         if spared or widens_cache:
             served = self._logprobs(spared, torch.float32 if widens_cache else kv_dtype)
         return RoundingReport(
             spared=spared, cache_kl=cache_kl, widens_cache=widens_cache, token_errors=self._token_errors(exact, served)
         )
 
-    def _choose_spared(self, exact: Tensor | None) -> list[str]:
+    def _choose_spared(self, exact: Tensor | None, errors: dict[str, float]) -> list[str]:
         """The matmuls with outliers, and then as many of the next worst as it takes."""
-        errors = self._matmul_errors()
         worst_first = sorted(errors, key=errors.__getitem__, reverse=True)
         count = sum(error > _OUTLIER_ERROR for error in errors.values())
         while count < len(worst_first):
@@ -89,8 +91,8 @@ class RoundingSurvey:
             count = max(1, 2 * count)
         return worst_first[:count]
 
-    def _matmul_errors(self) -> dict[str, float]:
-        """The relative RMS error of each matmul that rounds, on exact inputs.
+    def _run_exactly(self) -> tuple[Tensor | None, dict[str, float]]:
+        """The log-probabilities in float32, and the relative RMS error that each matmul's own rounding would add.
 
         Each output counts alike, and less its mean: an outlier makes some outputs large, and the rest matter too.
         """
@@ -102,9 +104,9 @@ class RoundingSurvey:
             sums[rows[module], 0] = squared_errors.sum().item()
             sums[rows[module], 1] = len(squared_errors)
 
-        self._logprobs(self._modules, torch.float32, observe)
+        exact = self._logprobs(self._modules, torch.float32, observe)
         by_module = zip(self._modules, self._sum_over_ranks(sums).tolist(), strict=True)
-        return {module: math.sqrt(total / count) for module, (total, count) in by_module if count}
+        return exact, {module: math.sqrt(total / count) for module, (total, count) in by_module if count}
 
     def _logprobs(
         self, spared: Collection[str], kv_dtype: torch.dtype, observer: RoundingObserver | None = None

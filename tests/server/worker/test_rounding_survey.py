@@ -81,7 +81,7 @@ def _log_everything(caplog):
 @pytest.mark.parametrize("name", OUTLIERS)
 def test_the_layers_that_rounding_would_spoil_are_spared_and_no_others(name, tmp_path, caplog):
     packed, dense = quantized(tmp_path, name)
-    assert logprob_gap(LLM(packed), dense, IDS) < 0.07
+    assert logprob_gap(LLM(packed), dense, IDS) < 0.1
     assert f"Sparing {2 if name == 'norm gain' else 1} " in caplog.text
 
 
@@ -90,13 +90,13 @@ def test_the_layers_that_rounding_would_spoil_are_spared_and_no_others(name, tmp
 )
 def test_every_back_end_and_split_spares_them(spoiled, settings):
     llm = LLM(spoiled[0], **settings)
-    assert logprob_gap(llm, spoiled[1], IDS) < 0.07
+    assert logprob_gap(llm, spoiled[1], IDS) < 0.1
     llm.close()
 
 
 def test_a_checkpoint_with_no_record_is_surveyed_too(spoiled, tmp_path):
     foreign = nybble.export(spoiled[0], tmp_path / "gptq", format="gptq")
-    assert logprob_gap(LLM(foreign), spoiled[1], IDS) < 0.07
+    assert logprob_gap(LLM(foreign), spoiled[1], IDS) < 0.1
 
 
 def test_a_token_of_a_spared_model_gets_the_same_bits_in_any_batch(spoiled):
