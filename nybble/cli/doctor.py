@@ -85,14 +85,14 @@ def _local_backends(compute: ComputeConfig, num_threads: int) -> list["Backend[A
 
 
 def _tune(backends: list["Backend[Any]"]) -> list[str]:
-    """Tune the tiles once for each model of GPU and each dtype. Returns the files that were written."""
+    """Tune the tiles once for each model of GPU. Returns the files that were written."""
     if not any(ops.is_tunable for ops in backends):
         raise NybbleError("--tune times the Triton kernels, which needs a GPU.", "Use a GPU, or leave out --tune.")
     from nybble_kernels.doctor.shapes import four_bit_weights
     from nybble_kernels.doctor.tuning import tune
     from nybble_kernels.triton.backend import TritonBackend
 
-    distinct = {(ops.detail, ops.dtype): ops for ops in backends if isinstance(ops, TritonBackend)}
+    distinct = {ops.detail: ops for ops in backends if isinstance(ops, TritonBackend)}
     show_progress = partial(print, file=sys.stderr)
     paths = {str(tune(ops, four_bit_weights(ops.device), show_progress)) for ops in distinct.values()}
     return sorted(paths)

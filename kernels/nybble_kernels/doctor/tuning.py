@@ -1,24 +1,25 @@
 """Times the candidate tiles on the local card, for `nybble doctor --tune`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
 from nybble_kernels.doctor.timing import num_copies, time_calls
+from nybble_kernels.packing import ceil_div
 from nybble_kernels.triton import tiles
-from nybble_kernels.triton.backend import PackedLayer, TritonBackend
+from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.layers import PackedLayer
+from nybble_kernels.triton.tiles import MAX_SMALL_BATCH, STEP_SIZES, TILES, Plan, Tiling
 from nybble_kernels.weights import Weight
 
 Timer = Callable[[TritonBackend, PackedLayer, int], float]  # seconds to multiply that many tokens
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_SHORT_TOKENS = (1, tiles.MAX_SHORT)
-_TALL_TOKENS = (tiles.MAX_SMALL_BATCH, 512)
-_MAX_COPIES = 256
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_MAX_PROGRAMS_PER_SM = 8  # beyond which more splits only add work
+_MAX_COPIES = 32
 
 
 def measure(backend: TritonBackend, layer: PackedLayer, num_tokens: int) -> float:
@@ -34,37 +35,48 @@ def tune(
     backend: TritonBackend, weights: Iterable[Weight], report: Callable[[str], None], timer: Timer = measure
 ) -> Path:
     """Merge the fastest tiling of each packed shape into the local table, which later loads prefer."""
-    found: dict[str, tiles.Tiling] = {}
+    found: dict[str, Tiling] = {}
     for weight in weights:
         layer = backend.load(weight)
         if not isinstance(layer, PackedLayer):
             continue
-        key = tiles.key(layer.weight, backend.dtype)
-        if key in found:
-            continue
-        # Decoding chooses the short tile and the splits. Then only the tall tile is left to choose.
-        best, short_s = _fastest(timer, backend, layer, _short_candidates(layer), _SHORT_TOKENS)
-        tall_candidates = [replace(best, tall=tile) for tile in tiles.TALL_TILES]
-        best, _ = _fastest(timer, backend, layer, tall_candidates, _TALL_TOKENS)
-        found[key] = best
-        report(f"{key}: {best.short} in {best.splits} splits, {short_s * 1e6:.1f} us; {best.tall} for prefill")
+        key = tiles.key(layer.weight)
+        if key not in found:
+            found[key] = _fastest_tiling(timer, backend, layer)
+            report(f"{key}: " + ", ".join(f"{plan.tile} in {plan.splits}" for plan in found[key].plans))
     backend.tuned |= found
     return tiles.save(backend.detail, found)
 
 
-def _short_candidates(layer: PackedLayer) -> list[tiles.Tiling]:
-    rule = tiles.by_rule(layer.weight)
-    possible = {count for count in _SPLITS if count <= layer.weight.num_tiles}
-    splits = sorted(possible | {rule.splits})
-    return [replace(rule, short=tile, splits=count) for tile in tiles.SHORT_TILES for count in splits]
+def _fastest_tiling(timer: Timer, backend: TritonBackend, layer: PackedLayer) -> Tiling:
+    """The smallest steps choose the splits of all small batches. The plans end where cuBLAS first wins."""
+    plans: list[Plan] = []
+    for num_tokens in STEP_SIZES:
+        candidates = _candidates(backend.card, layer, num_tokens)
+        if plans and num_tokens <= MAX_SMALL_BATCH:
+            candidates = sorted({plan._replace(splits=plans[0].splits) for plan in candidates})
+        seconds = {}
+        for plan in candidates:
+            always = Tiling((plan,) * len(STEP_SIZES))
+            seconds[plan] = timer(backend, replace(layer, tiling=always), num_tokens)
+        best = min(seconds, key=seconds.__getitem__)
+        if num_tokens > MAX_SMALL_BATCH:
+            by_cublas = replace(layer, tiling=Tiling(tuple(plans)))
+            if timer(backend, by_cublas, num_tokens) < seconds[best]:
+                break
+        plans.append(best)
+    return Tiling(tuple(plans))
 
 
-def _fastest(
-    timer: Timer, backend: TritonBackend, layer: PackedLayer, candidates: list[tiles.Tiling], sizes: Sequence[int]
-) -> tuple[tiles.Tiling, float]:
-    """The best candidate, and its mean time over batches of `sizes`."""
-    seconds = {}
-    for tiling in candidates:
-        candidate = replace(layer, tiling=tiling)
-        seconds[tiling] = fmean(timer(backend, candidate, size) for size in sizes)
-    return min(seconds.items(), key=lambda item: item[1])
+def _candidates(card: tiles.Card, layer: PackedLayer, num_tokens: int) -> list[Plan]:
+    """The two tallest heights of tile that the step fills, with every useful number of splits."""
+    fitting = {name: tile for name, tile in TILES.items() if tile.fits(card, layer.weight)}
+    fitting = {name: tile for name, tile in fitting.items() if tile.tokens <= num_tokens}
+    heights = sorted({tile.tokens for tile in fitting.values()})[-2:]
+    plans = []
+    for name, tile in fitting.items():
+        num_programs = ceil_div(layer.weight.num_outputs, tile.outputs) * ceil_div(num_tokens, tile.tokens)
+        most_splits = min(layer.weight.num_tiles, max(1, _MAX_PROGRAMS_PER_SM * card.num_sms // num_programs))
+        if tile.tokens in heights:
+            plans += [Plan(name, splits) for splits in _SPLITS if splits <= most_splits]
+    return plans

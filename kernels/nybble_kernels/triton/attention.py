@@ -1,29 +1,20 @@
-"""Paged causal attention."""
+"""Causal attention over a paged KV cache."""
 
 # Reference: reference/attention.py.
 #
-# Layout (fp16 or bf16; D is head_dim, padded in registers to a power of two)
-#   q       [num_tokens, kv_heads * GROUP * D]   any row stride
-#   k, v    [num_tokens, kv_heads * D]           any row stride
-#   pages   [num_blocks, kv_heads, KV_BLOCK, D]  keys and values alike; in int8 each page ends in KV_BLOCK fp32 scales
+# Layout: q [num_tokens, kv_heads * GROUP * D] fp16 or bf16, with any row stride; the cache as in pages.py.
 #
-# Work: one kernel copies k and v to their slots. A second then reads the cache alone, with an online
-# softmax over fixed tiles of positions (FlashAttention-2, arXiv 2307.08691). For one KV head, a sequence's
+# Work: cache_write.py has stored the step's keys and values, so this reads the cache alone, with an online
+# softmax over tiles of positions (FlashAttention-2, arXiv 2307.08691). For one KV head, a sequence's
 # queries are its (token, head of the group) pairs, and a program owns BLOCK_Q of them, so that a page is
 # read once for the whole group and a decoding token still fills several rows of the product.
 #
 # The grid cannot depend on the lengths, which are on the device. So sequence s gets the programs from
 # seq_starts[s] * GROUP // BLOCK_Q + s on, which is enough for it with at most one to spare, and a program
-# finds its sequence by bisection (as in arXiv 2511.11581).
+# finds its sequence by bisection (as in arXiv 2511.11581). In a step that only decodes, programs own parts of a
+# context instead, as context_parts.py says.
 #
-# A step that only decodes has too few queries to fill a device. There the context is cut every `part_size`
-# positions, several programs share a sequence's parts, and a third kernel merges them in order. The cuts depend
-# on the block tables' width alone, so a token's sums are the same in any such batch.
-#
-#   parts   [num_tokens, heads, max_parts, D] fp32   each part's attention
-#   masses  [num_tokens, heads, max_parts]    fp32   log2 of its softmax denominator
-#
-# A padding token has slot -1 and a negative position. It stores nothing, sees nothing and gives zeros.
+# A padding token has a negative position, sees nothing and gives zeros. A padding sequence has no tokens.
 #
 # Positions that none of a program's queries can see are masked at the loads, block table included:
 # a weight of zero would not cancel the NaN of an unwritten slot.
@@ -31,73 +22,34 @@
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble_kernels.backend import KVCache
-from nybble_kernels.batch import KV_BLOCK, Batch
+from nybble_kernels.oplist import ops
 from nybble_kernels.packing import ceil_div
-from nybble_kernels.triton import ptx
+from nybble_kernels.transform import InputTransform
+from nybble_kernels.triton import overlap, ptx
+from nybble_kernels.triton.activate import activate
+from nybble_kernels.triton.context_parts import count_parts, merge_parts, partition
 from nybble_kernels.triton.numerics import dot, narrow
+from nybble_kernels.triton.pages import PAGE, load_vectors, prefetch_pages
 
 _NO_WINDOW = 2**30  # longer than any sequence, and still int32
-_PART_STEP = 256  # positions; a part is a multiple of this, and so of every tile
-_MAX_PARTS = 64  # of a sequence, which bounds the scratch memory
 _TARGET_PROGRAMS = 1024
+_PREFETCH_PAGES = tl.constexpr(8)
 
 
-@triton.jit
-def _locate(pages_ptr, page, offset, D: tl.constexpr, PAGE: tl.constexpr):
-    """Where a position's vector starts, and where its scale lies if the pages are int8."""
-    page_ptr = pages_ptr + page * (PAGE * (D + 4 if pages_ptr.dtype.element_ty.is_int8() else D))
-    return page_ptr + offset * D, (page_ptr + PAGE * D).to(tl.pointer_type(tl.float32)) + offset
+class _Blocks(NamedTuple):
+    """The queries and positions that a program takes at a time, with its launch options."""
 
-
-@triton.jit
-def _store_vector(x_ptr, pages_ptr, page, offset, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr):
-    """Writes one head's key or value to its slot, rounded if the pages are int8."""
-    d = tl.arange(0, BLOCK_D)
-    x = tl.load(x_ptr + d, d < D, other=0.0)
-    vector_ptr, scale_ptr = _locate(pages_ptr, page, offset, D, PAGE)
-    if pages_ptr.dtype.element_ty.is_int8():
-        x = x.to(tl.float32)
-        # Compared as integers, among which NaN is the largest and so reaches the output.
-        largest = tl.max(tl.maximum(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x0DA24260), 0)  # at least 1e-30
-        largest = largest.to(tl.float32, bitcast=True)
-        tl.store(scale_ptr, tl.div_rn(largest, 127.0))
-        # Adding 1.5 * 2^23 rounds a float to an integer, which then stands in the low bits of the sum.
-        x = (x * tl.div_rn(127.0, largest) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-    tl.store(vector_ptr + d, x, d < D)
-
-
-@triton.jit
-def _load_vectors(
-    pages_ptr, page, offset, live, DTYPE: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr
-):  # fmt: skip
-    """A tile of cached keys or values, [len(page), BLOCK_D] DTYPE, with zeros where not `live`."""
-    d = tl.arange(0, BLOCK_D)[None, :]
-    vector_ptr, scale_ptr = _locate(pages_ptr, page, offset, D, PAGE)
-    x = tl.load(vector_ptr[:, None] + d, live[:, None] & (d < D), other=0.0)
-    if pages_ptr.dtype.element_ty.is_int8():
-        x = narrow(x.to(tl.float32) * tl.load(scale_ptr, live, other=0.0)[:, None], DTYPE)
-    return x
-
-
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
-def _store(
-    k_ptr, v_ptr, keys_ptr, values_ptr, slots_ptr, stride_k, stride_v,
-    D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
-):  # fmt: skip
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot = tl.load(slots_ptr + token).to(tl.int64)
-    if slot < 0:
-        return
-    page = slot // PAGE * tl.num_programs(1) + head
-    _store_vector(k_ptr + token * stride_k + head * D, keys_ptr, page, slot % PAGE, D, BLOCK_D, PAGE)
-    _store_vector(v_ptr + token * stride_v + head * D, values_ptr, page, slot % PAGE, D, BLOCK_D, PAGE)
+    queries: int
+    positions: int
+    num_warps: int
+    num_stages: int
 
 
 @triton.jit
@@ -113,26 +65,32 @@ def _find_sequence(starts_ptr, num_seqs, program, GROUP: tl.constexpr, BLOCK_Q: 
 
 @triton.jit
 def _softmax_over(
-    q, position, low, high, keys_ptr, values_ptr, tables_ptr, scale_log2, window,
-    D: tl.constexpr, PAGE: tl.constexpr, BLOCK_KV: tl.constexpr,
+    q, position, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, kv_heads, scale_log2, window,
+    D: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
-    """The attention of q over cached positions from low up to high, in fp32, and log2 of its denominator."""
+    """The attention of q over cached positions from low up to high, in fp32, and log2 of its denominator.
+
+    Each query sees those of its window, up to its own position. Without `position` it sees them all.
+    """
     BLOCK_Q: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
-    kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
     # Finite, so that a row whose window starts in a later tile never computes inf - inf.
     peak = tl.full((BLOCK_Q, 1), -1e30, tl.float32)
     total = tl.zeros((BLOCK_Q, 1), tl.float32)
     acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-    for tile in range(low // BLOCK_KV, tl.cdiv(high, BLOCK_KV)):
-        p = tile * BLOCK_KV + tl.arange(0, BLOCK_KV)
+    first = low if position is None else low // BLOCK_KV * BLOCK_KV
+    for start in range(first, high, BLOCK_KV):
+        p = start + tl.arange(0, BLOCK_KV)
         live = (p >= low) & (p < high)
-        block = tl.load(tables_ptr + p // PAGE, live, other=0).to(tl.int64)
-        keys = _load_vectors(keys_ptr, block * kv_heads + kv_head, p % PAGE, live, q.dtype, D, BLOCK_D, PAGE)
-        values = _load_vectors(values_ptr, block * kv_heads + kv_head, p % PAGE, live, q.dtype, D, BLOCK_D, PAGE)
+        page = tl.load(tables_ptr + p.to(tl.uint32) // PAGE, live, other=0).to(tl.int64) * kv_heads + kv_head
+        keys = load_vectors(keys_ptr, page, p & (PAGE - 1), live, q.dtype, D, BLOCK_D)
+        values = load_vectors(values_ptr, page, p & (PAGE - 1), live, q.dtype, D, BLOCK_D)
 
-        age = position - p[None, :]
-        visible = (age >= 0) & (age < window)
+        if position is None:
+            visible = live[None, :]
+        else:
+            age = (position - p[None, :]).to(tl.uint32)  # a negative one becomes huge
+            visible = age < window.to(tl.uint32)
         scores = tl.where(visible, dot(q, tl.trans(keys), None) * scale_log2, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
@@ -145,28 +103,24 @@ def _softmax_over(
 
 
 @triton.jit(
-    do_not_specialize=["num_seqs", "stride_table", "window", "part_size", "max_parts"],
+    do_not_specialize=["num_seqs", "stride_table", "window"],
     do_not_specialize_on_alignment=["positions_ptr", "starts_ptr", "tables_ptr"],
 )
 def _attend(
-    q_ptr, keys_ptr, values_ptr, out_ptr, masses_ptr, positions_ptr, starts_ptr, tables_ptr,
-    num_seqs, stride_q, stride_table, scale_log2, window, part_size, max_parts,
-    GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
+    q_ptr, keys_ptr, values_ptr, out_ptr, positions_ptr, starts_ptr, tables_ptr,
+    num_seqs, stride_q, stride_table, scale_log2, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
-    DTYPE: tl.constexpr = q_ptr.dtype.element_ty
-    program, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    if masses_ptr is None:
-        seq = _find_sequence(starts_ptr, num_seqs, program, GROUP, BLOCK_Q)
-        start = tl.load(starts_ptr + seq)
-        num_queries = (tl.load(starts_ptr + seq + 1) - start) * GROUP
-        first_query = (program - (start * GROUP // BLOCK_Q + seq)) * BLOCK_Q
-        if first_query >= num_queries:
-            return
-    else:  # one token each, so nothing need be searched
-        seq = program % num_seqs
-        start, num_queries = seq, GROUP
-        first_query = program // num_seqs * BLOCK_Q
+    overlap.wait_for_inputs()
+    kv_head = tl.program_id(0) % KV_HEADS
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # late queries take longest, so they go first
+    seq = _find_sequence(starts_ptr, num_seqs, program, GROUP, BLOCK_Q)
+    start = tl.load(starts_ptr + seq)
+    num_queries = (tl.load(starts_ptr + seq + 1) - start) * GROUP
+    first_query = (program - (start * GROUP // BLOCK_Q + seq)) * BLOCK_Q
+    if first_query >= num_queries:
+        return
 
     # Rows past the end repeat the last query, so every row sees some position. They are not stored.
     row = first_query + tl.arange(0, BLOCK_Q)[:, None]
@@ -177,93 +131,112 @@ def _attend(
     q = tl.load(q_ptr + token * stride_q + head * D + d, d < D, other=0.0)
 
     origin = tl.load(positions_ptr + start)
-    position = origin + query // GROUP
     oldest = tl.maximum(origin + first_query // GROUP - window + 1, 0)
     end = origin + (tl.minimum(first_query + BLOCK_Q, num_queries) - 1) // GROUP + 1
-    tables_ptr += seq.to(tl.int64) * stride_table
-    result = token * kv_heads * GROUP + head  # the index of each query's (token, head)
-    stored = row < num_queries
-
-    if masses_ptr is None:
-        out, _ = _softmax_over(
-            q, position, oldest, end, keys_ptr, values_ptr, tables_ptr, scale_log2, window, D, PAGE, BLOCK_KV
-        )
-        tl.store(out_ptr + result * D + d, narrow(out, DTYPE), stored & (d < D))
-    else:
-        for part in range(oldest // part_size + tl.program_id(2), tl.cdiv(end, part_size), tl.num_programs(2)):
-            low, high = tl.maximum(oldest, part * part_size), tl.minimum(end, (part + 1) * part_size)
-            out, mass = _softmax_over(
-                q, position, low, high, keys_ptr, values_ptr, tables_ptr, scale_log2, window, D, PAGE, BLOCK_KV
-            )
-            tl.store(out_ptr + (result * max_parts + part) * D + d, out, stored & (d < D))
-            tl.store(masses_ptr + result * max_parts + part, mass, stored)
+    out, _ = _softmax_over(
+        q, origin + query // GROUP, oldest, end, keys_ptr, values_ptr, tables_ptr + seq.to(tl.int64) * stride_table,
+        kv_head, KV_HEADS, scale_log2, window, D, BLOCK_KV,
+    )  # fmt: skip
+    out_ptr += (token * KV_HEADS * GROUP + head) * D + d
+    tl.store(out_ptr, narrow(out, q.dtype), (row < num_queries) & (d < D))
 
 
-@triton.jit(do_not_specialize=["window", "part_size", "max_parts"], do_not_specialize_on_alignment=["positions_ptr"])
-def _merge(
-    parts_ptr, masses_ptr, out_ptr, positions_ptr, window, part_size, max_parts, D: tl.constexpr, BLOCK_D: tl.constexpr
+@triton.jit
+def _bounds(oldest, length, part, num_parts):
+    """The positions of one of a context's equal parts."""
+    size, num_longer = length // num_parts, length % num_parts
+    low = oldest + part * size + tl.minimum(part, num_longer)
+    return low, low + size + tl.where(part < num_longer, 1, 0)
+
+
+@triton.jit(
+    do_not_specialize=["num_seqs", "stride_table", "window"],
+    do_not_specialize_on_alignment=["positions_ptr", "tables_ptr"],
+)
+def _attend_parts(
+    q_ptr, keys_ptr, values_ptr, parts_ptr, masses_ptr, positions_ptr, tables_ptr,
+    num_seqs, stride_q, stride_table, scale_log2, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr, POSITIONS: tl.constexpr, MAX_PARTS: tl.constexpr,
+    THREADS: tl.constexpr,
 ):  # fmt: skip
-    result = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    end = tl.load(positions_ptr + tl.program_id(0)) + 1
-    d = tl.arange(0, BLOCK_D)
-    peak, total, acc = -1e30, 0.0, tl.zeros((BLOCK_D,), tl.float32)
-    for part in tl.range(tl.maximum(end - window, 0) // part_size, tl.cdiv(end, part_size), loop_unroll_factor=4):
-        mass = tl.load(masses_ptr + result * max_parts + part)
-        new_peak = tl.maximum(peak, mass)
-        weight, decay = tl.exp2(mass - new_peak), tl.exp2(peak - new_peak)
-        total = total * decay + weight
-        acc = acc * decay + weight * tl.load(parts_ptr + (result * max_parts + part) * D + d, d < D, other=0.0)
-        peak = new_peak
-    tl.store(out_ptr + result * D + d, narrow(acc / tl.maximum(total, 0.5), out_ptr.dtype.element_ty), d < D)
+    token = (tl.program_id(0) % num_seqs).to(tl.int64)
+    kv_head, first_part = tl.program_id(1), tl.program_id(2)
+    end = tl.load(positions_ptr + token) + 1
+    length = tl.minimum(end, window)
+    num_parts = count_parts(length, POSITIONS, MAX_PARTS)
+    tables_ptr += token * stride_table
+    if first_part < num_parts:
+        low, high = _bounds(end - length, length, first_part, num_parts)
+        early = tl.arange(0, THREADS)
+        is_early = (early < _PREFETCH_PAGES) & ((low // PAGE + early) * PAGE < high)
+        page = tl.load(tables_ptr + low // PAGE + early, is_early, other=0).to(tl.int64) * KV_HEADS + kv_head
+        prefetch_pages(keys_ptr, page, is_early, D)
+        prefetch_pages(values_ptr, page, is_early, D)
+    overlap.wait_for_inputs()
+
+    member = tl.program_id(0) // num_seqs * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
+    head = kv_head * GROUP + member
+    d = tl.arange(0, BLOCK_D)[None, :]
+    live = (member < GROUP) & (d < D)
+    q = tl.load(q_ptr + token * stride_q + head * D + d, live, other=0.0)
+    for part in range(first_part, num_parts, tl.num_programs(2)):
+        low, high = _bounds(end - length, length, part, num_parts)
+        out, mass = _softmax_over(
+            q, None, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, KV_HEADS, scale_log2, window, D, BLOCK_KV
+        )
+        result = (token * MAX_PARTS + part) * (KV_HEADS * GROUP) + head
+        tl.store(parts_ptr + result * D + d, out, live)
+        tl.store(masses_ptr + result, mass, member < GROUP)
 
 
-def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, group: int, scale: float, window: int | None
-) -> Tensor:
-    """As `Backend.attention`, for q, k and v of one 16-bit type, with adjacent columns."""
-    slots, block_tables = batch.page_tables[group].slots, batch.page_tables[group].block_tables
+def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | None) -> Tensor:
+    """The result of `op`, or the transform of it, for queries q.
+
+    `write_cache` must be the launch before this one, which reads the batch's indices before it waits.
+    """
+    cache, batch = op.cache, op.batch
+    block_tables = batch.page_tables[op.group].block_tables
     num_tokens, num_seqs = len(q), len(block_tables)
-    kv_heads, head_dim = cache.keys.shape[1], cache.head_dim
+    kv_heads, head_dim = cache.num_kv_heads, cache.head_dim
     heads = q.shape[1] // head_dim
-    heads_per_kv = heads // kv_heads
-    window = window or _NO_WINDOW
-    assert k.shape == v.shape == (num_tokens, kv_heads * head_dim) and q.shape[1] == heads_per_kv * k.shape[1]
-    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    if num_tokens == 0:
-        return out
-    block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
-    _store[num_tokens, kv_heads](
-        k, v, cache.keys, cache.values, slots, k.stride(0), v.stride(0),
-        D=head_dim, BLOCK_D=block_d, PAGE=KV_BLOCK, num_warps=1, enable_fp_fusion=False,
-    )  # fmt: skip
+    group = heads // kv_heads
+    window = op.window or _NO_WINDOW
+    only_decodes = 0 < num_tokens == num_seqs
 
-    max_length = block_tables.shape[1] * KV_BLOCK
-    part_size = ceil_div(max_length, _MAX_PARTS * _PART_STEP) * _PART_STEP
-    max_parts = ceil_div(max_length, part_size)
-    if num_tokens == num_seqs:
-        block_q = 16  # a tall tile would stay empty
-        programs = num_seqs * ceil_div(heads_per_kv, block_q)
-        grid = programs, kv_heads, min(max_parts, ceil_div(_TARGET_PROGRAMS, programs * kv_heads))
-        parts = torch.empty((num_tokens, heads, max_parts, head_dim), dtype=torch.float32, device=q.device)
-        masses = torch.empty((num_tokens, heads, max_parts), dtype=torch.float32, device=q.device)
-    else:
-        block_q = 64
-        parts, masses = out, None  # the context is one part, which is the result
-        grid = num_tokens * heads_per_kv // block_q + num_seqs, kv_heads, 1
-    # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
-    block_kv = 64 if block_q * block_d <= 4096 else 32
-    if cache.keys.dtype == torch.int8:  # these tiles pass through registers, in fp32
-        block_kv //= 2
-    registers = ptx.register_limit(255)
-    _attend[grid](
-        q, cache.keys, cache.values, parts, masses, batch.positions, batch.seq_starts, block_tables,
-        num_seqs, q.stride(0), block_tables.stride(0), scale * math.log2(math.e), window, part_size, max_parts,
-        GROUP=heads_per_kv, D=head_dim, BLOCK_D=block_d, PAGE=KV_BLOCK, BLOCK_Q=block_q, BLOCK_KV=block_kv,
-        num_warps=4 if block_d <= 128 else 8, num_stages=2, enable_fp_fusion=True, **registers,
+    block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
+    blocks = _choose_blocks(block_d, only_decodes=only_decodes, is_int8=cache.keys.dtype == torch.int8)
+    numbers = num_seqs, q.stride(0), block_tables.stride(0), op.scale * math.log2(math.e), window
+    constants = {"KV_HEADS": kv_heads, "GROUP": group, "D": head_dim, "BLOCK_D": block_d}
+    constants |= {"BLOCK_Q": blocks.queries, "BLOCK_KV": blocks.positions}
+    constants |= {"num_warps": blocks.num_warps, "num_stages": blocks.num_stages}
+    constants |= ptx.register_limit(255) | overlap.launch_options()
+
+    if not only_decodes:
+        out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        num_programs = (num_tokens * group // blocks.queries + num_seqs) * kv_heads
+        if num_tokens > 0:
+            _attend[(num_programs,)](
+                q, cache.keys, cache.values, out, batch.positions, batch.seq_starts, block_tables, *numbers, **constants
+            )
+        return out if transform is None else activate(out, None, None, transform, q.dtype)
+
+    cuts = partition(kv_heads)
+    parts = torch.empty((num_tokens, cuts.max_parts, q.shape[1]), dtype=torch.float32, device=q.device)
+    masses = torch.empty((num_tokens, cuts.max_parts, heads), dtype=torch.float32, device=q.device)
+    programs = num_seqs * ceil_div(group, blocks.queries)
+    sharers = min(cuts.max_parts, ceil_div(_TARGET_PROGRAMS, programs * kv_heads))
+    _attend_parts[programs, kv_heads, sharers](
+        q, cache.keys, cache.values, parts, masses, batch.positions, block_tables, *numbers,
+        POSITIONS=cuts.positions, MAX_PARTS=cuts.max_parts, THREADS=32 * blocks.num_warps, **constants,
     )  # fmt: skip
-    if masses is not None:
-        _merge[num_tokens, heads](
-            parts, masses, out, batch.positions, window, part_size, max_parts,
-            D=head_dim, BLOCK_D=block_d, num_warps=1, enable_fp_fusion=True,
-        )  # fmt: skip
-    return out
+    return merge_parts(parts, masses, batch.positions, window, cuts, transform, q.dtype)
+
+
+def _choose_blocks(block_d: int, *, only_decodes: bool, is_int8: bool) -> _Blocks:
+    queries = 16 if only_decodes else 64  # in decoding a tall tile would stay empty
+    # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
+    positions = 64 if queries * block_d <= 4096 else 32
+    if is_int8:  # these tiles pass through registers, in fp32
+        positions //= 2
+    return _Blocks(queries, positions, 4 if block_d <= 128 else 8, 2)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -13,64 +12,29 @@ from nybble_kernels.backend import BackendSettings, Draw, KVCache
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cache import cache_root
 from nybble_kernels.oplist import ops
-from nybble_kernels.oplist.fusion import fuse
 from nybble_kernels.oplist.recording import RecordingBackend
 from nybble_kernels.oplist.step import Bindings, OpList
 from nybble_kernels.reference.attention import new_kv_cache
 from nybble_kernels.reference.backend import rotary_angles
-from nybble_kernels.reference.sampling import sample
+from nybble_kernels.transform import InputTransform
 from nybble_kernels.triton import tiles
+from nybble_kernels.triton.activate import activate
 from nybble_kernels.triton.attention import paged_attention
-from nybble_kernels.triton.embed import packed_rows
-from nybble_kernels.triton.fusion import ActivatePrepare, AddNorm, merge
+from nybble_kernels.triton.cache_write import write_cache
+from nybble_kernels.triton.fusion import AddNorm, AfterLinears, RotateAttend, RotatePair, ThenPrepare, fuse_for_gpu
 from nybble_kernels.triton.graphs import CapturedSteps, graph_recorder
-from nybble_kernels.triton.layout import PlanarWeight, repack
-from nybble_kernels.triton.matmul import packed_matmul
-from nybble_kernels.triton.norm import add_norm, norm
+from nybble_kernels.triton.layers import DenseLayer, Layer, PackedLayer
+from nybble_kernels.triton.layout import repack
+from nybble_kernels.triton.norm import Residual, norm
 from nybble_kernels.triton.numerics import INTERPRETED
-from nybble_kernels.triton.pointwise import activate, rotate
-from nybble_kernels.triton.prepare import prepare
+from nybble_kernels.triton.rotary import rotate
+from nybble_kernels.triton.sampling import sample
+from nybble_kernels.triton.splits import add_splits
 from nybble_kernels.weights import DenseWeight, Weight
 
 
-@dataclass(frozen=True, slots=True)
-class DenseLayer:
-    """An unquantized weight and its bias, which torch multiplies."""
-
-    values: Tensor  # [N, K] in the back end's dtype
-    bias: Tensor | None  # [N] fp32
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.values.shape[1]
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + (0 if self.bias is None else self.bias.nbytes)
-
-
-@dataclass(frozen=True, slots=True)
-class PackedLayer:
-    """A quantized weight in the planar layout, with its bias and the tiles that multiply it."""
-
-    weight: PlanarWeight
-    bias: Tensor  # [N] fp32, or empty
-    tiling: tiles.Tiling
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.weight.num_outputs, self.weight.num_inputs
-
-    @property
-    def nbytes(self) -> int:
-        return self.weight.nbytes + self.bias.nbytes
-
-
-Layer = PackedLayer | DenseLayer
-
-
 class TritonBackend(RecordingBackend[Layer]):
-    """Triton kernels on one GPU, with fp16 or bf16 activations. Decode steps replay from CUDA graphs."""
+    """Triton kernels on one GPU, with fp16 or bf16 activations. Small steps replay from CUDA graphs."""
 
     name = "triton"
     int8_activations = False
@@ -91,6 +55,7 @@ class TritonBackend(RecordingBackend[Layer]):
         if self.device.type == "cpu" and not INTERPRETED:
             raise ValueError("The triton back end needs a GPU. To interpret it on a CPU, set TRITON_INTERPRET=1.")
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_root() / "triton"))
+        self.card = tiles.find_card(self.device)
         self.tuned = tiles.tuned(self.detail)
 
     @classmethod
@@ -107,7 +72,7 @@ class TritonBackend(RecordingBackend[Layer]):
         if isinstance(weight, DenseWeight):
             return DenseLayer(weight.values.to(self.device, self.dtype), bias)
         planar = repack(weight, self.device, self.dtype)
-        tiling = self.tuned.get(tiles.key(planar, self.dtype)) or tiles.by_rule(planar)
+        tiling = self.tuned.get(tiles.key(planar)) or tiles.by_rule(planar, self.card)
         if bias is None:
             bias = planar.low.new_empty(0, dtype=torch.float32)
         return PackedLayer(planar, bias, tiling)
@@ -116,10 +81,11 @@ class TritonBackend(RecordingBackend[Layer]):
         return new_kv_cache(num_blocks, num_kv_heads, head_dim, self.kv_dtype, self.device)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return sample(logits, draws).tolist()
+        with self._current_device():
+            return sample(_with_adjacent_columns(logits), draws).tolist()
 
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
-        op_list = fuse(self.record(forward, buffers), merge)
+        op_list = fuse_for_gpu(self.record(forward, buffers))
         return CapturedSteps(partial(self.replay, op_list), buffers, graph_recorder(self.device))
 
     def replay(self, op_list: OpList, batch: Batch) -> Tensor:
@@ -134,86 +100,98 @@ class TritonBackend(RecordingBackend[Layer]):
 
     def _run_now(self, op: ops.Primitive) -> Tensor:
         with self._current_device():
-            return self._launch_primitive(op)
+            (result,) = self._launch(op)
+        return result
 
     def _current_device(self) -> torch.cuda.device:
         """Triton launches on the current device, wherever the tensors are. To torch, -1 means no change."""
         return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
     def _launch_into(self, bindings: Bindings, op: ops.Op) -> None:
+        if isinstance(op, AfterLinears):
+            self._launch_linears(bindings, op.linears)
+            self._launch_into(bindings, op.reader)
+            for linear in op.linears:
+                bindings.release(linear.out)
+            return
         results = self._launch(bindings.resolve(op))
         for output, result in zip(op.outputs, results, strict=True):
             bindings.bind(output, result)
 
-    def _launch(self, op: ops.Op) -> tuple[Tensor, ...]:
-        """Launch an op whose arguments are real. Returns a tensor for each of its outputs."""
+    def _launch_linears(self, bindings: Bindings, linears: tuple[ops.Linear, ...]) -> None:
+        """Launch matmuls that do not read each other's results, side by side, and leave those in splits."""
+        inputs = [self._operand(bindings.resolve(linear.x)) for linear in linears]
+        joins = False
+        for linear, x in zip(linears, inputs, strict=True):
+            layer: PackedLayer = linear.layer
+            bindings.bind(linear.out, layer.multiply(x, self.dtype, joins=joins))
+            # cuBLAS would still be reading a decoded weight whose memory the next result may be given.
+            joins = layer.tiling.for_tokens(len(x), float32=False) is not None
+
+    def _launch(self, op: ops.Op, transform: InputTransform | None = None) -> tuple[Tensor, ...]:
+        """Launch an op whose arguments are real. Returns a tensor for each of its outputs.
+
+        `transform` applies to the last of them. Only the ops that fusion.py puts before one get it.
+        """
         match op:
-            case ops.Primitive():
-                return (self._launch_primitive(op),)
+            case ThenPrepare():
+                return self._launch(op.first, op.prepare.transform)
+            case ops.Norm():
+                return norm(self._operand(op.x), op, None, transform)
+            case AddNorm():
+                residual = Residual(self._operand(op.residual), 1.0 if op.factor is None else op.factor)
+                return norm(self._operand(op.x), op.norm, residual, transform)
+            case ops.Activate():
+                times = None if op.times is None else self._operand(op.times)
+                return (activate(self._operand(op.x), op.kind, times, transform, self.dtype),)
+            case ops.Attention():
+                return (self._attend(op, op.q, op.k, None, transform),)
+            case RotateAttend(rotate_q=q, rotate_k=k):
+                return (self._attend(op.attention, q.x, k.x, q.angles.contiguous(), transform),)
+            case RotatePair():
+                return self._launch(op.first) + self._launch(op.second)
             case ops.Communicate():
                 op.collective(op.x)
                 return ()
-            case AddNorm(norm=last):
-                x, residual = self._operand(op.x), self._operand(op.residual)
-                factor = 1.0 if op.factor is None else op.factor
-                return add_norm(x, factor, residual, last.weight, last.bias, eps=last.eps, center=last.center)
-            case ActivatePrepare(activate=first):
-                times = None if first.times is None else self._operand(first.times)
-                return (prepare(self._operand(first.x), op.prepare.transform, first.kind, times),)
-        raise NotImplementedError(f"The triton back end has no kernel for {type(op).__name__}.")
+        return (self._launch_alone(op),)
 
-    def _launch_primitive(self, op: ops.Primitive) -> Tensor:
+    def _launch_alone(self, op: ops.Op) -> Tensor:
+        """Launch an op that is never fused with a transform."""
         match op:
-            case ops.Embed(table=DenseLayer()):
-                return _dense_rows(op.ids, op.table, op.first_id)
             case ops.Embed():
-                return packed_rows(op.ids.contiguous(), op.table.weight, op.first_id, self.dtype)
+                table: Layer = op.table
+                return table.embed(op.ids, op.first_id, self.dtype)
             case ops.Prepare():
-                return prepare(self._operand(op.x), op.transform)
-            case ops.Linear(layer=DenseLayer()):
-                return _dense_matmul(self._operand(op.x), op.layer, op.out.dtype)
-            case ops.Linear(layer=layer):
-                float32 = op.out.dtype == torch.float32
-                return packed_matmul(self._operand(op.x), layer.weight, layer.bias, layer.tiling, float32=float32)
+                return activate(self._operand(op.x), None, None, op.transform, self.dtype)
+            case ops.Linear():
+                return add_splits(op.layer.multiply(self._operand(op.x), op.out.dtype), op.out.dtype)
             case ops.Add():
                 return op.x + op.y
             case ops.Scale():
                 return op.x * op.factor
-            case ops.Norm():
-                return norm(self._operand(op.x), op.weight, op.bias, eps=op.eps, center=op.center)
-            case ops.Activate():
-                times = None if op.times is None else self._operand(op.times)
-                return activate(self._operand(op.x), op.kind, times)
             case ops.RotaryAngles():
                 return rotary_angles(op.positions, op.frequencies, op.gain)
             case ops.Rotate():
                 return rotate(self._operand(op.x), op.angles.contiguous(), op.head_dim)
-            case ops.Attention():
-                q, k, v = self._operand(op.q), self._operand(op.k), self._operand(op.v)
-                return paged_attention(q, k, v, op.cache, op.batch, group=op.group, scale=op.scale, window=op.window)
             case ops.LogitRows():
                 return op.x.index_select(0, op.batch.logit_rows)
         raise NotImplementedError(f"The triton back end has no kernel for {type(op).__name__}.")
 
+    def _attend(
+        self, op: ops.Attention, q: Tensor, k: Tensor, angles: Tensor | None, transform: InputTransform | None
+    ) -> Tensor:
+        """The attention of `op` with these queries and keys, which are first rotated if there are angles."""
+        q, k, v = self._operand(q), self._operand(k), self._operand(op.v)
+        queries = write_cache(q, k, v, angles, op.cache, op.batch.page_tables[op.group].slots, self.dtype)
+        return paged_attention(queries, op, transform)
+
     def _operand(self, x: Tensor) -> Tensor:
-        """x with adjacent columns, since kernels take a row stride but no column stride."""
-        assert x.dtype == self.dtype, f"activations are {x.dtype}, not {self.dtype}"
+        """Activations, or their splits, as a kernel takes them."""
+        assert x.dtype == (self.dtype if x.dim() == 2 else torch.float32), f"activations are {x.dtype}"
         assert x.device.type == self.device.type, f"activations are on {x.device}, not {self.device}"
-        return x if x.stride(1) == 1 else x.contiguous()
+        return x if x.dim() == 3 else _with_adjacent_columns(x)
 
 
-def _dense_rows(ids: Tensor, table: DenseLayer, first_id: int) -> Tensor:
-    rows = ids - first_id
-    inside = rows.clamp(0, len(table.values) - 1)
-    return table.values.index_select(0, inside).masked_fill_((rows != inside)[:, None], 0)
-
-
-def _dense_matmul(x: Tensor, layer: DenseLayer, out_dtype: torch.dtype) -> Tensor:
-    w = layer.values.T
-    if out_dtype == x.dtype and layer.bias is None:
-        return x @ w
-    # torch has no CPU kernel for `out_dtype`.
-    y = x.float() @ w.float() if x.is_cpu else torch.mm(x, w, out_dtype=torch.float32)
-    if layer.bias is not None:
-        y += layer.bias
-    return y.to(out_dtype)
+def _with_adjacent_columns(x: Tensor) -> Tensor:
+    """Kernels take a row stride but no column stride."""
+    return x if x.stride(1) == 1 else x.contiguous()

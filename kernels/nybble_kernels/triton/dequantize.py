@@ -2,47 +2,54 @@
 
 # Affine codes are never converted from integers, an instruction that runs at a fraction of the rate. Read as
 # a 16-bit float, a pattern below 256 is that many of the smallest subnormal number: 2^-24 in fp16, 2^-133 in
-# bf16. So a masked code is a float already. One fused multiply-add, by the largest power of two, lifts it into
-# the normal range and subtracts the zero, and the power of two that is left over goes into the fp32 scale.
+# bf16. So a masked code is a float already, and one fused multiply-add scales it and subtracts its zero.
+# The multiplier is the scale, lifted to the top of the type's range; the row's gain undoes that after the product.
 # A code higher up in its byte only needs a smaller multiplier, so one shift serves a whole word.
 #
-# At 4 bits that is a shift, four masks and four multiply-adds for a register of eight weights.
+# At 4 bits that is a shift, four masks and four multiply-adds for a register of eight weights. At 3, 5 and 6 bits
+# the two planes are first merged, a word at a time, into fields of 4 or 8 bits.
+#
+# The rounding of an offset, -zero * scale, errs alike in a whole group. In bf16 that is a hundredth of a step for 4-bit
+# codes, but would be a fifth for 8-bit ones. Wide codes with zeros are therefore centred first, which is exact and
+# leaves a small offset.
 #
 # The compiler decodes straight into the tensor cores' registers only if the operand derives from nothing but
 # tensor loads and constants. One broadcast scalar among its inputs, and every weight crosses shared memory.
+# Values that many weights share are written for each, and computed once.
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
 import triton
 import triton.language as tl
+from packaging.version import Version
+from triton.language.target_info import cuda_capability_geq
 
-from nybble_kernels.triton import ptx
-from nybble_kernels.triton.numerics import from_bits, to_bits
+from nybble_kernels.triton import layout, ptx
+from nybble_kernels.triton.numerics import INTERPRETED
+
+TILE = tl.constexpr(layout.TILE)
+_MAX_UNCENTERED_BITS = tl.constexpr(layout.MAX_UNCENTERED_BITS)
+_IS_OLD_TRITON = tl.constexpr(not INTERPRETED and Version(triton.__version__) < Version("3.9"))
+_SIGN = tl.constexpr(0x8000)  # alone it is -0, which adds nothing
 
 
 @triton.jit
 def _side_by_side(a, b):
-    """Concatenates two [rows, columns] tiles along the columns."""
+    """Concatenates two [rows, columns] tiles along the columns. It stays in registers."""
     return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
 
 
 @triton.jit
-def _load_fields(
-    plane_ptr, tile, n, live, N, BITS: tl.constexpr, CODES: tl.constexpr, MIN_SHIFT: tl.constexpr
-):  # fmt: skip
-    """[len(n), CODES] uint16: each code's word, shifted until its field starts below bit MIN_SHIFT. Not masked."""
-    WORDS: tl.constexpr = CODES * BITS // 16
-    plane_ptr += tl.cast(tile, tl.int64) * N * WORDS
-    words = tl.load(plane_ptr + n[:, None] * WORDS + tl.arange(0, WORDS)[None, :], live[:, None], other=0)
-    # Each round doubles the fields laid side by side. Joins stay in registers, whereas one shift by a
-    # broadcast vector would send every weight through shared memory.
-    fields = words.to(tl.uint16)
-    for level in tl.static_range(4):
-        if BITS << level < MIN_SHIFT:
-            fields = _side_by_side(fields, fields)
-        elif BITS << level < 16:
-            fields = _side_by_side(fields, ptx.shift(fields, BITS << level))
-    return fields
+def _shifted(words, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr):
+    """COUNT copies of the words side by side, shifted right by FIRST, FIRST + STEP and so on."""
+    if COUNT > 1:
+        HALF: tl.constexpr = COUNT // 2
+        out = _side_by_side(_shifted(words, FIRST, STEP, HALF), _shifted(words, FIRST + HALF * STEP, STEP, HALF))
+    elif FIRST == 0:
+        out = words
+    else:
+        out = ptx.shift(words, FIRST)
+    return out
 
 
 @triton.jit
@@ -51,71 +58,127 @@ def _constant(VALUE: tl.constexpr):
 
 
 @triton.jit
-def load_codes(low_ptr, high_ptr, tile, n, live, N, LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr):
-    """The codes of rows n in one tile, as [len(n), CODES] uint16. Rows that are not `live` are not read."""
-    codes = _load_fields(low_ptr, tile, n, live, N, LOW, CODES, 1)
-    if HIGH > 0:
-        high = _load_fields(high_ptr, tile, n, live, N, HIGH, CODES, 1)
-        codes = ptx.select(_constant(2**LOW - 1), codes, ptx.shift(high, -LOW))
-    return ptx.select(_constant(2 ** (LOW + HIGH) - 1), codes, _constant(0))
+def _load_plane(plane_ptr, tile, n, live, N, WORDS: tl.constexpr, columns):
+    """Some columns of the words of rows n, as uint16. `live` is a mask of two dimensions."""
+    plane_ptr += tl.cast(tile, tl.int64) * N * WORDS
+    return tl.load(plane_ptr + n[:, None] * WORDS + columns[None, :], live, other=0).to(tl.uint16)
 
 
 @triton.jit
-def load_group(groups_ptr, tile, groups_per_tile, n, live, N, BITS: tl.constexpr):
-    """The scale and the affine zero, [len(n), 1] fp32. Rows that are not `live` get the scale 0."""
-    index = (tl.cast(tile, tl.int64) * groups_per_tile >> 30).to(tl.int32) * N + n[:, None]
-    if groups_ptr.dtype.element_ty.is_fp16():  # read with its neighbour, so that the copy can be asynchronous
-        two = tl.load(groups_ptr.to(tl.pointer_type(tl.int32)) + (index >> 1), live[:, None], other=0)
-        scale = from_bits((two >> (index & 1) * 16).to(tl.uint16), tl.float16)
-        zero = tl.full((1, 1), 2 ** (BITS - 1), tl.float32)
+def _load_high(high_ptr, tile, n, live, N, LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr):
+    """Copies of the high plane's words, each shifted so that its bits lie above the low bits of their codes."""
+    WORDS: tl.constexpr = CODES * HIGH // 16
+    COPIES: tl.constexpr = 2 * LOW // HIGH
+    if _IS_OLD_TRITON and not cuda_capability_geq(9, 0) and CODES == TILE and WORDS == 8:
+        # There four threads share 16 inputs and not 8, so two copies are joined by the loads.
+        columns = tl.arange(0, 16)
+        first = _load_plane(high_ptr, tile, n, live[:, None] & (columns < 8)[None, :], N, WORDS, columns % 8)
+        second = _load_plane(high_ptr, tile, n, live[:, None] & (columns >= 8)[None, :], N, WORDS, columns % 8)
+        both = ptx.select(first, first, ptx.shift(second, 1))
+        high = _shifted(both, -LOW, 2, COPIES // 2)
     else:
-        group = tl.load(groups_ptr + index, live[:, None], other=0)
-        scale = from_bits(group.to(tl.uint16), tl.float16)
-        zero = from_bits((group >> 16).to(tl.uint16), tl.float16)
-    return scale, zero
+        words = _load_plane(high_ptr, tile, n, live[:, None], N, WORDS, tl.arange(0, WORDS))
+        high = _shifted(words, -LOW, HIGH, COPIES)
+    return high
 
 
 @triton.jit
-def affine_operand(
-    low_ptr, high_ptr, tile, n, live, N, zero,
-    LOW: tl.constexpr, HIGH: tl.constexpr, TILE: tl.constexpr, FINE_ZEROS: tl.constexpr, DTYPE: tl.constexpr,
-):  # fmt: skip
-    """(code - zero) / gain as [len(n), TILE] DTYPE, and the gain."""
+def _load_words(low_ptr, high_ptr, tile, n, live, N, LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr):
+    """Words of whole codes, as if in one plane: of LOW bits, or of 2 * LOW with arbitrary bits above each code."""
+    WORDS: tl.constexpr = CODES * LOW // 16
+    words = _load_plane(low_ptr, tile, n, live[:, None], N, WORDS, tl.arange(0, WORDS))
+    if HIGH > 0:
+        high = _load_high(high_ptr, tile, n, live, N, LOW, HIGH, CODES)
+        LOW_HALVES: tl.constexpr = 0x3333 if LOW == 2 else 0x0F0F
+        words = ptx.select(_constant(LOW_HALVES), _shifted(words, 0, LOW, 2), high)
+    return words
+
+
+@triton.jit
+def _load_groups(groups_ptr, tile, groups_per_tile, n, live, N, GROUPS: tl.constexpr):
+    """The words of `groups` for each weight in a tile's first half, and for each in its second."""
+    row = (tl.cast(tile, tl.int64) * groups_per_tile >> 30).to(tl.int32) * N + n[:, None]
+    if groups_ptr.dtype.element_ty.is_int16() and GROUPS == 1:
+        # An asynchronous copy takes the neighbour too. Two masked loads pick the half, where a shift by
+        # the row's parity would derive from a scalar.
+        two_ptr = groups_ptr.to(tl.pointer_type(tl.int32)) + (row >> 1)
+        even = tl.load(two_ptr, live[:, None] & (row & 1 == 0), other=0)
+        odd = tl.load(two_ptr, live[:, None] & (row & 1 == 1), other=0)
+        words = even | odd >> 16
+    else:
+        words = tl.load(groups_ptr + row * GROUPS + tl.arange(0, GROUPS)[None, :], live[:, None], other=0)
+    ROWS: tl.constexpr = n.shape[0]
+    if GROUPS == 1:
+        first = tl.broadcast_to(words, (ROWS, TILE // 2))
+        second = first
+    else:
+        each = tl.broadcast_to(words[:, :, None], (ROWS, GROUPS, TILE // GROUPS))
+        first, second = tl.split(tl.permute(tl.reshape(each, (ROWS, 2, TILE // 2)), (0, 2, 1)))
+    return first, second
+
+
+@triton.jit
+def _affine(words, groups, BITS: tl.constexpr, HAS_ZEROS: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights whose codes are in the words' low bytes."""
     MANTISSA: tl.constexpr = 7 if DTYPE.is_bf16() else 10
-    LARGEST: tl.constexpr = 254 if DTYPE.is_bf16() else 30  # the exponent fields of 2^127 and 2^15
-    GAIN: tl.constexpr = 2.0 ** (MANTISSA - 1)
-    if HIGH > 0:
-        codes = load_codes(low_ptr, high_ptr, tile, n, live, N, LOW, HIGH, TILE)
-        lift = _constant(LARGEST << MANTISSA)
-    else:
-        # The masks and multipliers are joined as the fields are, so that each register's are constants.
-        mask = tl.full((n.shape[0], TILE * LOW // 16), 2**LOW - 1, tl.uint16)
-        lift = tl.full(mask.shape, LARGEST << MANTISSA, tl.uint16)
-        for level in tl.static_range(3):
-            if LOW << level < 8:
-                mask = _side_by_side(mask, mask << (LOW << level))
-                lift = _side_by_side(lift, lift - (LOW << level << MANTISSA))
-        fields = _load_fields(low_ptr, tile, n, live, N, LOW, TILE, 8)
-        codes = ptx.select(_side_by_side(mask, mask), fields, _constant(0))
-        lift = _side_by_side(lift, lift)
+    ONE: tl.constexpr = (127 if DTYPE.is_bf16() else 15) << MANTISSA
+    FIELD: tl.constexpr = 16 * words.shape[1] // TILE
 
-    offset = zero * (-1 / GAIN)
-    if zero.numel == 1:  # symmetric: the sign and the exponent of the same offset, as a constant
-        coarse = _constant(0x8000 | (LARGEST // 2 + LOW + HIGH - MANTISSA) << MANTISSA)
+    # The masks, and the factors that make up for a field's place in its byte, are joined as the fields are.
+    mask = tl.full(words.shape, 2**BITS - 1, tl.uint16)
+    place = tl.full(words.shape, ONE, tl.uint16)
+    for level in tl.static_range(2):
+        if FIELD << level < 8:
+            words = _side_by_side(words, words)
+            mask = _side_by_side(mask, mask << (FIELD << level))
+            place = _side_by_side(place, place - (FIELD << level << MANTISSA))
+    codes = ptx.select(mask, words, _constant(0))
+
+    multiplier = groups.to(tl.uint16)
+    if HAS_ZEROS:
+        offset = (groups >> 16).to(tl.uint16)
     else:
-        coarse = to_bits(offset, DTYPE)
-    w = ptx.fma(codes, lift, coarse, DTYPE)
-    if FINE_ZEROS:  # add the digits of the offset that DTYPE could not hold
-        one = _constant(LARGEST // 2 << MANTISSA)
-        remainder = to_bits(offset - from_bits(coarse, DTYPE), DTYPE)
-        w = ptx.fma(w, one, remainder, DTYPE)
-    return w.to(DTYPE, bitcast=True), GAIN
+        MIDDLE: tl.constexpr = 2 ** (BITS - 1)  # a subnormal number too, and a power of two, so the product is exact
+        offset = ptx.fma(multiplier, _constant(_SIGN | MIDDLE), _constant(_SIGN), DTYPE)
+    if HAS_ZEROS and BITS > _MAX_UNCENTERED_BITS:
+        LARGEST_POWER: tl.constexpr = 2 * ONE
+        LIFTED_MIDDLE: tl.constexpr = ONE + ((BITS - MANTISSA) << MANTISSA)
+        codes = ptx.fma(codes, _constant(LARGEST_POWER), _constant(_SIGN | LIFTED_MIDDLE), DTYPE)
+    elif FIELD < 8:
+        multiplier = ptx.fma(multiplier, place, _constant(_SIGN), DTYPE)
+    return ptx.fma(codes, multiplier, offset, DTYPE)
 
 
 @triton.jit
-def codebook_operand(codes, table_ptr, DTYPE: tl.constexpr):
-    """The table's entries for [rows, CODES] codes, in DTYPE: [rows, 2 * CODES] if they are pairs."""
+def _codebook(words, multiplier, table_ptr, BITS: tl.constexpr, CODES: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights whose codes are in the words' low bytes."""
+    FIELDS: tl.constexpr = CODES // words.shape[1]
+    codes = ptx.select(_constant(2**BITS - 1), _shifted(words, 0, 16 // FIELDS, FIELDS // 2), _constant(0))
     entries = ptx.look_up(table_ptr, codes.to(tl.int32))
-    if entries.dtype.is_int32():
+    if CODES < TILE:
         entries = tl.interleave(entries.to(tl.int16), (entries >> 16).to(tl.int16))
-    return entries.to(DTYPE, bitcast=True)
+    return ptx.fma(entries.to(tl.uint16), multiplier.to(tl.uint16), _constant(_SIGN), DTYPE)
+
+
+@triton.jit
+def load_tile(
+    low_ptr, high_ptr, groups_ptr, table_ptr, tile, groups_per_tile, n, live, N,
+    LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr, GROUPS: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """Rows n of one tile over their gains, as [len(n), TILE] DTYPE. Rows that are not `live` are zeros, and not read.
+
+    With a table, `ptx.bind_table` must have been called.
+    """
+    BITS: tl.constexpr = LOW + HIGH
+    low_bytes = _load_words(low_ptr, high_ptr, tile, n, live, N, LOW, HIGH, CODES)
+    high_bytes = ptx.shift(low_bytes, 8)
+    first_groups, second_groups = _load_groups(groups_ptr, tile, groups_per_tile, n, live, N, GROUPS)
+    # The halves are decoded apart because the compiler may multiply them apart, and would else mix their registers.
+    if table_ptr is None:
+        HAS_ZEROS: tl.constexpr = groups_ptr.dtype.element_ty.is_int32()
+        first = _affine(low_bytes, first_groups, BITS, HAS_ZEROS, DTYPE)
+        second = _affine(high_bytes, second_groups, BITS, HAS_ZEROS, DTYPE)
+    else:
+        first = _codebook(low_bytes, first_groups, table_ptr, BITS, CODES, DTYPE)
+        second = _codebook(high_bytes, second_groups, table_ptr, BITS, CODES, DTYPE)
+    return _side_by_side(first, second).to(DTYPE, bitcast=True)

@@ -1,12 +1,15 @@
 """The GPU's fused ops, and the rules that make them. Each saves a launch and a round trip through memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from nybble_kernels.oplist import ops
-from nybble_kernels.oplist.fusion import IsUsedLater
-from nybble_kernels.oplist.step import is_same, overlaps
+from nybble_kernels.oplist.fusion import IsUsedLater, fuse
+from nybble_kernels.oplist.step import OpList, is_same, overlaps
+from nybble_kernels.triton.context_parts import MAX_MERGED_HADAMARD
+from nybble_kernels.triton.layers import PackedLayer
+from nybble_kernels.triton.norm import can_transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,27 +27,71 @@ class AddNorm(ops.Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ActivatePrepare(ops.Op):
-    """An activation function and the input transform after it. The activations between them are never stored."""
+class RotateAttend(ops.Op):
+    """Attention with the rotation of its queries and keys, which happens as the cache is written."""
 
-    activate: ops.Activate
+    rotate_q: ops.Rotate
+    rotate_k: ops.Rotate
+    attention: ops.Attention
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.attention.out,)
+
+
+@dataclass(frozen=True, eq=False)
+class RotatePair(ops.Op):
+    """Two rotations by the same angles, which an attention after them can take in. By itself it saves nothing."""
+
+    first: ops.Rotate
+    second: ops.Rotate
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.first.out, self.second.out
+
+
+@dataclass(frozen=True, eq=False)
+class ThenPrepare(ops.Op):
+    """An op and the input transform of its last result, which is itself never stored."""
+
+    first: ops.Op
     prepare: ops.Prepare
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return (self.prepare.out,)
+        return *self.first.outputs[:-1], self.prepare.out
 
 
-def merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op | None:
-    """The GPU's `MergeRule`."""
-    if isinstance(first, ops.Add) and isinstance(second, ops.Norm) and is_same(first.out, second.x):
-        return AddNorm(x=first.y, factor=None, residual=first.x, norm=second)
+@dataclass(frozen=True, eq=False)
+class AfterLinears(ops.Op):
+    """Matmuls and the only op that reads their results, which adds up the splits of K itself."""
 
-    if isinstance(first, ops.Scale) and isinstance(second, AddNorm) and not is_used_later(first.out):
-        return _scale_into(first, second)
+    linears: tuple[ops.Linear, ...]
+    reader: ops.Op
 
-    if isinstance(first, ops.Activate) and isinstance(second, ops.Prepare) and not is_used_later(first.out):
-        return ActivatePrepare(first, second) if is_same(first.out, second.x) else None
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.reader.outputs
+
+
+def fuse_for_gpu(op_list: OpList) -> OpList:
+    """The list with its neighbours merged. Matmuls join their readers last, when those are whole."""
+    return fuse(fuse(op_list, _merge), _merge_linear)
+
+
+def _merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op | None:
+    match first, second:
+        case ops.Add() as add, ops.Norm() as norm if is_same(add.out, norm.x):
+            return AddNorm(x=add.y, factor=None, residual=add.x, norm=norm)
+        case ops.Scale() as scale, AddNorm() as add_norm if not is_used_later(scale.out):
+            return _scale_into(scale, add_norm)
+        case ops.Rotate() as one, ops.Rotate() as other if _rotate_alike(one, other):
+            return RotatePair(one, other)
+        case RotatePair() as pair, ops.Attention() as attention if not any(map(is_used_later, pair.outputs)):
+            return _rotate_into(pair, attention)
+        case _, ops.Prepare() as prepare if _can_prepare(first, prepare) and not is_used_later(prepare.x):
+            return ThenPrepare(first, prepare)
     return None
 
 
@@ -56,3 +103,52 @@ def _scale_into(scale: ops.Scale, add_norm: AddNorm) -> AddNorm | None:
         if is_same(scale.out, scaled) and not overlaps(scale.out, other):
             return AddNorm(x=scale.x, factor=scale.factor, residual=other, norm=add_norm.norm)
     return None
+
+
+def _rotate_alike(first: ops.Rotate, second: ops.Rotate) -> bool:
+    is_chained = overlaps(first.out, second.x)
+    return is_same(first.angles, second.angles) and first.head_dim == second.head_dim and not is_chained
+
+
+def _rotate_into(pair: RotatePair, attention: ops.Attention) -> RotateAttend | None:
+    are_its_own = is_same(pair.first.out, attention.q) and is_same(pair.second.out, attention.k)
+    are_also_values = any(overlaps(rotated, attention.v) for rotated in pair.outputs)
+    if not are_its_own or are_also_values or pair.first.head_dim != attention.cache.head_dim:
+        return None
+    return RotateAttend(pair.first, pair.second, attention)
+
+
+def _can_prepare(op: ops.Op, prepare: ops.Prepare) -> bool:
+    match op:
+        case ops.Activate():
+            has_kernel = True
+        case (ops.Norm() as norm) | AddNorm(norm=norm):
+            has_kernel = can_transform(norm, prepare.transform)
+        case ops.Attention() | RotateAttend():
+            has_kernel = prepare.transform.hadamard <= MAX_MERGED_HADAMARD
+        case _:
+            return False
+    return has_kernel and is_same(op.outputs[-1], prepare.x)
+
+
+def _merge_linear(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op | None:
+    if not isinstance(first, ops.Linear) or not isinstance(first.layer, PackedLayer):
+        return None
+    if first.out.dtype != first.x.dtype or is_used_later(first.out):
+        return None
+    joined = second if isinstance(second, AfterLinears) else AfterLinears((), second)
+    if any(overlaps(first.out, linear.x) for linear in joined.linears) or not _takes_splits(joined.reader, first.out):
+        return None
+    return replace(joined, linears=(first, *joined.linears))
+
+
+def _takes_splits(op: ops.Op, x: Tensor) -> bool:
+    """Whether the op reads x, and can take it in splits wherever it does."""
+    match op:
+        case ThenPrepare():
+            return _takes_splits(op.first, x)
+        case AddNorm():
+            return overlaps(x, op.x) and not overlaps(x, op.residual)
+        case ops.Norm() | ops.Prepare() | ops.Activate() | ops.Attention() | RotateAttend():
+            return any(overlaps(x, tensor) for tensor in op.tensors())
+    return False

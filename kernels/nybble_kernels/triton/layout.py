@@ -1,40 +1,47 @@
 """The planar layout in which packed weights live on the device."""
 
-# K is cut into tiles of 128, 64 or 32 inputs: the largest that lies within one group and divides the
-# stored row. So a tile has one scale, and repacking adds no bytes.
+# K is padded to whole tiles of 128 inputs, whatever the group size.
 #
 #   low     [tiles, N, codes * low_bits / 16]  int16   the low 2, 4 or 8 bits of each code
 #   high    [tiles, N, codes * high_bits / 16] int16   the 1 or 2 bits left at widths 3, 5 and 6
-#   groups  [G, N]   fp16 scales; with zeros, int32 holding the scale (low half) and the zero (high half)
-#   table   [2 ** bits]   a codebook in the activations' dtype: int16, or int32 holding a pair
+#   groups  [G / GROUPS, N, GROUPS]  int16 multipliers; with zeros, int32: a multiplier (low half) and an offset
+#   gains   [N]          fp32 powers of two
+#   table   [2 ** bits]  a codebook: int16, or int32 holding a pair
+#
+# GROUPS counts the groups in a tile, and is 1 if they are as long or longer. Multipliers, offsets and the table are
+# the bits of numbers in the activations' dtype. A weight is its row's gain times what dequantize.py makes of those.
 #
 # A tile has a code for each input, or for each two. Single weights of up to 4 bits are read as pairs, through a
 # table of all pairs of entries, which halves the look-ups (as in FLUTE, arXiv 2407.10960).
 #
-# Of a row's W words in a tile, field j of word i belongs to code j * W + i. At 4 bits and 128 inputs:
+# Of a row's W words in a tile, field j of word i belongs to code j * W + i. At 4 bits:
 #
 #   bits      15..12  11..8  7..4  3..0
 #   word 0      96     64     32     0
 #   word 1      97     65     33     1      and so on to word 31
 #
-# Why: a tensor core wants neighbouring inputs in the two halves of a register. Here they sit at the same
-# bits of neighbouring words, so decoding is a shift and a mask and moves nothing between threads.
-# Tiles come first so that a block of rows is one aligned run of memory whatever K is. A scale and its
-# zero share a word because asynchronous copies move no less than 4 bytes.
+# Why: a tensor core wants neighbouring inputs in the two halves of a register, and eight inputs in the registers of
+# four neighbouring threads. Here they sit at the same bits of neighbouring words, so decoding is a shift and a mask
+# and moves nothing between threads. That needs eight words in a plane of one bit, and hence 128 inputs in a tile.
+# Tiles come first so that a block of rows is one aligned run of memory whatever K is. A multiplier and its
+# offset share a word because asynchronous copies move no less than 4 bytes.
 
 import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from nybble_kernels.packing import BLOCK, ceil_div, round_up, row_chunks, unpack_codes
+from nybble_kernels.packing import ceil_div, packed_bytes, row_chunks, unpack_codes
 from nybble_kernels.weights import AffineWeight, CodebookWeight
 
-_MAX_TILE = 128
-_MAX_LOOK_UPS = 64  # in a row of a tile; more spill registers
+TILE = 128
+MAX_UNCENTERED_BITS = 4  # of codes with zeros. dequantize.py says why wider ones are centred first.
 _LOW_BITS = {2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 8: 8}  # fields must divide a word
-_CHUNK_WEIGHTS = 1 << 23  # repacked at a time, which bounds the scratch memory of a large head
+_CHUNK_WEIGHTS = 1 << 25  # repacked at a time, which bounds the scratch memory of a large head
+_LARGEST_EXPONENT = {torch.float16: 15, torch.bfloat16: 127}
+_LIFTED_STEP = {torch.float16: 2.0**-9, torch.bfloat16: 2.0**-6}  # the least subnormal times 2 ** largest exponent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,13 +51,11 @@ class PlanarWeight:
     low: Tensor
     high: Tensor | None
     groups: Tensor
+    gains: Tensor
     table: Tensor | None
-    exact_table: Tensor | None  # [2 ** bits, 1 or 2] fp32, for embedding
     bits: int  # of one code
-    tile: int
     tiles_per_group: int
     num_inputs: int
-    fine_zeros: bool  # whether some zero has more digits than the activations' dtype
 
     @property
     def num_outputs(self) -> int:
@@ -62,7 +67,7 @@ class PlanarWeight:
 
     @property
     def groups_per_tile(self) -> int:
-        """In units of 2^-30 and rounded up, so that a kernel finds a tile's group without dividing."""
+        """In units of 2^-30 and rounded up, so that a kernel finds a tile's row of `groups` without dividing."""
         return ceil_div(1 << 30, self.tiles_per_group)
 
     @property
@@ -70,22 +75,20 @@ class PlanarWeight:
         """The compile-time arguments of every kernel that reads this layout."""
         low_bits = _LOW_BITS[self.bits]
         codes = self.low.shape[2] * 16 // low_bits
-        return {"LOW": low_bits, "HIGH": self.bits - low_bits, "TILE": self.tile, "CODES": codes}
+        return {"LOW": low_bits, "HIGH": self.bits - low_bits, "CODES": codes, "GROUPS": self.groups.shape[2]}
 
     @property
     def format(self) -> str:
         """Equal for weights that the same binaries read, such as "affine4/128"."""
-        if self.exact_table is not None:
-            kind = "pairs" if self.exact_table.shape[1] == 2 else "singles"
-        elif self.groups.is_floating_point():
-            kind = "symmetric"
+        if self.table is not None:
+            kind = "pairs" if self.table.dtype == torch.int32 else "singles"
         else:
-            kind = "fine" if self.fine_zeros else "affine"
-        return f"{kind}{self.bits}/{self.tile}"
+            kind = "affine" if self.groups.dtype == torch.int32 else "symmetric"
+        return f"{kind}{self.bits}/{TILE // self.groups.shape[2]}"
 
     @property
     def nbytes(self) -> int:
-        parts = self.low, self.high, self.groups, self.table, self.exact_table
+        parts = self.low, self.high, self.groups, self.gains, self.table
         return sum(part.nbytes for part in parts if part is not None)
 
     def clone(self) -> "PlanarWeight":
@@ -96,55 +99,96 @@ class PlanarWeight:
 
 def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: torch.dtype) -> PlanarWeight:
     """Copy `weight` to `device` in the layout above, for activations of `dtype`."""
-    num_outputs, num_inputs = weight.shape
-    width = round_up(weight.num_codes, BLOCK) * weight.weights_per_code
-    group_size = min(weight.group_size, width)
-    bits, table, zeros = weight.bits, None, None
-    if isinstance(weight, AffineWeight):
-        zeros = weight.zeros
-    else:
+    num_tiles = ceil_div(weight.num_inputs, TILE)
+    bits, table = weight.bits, None
+    if isinstance(weight, CodebookWeight):
         table = weight.table.to(device)
         if weight.weights_per_code == 1 and bits <= 4:
             table = _all_pairs(table)
             bits *= 2
-    weights_per_code = 1 if table is None else table.shape[1]
-    max_tile = _MAX_TILE if table is None else _MAX_LOOK_UPS * weights_per_code
-    tile = math.gcd(max_tile, group_size, width)
-    tile_codes = tile // weights_per_code
-    num_tiles = width // tile
-    low_bits = _LOW_BITS[bits]
+    tile_codes = TILE if table is None else TILE // table.shape[1]
+    low, high = _planes(weight, bits, (num_tiles, tile_codes), device)
 
-    def plane(bits: int) -> Tensor:
-        return torch.empty((num_tiles, num_outputs, tile_codes * bits // 16), dtype=torch.int16, device=device)
-
-    low = plane(low_bits)
-    high = plane(bits - low_bits) if bits > low_bits else None
-    group_dtype = torch.float16 if zeros is None else torch.int32
-    groups = torch.empty((weight.scales.shape[1], num_outputs), dtype=group_dtype, device=device)
-
-    for rows in row_chunks((num_outputs, width), _CHUNK_WEIGHTS):
-        codes = unpack_codes(weight.codes[rows].to(device), bits, num_tiles * tile_codes)
-        codes = codes.unflatten(1, (num_tiles, tile_codes)).transpose(0, 1)
-        low[:, rows] = _to_words(codes & (2**low_bits - 1), low_bits)
-        if high is not None:
-            high[:, rows] = _to_words(codes >> low_bits, bits - low_bits)
-        group = weight.scales[rows].to(device)
-        if zeros is not None:
-            group = torch.stack([group, zeros[rows].to(device)], dim=2).view(torch.int32)[..., 0]
-        groups[:, rows] = group.T
+    group_size = weight.group_size if weight.group_size < weight.num_inputs else num_tiles * TILE
+    groups, gains = _groups_and_gains(weight, device, dtype)
+    if group_size % TILE:
+        groups = _by_tile(groups, group_size, num_tiles)
+        tiles_per_group = 1
+    else:
+        groups = groups.T[:, :, None]
+        tiles_per_group = group_size // TILE
 
     return PlanarWeight(
         low=low,
         high=high,
-        groups=groups,
+        groups=_in_whole_words(groups),
+        gains=gains,
         table=None if table is None else _to_entries(table, dtype),
-        exact_table=None if table is None else table.clone(memory_format=torch.contiguous_format),
         bits=bits,
-        tile=tile,
-        tiles_per_group=group_size // tile,
-        num_inputs=num_inputs,
-        fine_zeros=zeros is not None and not torch.equal(zeros.to(dtype).half(), zeros),
+        tiles_per_group=tiles_per_group,
+        num_inputs=weight.num_inputs,
     )
+
+
+def _planes(
+    weight: AffineWeight | CodebookWeight, bits: int, tiles: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """`low` and `high`. `tiles` is their number, and the codes in each."""
+    num_tiles, tile_codes = tiles
+    low_bits = _LOW_BITS[bits]
+
+    def plane(bits: int) -> Tensor:
+        return torch.empty((num_tiles, weight.shape[0], tile_codes * bits // 16), dtype=torch.int16, device=device)
+
+    low = plane(low_bits)
+    high = plane(bits - low_bits) if bits > low_bits else None
+    missing_bytes = packed_bytes(num_tiles * tile_codes, bits) - weight.codes.shape[1]
+    for rows in row_chunks(weight.shape, _CHUNK_WEIGHTS):
+        packed = pad(weight.codes[rows].to(device), (0, missing_bytes))
+        codes = unpack_codes(packed, bits, num_tiles * tile_codes)
+        codes = codes.unflatten(1, tiles).transpose(0, 1)
+        low[:, rows] = _to_words(codes & (2**low_bits - 1), low_bits)
+        if high is not None:
+            high[:, rows] = _to_words(codes >> low_bits, bits - low_bits)
+    return low, high
+
+
+def _groups_and_gains(
+    weight: AffineWeight | CodebookWeight, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The words of `groups` as [N, G], and `gains`, which bring each row's largest scale to just under 1."""
+    scales = weight.scales.to(device).float()
+    largest = scales.abs().amax(1, keepdim=True).nan_to_num(1.0, posinf=1.0).clamp_min(2.0**-24)
+    gains = largest / largest.frexp().mantissa
+    multipliers = scales / gains
+    gains = gains[:, 0]
+    if isinstance(weight, CodebookWeight):
+        return multipliers.to(dtype).view(torch.int16), gains
+
+    step = _LIFTED_STEP[dtype]
+    is_centered = weight.zeros is not None and weight.bits > MAX_UNCENTERED_BITS
+    lift = 1.0 if is_centered else 2.0 ** _LARGEST_EXPONENT[dtype]
+    multipliers = (multipliers * lift).to(dtype)
+    if weight.zeros is None:
+        return multipliers.view(torch.int16), gains / step
+    center = 2 ** (weight.bits - 1) if is_centered else 0
+    offsets = (center - weight.zeros.to(device).float()) * (multipliers.double() * (step / lift))
+    words = torch.stack([multipliers, offsets.to(dtype)], dim=2).view(torch.int32)[..., 0]
+    return words, gains / step
+
+
+def _by_tile(groups: Tensor, group_size: int, num_tiles: int) -> Tensor:
+    """[N, G] -> [tiles, N, GROUPS]. A group that does not divide a tile, such as 96, becomes several that do."""
+    piece = math.gcd(group_size, TILE)
+    starts = torch.arange(0, num_tiles * TILE, piece, device=groups.device)
+    owners = (starts // group_size).clamp_max(groups.shape[1] - 1)
+    return torch.unflatten(groups[:, owners], 1, (num_tiles, -1)).transpose(0, 1)
+
+
+def _in_whole_words(groups: Tensor) -> Tensor:
+    """A contiguous copy with room after it, since the last 16-bit multiplier may be read with a neighbour."""
+    room = torch.empty((groups.numel() + 1,), dtype=groups.dtype, device=groups.device)
+    return room[:-1].view(groups.shape).copy_(groups)
 
 
 def _all_pairs(table: Tensor) -> Tensor:

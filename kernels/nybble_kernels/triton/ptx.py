@@ -28,9 +28,9 @@ def shift(a, BY: tl.constexpr):
     if not ENABLED:
         out = a >> BY if BY >= 0 else a << -BY
     elif BY >= 0:
-        out = tl.inline_asm_elementwise(f"shr.b32 $0, $1, {BY};", "=r,r", [a], tl.uint16, True, 2)
+        out = tl.inline_asm_elementwise(f"shr.b32 $0, $1, {int(BY)};", "=r,r", [a], tl.uint16, True, 2)
     else:
-        out = tl.inline_asm_elementwise(f"shl.b32 $0, $1, {-BY};", "=r,r", [a], tl.uint16, True, 2)
+        out = tl.inline_asm_elementwise(f"shl.b32 $0, $1, {-int(BY)};", "=r,r", [a], tl.uint16, True, 2)
     return out
 
 

@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from nybble_kernels.triton import ptx
+from nybble_kernels.triton.layout import TILE
 from tests.kernels.triton import variants
 
 # The most shared memory that one program may use.
@@ -91,7 +92,7 @@ def describe(kernel, settings, *, count):
         registers, stack = (re.search(rf"{name}:(\d+)", usage)[1] for name in ("REG", "STACK"))
     if count and kernel.name == "_matmul":
         loop = main_loop(read_binary(kernel, triton.knobs.nvidia.nvdisasm, "-c", "-ndf"))
-        threads, weights = 32 * settings["num_warps"], settings["BLOCK_N"] * settings["TILE"]
+        threads, weights = 32 * settings["num_warps"], settings["BLOCK_N"] * TILE
         facts |= {"instructions_per_weight": round(len(loop) * threads / weights, 2), "loop_opcodes": sorted(set(loop))}
     return facts | {
         "registers": int(registers),

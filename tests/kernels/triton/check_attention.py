@@ -10,6 +10,7 @@ from nybble_kernels.reference.attention import write_pages
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.triton import attention
 from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.context_parts import Partition
 from tests.builders import (
     as_second_group,
     make_batch,
@@ -92,6 +93,29 @@ def test_long_contexts_are_split_and_merged(check_attention, monkeypatch, progra
 @pytest.mark.parametrize(("head_dim", "window"), [(16, None), (21, 41)])
 def test_an_8_bit_cache(check_attention, spans, head_dim, window):
     check_attention(spans, 4, 2, head_dim, window=window, kv_dtype=torch.int8)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8])
+def test_one_stream_fills_the_card_whatever_the_longest_context(device, guarded, monkeypatch, kv_heads):
+    backend, merge_parts, working = TritonBackend(device, dtype=torch.float16), attention.merge_parts, []
+
+    def count_and_merge(parts, masses, *arguments):
+        working.append(int(masses.isfinite().sum()))  # of one query head a KV head, and NaN until written
+        return merge_parts(parts, masses, *arguments)
+
+    monkeypatch.setattr(attention, "merge_parts", count_and_merge)
+    cache = backend.new_kv_cache(1, kv_heads, 16)
+    for seed, pages in enumerate((cache.keys, cache.values)):
+        pages.copy_(randn(*pages.shape, seed=seed))
+    qkv = randn(3, 1, kv_heads * 16).to(device, torch.float16)
+    batches = [make_batch([range(1999, 2000)], [[0] * (limit // KV_BLOCK)], device=device) for limit in (2048, 131072)]
+    short, long = (backend.attention(*qkv, cache, batch, group=0, scale=0.3, window=None) for batch in batches)
+    assert min(working) >= 64 and torch.equal(short, long)
+
+
+def test_parts_grow_once_there_are_enough(check_attention, monkeypatch):
+    monkeypatch.setattr(attention, "partition", lambda kv_heads: Partition(positions=16, max_parts=3))
+    check_attention([range(p, p + 1) for p in (47, 48, 49, 400)], 2, 1, 16)
 
 
 def test_the_heads_of_llama_8b(check_attention):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nybble_kernels.batch import Batch, BatchSize, PageTable
+from nybble_kernels.triton import graphs
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.graphs import CapturedSteps, buckets
 from tests.builders import make_batch, randn, random_affine, shuffled_tables
@@ -57,32 +58,41 @@ def test_padded_steps_match_eager_ones_and_touch_no_other_slot(device, stage):
     for pages in (captured.keys, captured.values, eager.keys, eager.values):
         pages.copy_(randn(*pages.shape))
     decoding = [[range(3 * s + n, 3 * s + n + 1) for s in range(n)] for n in (3, 6, 1, 5)]
-    for spans in (*decoding[:2], [range(2, 9), range(4, 5)], *decoding[2:]):
+    prompts = [[range(2, 9), range(4, 5)], [range(3)], [range(1, 5)] + [range(s, s + 3) for s in range(5)]]
+    for spans in (decoding[0], prompts[0], decoding[1], *prompts[1:], *decoding[2:]):
         size = write(buffers, spans)
         assert torch.equal(forward(buffers.first(size), eager), run(size))
         assert torch.equal(captured.keys, eager.keys) and torch.equal(captured.values, eager.values)
 
 
-def test_only_pure_decode_steps_are_replayed(device):
-    recorded, replayed = [], []
+def test_a_step_replays_the_smallest_graph_that_holds_it(device, monkeypatch):
+    monkeypatch.setattr(graphs, "_MAX_PROMPT_TOKENS", 16)
+    monkeypatch.setattr(graphs, "_FEW_LOGITS", 2)
+    ran = []
 
     def record(work):
         work()
-        size = sizes[-1]
-        recorded.append(size)
-        return lambda: replayed.append(size)
+        size = ran[-1]
+        return lambda: ran.append(("graph", *size))
 
     def forward(batch):
-        sizes.append(len(batch.positions))
+        ran.append(batch.size)
         return batch.logit_rows[:, None]
 
-    sizes, buffers = [], new_buffers(device, max_logits=5)
-    run = CapturedSteps(forward, buffers, record)
-    assert recorded == [5, 4, 2, 1]
-    sizes.clear()
-    for num_tokens, num_seqs, num_logits in [(3, 3, 3), (3, 3, 2), (1, 1, 0), (4, 2, 4), (5, 5, 5), (1, 1, 1)]:
-        assert len(run(BatchSize(num_tokens=num_tokens, num_seqs=num_seqs, num_logits=num_logits))) == num_logits
-    assert replayed == [4, 5, 1] and sizes == [3, 1, 4]
+    run = CapturedSteps(forward, new_buffers(device, max_logits=5), record)
+    expected = {
+        (3, 3, 3): ("graph", 4, 4, 4),
+        (3, 3, 2): ("graph", 4, 4, 4),
+        (1, 1, 0): ("graph", 1, 1, 1),
+        (5, 5, 5): ("graph", 5, 5, 5),
+        (6, 6, 5): (6, 6, 5),
+        (4, 2, 2): ("graph", 4, 3, 2),
+        (4, 2, 3): ("graph", 4, 3, 4),
+        (9, 1, 1): ("graph", 16, 6, 2),
+        (17, 1, 1): (17, 1, 1),
+    }
+    for size, launch in expected.items():
+        assert len(run(BatchSize(*size))) == size[2] and ran[-1] == launch
 
 
 @pytest.mark.parametrize("max_size", [1, 2, 3, 16, 100, 256, 1000])

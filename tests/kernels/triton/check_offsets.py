@@ -25,9 +25,10 @@ def test_the_last_row_of_a_huge_table(device):
     row = layer.weight
     low = row.low.new_empty((row.num_tiles, num_rows, row.low.shape[2]))
     low[:, -1:] = row.low
-    table = replace(layer, weight=replace(row, low=low, groups=row.groups.repeat(1, num_rows)))
+    groups = row.groups.repeat(1, num_rows, 1)
+    table = replace(layer, weight=replace(row, low=low, groups=groups, gains=row.gains.repeat(num_rows)))
     ids = torch.tensor([num_rows - 1], dtype=torch.int32, device=device)
-    assert torch.equal(backend.embed(ids, table).cpu(), weight.dequantize().half())
+    assert torch.equal(backend.embed(ids, table), backend.embed(ids * 0, layer))
 
 
 def test_the_last_page_of_a_huge_cache(device):

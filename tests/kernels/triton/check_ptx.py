@@ -32,16 +32,16 @@ def check_twins(backend, dtype, monkeypatch):
 @pytest.mark.parametrize("zeros", [True, False], ids=["zeros", "symmetric"])
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_affine_weights(backend, check_twins, bits, zeros):
-    check_twins(backend.load(random_affine(128, 64, bits, 64, zeros=zeros)))
+    check_twins(backend.load(random_affine(128, 128, bits, 64, zeros=zeros)))
 
 
 @pytest.mark.parametrize("pairs", [False, True], ids=["singles", "pairs"])
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_codebooks(backend, check_twins, bits, pairs):
-    check_twins(backend.load(random_codebook(128, 64, bits, 64, pairs=pairs)))
+    check_twins(backend.load(random_codebook(128, 128, bits, 64, pairs=pairs)))
 
 
 def test_every_word_of_4_bit_codes(backend, check_twins):
-    layer = backend.load(random_affine(4096, 64, 4, 64))
+    layer = backend.load(random_affine(2048, 128, 4, 64))
     words = torch.randperm(2**16, generator=torch.Generator().manual_seed(0)).to(torch.int16)
     check_twins(replace(layer, weight=replace(layer.weight, low=words.view(layer.weight.low.shape))))

@@ -9,12 +9,18 @@ from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.triton import layout
 from nybble_kernels.triton.backend import TritonBackend
-from nybble_kernels.triton.tiles import MAX_SHORT, MAX_SMALL_BATCH, TILES
-from nybble_kernels.weights import DenseWeight
+from nybble_kernels.triton.tiles import MAX_SMALL_BATCH, STEP_SIZES, TILES, Plan, Tiling
+from nybble_kernels.weights import AffineWeight, DenseWeight
 from tests.builders import randn, random_affine, random_codebook, relative_error
 
 REFERENCE = ReferenceBackend()
 both_forms = pytest.mark.parametrize("num_tokens", [3, MAX_SMALL_BATCH + 3], ids=["small batch", "prefill"])
+
+
+def assert_rows_close(actual, expected):
+    """Within the roundings of a scale, an offset and the result, of eps / 2 each. A wrong code is far more."""
+    bound = 1.5 * torch.finfo(actual.dtype).eps * expected.abs().amax(1, keepdim=True)
+    assert ((actual.cpu().float() - expected).abs() <= bound).all()
 
 
 @pytest.fixture
@@ -24,10 +30,16 @@ def check_linear(backend, dtype, guarded):
         layer = backend.load(weight, None if bias is None else guarded(bias))
         y = backend.linear(guarded(x, margin), layer, float32=float32)
         assert y.dtype == (torch.float32 if float32 else dtype)
-        # Up to three roundings of eps / 2 (code - zero, the scaled weight, the result), in results that
-        # reach five times the RMS.
+        # The scale, the offset, each weight and the result are rounded by up to eps / 2. A result's usual size is
+        # that of its row of weights times that of x, and the worst of many errors is several times the usual one.
         expected = REFERENCE.linear(x, REFERENCE.load(weight, bias))
-        assert relative_error(y, expected) < 8 * torch.finfo(dtype).eps
+        row_sizes = weight.dequantize().norm(dim=1)
+        if x.shape[1] == 1 and isinstance(weight, AffineWeight):  # a lone weight may be far smaller than its offset
+            row_sizes = weight.scales[:, 0].abs() * 2**weight.bits
+        usual = row_sizes * x.float().square().mean().sqrt()
+        bound = 3 * torch.finfo(dtype).eps * (expected.abs() + usual) + 2**-24
+        assert ((y.cpu().float() - expected).abs() <= bound).all()
+        return relative_error(y, expected)
 
     return check
 
@@ -70,14 +82,31 @@ def test_real_shapes(check_linear, num_tokens, weight):
 def test_every_tile_multiplies(backend, dtype, guarded, name):
     weight, x = random_affine(131, 640, 4, 128), randn(TILES[name].tokens - 1, 640).to(dtype)
     layer = backend.load(weight)
-    tiling = replace(layer.tiling, splits=4, **{"short" if len(x) <= MAX_SHORT else "tall": name})
+    if not TILES[name].fits(backend.card, layer.weight):
+        pytest.skip("this card never gets that tile")
+    tiling = Tiling((Plan(name, 2),) * len(STEP_SIZES))
     y = backend.linear(guarded(x), replace(layer, tiling=tiling))
     assert relative_error(y, REFERENCE.linear(x, REFERENCE.load(weight))) < 8 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("weight", [random_affine(37, 250, 3, 64), random_codebook(37, 250, 8, 128, pairs=True)])
+def test_a_long_prompt_decodes_the_weight_for_cublas(check_linear, weight, bias):
+    check_linear(randn(STEP_SIZES[-1] + 1, 250), weight, randn(37) if bias else None)
+
+
+@both_forms
+def test_scales_far_apart_keep_their_precision(check_linear, num_tokens):
+    weight = random_affine(16, 512, 4, 64, zeros=False)
+    for factors in (torch.logspace(-3, 3, 16)[:, None], torch.logspace(-2, 1, 8)):  # between rows, and within one
+        scaled = replace(weight, scales=(weight.scales * factors).half())
+        check_linear(randn(num_tokens, 512) / factors.flatten()[-1], scaled)
+
+
 @both_forms
 @pytest.mark.parametrize(
-    ("num_inputs", "group_size"), [(1, 32), (70, 32), (192, 64), (200, 96), (320, 128), (384, 256), (100, 4096)]
+    ("num_inputs", "group_size"),
+    [(1, 32), (150, 16), (150, 48), (70, 32), (192, 64), (200, 96), (320, 128), (384, 256), (100, 4096)],
 )
 def test_groups_of_any_size_may_end_short(check_linear, num_inputs, group_size, num_tokens):
     check_linear(randn(num_tokens, num_inputs), random_affine(21, num_inputs, 3, group_size), margin=3)
@@ -108,11 +137,13 @@ def test_activations_in_the_thousands_do_not_overflow(check_linear, num_tokens):
 
 
 @both_forms
-def test_a_large_mean_does_not_cancel_against_the_zero(check_linear, num_tokens):
-    codes = 200 + (randn(16, 256) > 0).to(torch.uint8)
+def test_a_large_mean_does_not_cancel_against_the_zero(check_linear, dtype, num_tokens):
+    # Each row's weights nearly cancel, so an error that a whole group shares would show.
+    halves = (40 * randn(16, 128)).round().clamp(-120, 120)
+    codes = (130 + torch.stack([halves, -halves], dim=2).flatten(1)).to(torch.uint8)
     weight = random_affine(16, 256, 8, 128)
-    weight = replace(weight, codes=pack_codes(codes, 8), zeros=torch.full_like(weight.zeros, 200.375))
-    check_linear(1000 + 10 * randn(num_tokens, 256), weight)
+    weight = replace(weight, codes=pack_codes(codes, 8), zeros=torch.full_like(weight.zeros, 133.375))
+    assert check_linear(1000 + 10 * randn(num_tokens, 256), weight) < 8 * torch.finfo(dtype).eps
 
 
 @both_forms
@@ -145,21 +176,21 @@ def test_no_tokens_give_no_rows(backend, dtype, device):
         assert backend.embed(torch.zeros(0, dtype=torch.int32, device=device), layer).shape == (0, 64)
 
 
-@pytest.mark.parametrize(("group_size", "zeros"), [(32, True), (64, False), (128, True)])
+@pytest.mark.parametrize(("group_size", "zeros"), [(16, False), (32, True), (64, False), (128, True)])
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_embedding_rows_are_exact(backend, dtype, guarded, monkeypatch, bits, group_size, zeros):
+def test_embedding_rows(backend, dtype, guarded, monkeypatch, bits, group_size, zeros):
     monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 7 * 128)  # so that the table is repacked in several chunks
     weight = random_affine(30, 123, bits, group_size, zeros=zeros)
     ids = torch.tensor([29, 0, 7, 7, *range(28, 13, -1)], dtype=torch.int32)
-    assert torch.equal(backend.embed(guarded(ids), backend.load(weight)).cpu(), weight.dequantize()[ids].to(dtype))
+    assert_rows_close(backend.embed(guarded(ids), backend.load(weight)), weight.dequantize()[ids])
 
 
-@pytest.mark.parametrize(("pairs", "group_size"), [(False, 32), (False, 128), (True, 64)])
+@pytest.mark.parametrize(("pairs", "group_size"), [(False, 16), (False, 128), (True, 64)])
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_codebook_embedding_rows_are_exact(backend, dtype, guarded, bits, pairs, group_size):
+def test_codebook_embedding_rows(backend, dtype, guarded, bits, pairs, group_size):
     weight = random_codebook(30, 123, bits, group_size, pairs=pairs)
     ids = torch.tensor([29, 0, 7, 7], dtype=torch.int32)
-    assert torch.equal(backend.embed(guarded(ids), backend.load(weight)).cpu(), weight.dequantize()[ids].to(dtype))
+    assert_rows_close(backend.embed(guarded(ids), backend.load(weight)), weight.dequantize()[ids])
 
 
 def test_dense_embedding_rows_are_exact(backend, dtype, guarded):
@@ -171,15 +202,15 @@ def test_dense_embedding_rows_are_exact(backend, dtype, guarded):
 def test_ids_outside_a_shard_give_zeros(backend, dtype, guarded, weight):
     ids = torch.tensor([0, 99, 100, 108, 109, 2**30], dtype=torch.int32)
     rows = backend.embed(guarded(ids), backend.load(weight), first_id=100)
-    assert torch.equal(rows.cpu(), REFERENCE.embed(ids, REFERENCE.load(weight), first_id=100).to(dtype))
+    assert_rows_close(rows, REFERENCE.embed(ids, REFERENCE.load(weight), first_id=100))
 
 
-@pytest.mark.parametrize("group_size", [32, 64, 128])
-def test_repacking_adds_no_bytes(backend, group_size):
+@pytest.mark.parametrize("group_size", [16, 32, 64, 128])
+def test_repacking_adds_only_a_gain_for_each_row(backend, group_size):
     for bits in WIDTHS:
         for zeros in (True, False):
-            weight = random_affine(5, 576, bits, group_size, zeros=zeros)
-            assert backend.load(weight).nbytes == weight.nbytes
+            weight = random_affine(5, 640, bits, group_size, zeros=zeros)
+            assert backend.load(weight).nbytes == weight.nbytes + 5 * 4
 
 
 def test_float32_is_refused(device):

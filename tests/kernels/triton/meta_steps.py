@@ -1,6 +1,6 @@
 """Whole decoder steps on the meta device, where reading a value on the host raises. Run by test_kernels.py."""
 
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -9,16 +9,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nybble
+from nybble_kernels.backend import Draw
 from nybble_kernels.batch import Batch, BatchSize, PageTable
 from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.triton.fusion import fuse_for_gpu
+from nybble_kernels.triton.sampling import sample
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import Shard
-from tests.builders import random_codebook, random_transform
+from tests.builders import make_batch, random_affine, random_codebook, random_transform
 from tests.kernels.triton.binaries import AbsentGPU
 from tests.models import VOCAB, save_model
 
-MAX_TOKENS, MAX_SEQS, MAX_LOGITS = 200, 70, 70
+MAX_TOKENS, MAX_SEQS, MAX_LOGITS = 1100, 70, 70
 
 
 def devices(*values):
@@ -65,7 +68,7 @@ def check_steps(ops, forward, variants):
     with GraphSafe():
         run = ops.capture(forward, new_buffers())
         compiled = set(variants)
-        for tokens, seqs, logits in product([1, 2, 16, 17, 64, 65, 192], [1, 16, 65], [0, 1, 16, 65]):
+        for tokens, seqs, logits in product([1, 2, 16, 17, 64, 65, 192, 300, 600, 1030], [1, 16, 65], [0, 1, 16, 65]):
             if max(seqs, logits) <= tokens:
                 assert run(BatchSize(num_tokens=tokens, num_seqs=seqs, num_logits=logits)).shape == (logits, VOCAB)
     assert variants == compiled
@@ -81,7 +84,10 @@ def test_a_decoder_never_waits_for_the_device_or_compiles_after_capture(variants
     decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
     caches = decoder.new_kv_caches([4])
     kernels = check_steps(ops, lambda batch: decoder(batch, caches), variants)
-    assert kernels >= {"_norm", "_activate", "_store", "_attend", "_merge"} and ("_matmul" in kernels) == packed
+    assert (
+        kernels >= {"_norm", "_activate", "_write_cache", "_attend", "_attend_parts", "_merge"}
+        and ("_matmul" in kernels) == packed
+    )
 
 
 def test_nor_do_transforms_codebooks_and_split_products(variants):
@@ -92,7 +98,62 @@ def test_nor_do_transforms_codebooks_and_split_products(variants):
     def forward(batch):
         return ops.linear(ops.prepare(ops.logit_rows(ops.embed(batch.token_ids, table), batch), transform), table)
 
-    assert check_steps(ops, forward, variants) == {"_embed", "_prepare", "_matmul", "_sum_splits"}
+    assert check_steps(ops, forward, variants) == {"_rows", "_activate", "_matmul", "_add_splits"}
+
+
+@pytest.fixture
+def launches(variants, monkeypatch):
+    """A function that gives the names of the kernels that some work launches, torch's included."""
+    seen, run = [], triton.JITFunction.run
+
+    def noted_run(self, *args, **kwargs):
+        seen.append(self.__name__)
+        return run(self, *args, **kwargs)
+
+    class NoteTorch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view and "empty" not in op.name():
+                seen.append(op.name())
+            return op(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(triton.JITFunction, "run", noted_run)
+
+    def during(work):
+        seen.clear()
+        with NoteTorch():
+            work()
+        return list(seen)
+
+    return during
+
+
+@pytest.mark.parametrize(("overrides", "expected"), [([], 10), (["v_proj=6"], 11)])
+def test_launches_of_a_llama_layers_decode_step(launches, tmp_path, overrides, expected):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 4}  # wide enough to split K
+    folder = save_model(tmp_path / "dense", "llama", **sizes)
+    settings = {"samples": 0, "allocation": "uniform", "overrides": overrides, "progress": False}
+    checkpoint = Checkpoint(nybble.quantize(folder, tmp_path / "packed", **settings))
+    assert checkpoint.matrices["model.layers.1.mlp.down_proj"].transform.hadamard > 1
+    ops = TritonBackend("meta", dtype=torch.bfloat16)
+    decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
+    caches, batch = decoder.new_kv_caches([4]), make_batch([range(9, 10)], [[0]], device="meta")
+    op_list = fuse_for_gpu(ops.record(lambda batch: decoder(batch, caches), batch))
+
+    names = launches(lambda: ops.replay(op_list, batch))
+    starts = [index for index, name in enumerate(names) if name == "_merge"]
+    assert [second - first for first, second in pairwise(starts)] == [expected] * 3
+
+
+def test_sampling_is_one_launch_and_no_sort(launches):
+    logits = torch.empty(3, 128256, device="meta")
+    names = launches(lambda: sample(logits, [Draw(0.7, 40, 0.9, 0.0, 0.5)] * 3))
+    assert [name for name in names if name not in ("aten::lift_fresh", "aten::_to_copy")] == ["_sample"]
+
+
+def test_a_long_prompt_is_multiplied_by_cublas(launches):
+    ops = TritonBackend("meta", dtype=torch.float16)
+    layer, x = ops.load(random_affine(64, 256, 3, 64)), torch.empty(2048, 256, dtype=ops.dtype, device="meta")
+    assert launches(lambda: ops.linear(x, layer)) == ["_rows", "aten::mm"]
 
 
 def test_a_host_sync_or_an_upload_would_be_seen():

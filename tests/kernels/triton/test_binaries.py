@@ -13,16 +13,8 @@ pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is n
 
 ARCHS = ["sm_80", "sm_89", "sm_90"]
 KERNELS = {
-    "_matmul",
-    "_sum_splits",
-    "_embed",
-    "_prepare",
-    "_norm",
-    "_activate",
-    "_rotate",
-    "_store",
-    "_attend",
-    "_merge",
+    *("_matmul", "_add_splits", "_rows", "_norm", "_activate", "_rotate", "_sample"),
+    *("_write_cache", "_attend", "_attend_parts", "_merge"),
 }
 
 
@@ -62,27 +54,29 @@ def test_every_kernel_fits_its_card_without_spills(binaries):
 
 
 def test_products_run_on_tensor_cores(binaries):
-    assert not [b for b in binaries if b["kernel"] in ("_matmul", "_attend") and not b["tensor_cores"]]
+    assert not [b for b in binaries if b["kernel"] in ("_matmul", "_attend", "_attend_parts") and not b["tensor_cores"]]
 
 
 def test_nothing_is_atomic(binaries):
     assert not [b for b in binaries if b["atomics"]]
 
 
-def test_4_bit_weights_are_copied_wide_and_decoded_in_registers(loops):
+def test_weights_are_copied_wide_and_decoded_in_registers(loops):
     for binary in loops:
         assert any(opcode.endswith(".128") for opcode in uses(binary, "LDGSTS")), binary
         assert uses(binary, "HMMA", "HGMMA") and not uses(binary, "I2F", "I2FP"), binary
-        assert binary["shared_bytes"] < 32 * 1024, binary  # a decoded tile alone would take that
+        assert not uses(binary, "STS", "STSM"), binary  # only asynchronous copies of packed words enter shared memory
 
 
 def test_decoding_keeps_subnormal_numbers(loops):
     assert not [opcode for b in loops for opcode in uses(b, "HFMA2", "HADD2", "HMUL2") if "FTZ" in opcode]
 
 
-def test_instructions_per_4_bit_weight_on_sm_90(loops):
-    # Above 4.7 a loop cannot saturate an H100's memory.
-    ceilings = {"symmetric": 2.6, "affine": 2.6, "fine": 3.3, "pairs": 5.0}
+def test_instructions_per_weight(loops):
+    # Above 4.7 a loop of 4-bit weights cannot saturate an H100's memory.
     for binary in loops:
-        if binary["arch"] == "sm_90":
-            assert 1 < binary["instructions_per_weight"] <= ceilings[binary["case"].split()[2]], binary
+        _, _, kind, bits, group_size, _ = binary["case"].split()
+        ceiling = 2.7 if (bits, group_size) == ("4", "128") else 4
+        if kind == "pairs":
+            ceiling = 5.5
+        assert 1 < binary["instructions_per_weight"] <= ceiling, binary

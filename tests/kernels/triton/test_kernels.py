@@ -3,16 +3,30 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 
 CHECKS = sorted(Path(__file__).parent.glob("check_*.py"))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def interpreter_is_broken():
+    if find_spec("triton") is None:
+        return False
+    return Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4")
+
+
+needs_interpreter = pytest.mark.skipif(
+    interpreter_is_broken(), reason="Triton 3.6 cannot interpret loops under numpy 2.4. Install 'numpy<2.4'."
+)
+MODES = [pytest.param("interpreter", marks=needs_interpreter), pytest.param("gpu", marks=needs_gpu)]
 
 
 def run(checks, root, *, interpret):
@@ -27,7 +41,7 @@ def run(checks, root, *, interpret):
         pytest.fail(result.stdout + result.stderr, pytrace=False)
 
 
-@pytest.mark.parametrize("mode", ["interpreter", pytest.param("gpu", marks=needs_gpu)])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("checks", CHECKS, ids=lambda path: path.stem)
 @pytest.mark.timeout(1800)  # on a GPU, nearly every check compiles a kernel
 def test_kernels_match_the_reference(checks, mode, pytestconfig):

@@ -8,20 +8,22 @@ import random
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from typing import get_args
 
 import torch
+import triton
 
-from nybble_kernels.backend import Activation
-from nybble_kernels.oplist.fusion import fuse
+from nybble_kernels.backend import Activation, Draw
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.triton.backend import TritonBackend
-from nybble_kernels.triton.fusion import merge
-from nybble_kernels.triton.tiles import SHORT_TILES, TILES
+from nybble_kernels.triton.fusion import fuse_for_gpu
+from nybble_kernels.triton.sampling import sample as sample_tokens
+from nybble_kernels.triton.tiles import H100, STEP_SIZES, TILES, Plan, Tiling, by_rule
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+GROUP_SIZES = [16, 32, 64, 128]
 HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
 
 
@@ -32,14 +34,21 @@ def meta(*shape, dtype=torch.float32):
 def load(ops, kind, bits, group_size, shape):
     if kind in ("singles", "pairs"):
         return ops.load(random_codebook(*shape, bits, group_size, pairs=kind == "pairs"))
-    weight = random_affine(*shape, bits, group_size, zeros=kind != "symmetric")
-    return ops.load(replace(weight, zeros=weight.zeros.round()) if kind == "affine" else weight)
+    return ops.load(random_affine(*shape, bits, group_size, zeros=kind == "affine"))
+
+
+def tiled(layer, tile, splits):
+    return replace(layer, tiling=Tiling((Plan(tile, splits),) * len(STEP_SIZES)))
 
 
 def linear(ops, kind, bits, group_size, tile, shape=(16, 1024)):
-    layer = load(ops, kind, bits, group_size, shape)
-    layer = replace(layer, tiling=replace(layer.tiling, **{"short" if tile in SHORT_TILES else "tall": tile}))
-    ops.linear(meta(TILES[tile].tokens, shape[1], dtype=ops.dtype), layer)
+    layer = tiled(load(ops, kind, bits, group_size, shape), tile, 2)
+    if TILES[tile].fits(H100._replace(is_hopper=triton.runtime.driver.active.arch == "sm_90"), layer.weight):
+        ops.linear(meta(TILES[tile].tokens, shape[1], dtype=ops.dtype), layer)
+
+
+def decode_for_cublas(ops, kind, bits, group_size):
+    ops.linear(meta(STEP_SIZES[-1] + 1, 1024, dtype=ops.dtype), load(ops, kind, bits, group_size, (16, 1024)))
 
 
 def embed(ops, kind, bits, group_size, shape=(16, 1024)):
@@ -66,10 +75,10 @@ def norm(ops, width, center, bias):
     ops.norm(meta(2, width, dtype=ops.dtype), meta(width), meta(width) if bias else None, eps=1e-5, center=center)
 
 
-def run_fused(ops, forward):
+def run_fused(ops, forward, num_tokens=2):
     """Launches a forward pass that must fuse into one op."""
-    batch = make_batch([range(2)], [[0]], device="meta")
-    op_list = fuse(ops.record(forward, batch), merge)
+    batch = make_batch([range(num_tokens)], [[0]], device="meta")
+    op_list = fuse_for_gpu(ops.record(forward, batch))
     assert len(op_list.ops) == 1
     ops.replay(op_list, batch)
 
@@ -77,6 +86,40 @@ def run_fused(ops, forward):
 def add_norm(ops, width, center, bias):
     x, weight = meta(2, width, dtype=ops.dtype), meta(width)
     run_fused(ops, lambda _: ops.norm(ops.add(x, x), weight, weight if bias else None, eps=1e-5, center=center))
+
+
+def splitting(ops, num_outputs, splits):
+    """A function that gives two rows of activations in that many splits."""
+    layer = load(ops, "affine", 4, 128, (16, 1024))
+    wide = replace(layer.weight, low=meta(8, num_outputs, 32, dtype=torch.int16))
+    x = meta(2, 1024, dtype=ops.dtype)
+    return lambda rows=2: ops.linear(x[:rows], tiled(replace(layer, weight=wide), "16x128", splits))
+
+
+def sum_norm_prepare(ops, width, splits):
+    x, weight, project = meta(2, width, dtype=ops.dtype), meta(width), splitting(ops, width, splits)
+    transform = random_transform(width, permute=False, hadamard=128).to(ops.device)
+    run_fused(
+        ops, lambda _: ops.prepare(ops.norm(ops.add(x, project()), weight, None, eps=1e-5, center=False), transform)
+    )
+
+
+def whole_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens, splits):
+    widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
+    project, angles = splitting(ops, sum(widths), splits), meta(num_tokens, head_dim)
+    transform = random_transform(widths[0], permute=False, hadamard=128).to(ops.device)
+    cache = ops.new_kv_cache(1, num_kv_heads, head_dim)
+
+    def forward(batch):
+        q, k, v = project(num_tokens).split(widths, dim=1)
+        q, k = ops.rotate(q, angles, head_dim), ops.rotate(k, angles, head_dim)
+        return ops.prepare(ops.attention(q, k, v, cache, batch, group=0, scale=0.1, window=None), transform)
+
+    run_fused(ops, forward, num_tokens)
+
+
+def draw(ops, vocab_size, temperature):
+    sample_tokens(meta(2, vocab_size), [Draw(temperature, 0, 1.0, 0.0, 0.5)] * 2)
 
 
 def activate_prepare(ops, kind, gated, hadamard, permute, scale, width=4096):
@@ -94,26 +137,31 @@ def rotate(ops, head_dim):
     ops.rotate(meta(2, 5 * head_dim, dtype=ops.dtype), meta(2, head_dim), head_dim)
 
 
-def formats(dtype):
-    """Fractional zeros have their own binaries only in bf16. Singles of up to 4 bits are read as pairs."""
-    affine = ["symmetric", "affine"] + ["fine"] * (dtype == "bf16")
-    yield from product(affine, WIDTHS, [32, 64, 128])
+def formats():
+    """Singles of up to 4 bits are read as pairs."""
+    yield from product(["symmetric", "affine"], WIDTHS, GROUP_SIZES)
     yield from product(["pairs"], WIDTHS, [64, 128])
-    yield from product(["singles"], [2, 3, 4], [32])
-    yield from product(["singles"], [5, 6, 8], [32, 64])
+    yield from product(["singles"], [2, 3, 4], GROUP_SIZES)
+    yield from product(["singles"], [5, 6, 8], GROUP_SIZES)
 
 
-def calls(dtype):
+def calls():
     """(cell, function, arguments). The sample takes one call of each cell."""
     both = (False, True)
-    for kind, bits, group_size in formats(dtype):
+    for kind, bits, group_size in formats():
         family = kind if kind in ("singles", "pairs") else "affine"
         yield (family, bits), embed, (kind, bits, group_size)
+        yield family, decode_for_cublas, (kind, bits, group_size)
         for tile in TILES:
-            yield (family, bits, tile in SHORT_TILES), linear, (kind, bits, group_size, tile)
+            yield (family, bits, TILES[tile].tokens == 16), linear, (kind, bits, group_size, tile)
     for heads, num_tokens in product(HEADS, (1, 5)):
         yield (heads[2], num_tokens), attention, (*heads, num_tokens)
         yield num_tokens, attention_int8, (*heads, num_tokens)
+        yield num_tokens, whole_attention, (*heads, min(2, num_tokens), 8)
+    for width, splits in product((4096, 5120, 8192, 16384), (2, 8)):
+        yield width > 8192, sum_norm_prepare, (width, splits)
+    for vocab_size, temperature in product((32768, 50257), (0.0, 1.0)):
+        yield temperature, draw, (vocab_size, temperature)
     for power, permute, scale in product(range(13), both, both):
         yield power, prepare, (2**power, permute, scale)
     for power, center, bias in product(range(4, 15), both, both):
@@ -126,7 +174,7 @@ def calls(dtype):
     yield "whole", rotate, (128,)
 
     for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8)], TILES):
-        yield ("ragged", tile in SHORT_TILES), linear, (kind, bits, 128, tile, (1001, 1020))
+        yield ("ragged", TILES[tile].tokens == 16), linear, (kind, bits, 128, tile, (1001, 1020))
     yield "ragged", embed, ("affine", 8, 128, (1001, 1020))
     yield "ragged", prepare, (4, True, True, 1020)
     yield "ragged", norm, (9001, True, True)
@@ -143,19 +191,26 @@ def case(dtype, function, arguments):
 
 
 def every():
-    return dict(case(dtype, function, arguments) for dtype in DTYPES for _, function, arguments in calls(dtype))
+    return dict(case(dtype, function, arguments) for dtype in DTYPES for _, function, arguments in calls())
 
 
 def sample(seed):
     cells, rng = defaultdict(list), random.Random(seed)
     for dtype in DTYPES:
-        for cell, function, arguments in calls(dtype):
+        for cell, function, arguments in calls():
             cells[dtype, function, cell].append((dtype, function, arguments))
     return dict(case(*rng.choice(members)) for members in cells.values())
 
 
 def decode_loops():
-    """The cases whose instructions are counted, at the tile that the rule picks."""
-    kinds = [("fp16", "symmetric"), ("fp16", "affine"), ("bf16", "symmetric"), ("bf16", "affine"), ("bf16", "fine")]
-    cases = [(dtype, linear, (kind, 4, 128, SHORT_TILES[0])) for dtype, kind in kinds]
-    return dict(case(*c) for c in [*cases, ("bf16", linear, ("pairs", 8, 128, SHORT_TILES[0]))])
+    """The cases whose instructions are counted, at the tile that the rule picks for a wide layer.
+
+    They are every affine format that a recipe may choose, in alternating dtypes, and HIGGS's pairs.
+    """
+    layer = load(TritonBackend("meta", dtype=torch.float16), "affine", 4, 128, (16, 4096))
+    wide = replace(layer.weight, low=meta(32, 28672, 32, dtype=torch.int16))
+    tile = by_rule(wide, H100).plans[0].tile
+    cases = [("bf16", linear, ("pairs", 8, 128, tile))]
+    for dtype, format_ in zip(cycle(DTYPES), product(["symmetric", "affine"], WIDTHS, [32, 64, 128])):
+        cases.append((dtype, linear, (*format_, tile)))
+    return dict(case(*c) for c in cases)
