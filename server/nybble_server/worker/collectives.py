@@ -1,5 +1,7 @@
 """The tensors that ranks exchange, over torch.distributed: NCCL between GPUs, gloo between CPUs."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -38,18 +40,37 @@ class Collectives:
         dist.all_reduce(x)
         return x
 
-    def gather_logits(self, logits: Tensor, vocab_size: int) -> Tensor | None:
-        """The logits of the whole vocabulary on the stage's first rank, and None on the others."""
-        is_leader = self._rank == self._leader
+    def gather_logits(self, logits: Tensor, vocab_size: int, *, only_best: bool = False) -> Tensor | None:
+        """The logits of the whole vocabulary on the stage's first rank, and None on the others.
+
+        With `only_best`, each rank sends just its first largest logit of each row, and the others become -inf.
+        """
         if self._tensor_size == 1 or len(logits) == 0:
-            return logits if is_leader else None
-        widths = [len(share(vocab_size, self._tensor_size, index)) for index in range(self._tensor_size)]
-        padded = pad(logits, (0, max(widths) - logits.shape[1])).contiguous()
-        parts = [torch.empty_like(padded) for _ in widths] if is_leader else None
-        dist.gather(padded, parts, dst=self._leader, group=self._stage)
+            return logits if self._rank == self._leader else None
+        shares = [share(vocab_size, self._tensor_size, index) for index in range(self._tensor_size)]
+        if only_best:
+            return self._gather_best(logits, shares[self._rank - self._leader].start, vocab_size)
+        widest = max(len(own) for own in shares)
+        parts = self._gather(pad(logits, (0, widest - logits.shape[1])).contiguous())
         if parts is None:
             return None
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+        return torch.cat([part[:, : len(own)] for part, own in zip(parts, shares, strict=True)], dim=1)
+
+    def _gather_best(self, logits: Tensor, first_id: int, vocab_size: int) -> Tensor | None:
+        best, columns = logits.max(dim=1)  # NaN counts as the largest, so the sampler still sees it
+        token_ids = (columns + first_id).int()
+        parts = self._gather(torch.stack([best.view(torch.int32), token_ids]))
+        if parts is None:
+            return None
+        all_best, all_ids = parts.permute(1, 2, 0)  # each [num_rows, tensor_size]
+        whole = logits.new_full((len(logits), vocab_size), -math.inf)
+        return whole.scatter_(1, all_ids.long(), all_best.view(torch.float32))
+
+    def _gather(self, x: Tensor) -> Tensor | None:
+        """[tensor_size, *x.shape] on the stage's first rank, and None on the others."""
+        parts = x.new_empty(self._tensor_size, *x.shape) if self._rank == self._leader else None
+        dist.gather(x, None if parts is None else list(parts), dst=self._leader, group=self._stage)
+        return parts
 
     def send_on(self, hidden: Tensor) -> None:
         """Pass activations to the next stage."""

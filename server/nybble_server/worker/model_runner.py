@@ -22,7 +22,7 @@ from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.kernel_check import check_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.rounding_survey import RoundingSurvey
-from nybble_server.worker.sampler import pick_tokens
+from nybble_server.worker.sampler import pick_tokens, reads_only_best
 from nybble_server.worker.trial_steps import largest_plans
 
 log = logging.getLogger(__name__)
@@ -169,7 +169,9 @@ class ModelRunner:
         if peers and not self._shard.has_head:
             peers.send_on(output)
             return None
-        logits = peers.gather_logits(output, self._spec.vocab_size) if peers else output
+        logits: torch.Tensor | None = output
+        if peers:
+            logits = peers.gather_logits(output, self._spec.vocab_size, only_best=reads_only_best(plan))
         return None if logits is None else pick_tokens(self._ops, logits, plan)
 
     def _capture(self, limits: Limits) -> None:

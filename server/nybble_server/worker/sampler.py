@@ -42,6 +42,15 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
     return results
 
 
+def reads_only_best(plan: Plan) -> bool:
+    """Whether `pick_tokens` needs nothing of a row but its first largest logit."""
+    for work in plan:
+        is_edited = work.penalties or work.early_bans or work.masks
+        if work.num_logits and (is_edited or work.params.temperature > 0 or work.params.logprobs is not None):
+            return False
+    return True
+
+
 def _result(work: Work, picked: list[int], logprobs: Tensor | None) -> Result:
     num_scored = work.num_logits - work.num_draws
     if _NOT_FINITE in picked[:num_scored]:

@@ -53,6 +53,9 @@ def test_processes_give_one_ranks_answers_with_the_same_bits_in_any_company(tiny
     sizes = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_num_seqs": 5, "max_num_batched_tokens": 25}
     with contextlib.closing(LLM(mixed, verify=False, **sizes, **EXACT)) as llm:
         together = llm.generate(prompts, **options)
+        # Without log-probabilities, the ranks send only their best logits.
+        from_best, from_all = (llm.generate(prompts, max_tokens=4, temperature=0, logprobs=n) for n in (None, 0))
+        assert [answer.token_ids for answer in from_best] == [answer.token_ids for answer in from_all]
         check_same_bits(llm._engine.workers, GrammarCompiler(llm.tokenizer.to_json(), VOCAB), seed=2, num_requests=7)
     for ours, theirs in zip(together, expected, strict=True):
         assert ours.token_ids == theirs.token_ids and ours.logprobs[1:] == pytest.approx(theirs.logprobs[1:], abs=1e-3)
