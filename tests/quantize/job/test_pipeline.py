@@ -124,11 +124,10 @@ def test_a_target_gives_a_checkpoint_that_exports_to_it(tmp_path, target):
 
 def test_fit_gives_the_largest_checkpoint_with_which_a_server_holds_the_load(tiny, tmp_path, monkeypatch):
     load, sizes = {"max_model_len": 256, "max_num_seqs": 4}, []
-    kept_back = 500 + 2**28 / 1e6  # megabytes, for the driver and as headroom
     with pytest.raises(NybbleError, match="Even at the fewest bits.*--max-model-len \\d+ or less"):
-        nybble.quantize(tiny, tmp_path / "none", fit=f"{kept_back + 5.1}MB", samples=0, **load)
+        nybble.quantize(tiny, tmp_path / "none", fit="505.1MB", samples=0, **load)
     for megabytes in (5.55, 5.6):
-        folder = nybble.quantize(tiny, tmp_path / f"{megabytes}", fit=f"{kept_back + megabytes}MB", samples=0, **load)
+        folder = nybble.quantize(tiny, tmp_path / f"{megabytes}", fit=f"{500 + megabytes}MB", samples=0, **load)
         sizes.append(nybble.inspect(folder)["bits_per_weight"])
         monkeypatch.setattr("nybble_server.worker.memory_meter.free_memory_bytes", lambda n=megabytes: n * 1e6)
         limits = LLM(folder, device="cpu", **load)._engine.workers.limits
