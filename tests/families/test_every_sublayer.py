@@ -4,6 +4,7 @@ The Triton back end's check is tests/kernels/triton/check_families.py, which nee
 """
 
 import contextlib
+import copy
 from collections import defaultdict
 
 import pytest
@@ -38,7 +39,7 @@ class Calibrated:
         solve, start = layer_quantizer.quantize_matrices, layer_quantizer.Calibrator
 
         def watched_solve(matrices, schemes, inputs, steps):
-            self.statistics |= dict.fromkeys(matrices, inputs)
+            self.statistics |= dict.fromkeys(matrices, copy.deepcopy(inputs))  # solving uses them up
             return solve(matrices, schemes, inputs, steps)
 
         def watched_start(windows, *arguments, **options):
