@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nybble_model.storage.companions import deciding_files, list_model_files
-from nybble_model.storage.digests import FileStamp, meaning_digest, text_digest, weights_digest
+from nybble_model.storage.digests import FileStamp, bytes_digest, meaning_digest, remembered_digest, text_digest
 from nybble_model.storage.file_errors import changed_while_read
 from nybble_model.storage.folder import read_config, weight_entry, weight_files
 from nybble_model.storage.quantization_config import read_settings
@@ -63,5 +63,4 @@ class ModelContent:
         return self._digests[name]
 
     def _hash(self, name: str) -> str:
-        path = self._folder / name
-        return weights_digest(path) if name in self._weight_files else meaning_digest(path)
+        return remembered_digest(self._folder / name, bytes_digest if name in self._weight_files else meaning_digest)

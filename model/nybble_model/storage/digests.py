@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import changed_while_read, reading
 from nybble_model.textfiles import read_json_object, read_text
 
-_REMEMBERED_BYTES = 1 << 24  # a smaller file is hashed in a few milliseconds
+_REMEMBERED_BYTES = 1 << 20  # a smaller file is not worth an entry in the cache
 _SETTLED_NS = 3_000_000_000  # some file systems keep times in steps of two seconds
 
 
@@ -60,19 +61,19 @@ def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
-def weights_digest(path: Path) -> str:
-    """The `bytes_digest` of a file that may take minutes to read. The cache keeps it while its stamp stays the same."""
+def remembered_digest(path: Path, digest_of: Callable[[Path], str]) -> str:
+    """A digest of a file that may take minutes to read. The cache keeps it while the file's stamp stays the same."""
     stamp = FileStamp.of(path)
     is_settled = time.time_ns() - stamp.ctime_ns > _SETTLED_NS  # or another write could leave the same stamp
     if stamp.size < _REMEMBERED_BYTES or not is_settled:
-        return bytes_digest(path)
+        return digest_of(path)
 
-    name = Path("digests", text_digest(repr((str(path.resolve()), tuple(stamp)))))
+    name = Path("digests", text_digest(repr((digest_of.__name__, str(path.resolve()), tuple(stamp)))))
     with contextlib.suppress(OSError, ValueError):
         remembered = (cache_root() / name).read_text()
         if len(bytes.fromhex(remembered)) == hashlib.sha256().digest_size:  # another process may be writing it
             return remembered
-    digest = bytes_digest(path)
+    digest = digest_of(path)
     if FileStamp.of(path) != stamp:
         raise changed_while_read(path)
     with contextlib.suppress(OSError):  # without a cache, the file is read each time

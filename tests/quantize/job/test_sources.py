@@ -182,13 +182,18 @@ def test_the_copy_for_bits_follows_the_content_and_is_private(tiny, tiny_copy):
 
 
 def test_a_large_file_is_hashed_once_until_it_is_written_to(tiny_copy, monkeypatch):
-    path, reads, bytes_digest = tiny_copy / "model.safetensors", [], digests.bytes_digest
+    path, reads = tiny_copy / "model.safetensors", []
+
+    def counted(path):
+        reads.append(path)
+        return digests.bytes_digest(path)
+
     monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 0)
     monkeypatch.setattr(digests, "_SETTLED_NS", -(10**9))
-    monkeypatch.setattr(digests, "bytes_digest", lambda path: reads.append(path) or bytes_digest(path))
     for num_reads in (1, 2):
         expected = hashlib.sha256(path.read_bytes()).hexdigest()
-        assert [digests.weights_digest(path) for _ in range(2)] == [expected] * 2 and len(reads) == num_reads
+        assert [digests.remembered_digest(path, counted) for _ in range(2)] == [expected] * 2
+        assert len(reads) == num_reads
         stamp = digests.FileStamp.of(path)
         retrain(tiny_copy)
         while digests.FileStamp.of(path) == stamp:  # within one tick of the file system's clock
