@@ -183,7 +183,9 @@ CASES: dict[str, Case] = {
     "choice": lambda size: [post(CHAT, guided_choice=list(map(str, range(size.of(MAX_GRAMMAR_CHARS // 11)))))],
     "json schema": lambda size: [post(CHAT, guided_json=_schema(size.of(MAX_GRAMMAR_CHARS)), n=16)],
     "tools": lambda size: [
-        post(CHAT, tools=[{"function": tool} for tool in _tools(size, 100_000)], truncate_prompt_tokens=99)
+        post(
+            CHAT, tools=[{"function": tool} for tool in _tools(size, MAX_GRAMMAR_CHARS // 4)], truncate_prompt_tokens=99
+        )
     ],
     "tools, responses": lambda size: [
         post(RESPONSES, tools=[{"type": "function", **tool} for tool in _tools(size, _ROOM_BYTES)], **_UNUSED_TOOLS)
@@ -211,7 +213,7 @@ CASES: dict[str, Case] = {
         post("/tokenize", prompt="漢" * size.of(MAX_TOKENIZE_CHARS), return_token_strs=True)
     ],
     "detokenize": lambda size: [post("/detokenize", tokens=_ids(size.of(MAX_DETOKENIZE_IDS)))],
-    "unfinished headers": lambda size: [b"GET /livez HTTP/1.1\r\nX: " + b"a" * 100_000] * size.of(3000),
+    "unfinished headers": lambda size: [b"GET /livez HTTP/1.1\r\nX: " + b"a" * 100_000] * size.of(2400),
     "unfinished bodies": lambda size: [_unfinished(COMPLETIONS, MAX_BODY_BYTES - 1)] * size.of(100),
     "tiny chunks": lambda size: [
         b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -12,6 +12,7 @@ from uvicorn._types import ASGI3Application
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from nybble_server.api.http.memory_budget import MemoryBudget
+from nybble_server.api.http.read_turns import HoldableFlow, ReadTurns
 
 HEAD_TIMEOUT_S = 10.0
 BODY_TIMEOUT_S = 60.0
@@ -22,7 +23,7 @@ _MAX_URL_BYTES = 8 << 10
 _MAX_HEADERS = 1000
 _HEADER_BYTES = 128  # Python's objects for one header
 _MAX_PIPELINED = 16
-_LARGE_READ_BYTES = 64 << 10
+_LARGE_READ_BYTES = 16 << 10
 _NUM_OWN_DESCRIPTORS = 96  # for files, the pipes of helper processes, and connections that are closing
 
 
@@ -47,11 +48,14 @@ class ConnectionLimits:
     def __init__(self, max_connections: int, memory: MemoryBudget) -> None:
         self.max_connections = max_connections
         self.memory = memory
+        self.read_turns = ReadTurns()
         self.stalled: dict[BoundedProtocol, None] = {}  # those that wait for their client, the longest first
 
 
 class BoundedProtocol(HttpToolsProtocol):
     """An HTTP connection with deadlines and size limits. Past the most connections, the longest stalled gives way."""
+
+    flow: HoldableFlow
 
     def __init__(self, *arguments: Any, limits: ConnectionLimits, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -67,6 +71,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = HoldableFlow(transport)
         self._claim = self._limits.memory.claim(self._abort)
         self._watch()
         if len(self.connections) > self._limits.max_connections:
@@ -95,10 +100,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._num_pipelined_bytes = self._num_pipelined_bytes + len(data) if self.pipeline else 0
         if self._num_head_bytes > _MAX_HEAD_BYTES:
             self.send_400_response(f"The request's headers are larger than {_MAX_HEAD_BYTES >> 20} MiB.")
-        elif len(data) >= _LARGE_READ_BYTES and not self.flow.read_paused:
-            # The loop would go on reading megabytes from this connection before it turned to another.
-            self.flow.pause_reading()
-            self.loop.call_soon(self._resume_reading)
+        elif len(data) >= _LARGE_READ_BYTES:
+            self._limits.read_turns.wait(self.flow)
         self._watch()
         self._claim.resize(self._num_head_bytes + self._num_pipelined_bytes + _HEADER_BYTES * len(self.headers or ()))
 
@@ -167,10 +170,6 @@ class BoundedProtocol(HttpToolsProtocol):
             timeouts_s = {"head": HEAD_TIMEOUT_S, "body": BODY_TIMEOUT_S + _BODY_GRACE_S, "nothing": KEEP_ALIVE_S}
             self._timer = self.loop.call_later(timeouts_s[self._awaited], self._abort)
             self._timed = (self._num_requests, self._awaited)
-
-    def _resume_reading(self) -> None:
-        if not self.transport.is_closing():
-            self.flow.resume_reading()
 
     def _stop_timer(self) -> None:
         if self._timer:

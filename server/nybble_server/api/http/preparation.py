@@ -53,7 +53,7 @@ class Job:
         result = self.route.run(fields, self.context)
         if not isinstance(result, Reply):
             result = msgspec.json.encode(result)
-        return result, request_size.measure(result, len(self.data))
+        return result, request_size.measure(result, self.data)
 
 
 class Preparer:

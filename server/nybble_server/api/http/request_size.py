@@ -10,19 +10,20 @@ _ITEMS_PER_LOGPROB = 8  # its JSON takes that many times the bytes of a token's 
 
 # Upper estimates of what Python's objects take.
 _BYTES_PER_BODY_BYTE = 12  # of decoded JSON that a reply keeps, such as schemas and metadata
+_BYTES_PER_CONTAINER = 160
 _BYTES_PER_TOKEN = 40
 _BYTES_PER_RETURNED_ID = 24  # as JSON, with the copies that a write makes
 _BYTES_PER_SEQUENCE = 2048
 
 
-def measure(result: Reply | bytes, num_body_bytes: int) -> int:
+def measure(result: Reply | bytes, body: bytearray) -> int:
     """The memory that a request holds before its first token, at most. Raises a 413 for one past a limit."""
     if isinstance(result, bytes):
         nbytes = len(result)
     else:
         _check_sequences(result)
         _check_answer(result)
-        nbytes = _held_bytes(result, num_body_bytes)
+        nbytes = _held_bytes(result, body)
     if nbytes > MAX_REQUEST_BYTES:
         message = f"The request would hold {nbytes >> 20} MiB of the server's memory"
         raise ApiError(413, f"{message}. Split it into requests of at most {MAX_REQUEST_BYTES >> 20}.")
@@ -54,9 +55,10 @@ def _check_answer(reply: Reply) -> None:
         raise ApiError(413, f"{cause}, and unstreamed it can have {most}. {remedy}", param="max_tokens")
 
 
-def _held_bytes(reply: Reply, num_body_bytes: int) -> int:
+def _held_bytes(reply: Reply, body: bytearray) -> int:
+    decoded_bytes = _BYTES_PER_BODY_BYTE * len(body) + _BYTES_PER_CONTAINER * (body.count(b"{") + body.count(b"["))
     # The body is mostly either the prompts or something else that is kept.
-    nbytes = max(_BYTES_PER_BODY_BYTE * num_body_bytes, _BYTES_PER_TOKEN * reply.num_prompt_tokens)
+    nbytes = max(decoded_bytes, _BYTES_PER_TOKEN * reply.num_prompt_tokens)
     nbytes += _BYTES_PER_SEQUENCE * len(reply.choices)
     for choice in reply.choices[:: reply.num_samples]:
         if choice.echo:

@@ -33,6 +33,7 @@ def uvicorn_config(state: ServerState) -> uvicorn.Config:
         access_log=False,
         lifespan="off",
         http=partial(BoundedProtocol, limits=state.connection_limits),  # type: ignore[arg-type]
+        backlog=4096,  # more than the connections that we keep: a probe that finds it full retries only after a second
         ws="none",
         proxy_headers=False,
         timeout_keep_alive=KEEP_ALIVE_S,

@@ -13,11 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nybble_model.text import long_text
+from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.http import connections, event_stream
 from nybble_server.api.http.memory_budget import MemoryBudget
+from nybble_server.api.http.request_size import MAX_REQUEST_BYTES
 from nybble_server.api.protocols.route import JsonRoute
 from nybble_server.engine import messages
 from nybble_server.engine.framing import frame
+from nybble_server.text import request_builder
 from tests.processes import has_ended, request, wait_for
 from tests.server.api.scripted import scripted
 
@@ -144,6 +148,23 @@ def test_an_answer_that_outgrows_the_memory_for_replies_is_ended(model, monkeypa
     status, reply = post(model, body, "/v1/chat/completions")
     assert (status, reply["error"]["code"]) == (429, "memory_full")
     assert post(model, body | {"max_tokens": 3}, "/v1/chat/completions")[0] == 200
+
+
+def test_a_large_request_is_refused_for_memory_rather_than_end_a_running_one(model):
+    running = model.state.reply_memory.claim(lambda: pytest.fail("evicted"))
+    running.resize(MAX_REQUEST_BYTES)
+    status, reply = post(model, {"prompt": "a"} | LARGE)
+    assert (status, reply["error"]["code"], post(model, {"prompt": "a"})[0]) == (429, "memory_full", 200)
+    running.release()
+
+
+def test_a_prompt_far_past_the_context_is_refused_before_all_of_it_is_tokenized(model, monkeypatch):
+    monkeypatch.setattr(long_text, "WINDOW_CHARS", 4000)
+    monkeypatch.setattr(request_builder, "WINDOW_CHARS", 4000)
+    body = {"prompt": "a b " * 10_000}
+    assert post(model, body | {"truncate_prompt_tokens": 9})[0] == 200
+    monkeypatch.setattr(Tokenizer, "encode", None)
+    assert post(model, body)[1]["error"]["code"] == "context_length_exceeded"
 
 
 def test_unfinished_bodies_give_way_and_take_no_place_in_the_queue(model, monkeypatch):
