@@ -51,6 +51,10 @@ def _weight_cases(width: int) -> Iterator[Case]:
         **{f"symmetric {bits}-bit": partial(symmetric, bits, GROUP_SIZE) for bits in (3, 4, 5, 6)},
         "symmetric 4-bit, g256": partial(symmetric, 4, 256),
         "symmetric 5-bit, g64": partial(symmetric, 5, 64),
+        # Groups that are shorter than a block of codes, as in GGUF and NVFP4.
+        "affine 4-bit, g16": partial(inputs.random_affine, *square, 4, 16),
+        "symmetric 6-bit, g16": partial(symmetric, 6, 16),
+        "codebook 4-bit, g16": partial(inputs.random_codebook, *square, 4, 16),
         "affine 4-bit, ragged": partial(inputs.random_affine, width - 5, width - 20, 4, 32, zeros=False),
         "codebook 4-bit": partial(inputs.random_codebook, *square, 4, GROUP_SIZE),
         "codebook 4-bit, pairs": partial(inputs.random_codebook, *square, 8, GROUP_SIZE, pairs=True),
@@ -59,13 +63,14 @@ def _weight_cases(width: int) -> Iterator[Case]:
     token_counts = {
         "affine 4-bit": (1, 16, PREFILL_TOKENS, _LONG_TOKENS),
         "symmetric 5-bit": (1, 16, PREFILL_TOKENS, _LONG_TOKENS),
+        "affine 4-bit, g16": (1, PREFILL_TOKENS, _LONG_TOKENS),
         "affine 4-bit, ragged": (1, PREFILL_TOKENS, _LONG_TOKENS),
         "codebook 4-bit, pairs": (1, PREFILL_TOKENS, _LONG_TOKENS),
     }
     for name, make in weights.items():
         for num_tokens in token_counts.get(name, (1, PREFILL_TOKENS)):
             yield Case(f"linear {name}", num_tokens, partial(_linear, make))
-    for name in ("affine 4-bit", "codebook 4-bit, pairs", "dense"):
+    for name in ("affine 4-bit", "affine 4-bit, g16", "codebook 4-bit, pairs", "dense"):
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]))
 
 
