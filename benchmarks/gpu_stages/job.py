@@ -40,6 +40,7 @@ class Job:
     num_parts: int
     out: Path
     scratch: Path  # shared by all the stages, and removed at the end
+    log_path: Path  # where its output goes, and that of the processes that it starts
     dtype_name: str
     is_rehearsal: bool
     started_s: float = field(default_factory=time.monotonic)
@@ -91,7 +92,7 @@ class Job:
             torch.cuda.synchronize(self.device)
 
     def release_memory(self) -> None:
-        """Give the driver back what nothing refers to. A captured step is part of a cycle of references."""
+        """Give the driver back what nothing refers to."""
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -142,7 +143,7 @@ def main(function: str, arguments: str) -> None:
     call = getattr(import_module(f"gpu_stages.{fields['stage']}"), function)
     if not sys.stdin.readline():
         return
-    job = Job(**fields | {"out": Path(fields["out"]), "scratch": Path(fields["scratch"])})
+    job = Job(**fields | {name: Path(fields[name]) for name in ("out", "scratch", "log_path")})
     if not job.is_rehearsal and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU. Check the driver, or pass --rehearse.")
     device = None if job.is_rehearsal else torch.cuda.get_device_name(job.device)

@@ -4,11 +4,12 @@ import time
 
 import torch
 
-import nybble
 from gpu_stages.job import Job
 from gpu_stages.random_checkpoint import write_dense
 from gpu_stages.random_model import llama_config
-from nybble_model.storage.manifest import read_manifest
+from nybble_model.storage.hub import resolve_model
+from nybble_quantize.job.pipeline import quantize_model
+from nybble_quantize.job.recipe import Recipe
 
 _MAX_VOCAB = 8192  # the tables' work is like the layer's, and writing them is slow
 # Rounding Gaussian weights to 4 bits leaves a relative error near 0.1, and logits of unit variance then a KL
@@ -26,10 +27,12 @@ def prepare(job: Job) -> None:
 
     job.log("quantizing")
     samples, seq_len = job.sizes.calibration
+    recipe = Recipe(device=job.device.type, samples=samples, seq_len=seq_len)
     start_s = time.monotonic()
-    nybble.quantize(source, output, device=job.device.type, samples=samples, seq_len=seq_len)
+    # Threads that spin while they wait for each other are many times slower than one on cores that are all in use.
+    manifest = quantize_model(resolve_model(source), output, recipe, threads=1)
     seconds = time.monotonic() - start_s
-    kl = read_manifest(output).evidence.kl
+    kl = manifest.evidence.kl
     job.check("KL divergence", None if kl <= _MAX_KL else f"it is {kl:.3f}, and the limit {_MAX_KL}", kl=kl)
     peak_bytes = torch.cuda.max_memory_allocated(job.device) if job.device.type == "cuda" else 0
     job.note(

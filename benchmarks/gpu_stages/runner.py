@@ -61,6 +61,7 @@ class StageProcess:
             "num_parts": self._num_parts,
             "out": str(self._settings.out),
             "scratch": str(scratch),
+            "log_path": str(self._log),
             "dtype_name": self._settings.dtype,
             "is_rehearsal": self._settings.is_rehearsal,
         }

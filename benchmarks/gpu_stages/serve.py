@@ -22,6 +22,7 @@ from nybble_kernels.doctor.shapes import MIXES
 _TABLE = "`nybble bench {}`, with top-p sampling. Times are medians, in ms."
 # A random model that is decoded greedily soon repeats itself, and draft tokens would then flatter it.
 _SAMPLING = json.dumps({"temperature": 0.8, "top_p": 0.95})
+_MAX_MESSAGE = 170  # characters of a line of the server's log
 _MEMORY_TOLERANCE = 0.02  # of the driver's figure
 
 
@@ -32,24 +33,35 @@ def prepare(job: Job) -> None:
 
 
 def measure(job: Job) -> None:
-    """Serve it with the default settings, which check its checksums and its probe."""
-    with started(job, "one device") as server:
-        with job.attempt("nybble bench"):
-            bench(job, server, "")
-        with job.attempt("memory"):
-            _compare_memory(job, server)
+    """Serve it with the default settings. If a check of the start-up refuses it, that fails, and the rest goes on."""
+    with job.attempt("starting"):
+        _serve(job, "one device")
+        return
+    if "--no-verify" in job.log_path.read_text(errors="replace"):
+        with job.attempt("starting with --no-verify"):
+            _serve(job, "one device with --no-verify", "--no-verify")
 
 
 @contextlib.contextmanager
 def started(job: Job, name: str, *flags: str) -> Iterator[LocalServer]:
-    """A server of the stage's checkpoint that has given its first answer."""
+    """A server of the stage's checkpoint that has given its first answer. Its start-up log goes in the report."""
     device_flags = ["--device=cpu", "--threads=1"] if job.is_rehearsal else ["--device=cuda"]
     job.log(f"starting a server on {name}")
+    num_earlier_lines = len(_log_lines(job))
     start_s = time.monotonic()
-    with serving(_folder(job), *device_flags, *flags, show_log=True) as server:
+    with contextlib.ExitStack() as stack:
+        try:
+            server = stack.enter_context(serving(_folder(job), *device_flags, *flags, show_log=True))
+        except SystemExit:
+            last_lines = _log_lines(job)[num_earlier_lines:][-2:]
+            raise RuntimeError(f"the server ended: {' / '.join(last_lines)}") from None
         seconds = time.monotonic() - start_s
         job.check(f"ready on {name}", None, seconds=seconds)
-        job.note(f"On {name}, the {job.sizes.main_name} model gave its first answer {seconds:.0f} s after the launch.")
+        text = f"On {name}, the {job.sizes.main_name} model gave its first answer {seconds:.0f} s after the launch."
+        messages = [line.partition(" INFO ")[2] for line in _log_lines(job)[num_earlier_lines:]]
+        if job.stage == "serve":  # several ranks would fill the page
+            text += "".join(f"\n- {message[:_MAX_MESSAGE]}" for message in messages if message)
+        job.note(text)
         yield server
 
 
@@ -70,6 +82,20 @@ def bench(job: Job, server: LocalServer, row_prefix: str) -> None:
         for latency, column in (("ttft", "first token"), ("itl", "between tokens")):
             if load["latency_ms"][latency]:
                 job.figure(table, row, column, f"{load['latency_ms'][latency]['p50']:.2f}")
+
+
+def _serve(job: Job, name: str, *flags: str) -> None:
+    with started(job, name, *flags) as server:
+        with job.attempt("nybble bench"):
+            bench(job, server, "")
+        with job.attempt("memory"):
+            _compare_memory(job, server)
+
+
+def _log_lines(job: Job) -> list[str]:
+    """The log so far, without the servers' lines for requests."""
+    lines = job.log_path.read_text(errors="replace").splitlines()
+    return [line for line in lines if line.strip() and "request_id=" not in line]
 
 
 def _folder(job: Job) -> Path:

@@ -55,7 +55,17 @@ REAL = Sizes(
     checked_batches=(1, 2, 3, 8, 16, 17, 33, 64),
     num_replays=200,
     # The default recipe writes symmetric formats above all, with groups of 64 in models that are under 2,048 wide.
-    matmul_formats=(affine(4), affine(4, 256), affine(4, 64), affine(3), affine(5), affine(6), PLAIN, PAIRS),
+    matmul_formats=(
+        affine(4),
+        affine(4, 256),
+        affine(4, 64),
+        affine(4, 16),
+        affine(3),
+        affine(5),
+        affine(6),
+        PLAIN,
+        PAIRS,
+    ),
     matmul_tokens=(1, 16, 32, 64, 128, 256, 512, 4096),
     attention_shapes=(
         AttentionShape(1, 1, 300),

@@ -18,7 +18,7 @@ class Stage:
 
 
 STAGES = {
-    "kernels": Stage(prepare_deadline_s=180, num_parts=4),
+    "kernels": Stage(prepare_deadline_s=180, num_parts=6),
     "graphs": Stage(prepare_deadline_s=180, num_parts=2),
     "matmul": Stage(prepare_deadline_s=180, num_parts=4, measure_deadline_s=90),
     "attention": Stage(prepare_deadline_s=180, measure_deadline_s=45),
@@ -27,6 +27,6 @@ STAGES = {
     "serve": Stage(prepare_deadline_s=120, measure_deadline_s=180),
     "quantize": Stage(prepare_deadline_s=180),
     "ranks": Stage(prepare_deadline_s=120, measure_deadline_s=240),
-    "tune": Stage(measure_deadline_s=600),
+    "tune": Stage(prepare_deadline_s=180, num_parts=8, measure_deadline_s=600),
     "baseline": Stage(measure_deadline_s=180),
 }
