@@ -37,6 +37,12 @@ def cache_root() -> Path:
         raise NoCacheError(f"There is no writable home, and no temporary folder for the cache: {error}.") from None
 
 
+def cache_triton_binaries() -> None:
+    """Have Triton keep its binaries in the cache folder, unless the user chose another."""
+    if "TRITON_CACHE_DIR" not in os.environ:
+        os.environ["TRITON_CACHE_DIR"] = str(cache_root() / "triton")
+
+
 def _temporary_root() -> Path:
     """Its name is predictable and compiled kernels are loaded from it, so nobody else may ever have written to it."""
     root = Path(tempfile.gettempdir()) / f"nybble-{os.getuid()}"

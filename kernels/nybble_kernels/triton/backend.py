@@ -1,6 +1,5 @@
 """The back end that runs ops as Triton kernels on a GPU. No op of a forward pass waits for the device."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import BackendSettings, Draw, KVCache
 from nybble_kernels.batch import Batch, BatchSize
-from nybble_kernels.cache import cache_root
+from nybble_kernels.cache import cache_triton_binaries
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.recording import RecordingBackend
 from nybble_kernels.oplist.step import Bindings, OpList
@@ -54,7 +53,7 @@ class TritonBackend(RecordingBackend[Layer]):
             raise ValueError(f"The triton back end cannot keep a KV cache in {kv_dtype}. Use {dtype} or int8.")
         if self.device.type == "cpu" and not INTERPRETED:
             raise ValueError("The triton back end needs a GPU. To interpret it on a CPU, set TRITON_INTERPRET=1.")
-        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_root() / "triton"))
+        cache_triton_binaries()
         self.card = tiles.find_card(self.device)
         self.tuned = tiles.tuned(self.detail)
 

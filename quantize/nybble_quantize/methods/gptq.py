@@ -5,6 +5,8 @@ Channels go in order of energy (act-order), but the grid is fixed beforehand (st
 is stored in the natural order and needs no permutation at run time.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,19 +28,37 @@ def gptq(
     grid = fit_grid(weight, weight_format, importance, signed_scales=signed_scales)
     scales = grid.scales.T.contiguous()  # [G, N]
     zeros = grid.zeros.T.contiguous()
-    groups = (order // weight_format.group_size).tolist()
+    groups = order // weight_format.group_size
     largest_code = 2**weight_format.bits - 1
 
     pending = weight.T[order].contiguous()  # [K, N]. Once a channel is rounded, its row holds its error.
     codes = torch.empty_like(pending, dtype=torch.uint8)
+    rounder = _choose_rounder(weight)
     for start in range(0, len(order), _LAZY_BATCH):
-        end = min(start + _LAZY_BATCH, len(order))
-        for k in range(start, end):
-            scale, zero = scales[groups[k]], zeros[groups[k]]
-            code = torch.addcdiv(zero, pending[k], scale).round_().clamp_(0, largest_code)
-            codes[k] = code
-            error = pending[k].addcmul_(code.sub_(zero), scale, value=-1)  # the weight less its rounded value
-            error.div_(pivots[k])
-            pending[k + 1 : end].addr_(upper[k, k + 1 : end], error, alpha=-1)
-        pending[end:].addmm_(upper[start:end, end:].T, pending[start:end], alpha=-1)
+        block = slice(start, start + _LAZY_BATCH)
+        later = slice(block.stop, None)
+        rounder(pending[block], codes[block], upper[block, block], groups[block], scales, zeros, largest_code)
+        pending[later].addmm_(upper[block, later].T, pending[block], alpha=-1)
     return grid.pack(codes[natural_order].T)
+
+
+def round_block(
+    pending: Tensor, codes: Tensor, upper: Tensor, groups: Tensor, scales: Tensor, zeros: Tensor, largest_code: int
+) -> None:
+    """Round the [C, N] weights of a block's channels into `codes`, and leave their errors in `pending`."""
+    for k, group in enumerate(groups.tolist()):
+        scale, zero = scales[group], zeros[group]
+        code = torch.addcdiv(zero, pending[k], scale).round_().clamp_(0, largest_code)
+        codes[k] = code
+        error = pending[k].addcmul_(code.sub_(zero), scale, value=-1)  # the weight less its rounded value
+        error.div_(upper[k, k])
+        pending[k + 1 :].addr_(upper[k, k + 1 :], error, alpha=-1)
+
+
+def _choose_rounder(weight: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int], None]:
+    """On a GPU the loop's time would go into launches, so a block is one kernel there."""
+    if not weight.is_cuda:
+        return round_block
+    from nybble_kernels.triton import gptq as kernel
+
+    return kernel.round_block

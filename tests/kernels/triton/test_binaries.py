@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is n
 ARCHS = ["sm_80", "sm_89", "sm_90"]
 KERNELS = {
     *("_matmul", "_add_splits", "_rows", "_norm", "_activate", "_rotate", "_sample"),
-    *("_write_cache", "_attend", "_attend_parts", "_merge"),
+    *("_write_cache", "_attend", "_attend_parts", "_merge", "_round_block"),
 }
 
 

@@ -18,6 +18,7 @@ from nybble_kernels.backend import Activation, Draw
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.fusion import fuse_for_gpu
+from nybble_kernels.triton.gptq import round_block
 from nybble_kernels.triton.sampling import sample as sample_tokens
 from nybble_kernels.triton.tiles import H100, STEP_SIZES, TILES, Plan, Tiling, by_rule
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
@@ -122,6 +123,12 @@ def draw(ops, vocab_size, temperature):
     sample_tokens(meta(2, vocab_size), [Draw(temperature, 0, 1.0, 0.0, 0.5)] * 2)
 
 
+def gptq_block(ops, num_channels, num_outputs):
+    pending, grid = meta(num_channels, num_outputs), meta(4, num_outputs)
+    codes, groups = meta(*pending.shape, dtype=torch.uint8), meta(num_channels, dtype=torch.int64)
+    round_block(pending, codes, meta(4096, 4096)[:num_channels, :num_channels], groups, grid, grid, 15)
+
+
 def activate_prepare(ops, kind, gated, hadamard, permute, scale, width=4096):
     x = meta(2, width, dtype=ops.dtype)
     transform = random_transform(width, permute=permute, scale=scale, hadamard=hadamard).to(ops.device)
@@ -171,6 +178,8 @@ def calls():
         yield kind, activate, (kind, gated)
         for power, permute, scale in product(range(13), both, both):
             yield kind, activate_prepare, (kind, gated, 2**power, permute, scale)
+    yield "whole", gptq_block, (64, 4096)
+    yield "whole", gptq_block, (64, 1001)
     yield "whole", rotate, (128,)
 
     for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8)], TILES):
