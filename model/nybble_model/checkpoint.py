@@ -76,8 +76,8 @@ class Checkpoint:
 
     @property
     def fingerprint(self) -> str:
-        """A hash that tells models apart by their metadata, without reading their weights."""
-        checksums = None if self.manifest is None else self.manifest.checksums
+        """A hash that tells models apart by their metadata and a sample of their weights."""
+        checksums = self._store.sample_checksum() if self.manifest is None else self.manifest.checksums
         return hashlib.sha256(repr((self.config, self.nbytes, checksums)).encode()).hexdigest()
 
     def verify_checksums(self, part: int = 0, num_parts: int = 1) -> None:

@@ -126,6 +126,11 @@ class TensorStore:
                 unused.append(key)
         return unused
 
+    def sample_checksum(self) -> str:
+        """A checksum of the start of each tensor that was found, which tells two models of one shape apart."""
+        tensors = (self._tensors[key] for key in sorted(self._found))
+        return checksum(tensor.read(slice(0, 1)) for tensor in tensors if tensor.shape and all(tensor.shape))
+
     def verify(self, checksums: Mapping[str, str]) -> None:
         """Read the named tensors, and raise an error unless each has its checksum."""
         for name, expected in checksums.items():

@@ -58,6 +58,14 @@ def test_the_config_may_name_the_weights(tiny, tiny_copy):
     check_same_choice(tiny_copy)
 
 
+def test_ranks_can_tell_two_commits_of_a_model_apart(tiny, tiny_copy):
+    assert Checkpoint(tiny_copy).fingerprint == Checkpoint(tiny).fingerprint
+    tensors = load_file(tiny / "model.safetensors")
+    tuned = "model.layers.1.self_attn.v_proj.weight"
+    save_file(tensors | {tuned: tensors[tuned] + 0.01}, tiny_copy / "model.safetensors")
+    assert Checkpoint(tiny_copy).fingerprint != Checkpoint(tiny).fingerprint
+
+
 @pytest.mark.parametrize("has_base", [True, False])
 def test_an_adapter_is_refused_and_not_ignored(tiny_copy, tmp_path, has_base):
     (tiny_copy / "adapter_config.json").write_text('{"peft_type": "LORA"}')
