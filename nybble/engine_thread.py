@@ -105,13 +105,17 @@ class EngineThread:
             if self._inboxes.pop(request_id, None) is not None:
                 self._engine.receive(Abort(request_id))
 
+    def _fail_newest_call(self, error: Exception) -> None:
+        """The others try again: without it they may fit in memory. If a rank has died, each fails in its turn."""
+        newest = next(reversed(self._inboxes.values()))
+        newest.put(error)
+        self._remove([request_id for request_id, inbox in self._inboxes.items() if inbox is newest])
+
     def _step(self) -> None:
         try:
             outputs = self._engine.step().outputs
-        except Exception as error:  # such as a rank's death, or a device out of memory
-            for inbox in set(self._inboxes.values()):
-                inbox.put(error)
-            self._remove(list(self._inboxes))
+        except Exception as error:
+            self._fail_newest_call(error)
             return
         by_inbox: dict[Inbox, list[Output]] = defaultdict(list)
         for output in outputs:

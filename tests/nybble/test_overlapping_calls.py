@@ -131,9 +131,22 @@ def test_a_stream_that_nobody_reads_pauses_the_engine_and_goes_on_later(llm):
     letter = llm.tokenizer.encode("q")[-1]
     stream = llm.stream_chat("Hi", max_tokens=200, logit_bias={letter: 100}, **GREEDY)
     first = next(stream)
+    llm._engine_thread._wake()  # it may have paused already, before that piece was taken
     wait_for(lambda: not llm._engine_thread._has_reader())
     assert llm._engine.scheduler.load.num_running == 1
     assert first + "".join(stream) == "q" * 200
+
+
+def test_a_failure_that_lasts_reaches_every_open_call(long, monkeypatch):
+    def die(plan):
+        raise NybbleError("Rank 1 died.", "Start again.")
+
+    llm = LLM(long, device="cpu", threads=1, max_num_seqs=3, max_model_len=20_000)
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(llm.generate, "a", **GREEDY) for _ in range(3)]
+        wait_for(lambda: llm._engine.scheduler.load.num_running == 3)
+        monkeypatch.setattr(llm._engine.workers, "submit", die)
+        assert [call.exception().cause for call in calls] == ["Rank 1 died."] * 3
 
 
 def test_closing_ends_open_calls_and_dropping_frees_the_engine(long):

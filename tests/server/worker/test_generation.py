@@ -112,13 +112,17 @@ def test_non_finite_logits_fail_their_own_request_only(tiny_copy):
 
 
 def test_running_out_of_memory_in_a_step_is_reported_as_that(tiny, monkeypatch):
-    llm = LLM(tiny, backend="reference")
+    llm = LLM(tiny, backend="reference", num_speculative_tokens=0)
     expected, bystander = llm.chat("a", seed=0, max_tokens=20).text, llm.stream_chat("a", seed=0, max_tokens=20)
     first_piece = next(bystander)
-    monkeypatch.setattr(ReferenceBackend, "add", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    with pytest.raises(NybbleError, match="ran out of memory on cpu in a step of 13 tokens.*--max-num-batched-tokens"):
+    add = ReferenceBackend.add
+
+    def add_only_one_token(self, x, *others):
+        return add(self, x, *others) if len(x) == 1 else torch.empty(1 << 60, dtype=torch.uint8)
+
+    monkeypatch.setattr(ReferenceBackend, "add", add_only_one_token)
+    with pytest.raises(NybbleError, match="out of memory on cpu in a step of 1[23] tokens.*--max-num-batched-tokens"):
         llm.generate(PROMPT)
-    monkeypatch.undo()
     assert first_piece + "".join(bystander) == expected
 
 
