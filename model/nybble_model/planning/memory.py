@@ -11,6 +11,8 @@ from nybble_model.planning.sharding import Shard, check_split, make_shard
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.planning.stages import balance_stages, weight_sizes
 
+_ROUNDING_BYTES_PER_LAYER = 4 << 20  # on a GPU, torch rounds its keys and its values up to 2 MiB each
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workload:
@@ -102,12 +104,18 @@ def kv_budget(
 
 
 def _working_bytes(spec: ModelSpec, shard: Shard, workload: Workload) -> int:
-    """One layer's activations with their temporaries; logits, log-probabilities and on a GPU a sort of them."""
+    """One layer's activations with their temporaries, and the logits with the sampler's copies.
+
+    It is an estimate for planning. A server on a GPU measures what it needs before it sizes its KV cache.
+    """
     splits = {site.input_split for site in spec.sites() if site.input_split is not None}
     inner_width = max(len(split.cut(shard.rank.size, shard.rank.index)) for split in splits)
     token_bytes = workload.activation_bytes * (6 * inner_width + 12 * spec.hidden_size)
     nbytes = workload.max_tokens_per_step * token_bytes
     if shard.has_head:
-        logit_bytes = 48 if workload.on_gpu else 12
+        logit_bytes = 28 if workload.on_gpu else 12
         nbytes += workload.max_logits_per_step * spec.vocab_size * logit_bytes
+    if workload.on_gpu:
+        decoded_bytes = workload.activation_bytes * 2 * inner_width * spec.hidden_size  # gate and up, for cuBLAS
+        nbytes += decoded_bytes + len(shard.layers) * _ROUNDING_BYTES_PER_LAYER
     return nbytes

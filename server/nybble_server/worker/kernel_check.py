@@ -39,7 +39,10 @@ WRONG_KERNEL_REMEDY = "Run `nybble doctor` to find the kernel at fault. --no-ver
 # The new tokens of three sequences in each step: a long prompt, a shorter one, prompts beside decoding sequences, and
 # decode steps with and without padding. By then the first sequence is long enough for attention to split it.
 _STEPS = [(264, 0, 0), (70, 0, 0), (1, 29, 0), (1, 1, 7), (1, 1, 1), (1, 1, 0), (1, 0, 0)]
-_NUM_SEQS = 3
+# A server whose steps can be longer than this may multiply those in another way, so one comes first.
+_SHORT_STEP_TOKENS = 512
+_LONG_STEP_TOKENS = 2048
+_MAX_SEQS = 4  # of a step. The long step has as many of its own, and a decode step of three is padded to it.
 _MAX_LOGITS = 32  # of a step
 _MAX_VOCAB = 4096
 # Kernels round in a few more places than the reference, such as weights and attention's probabilities.
@@ -50,14 +53,16 @@ _NUM_DRAWS = 8 * len(_SAMPLINGS)
 _MOST_OTHER_DRAWS = 2  # rounding may move a draw that falls on the border between two tokens
 
 
-def check_kernels(ops: Backend[Any], checkpoint: Checkpoint, shard: Shard, max_model_len: int) -> None:
+def check_kernels(
+    ops: Backend[Any], checkpoint: Checkpoint, shard: Shard, max_model_len: int, max_tokens_per_step: int
+) -> None:
     """Raise NybbleError if `ops` computes this shard's kinds of layer wrongly, or samples wrongly.
 
     A tensor rank checks its own part of each layer, and needs no peer.
     """
     started_s = time.monotonic()
     vocab = range(min(len(shard.vocab), _MAX_VOCAB))
-    plans = _plans(max_model_len, len(vocab), len(checkpoint.spec.cache_groups))
+    plans = _plans(_steps(max_tokens_per_step), max_model_len, len(vocab), len(checkpoint.spec.cache_groups))
     findings = []
     for layers in _covering_layers(checkpoint, shard.layers):
         name = checkpoint.spec.layers[layers[0]].name if layers else "the embedding and the head"
@@ -103,23 +108,34 @@ def _traits(checkpoint: Checkpoint, layer: int) -> set[object]:
     return traits
 
 
-def _plans(max_model_len: int, vocab_size: int, num_groups: int) -> list[Plan]:
-    """`_STEPS` on random tokens. A sequence that would be longer than the context loses its first tokens."""
+def _steps(max_tokens_per_step: int) -> list[tuple[int, ...]]:
+    """The new tokens of each sequence in each step."""
+    if max_tokens_per_step <= _SHORT_STEP_TOKENS:
+        return list(_STEPS)
+    length = ceil_div(min(max_tokens_per_step, _LONG_STEP_TOKENS), _MAX_SEQS)
+    long_step = (0,) * len(_STEPS[0]) + (length,) * _MAX_SEQS
+    return [long_step, *(counts + (0,) * _MAX_SEQS for counts in _STEPS)]
+
+
+def _plans(steps: list[tuple[int, ...]], max_model_len: int, vocab_size: int, num_groups: int) -> list[Plan]:
+    """The steps on random tokens. A sequence that would be longer than the context loses its first tokens."""
     rng = random.Random(0)
-    plans: list[Plan] = [[] for _ in _STEPS]
-    for seq, counts in enumerate(zip(*_STEPS, strict=True)):
+    plans: list[Plan] = [[] for _ in steps]
+    num_seqs = len(steps[0])
+    for seq, counts in enumerate(zip(*steps, strict=True)):
         length = min(sum(counts), max_model_len)
         token_ids = rng.choices(range(vocab_size), k=length)
-        blocks = [_NUM_SEQS * index + seq for index in range(ceil_div(length, KV_BLOCK))]
+        blocks = [num_seqs * index + seq for index in range(ceil_div(length, KV_BLOCK))]
         end = length
-        for plan, count in zip(reversed(plans), reversed(counts), strict=True):
-            start = max(0, end - count)
+        for plan, step in zip(reversed(plans), reversed(steps), strict=True):
+            start = max(0, end - step[seq])
+            most_logits = _MAX_LOGITS // sum(count > 0 for count in step)
             if start < end:
                 work = Work(
                     request_id=seq,
                     token_ids=token_ids[start:end],
                     start=start,
-                    num_logits=min(end - start, _MAX_LOGITS),
+                    num_logits=min(end - start, most_logits),
                     next_token_id=None,
                     block_tables=[blocks] * num_groups,
                     params=SamplingParams(),
@@ -184,7 +200,7 @@ def _reference_logits(ops: ReferenceBackend, weights: ModelWeights, trial: Shard
     works = [work for plan in plans for work in plan]
     token_ids: list[int] = []
     first_rows, spans, tables = [], [], []
-    for seq in range(_NUM_SEQS):
+    for seq in sorted({work.request_id for work in works}):
         own = [work for work in works if work.request_id == seq]
         first_rows.append(len(token_ids))
         token_ids += [token for work in own for token in work.token_ids]
@@ -206,8 +222,8 @@ def _captured_logits(
     pools = [PoolSize(_num_blocks(plans), group.window) for group in decoder.spec.cache_groups]
     limits = Limits(
         max_model_len=max_model_len,
-        max_num_seqs=_NUM_SEQS + 1,  # so that a step of all the sequences is padded
-        max_tokens_per_step=max(sum(counts) for counts in _STEPS),
+        max_num_seqs=_MAX_SEQS,
+        max_tokens_per_step=max(_MAX_LOGITS, *(sum(len(work.token_ids) for work in plan) for plan in plans)),
         max_logits_per_step=_MAX_LOGITS,
         pools=pools,
         block_size=KV_BLOCK,

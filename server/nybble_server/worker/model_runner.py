@@ -80,7 +80,8 @@ class ModelRunner:
         self._meter = MemoryMeter(ops.device)
         with self._explaining("while loading", SMALLER_MODEL):
             if verify and ops.has_decode_graphs:
-                check_kernels(ops, checkpoint, self._shard, placement.limits.max_model_len)
+                limits = placement.limits
+                check_kernels(ops, checkpoint, self._shard, limits.max_model_len, limits.max_tokens_per_step)
                 self._meter.release_dropped()
             self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
         self._weights_bytes = self._decoder.nbytes

@@ -30,10 +30,10 @@ def mixed(long, packed, tmp_path_factory):
     return with_every_weight_type(long, tmp_path_factory.mktemp("mixed") / "model", Checkpoint(packed).manifest)
 
 
-def check(backend_class, folder, dtype=torch.bfloat16, kv_dtype=None):
+def check(backend_class, folder, dtype=torch.bfloat16, kv_dtype=None, step_tokens=512):
     checkpoint = Checkpoint(folder)
     ops = backend_class(dtype=dtype, kv_dtype=kv_dtype or dtype)
-    check_kernels(ops, checkpoint, Shard.whole(checkpoint.spec), checkpoint.spec.max_position_embeddings)
+    check_kernels(ops, checkpoint, Shard.whole(checkpoint.spec), checkpoint.spec.max_position_embeddings, step_tokens)
 
 
 @pytest.mark.parametrize("family", ROWS)
@@ -88,7 +88,7 @@ def test_each_rank_checks_its_own_part_even_without_a_layer(mixed, caplog):
     ops = SoundKernels(dtype=torch.float16, kv_dtype=torch.float16)
     with caplog.at_level(logging.INFO):
         for rank in range(4):
-            check_kernels(ops, checkpoint, make_shard(checkpoint.spec, 2, [0, 2, 2], rank), 64)
+            check_kernels(ops, checkpoint, make_shard(checkpoint.spec, 2, [0, 2, 2], rank), 64, 2048)
     assert caplog.text.count("model.layers.1 within") == caplog.text.count("the embedding and the head within") == 2
 
 
@@ -132,6 +132,19 @@ def test_a_wrong_kernel_is_refused_even_in_bf16(mixed, kernels):
         check(kernels, mixed)
 
 
+class WrongForTheLongestSteps(SoundKernels):
+    def linear(self, x, layer, *, float32=False):
+        y = super().linear(x, layer, float32=float32)
+        return y.roll(1, dims=1) if len(x) > 1024 else y
+
+
+def test_the_longest_steps_are_checked_if_the_server_can_run_them(mixed):
+    check(SoundKernels, mixed, step_tokens=2048)
+    check(WrongForTheLongestSteps, mixed, step_tokens=1024)
+    with pytest.raises(NybbleError, match="wrongly"):
+        check(WrongForTheLongestSteps, mixed, step_tokens=2048)
+
+
 class StaleGraphs(SoundKernels):
     """Only the whole model's decode steps are wrong: they read the inputs of an earlier step."""
 
@@ -160,13 +173,19 @@ import torch
 import nybble
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.compute import ComputeConfig
 from nybble_model.planning.sharding import Shard
+from nybble_server.config import EngineConfig
 from nybble_server.worker.kernel_check import check_kernels
+from nybble_server.worker.startup.decode_check import check_decoding
+from nybble_server.worker.startup.loader import start_engine
 
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 checkpoint = Checkpoint(pathlib.Path(sys.argv[1]))
 ops = TritonBackend("cuda" if torch.cuda.is_available() else "cpu", dtype=torch.bfloat16)
-check_kernels(ops, checkpoint, Shard.whole(checkpoint.spec), 400)
+check_kernels(ops, checkpoint, Shard.whole(checkpoint.spec), 400, 512)
+config = EngineConfig(compute=ComputeConfig(backend="triton"), max_model_len=6, max_num_seqs=4, verify=False)
+check_decoding(start_engine(checkpoint.folder, config)[0], checkpoint.spec.vocab_size)
 
 def load_wrongly(self, weight, bias=None, load=TritonBackend.load):
     if weight.format.type == "affine":
@@ -194,5 +213,5 @@ def test_the_triton_kernels_pass_and_are_refused_once_they_decode_weights_wrongl
     model = quantize(dense, tmp_path / "packed", method="rtn", group_size=64, progress=False)
     env = os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
     output = subprocess.check_output([sys.executable, "-c", _WITH_TRITON, model], env=env, text=True)
-    assert "The kernels match the reference" in output
+    assert "The kernels match the reference" in output and "Decode steps match prompt steps" in output
     assert "The triton back end computes model.layers.0 wrongly" in output

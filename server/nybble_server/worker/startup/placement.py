@@ -117,15 +117,16 @@ def choose_gpus(
     """
     emptiest = sorted(range(len(usable_bytes)), key=lambda gpu: -usable_bytes[gpu])
     wanted_context = config.max_model_len or min(checkpoint.spec.max_position_embeddings, _USEFUL_CONTEXT)
-    best = (0, 0.0)  # the context comes first, and then the batch
+    best = (0, False, 0.0)  # the context comes first, then a split that suits the link, and then the batch
     choice = (emptiest[:1], 1)  # if nothing fits, `place` explains why
     for count in range(1, len(emptiest) + 1):
         gpus = emptiest[:count]
         room = [usable_bytes[gpu] for gpu in gpus]
-        for placement in _fitting(checkpoint, config, numerics, room, fast_link=fast_link):
+        for index, placement in enumerate(_fitting(checkpoint, config, numerics, room, fast_link=fast_link)):
             limits = placement.limits
-            held = (min(limits.max_model_len, wanted_context), _share_of_batch(checkpoint, limits))
-            if held == (wanted_context, 1):
+            suits_link = index == 0
+            held = (min(limits.max_model_len, wanted_context), suits_link, _share_of_batch(checkpoint, limits))
+            if held == (wanted_context, True, 1):
                 return gpus, placement.tensor_size
             if held > best:
                 best = held

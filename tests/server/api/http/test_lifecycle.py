@@ -127,7 +127,7 @@ def test_an_unknown_parser_is_refused_before_the_model_is_loaded():
 def test_the_triton_back_end_serves_in_the_interpreter(packed):
     options = {"prompt": [5, 9, 200, 31], "max_tokens": 4, "temperature": 0, "logprobs": 0, "echo": True}
     expected = LLM(packed, backend="reference", activations="float").generate(**options)
-    flags = ["--backend", "triton", "--device", "cpu", "--max-model-len", "16"]  # which keeps the checks short
+    flags = ["--backend", "triton", "--device", "cpu", "--no-verify"]  # the checks are slow there, and tested apart
     with serving(packed, *flags, env={"TRITON_INTERPRET": "1"}) as server:
         choice = server.client.completions.create(model=server.name, **options).choices[0]
         assert server.metric("nybble_info", backend="triton") == 1

@@ -88,11 +88,12 @@ def test_a_card_with_less_free_memory_gets_fewer_layers(llama_70b):
         ([10, 72, 70], True, {"max_num_seqs": 32}, ([1], 1)),
         ([10, 72, 70], True, {}, ([1, 2], 2)),
         ([22] * 8, True, {"max_num_seqs": 1}, ([0, 1], 2)),
-        ([22] * 8, False, {"max_num_seqs": 1}, ([0, 1], 1)),
+        ([23] * 8, False, {"max_num_seqs": 1}, ([0, 1], 1)),
+        ([22] * 8, False, {"max_num_seqs": 1}, ([0, 1, 2], 1)),  # and not two tensor ranks, which would just fit
         ([22] * 8, True, {}, ([0, 1, 2, 3], 4)),
         ([22] * 8, True, {"max_model_len": 512, "max_num_seqs": 16}, ([0, 1], 2)),
-        ([22] * 8, False, {"max_model_len": 131072, "max_num_seqs": 1}, ([0, 1, 2, 3], 1)),
-        ([14, 1, 15, 16], False, {"max_num_seqs": 1}, ([3, 2, 0], 1)),
+        ([23] * 8, False, {"max_model_len": 131072, "max_num_seqs": 1}, ([0, 1, 2, 3], 1)),
+        ([16, 1, 17, 18], False, {"max_num_seqs": 1}, ([3, 2, 0], 1)),
         ([22, 22, 22, 0], False, {}, ([0, 1, 2], 1)),
     ],
 )
