@@ -53,6 +53,8 @@ def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> t
         return dtype
     if not sixteen_bit:
         return torch.float32 if checkpoint.spec.fragile_keys else torch.float16
+    if checkpoint.spec.fragile_keys:
+        return torch.float16  # bf16 would spoil its attention in silence, whereas an overflow fails the request
     # fp16 is the more precise, but the arithmetic of a model trained in bf16 can overflow it.
     return torch.bfloat16 if stated_dtype(checkpoint.config) == "bfloat16" else torch.float16
 
