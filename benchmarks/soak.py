@@ -13,7 +13,6 @@ import contextlib
 import http.client
 import itertools
 import json
-import math
 import multiprocessing
 import random
 import re
@@ -40,7 +39,7 @@ PROBES = ("/livez", "/readyz", "/metrics")
 PATIENCE_S = 120
 # The tests' random Llama, widened until a step costs more than sending its tokens.
 MODEL_SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "max_position_embeddings": 1024}
-BURST_S = 1
+NUM_IN_A_BURST = 200  # enough to fill the queue
 NUM_SERVED_BETWEEN_BURSTS = 500
 
 WORDS = "the old road runs past a mill and over water to where nobody lives now é 漢字 🙂".split()  # noqa: SIM905
@@ -152,7 +151,7 @@ async def burst(port: int, jobs: Iterator[Job], rate: float) -> Counter[str]:
     rng = random.Random(1)
     tasks = []
     due_s = time.monotonic()
-    for job in itertools.islice(jobs, math.ceil(rate * BURST_S)):
+    for job in itertools.islice(jobs, NUM_IN_A_BURST):
         due_s += rng.expovariate(rate)
         await asyncio.sleep(due_s - time.monotonic())
         tasks.append(asyncio.create_task(run_job(port, job)))
