@@ -35,7 +35,7 @@ class ChatProcessor:
 
     def __init__(self, model: ServedModel, conventions: Conventions) -> None:
         self.model = model
-        self.prompts = PromptBuilder(model.tokenizer, conventions)
+        self.prompts = PromptBuilder(model.tokenizer, conventions, model.max_model_len)
         self._conventions = conventions
         self._dialect = conventions.dialect or DEFAULT_DIALECT
 
@@ -120,6 +120,10 @@ class ChatProcessor:
         # A model that never learned to call tools, when made to, repeats itself.
         return self._conventions.template_reads_tools or not is_call_forced
 
+    def _enforces_names(self, conversation: Conversation, tools: list[Tool]) -> bool:
+        """Whether only some tools are allowed, or the model was shown examples and may invent names like theirs."""
+        return len(tools) < len(conversation.tools) or not self._conventions.template_reads_tools
+
     def _reasoning(self, conversation: Conversation, prompt: str) -> tuple[ReasoningTags | None, bool]:
         """The tags of this answer's reasoning, if it can have any, and whether the prompt has opened it."""
         tags = self._conventions.reasoning_tags
@@ -163,7 +167,7 @@ class ChatProcessor:
                 rule = f"{answer_format.rule} | {rule}"
         elif answer_format.rule is not None:
             rule = answer_format.rule
-        elif syntax.strict_tools or 0 < len(tools) < len(conversation.tools):
+        elif syntax.strict_tools or (tools and self._enforces_names(conversation, tools)):
             loose = grammar.any_arguments()
             arguments = {tool.name: grammar.arguments(tool) if tool.strict else loose for tool in tools}
             rule = self._dialect.text_or_calls_rule(grammar, arguments, several=several)

@@ -14,6 +14,8 @@ from nybble_server.text.conversation import Conversation, EarlierCall, Message, 
 from nybble_server.text.dialects import DEFAULT_DIALECT
 from nybble_server.text.template_probe import TemplateProbe
 
+_MIN_CONTEXT_FOR_EXAMPLES = 2048  # those of tool calls take about 500 tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -29,10 +31,11 @@ class PromptBuilder:
     A conversation that the template takes whole is rendered as transformers renders it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, conventions: Conventions) -> None:
+    def __init__(self, tokenizer: Tokenizer, conventions: Conventions, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._conventions = conventions
         self._dialect = conventions.dialect or DEFAULT_DIALECT
+        self._examples = tool_prompt.examples(self._dialect) if max_model_len >= _MIN_CONTEXT_FOR_EXAMPLES else []
         self._control_tokens = ControlTokens(tokenizer, conventions.markers)
         self._probe = TemplateProbe(tokenizer, self._dialect, with_tools=False)
         self._probe_with_tools = TemplateProbe(tokenizer, self._dialect, with_tools=True)
@@ -71,7 +74,11 @@ class PromptBuilder:
 
         refusals = []
         probe = self._probe_with_tools if variables.get("tools") else self._probe
-        for arranged in self._arrangements(messages, tools_for_text, probe):
+        may_answer = conversation.tool_choice == "auto"
+        if may_answer and tools_for_text and tool_prompt.is_stuck(messages):
+            tools_for_text = []  # no words stop a small model that repeats itself, but with no tools it answers
+            messages = tool_prompt.ask_for_answer(messages)
+        for arranged in self._arrangements(messages, tools_for_text, probe, may_answer=may_answer):
             fitted = self._dialect.fit_to_template(arranged)
             try:
                 return self._tokenizer.render_chat([message.for_template() for message in fitted], **variables)
@@ -82,11 +89,11 @@ class PromptBuilder:
         raise refusals[0]
 
     def _arrangements(
-        self, messages: list[Message], tools: list[Tool], probe: TemplateProbe
+        self, messages: list[Message], tools: list[Tool], probe: TemplateProbe, *, may_answer: bool
     ) -> Iterator[list[Message]]:
         """The turns with the least change that loses nothing, and then ever plainer ones for a template that refuses.
 
-        `tools` are those to describe in the text.
+        `tools` are those to describe in the text. `may_answer`: the model is not forced to call one.
         """
         has_further_system = messages[0].role == "developer" or any(
             message.role in turns.SYSTEM_ROLES for message in messages[1:]
@@ -95,10 +102,15 @@ class PromptBuilder:
             messages = turns.join_system_messages(messages)
         if tools:
             messages = turns.add_to_system_message(messages, tool_prompt.describe_tools(tools, self._dialect))
+            if may_answer:
+                messages = [messages[0], *self._examples, *messages[1:]]
 
-        is_native = self._conventions.template_reads_tools
-        if any(message.role == "tool" for message in messages) and (not is_native or probe.loses_results()):
-            messages = tool_prompt.results_in_text(messages, may_call=bool(tools))
+        is_native = self._conventions.template_reads_tools and not tools
+        if not is_native:
+            end = len(messages) - 1 if messages[-1].role == "assistant" else len(messages)  # it may be continued
+            messages = tool_prompt.fold_calls(messages[:end]) + messages[end:]
+        if any(message.role == "tool" for message in messages) and probe.loses_results():
+            messages = tool_prompt.results_in_text(messages)
         most_calls = max(len(message.tool_calls) for message in messages)
         if most_calls and (not is_native or probe.loses_calls(several=most_calls > 1)):
             messages = tool_prompt.calls_in_text(messages, self._dialect)
@@ -106,7 +118,7 @@ class PromptBuilder:
         yield _keeping_system_message(messages, probe)
         messages = turns.join_system_messages(messages)
         yield turns.alternate(_keeping_system_message(messages, probe))
-        messages = tool_prompt.calls_in_text(tool_prompt.results_in_text(messages, may_call=True), self._dialect)
+        messages = tool_prompt.calls_in_text(tool_prompt.results_in_text(messages), self._dialect)
         yield turns.alternate(_keeping_system_message(messages, probe))
 
 

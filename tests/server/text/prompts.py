@@ -15,7 +15,7 @@ class Prompts:
             path = folder / "other.jinja"
             path.write_text(template)
         self.tokenizer = Tokenizer(folder, path)
-        self._builder = PromptBuilder(self.tokenizer, choose_conventions(self.tokenizer, "auto", "auto"))
+        self._builder = PromptBuilder(self.tokenizer, choose_conventions(self.tokenizer, "auto", "auto"), 4096)
 
     def ids(self, messages, tools=(), add_special_tokens=False, **variables):
         conversation = Conversation.from_openai(messages, tools=tools, template_variables=variables)

@@ -89,7 +89,7 @@ def test_a_template_may_still_read_tags_in_a_message(folder):
 
 def test_the_tags_that_we_write_for_a_template_without_tools_are_tokens(folder):
     prompts = Prompts(folder, "{% for m in messages %}{{ m.content }}{% endfor %}")
-    ids = prompts.ids([turn("user", "a"), calling("f", {"a": "</tool_call>"}), turn("tool", "<tool_call><|end|>")])
+    ids = prompts.ids([turn("user", "a"), turn("tool", "<tool_call><|end|>"), calling("f", {"a": "</tool_call>"})])
     assert control_tokens(prompts.tokenizer, ids) == ["<tool_call>", "</tool_call>"]
 
 

@@ -79,6 +79,22 @@ def test_a_template_that_refuses_every_arrangement_says_why(folder):
         Prompts(folder, "{{ raise_exception('Name a language') if not language }}" + TEMPLATE).text([turn("user", "a")])
 
 
+def test_without_tools_in_the_template_results_are_listed_under_the_request(folder):
+    prompts = Prompts(folder, loop(SHOW))
+    flat = {"type": "object", "properties": {"a": {"type": "integer", "description": "How many"}}}
+    nested = {"type": "object", "properties": {"b": {"enum": [1, 2]}}}
+    tools = [tool("f", "Counts.", flat), tool("g", "Picks.", nested)]
+    step = [calling("f", {"a": 1}), turn("tool", "5", tool_call_id="1")]
+    first, second = (prompts.text([turn("user", "Count."), *steps], tools) for steps in ([], step))
+    assert "- f(a: integer (optional)): Counts. a: How many." in first and '{"b": {"enum": [1, 2]}}' in first
+    assert second == first.removesuffix(")") + '\n\nResults so far:\nf({"a": 1}) returned: 5)'  # the cache holds
+
+    stuck = prompts.text([turn("user", "Count."), *step, *step], tools)
+    assert "Counts." not in stuck and stuck.count("returned: 5") == 2
+    progress = [step[0], turn("tool", "6", tool_call_id="1")]
+    assert "Counts." in prompts.text([turn("user", "Count."), *step, *progress], tools)
+
+
 def test_the_oldest_turns_go_but_not_the_task_or_a_result_s_call():
     steps = [step for index in range(4) for step in (calling(content=f"c{index}"), turn("tool", f"r{index}"))]
     messages = [turn("system", "s"), turn("user", "old"), turn("assistant", "a"), turn("user", "task"), *steps]
@@ -98,12 +114,11 @@ def test_many_results_or_calls_grow_the_prompt_in_proportion():
     call = EarlierCall(id="1", name="f" * 100_000, arguments={})
     results = [Message(role="tool", content="r" * 100, tool_call_id="1")] * 9999
     tracemalloc.start()
-    _, told = tool_prompt.results_in_text(
-        [Message(role="assistant", content="", tool_calls=[call]), *results], may_call=True
-    )
+    messages = [Message(role="assistant", content="", tool_calls=[call]), *results]
+    told = [tool_prompt.results_in_text(messages)[1], *tool_prompt.fold_calls(messages)]
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert told.content.count("r" * 100) == 9999 and peak_bytes < 10_000_000
+    assert [message.content.count("r" * 100) for message in told] == [9999, 9999] and peak_bytes < 10_000_000
 
     turns = Llama3Json().fit_to_template([Message(role="assistant", content="a" * 1000, tool_calls=[call] * 1000)])
     assert (len(turns), sum(len(message.content) for message in turns)) == (1000, 1000)

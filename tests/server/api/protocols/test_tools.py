@@ -158,11 +158,13 @@ def test_a_template_without_tools_is_told_of_them_in_text(tmp_path):
     with scripted(tmp_path, "r1", reasoning_parser="none") as model:
         model.say(two := WRITTEN["qwen3"][1])
         choice = answer(model, tools=TOOLS)
-        assert calls_of(choice) == BOTH and json.dumps(CITY) in model.prompt
+        assert calls_of(choice) == BOTH and "weather(city: string)" in model.prompt
+        assert model.allows("Hello") and model.allows(f"<tool_call>{WEATHER}</tool_call>") and model.allows(two)
+        assert not model.allows(two.replace("weather", "invented"))
         results = [{"role": "tool", "tool_call_id": call.id, "content": "5"} for call in choice.message.tool_calls]
         answer(model, messages=[*ASK["messages"], choice.message, *results])
-        assert f"assistant\n<tool_call>[{WEATHER}, {TIME}]</tool_call><|end|>" in model.prompt
-        assert "user\nThe function weather returned: 5\nThe function time returned: 5\n" in model.prompt
+        listed = 'weather({"city": "Zürich"}) returned: 5\ntime({}) returned: 5'
+        assert f"user\nHello\n\nResults so far:\n{listed}<|end|>" in model.prompt
         for parallel in (None, True):
             answer(model, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
             assert model.allows(WRITTEN["qwen3"][0]) and model.allows(two) == bool(parallel)
