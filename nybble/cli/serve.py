@@ -6,6 +6,7 @@ from typing import Any
 
 from nybble.cli.flags import ModelArgument, with_flags
 from nybble.locate import locate_model
+from nybble_model.errors import NybbleError
 from nybble_model.settings import build_config, settings_of
 from nybble_model.textfiles import read_text
 from nybble_server.api.http.launch import serve as run_server
@@ -21,6 +22,9 @@ def serve(model: ModelArgument, **settings: Any) -> None:
     model_config = build_config(ModelConfig, settings)
     engine_config = build_config(EngineConfig, settings, torchrun=Torchrun.from_environment(os.environ))
     http_config = build_config(HttpConfig, settings, served_model_name=settings["served_model_name"] or model)
+    if http_config.api_key is None and "VLLM_API_KEY" in os.environ:
+        cause = "VLLM_API_KEY is set, but nybble does not read it, so the server would be open to anyone."
+        raise NybbleError(cause, "Set NYBBLE_API_KEY, or unset VLLM_API_KEY to serve without a key.")
     configure_logging(http_config.log_format)
     os.environ.pop("NYBBLE_API_KEY", None)  # the engine and its ranks inherit the environment
     if model_config.chat_template:

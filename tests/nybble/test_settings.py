@@ -112,6 +112,11 @@ def test_a_flag_overrules_an_empty_variable(monkeypatch):
     assert [config.api_key for config in served] == ["k"]
 
 
+def test_a_key_that_was_meant_for_vllm_never_leaves_the_server_open():
+    result = CliRunner().invoke(app, ["serve", "./absent"], env={"VLLM_API_KEY": "secret"})
+    assert "Set NYBBLE_API_KEY" in str(result.exception) and "secret" not in str(result.exception)
+
+
 def test_only_serve_reads_its_flags_from_the_environment():
     read = {}
     for name, command in typer.main.get_command(app).commands.items():
