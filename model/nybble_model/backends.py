@@ -74,13 +74,16 @@ def count_gpus(config: ComputeConfig) -> int:
 def make_backend(
     config: ComputeConfig, checkpoint: Checkpoint, gpu: int | None, *, num_local_ranks: int = 1
 ) -> Backend[Any]:
-    """A back end on the GPU with that index, or on the CPU. Also sets torch's current device and its thread count."""
+    """A back end on the GPU with that index, or on the CPU. Also sets torch's device, precision and threads."""
     on_gpu = gpu is not None
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     backend_class = _find_class(config, device)
     if on_gpu:
         check_responds(device)
         torch.cuda.set_device(device)
+        # cuBLAS may otherwise add the splits of a product in 16 bits.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     sixteen_bit = on_gpu or not backend_class.supports_float32
     float_dtype = pick_dtype(config.dtype, checkpoint, sixteen_bit=sixteen_bit)

@@ -125,7 +125,7 @@ class TritonBackend(RecordingBackend[Layer]):
             layer: PackedLayer = linear.layer
             bindings.bind(linear.out, layer.multiply(x, self.dtype, joins=joins))
             # cuBLAS would still be reading a decoded weight whose memory the next result may be given.
-            joins = layer.tiling.for_tokens(len(x), float32=False) is not None
+            joins = layer.shape[0] > 0 and layer.tiling.for_tokens(len(x), float32=False) is not None
 
     def _launch(self, op: ops.Op, transform: InputTransform | None = None) -> tuple[Tensor, ...]:
         """Launch an op whose arguments are real. Returns a tensor for each of its outputs.

@@ -21,15 +21,12 @@
 
 import triton
 import triton.language as tl
-from packaging.version import Version
 from triton.language.target_info import cuda_capability_geq
 
 from nybble_kernels.triton import layout, ptx
-from nybble_kernels.triton.numerics import INTERPRETED
 
 TILE = tl.constexpr(layout.TILE)
 _MAX_UNCENTERED_BITS = tl.constexpr(layout.MAX_UNCENTERED_BITS)
-_IS_OLD_TRITON = tl.constexpr(not INTERPRETED and Version(triton.__version__) < Version("3.9"))
 _SIGN = tl.constexpr(0x8000)  # alone it is -0, which adds nothing
 
 
@@ -69,7 +66,7 @@ def _load_high(high_ptr, tile, n, live, N, LOW: tl.constexpr, HIGH: tl.constexpr
     """Copies of the high plane's words, each shifted so that its bits lie above the low bits of their codes."""
     WORDS: tl.constexpr = CODES * HIGH // 16
     COPIES: tl.constexpr = 2 * LOW // HIGH
-    if _IS_OLD_TRITON and not cuda_capability_geq(9, 0) and CODES == TILE and WORDS == 8:
+    if ptx.IS_OLD_TRITON and not cuda_capability_geq(9, 0) and CODES == TILE and WORDS == 8:
         # There four threads share 16 inputs and not 8, so two copies are joined by the loads.
         columns = tl.arange(0, 16)
         first = _load_plane(high_ptr, tile, n, live[:, None] & (columns < 8)[None, :], N, WORDS, columns % 8)

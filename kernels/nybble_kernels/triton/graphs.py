@@ -7,7 +7,9 @@
 #
 # Everything here depends on the buffers' sizes and a step's size alone, so the ranks of a stage stay in step.
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -47,6 +49,18 @@ def prompt_sizes(limits: BatchSize) -> list[BatchSize]:
     return sizes
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector might free an older graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def graph_recorder(device: torch.device) -> Recorder:
     """On a GPU, records graphs that share their memory, so that only one may run at a time."""
     if device.type != "cuda" or INTERPRETED:
@@ -61,7 +75,7 @@ def graph_recorder(device: torch.device) -> Recorder:
             with torch.cuda.stream(stream):
                 work()
             # NCCL's watchdog polls events from its own thread, which the default mode takes for an error.
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            with _no_collection(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 work()
         return graph.replay
 

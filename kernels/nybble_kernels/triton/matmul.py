@@ -83,7 +83,7 @@ def _matmul(
             low_ptr, high_ptr, groups_ptr, table_ptr, tile, groups_per_tile, n, n < N, N,
             LOW, HIGH, CODES, GROUPS, DTYPE,
         )  # fmt: skip
-        acc = dot(w, x, acc)
+        acc = ptx.finish_products(dot(w, x, acc))
 
     y = acc * gain[:, None] + bias[:, None]
     offsets = (m.to(tl.int64) * tl.num_programs(2) + split)[None, :] * N + n[:, None]

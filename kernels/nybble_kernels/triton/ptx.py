@@ -11,10 +11,13 @@
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
+from triton.language.target_info import cuda_capability_geq
 
 from nybble_kernels.triton.numerics import INTERPRETED, from_bits, to_bits
 
 ENABLED = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+IS_OLD_TRITON = tl.constexpr(not INTERPRETED and Version(triton.__version__) < Version("3.9"))
 
 
 def register_limit(count: int) -> dict[str, int]:
@@ -54,6 +57,18 @@ def fma(a, b, c, DTYPE: tl.constexpr):
     else:
         out = tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint16, True, 2)
     return out
+
+
+@triton.jit
+def finish_products(acc):
+    """The same fp32 accumulator, for a loop whose left operand is in registers.
+
+    On sm_90, Triton 3.6 lets the next pass decode into registers that an unfinished product still reads
+    (triton-lang/triton#9433). Any use of the accumulator makes it wait first.
+    """
+    if IS_OLD_TRITON and cuda_capability_geq(9, 0):
+        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, False, 1)
+    return acc
 
 
 @triton.jit

@@ -100,27 +100,26 @@ def _sample(logits_ptr, draws_ptr, weights_ptr, tokens_ptr, V, stride_logits, BL
     best, token = _first_largest(logits_ptr, V, BLOCK)
     is_finite = tl.abs(best) < _INFINITY
 
-    if draws_ptr is not None:
-        draws_ptr += row * _NUM_FIELDS
-        weights_ptr += row * V
-        temperature, top_k, top_p = tl.load(draws_ptr), tl.load(draws_ptr + 1), tl.load(draws_ptr + 2)
-        min_p, uniform = tl.load(draws_ptr + 3), tl.load(draws_ptr + 4)
-        if is_finite & (temperature > 0):
-            lane = tl.arange(0, BLOCK)
-            for start in range(0, V, BLOCK):
-                logits = tl.load(logits_ptr + start + lane, start + lane < V, other=0.0)
-                weights = tl.where(logits == best, 1.0, tl.exp((logits - best) / temperature))
-                tl.store(weights_ptr + start + lane, tl.where(weights > 0, weights, 0.0), start + lane < V)
-            tl.debug_barrier()  # a thread may read what another wrote
+    draws_ptr += row * _NUM_FIELDS
+    weights_ptr += row * V
+    temperature, top_k, top_p = tl.load(draws_ptr), tl.load(draws_ptr + 1), tl.load(draws_ptr + 2)
+    min_p, uniform = tl.load(draws_ptr + 3), tl.load(draws_ptr + 4)
+    if is_finite & (temperature > 0):
+        lane = tl.arange(0, BLOCK)
+        for start in range(0, V, BLOCK):
+            logits = tl.load(logits_ptr + start + lane, start + lane < V, other=0.0)
+            weights = tl.where(logits == best, 1.0, tl.exp((logits - best) / temperature))
+            tl.store(weights_ptr + start + lane, tl.where(weights > 0, weights, 0.0), start + lane < V)
+        tl.debug_barrier()  # a thread may read what another wrote
 
-            least = 0.0
-            if (top_k > 0) & (top_k < V):
-                least = _least_to_reach(weights_ptr, least, top_k, V, False, BLOCK)
-            if top_p < 1:
-                goal = top_p * _mass_from(weights_ptr, least, V, BLOCK)
-                least = _least_to_reach(weights_ptr, least, goal, V, True, BLOCK)
-            least = tl.maximum(least, min_p)
-            token = _pick(weights_ptr, least, uniform * _mass_from(weights_ptr, least, V, BLOCK), V, BLOCK)
+        least = 0.0
+        if (top_k > 0) & (top_k < V):
+            least = _least_to_reach(weights_ptr, least, top_k, V, False, BLOCK)
+        if top_p < 1:
+            goal = top_p * _mass_from(weights_ptr, least, V, BLOCK)
+            least = _least_to_reach(weights_ptr, least, goal, V, True, BLOCK)
+        least = tl.maximum(least, min_p)
+        token = _pick(weights_ptr, least, uniform * _mass_from(weights_ptr, least, V, BLOCK), V, BLOCK)
     tl.store(tokens_ptr + row, tl.where(is_finite, token, -1))
 
 
@@ -130,11 +129,9 @@ def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
     tokens = torch.empty((num_rows,), dtype=torch.int64, device=logits.device)
     if num_rows == 0:
         return tokens
-    settings = weights = None
-    if any(draw.temperature > 0 for draw in draws):
-        # Not blocking, so that this launch is queued while the step still runs.
-        settings = torch.tensor(draws, dtype=torch.float32).to(logits.device, non_blocking=True)
-        weights = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
+    # Not blocking, so that this launch is queued while the step still runs.
+    settings = torch.tensor(draws, dtype=torch.float32).to(logits.device, non_blocking=True)
+    weights = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
     block = min(_BLOCK, triton.next_power_of_2(vocab_size))
     _sample[(num_rows,)](
         logits, settings, weights, tokens, vocab_size, logits.stride(0),

@@ -58,7 +58,7 @@ class Tile(NamedTuple):
         """Whether the card has the registers and the shared memory for it, with that weight."""
         if weight.format.startswith("singles"):  # which hold an address for each weight
             return self.outputs == 64
-        is_aligned = weight.num_inputs % 16 == 0  # or the copies of x are narrow, and many
+        is_aligned = weight.num_inputs % 16 == weight.num_outputs % 16 == 0  # or its copies are narrow, and many
         return self.tokens <= MAX_SMALL_BATCH or (card.is_hopper and is_aligned)
 
 

@@ -2,7 +2,7 @@
 
     python -m tests.kernels.triton.binaries sm_80 sm_89 sm_90 [--cases sample|every|loops] [--match REGEX]
 
-It prints one JSON line for each binary, and fails if one spills or does not fit its card. It replaces Triton's
+It prints one JSON line for each binary, and fails if one spills, races or does not fit its card. It replaces Triton's
 driver, so it needs a process of its own.
 """
 
@@ -64,24 +64,44 @@ def read_binary(kernel, tool, *flags):
 
 
 def main_loop(sass):
-    """The opcodes of the shortest loop around a tensor-core instruction."""
-    opcodes, labels, loops = [], {}, []
+    """The instructions of the shortest loop around a tensor-core instruction, without their predicates."""
+    instructions, labels, loops = [], {}, []
     for line in sass.splitlines():
         label = re.match(r"(\.L_x_\d+):", line)
-        instruction = re.match(r"\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([\w.]+)", line)
+        instruction = re.match(r"\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(.*?)\s*;", line)
         if label:
-            labels[label[1]] = len(opcodes)
+            labels[label[1]] = len(instructions)
         elif instruction:
-            opcodes.append(instruction[1])
+            instructions.append(instruction[1])
             target = re.search(r"BRA.*(\.L_x_\d+)", line)
             if target and target[1] in labels:
-                loops.append(opcodes[labels[target[1]] :])
-    multiplying = [loop for loop in loops if any(op.startswith(("HMMA", "HGMMA")) for op in loop)]
+                loops.append(instructions[labels[target[1]] :])
+    multiplying = [loop for loop in loops if any(text.startswith(("HMMA", "HGMMA")) for text in loop)]
     return min(multiplying, key=len, default=[])
 
 
+def count_races(loop):
+    """The writes to a register that one of Hopper's asynchronous products is still reading, in two passes of a loop."""
+    committed, uncommitted, count = [], set(), 0  # the operands of each group of products in flight
+    for text in loop * 2:
+        operand = re.match(r"HGMMA\S* R\d+, R(\d+),", text)
+        wait = re.match(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", text)
+        written = re.match(r"\S+ (?:P\w+, )?R(\d+)", text)
+        if text.startswith("HGMMA"):
+            if operand:
+                uncommitted |= set(range(int(operand[1]), int(operand[1]) + 4))
+            if "gsb0" in text:
+                committed.append(uncommitted)
+                uncommitted = set()
+        elif wait:
+            committed = committed[max(0, len(committed) - int(wait[1], 0)) :]
+        elif written:
+            count += any(int(written[1]) in registers for registers in (*committed, uncommitted))
+    return count
+
+
 def describe(kernel, settings, *, count):
-    facts = {"kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
+    facts = {"triton": triton.__version__, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
     if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]
         registers, stack = (
@@ -90,10 +110,14 @@ def describe(kernel, settings, *, count):
     else:
         text, usage = kernel.asm["ptx"], read_binary(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
         registers, stack = (re.search(rf"{name}:(\d+)", usage)[1] for name in ("REG", "STACK"))
-    if count and kernel.name == "_matmul":
+    is_counted = count and kernel.name == "_matmul"
+    if is_counted or "wgmma.mma" in text:
         loop = main_loop(read_binary(kernel, triton.knobs.nvidia.nvdisasm, "-c", "-ndf"))
+        facts["races"] = count_races(loop)
+    if is_counted:
         threads, weights = 32 * settings["num_warps"], settings["BLOCK_N"] * TILE
-        facts |= {"instructions_per_weight": round(len(loop) * threads / weights, 2), "loop_opcodes": sorted(set(loop))}
+        facts["instructions_per_weight"] = round(len(loop) * threads / weights, 2)
+        facts["loop_opcodes"] = sorted({instruction.split()[0] for instruction in loop})
     return facts | {
         "registers": int(registers),
         "stack_bytes": int(stack),  # where spills show
@@ -127,10 +151,10 @@ def main():
                     seen.add(kernel.hash)
                     facts = {"arch": arch, "case": name} | describe(kernel, settings, count=args.cases == "loops")
                     print(json.dumps(facts), flush=True)
-                    if facts["stack_bytes"] or facts["shared_bytes"] > SHARED_KIB[arch] * 1024:
+                    if facts["stack_bytes"] or facts.get("races") or facts["shared_bytes"] > SHARED_KIB[arch] * 1024:
                         misfits.append(json.dumps(facts))
     if misfits:
-        sys.exit("These spill or do not fit:\n" + "\n".join(misfits))
+        sys.exit("These spill, race or do not fit:\n" + "\n".join(misfits))
 
 
 if __name__ == "__main__":

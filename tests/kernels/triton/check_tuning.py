@@ -14,7 +14,7 @@ from nybble_kernels.triton.tiles import Plan, Tiling
 from nybble_kernels.weights import DenseWeight
 from tests.builders import randn, random_affine, random_codebook
 
-AFFINE, CODEBOOK = random_affine(8, 512, 4, 128), random_codebook(8, 512, 4, 128)
+AFFINE, CODEBOOK = random_affine(16, 512, 4, 128), random_codebook(16, 512, 4, 128)
 BEST = Tiling((Plan("16x64", 3), Plan("64x128", 3), Plan("128x128", 2)))
 OTHER = Tiling((Plan("16x128", 2), Plan("64x128", 2)))
 
@@ -35,7 +35,7 @@ def preferring(best):
 def test_later_runs_use_the_fastest_tiles(start):
     lines = []
     path = tune(start(), [AFFINE, DenseWeight(randn(8, 8)), AFFINE], lines.append, preferring(BEST))
-    assert path == tiles.local_table() and len(lines) == 1 and "K=512 N=8" in lines[0]
+    assert path == tiles.local_table() and len(lines) == 1 and "K=512 N=16" in lines[0]
     assert start().load(AFFINE).tiling == BEST
     untuned = start().load(CODEBOOK)
     assert untuned.tiling == tiles.by_rule(untuned.weight, start().card)

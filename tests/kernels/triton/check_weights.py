@@ -80,7 +80,7 @@ def test_real_shapes(check_linear, num_tokens, weight):
 
 @pytest.mark.parametrize("name", TILES)
 def test_every_tile_multiplies(backend, dtype, guarded, name):
-    weight, x = random_affine(131, 640, 4, 128), randn(TILES[name].tokens - 1, 640).to(dtype)
+    weight, x = random_affine(144, 640, 4, 128), randn(TILES[name].tokens - 1, 640).to(dtype)
     layer = backend.load(weight)
     if not TILES[name].fits(backend.card, layer.weight):
         pytest.skip("this card never gets that tile")

@@ -18,7 +18,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import Shard
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
-from tests.kernels.triton.binaries import AbsentGPU
+from tests.kernels.triton.binaries import AbsentGPU, count_races
 from tests.models import VOCAB, save_model
 
 MAX_TOKENS, MAX_SEQS, MAX_LOGITS = 1100, 70, 70
@@ -154,6 +154,12 @@ def test_a_long_prompt_is_multiplied_by_cublas(launches):
     ops = TritonBackend("meta", dtype=torch.float16)
     layer, x = ops.load(random_affine(64, 256, 3, 64)), torch.empty(2048, 256, dtype=ops.dtype, device="meta")
     assert launches(lambda: ops.linear(x, layer)) == ["_rows", "aten::mm"]
+
+
+@pytest.mark.parametrize(("left_in_flight", "races"), [(0, 0), (1, 1)])
+def test_a_race_with_a_product_would_be_seen(left_in_flight, races):
+    product = "HGMMA.64x16x16.F32 R24, R8, gdesc[UR4], R24, gsb0"
+    assert count_races(["HFMA2 R9, R1, R2, R3", product, f"WARPGROUP.DEPBAR.LE gsb0, 0x{left_in_flight}"]) == races
 
 
 def test_a_host_sync_or_an_upload_would_be_seen():

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -18,24 +20,25 @@ KERNELS = {
 }
 
 
+def build(root, arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.triton.binaries", *map(str, arguments)],
+        env=os.environ | {"TRITON_INTERPRET": "0"} | environment,
+        cwd=root,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr  # which includes spills, races and too much shared memory
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
 @pytest.fixture(scope="module")
 def binaries(pytestconfig):
     """The sample, shared out between the targets, and the decode loops for each."""
-
-    def build(arguments):
-        result = subprocess.run(
-            [sys.executable, "-m", "tests.kernels.triton.binaries", *map(str, arguments)],
-            env=os.environ | {"TRITON_INTERPRET": "0"},
-            cwd=pytestconfig.rootpath,
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0, result.stderr  # which includes spills and too much shared memory
-        return [json.loads(line) for line in result.stdout.splitlines()]
-
-    jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)] + [[*ARCHS, "--cases", "loops"]]
+    jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)]
+    jobs += [[arch, "--cases", "loops"] for arch in ARCHS]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return [binary for found in pool.map(build, jobs) for binary in found]
+        return [binary for found in pool.map(partial(build, pytestconfig.rootpath), jobs) for binary in found]
 
 
 @pytest.fixture
@@ -80,3 +83,15 @@ def test_instructions_per_weight(loops):
         if kind == "pairs":
             ceiling = 5.5
         assert 1 < binary["instructions_per_weight"] <= ceiling, binary
+
+
+@pytest.mark.index
+def test_the_oldest_triton_neither_races_nor_sends_weights_through_shared_memory(pytestconfig, tmp_path):
+    install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", tmp_path, "triton==3.6.0"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    arguments = ["sm_80", "sm_90", "--cases", "loops", "--match", "symmetric [345] 128|affine 6 64"]
+    found = build(pytestconfig.rootpath, arguments, PYTHONPATH=str(tmp_path))
+    shutil.rmtree(tmp_path)  # it is large
+    loops = [binary for binary in found if binary["kernel"] == "_matmul"]
+    assert [(binary["triton"], binary["races"]) for binary in loops] == [("3.6.0", 0)] * 8
+    assert not [binary for binary in loops if uses(binary, "STS", "STSM")]

@@ -119,8 +119,8 @@ def whole_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens, splits):
     run_fused(ops, forward, num_tokens)
 
 
-def draw(ops, vocab_size, temperature):
-    sample_tokens(meta(2, vocab_size), [Draw(temperature, 0, 1.0, 0.0, 0.5)] * 2)
+def draw(ops, vocab_size):
+    sample_tokens(meta(2, vocab_size), [Draw(1.0, 0, 1.0, 0.0, 0.5)] * 2)
 
 
 def gptq_block(ops, num_channels, num_outputs):
@@ -167,8 +167,8 @@ def calls():
         yield num_tokens, whole_attention, (*heads, min(2, num_tokens), 8)
     for width, splits in product((4096, 5120, 8192, 16384), (2, 8)):
         yield width > 8192, sum_norm_prepare, (width, splits)
-    for vocab_size, temperature in product((32768, 50257), (0.0, 1.0)):
-        yield temperature, draw, (vocab_size, temperature)
+    for vocab_size in (32768, 50257):
+        yield "any", draw, (vocab_size,)
     for power, permute, scale in product(range(13), both, both):
         yield power, prepare, (2**power, permute, scale)
     for power, center, bias in product(range(4, 15), both, both):
