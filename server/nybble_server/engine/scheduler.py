@@ -28,7 +28,7 @@ from nybble_server.engine.sequence import Sequence
 
 _ORDER = attrgetter("order")
 # Starting a sequence hashes its prompt and indexes its biases, even if the prefix cache leaves little to compute.
-_MAX_ADMITTED_ITEMS = 1 << 18
+_MAX_ADMITTED_ITEMS = 1 << 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
