@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from nybble_model.errors import check_path
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.hub import resolve_model
@@ -63,7 +64,7 @@ def inspect(model: str | Path, **settings: Any) -> dict[str, Any]:
     config = build_config(InspectConfig, settings)
     serving = build_config(EngineConfig, {planned.name: settings[planned.name] for planned in _PLANNED_SETTINGS})
     config_only = config.config_only
-    path = Path(model).expanduser()
+    path = Path(check_path("model", model)).expanduser()
     if path.name == "config.json" and path.is_file():
         model = path.parent
         config_only = True
@@ -82,8 +83,8 @@ def inspect(model: str | Path, **settings: Any) -> dict[str, Any]:
 def export(model: str | Path, output: str | Path, **settings: Any) -> Path:
     """Write a checkpoint that other tools open, and return its path."""
     config = build_config(ExportConfig, settings)
+    output = Path(check_path("output", output)).expanduser()
     folder = resolve_model(model, settings["revision"])
-    output = Path(output).expanduser()
     from nybble_model.checkpoint import Checkpoint
     from nybble_model.export.compressed_tensors import CompressedTensorsExport
     from nybble_model.export.dense import export_dense

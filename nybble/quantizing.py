@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble_model.compute import ComputeConfig
-from nybble_model.errors import NybbleError, check_positive
+from nybble_model.errors import NybbleError, check_path, check_positive
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
 from nybble_model.storage.hub import resolve_model
 from nybble_quantize.allocation.settings import Fit
@@ -65,11 +65,11 @@ EVALUATE_SETTINGS = [
 def quantize(model: str | Path, output: str | Path, *, progress: bool = True, **settings: Any) -> Path:
     """Write a packed checkpoint to `output`, which must be absent or empty, and return its path."""
     recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load)
+    output = Path(check_path("output", output)).expanduser()
     rows = None
     if recipe.calibration is not None:
         rows = corpora.read_rows(recipe.calibration)  # a fault in it is reported now, and not after a long download
     source = resolve_model(model, settings["revision"])
-    output = Path(output).expanduser()
     from nybble_quantize.job.pipeline import quantize_model
 
     quantize_model(source, output, recipe, rows=rows, quiet=not progress)
@@ -85,7 +85,7 @@ def evaluate(
     With no original, given or found, only the perplexity is known and the other figures are None.
     """
     config = build_config(EvaluateConfig, settings)
-    rows = corpora.read_rows(corpora.HELD_OUT if text is None else text)
+    rows = corpora.read_rows(corpora.HELD_OUT if text is None else check_path("--text", text))
     text_name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
     overrides = settings["hf_overrides"]
     candidate = resolve_model(model, settings["revision"], overrides=overrides)

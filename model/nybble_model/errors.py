@@ -1,5 +1,6 @@
 """Errors that are the user's to fix. They are shown without a traceback."""
 
+import os
 from collections.abc import Collection
 
 
@@ -25,6 +26,15 @@ def check_positive(flag: str, value: int | None) -> None:
     """Raise NybbleError unless a flag's value is None or a whole number above 0."""
     if value is not None and (not isinstance(value, int) or value < 1):
         raise NybbleError(f"{flag} cannot be {value!r}.", "Use a whole number, 1 or more.")
+
+
+def check_path(name: str, value: object) -> str:
+    """The text of an argument that must be a path or a name. An empty one would stand for the working folder."""
+    if not isinstance(value, str | os.PathLike):
+        raise NybbleError(f"{name} cannot be {value!r}.", "Give a str or a Path.")
+    if not os.fsdecode(value).strip():
+        raise NybbleError(f"{name} is empty.", "Give it a value.")
+    return os.fsdecode(value)
 
 
 def damaged(module: str, reason: str) -> NybbleError:

@@ -149,3 +149,15 @@ def test_the_command_line_imports_no_heavy_library():
     code = "import sys, nybble.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "triton", "transformers", "pyarrow", "matplotlib", "aiohttp"} & set(loaded)
+
+
+@pytest.mark.parametrize("wrong", [None, "", 5])
+def test_what_is_no_path_is_not_taken_for_the_working_folder_or_a_hub_id(tiny, tmp_path, monkeypatch, wrong):
+    monkeypatch.chdir(tmp_path)
+    for function in (nybble.LLM, nybble.inspect, nybble.evaluate):
+        with pytest.raises(NybbleError, match="model (cannot be|is empty)"):
+            function(wrong)
+    for function in (nybble.quantize, nybble.export):
+        with pytest.raises(NybbleError, match="output (cannot be|is empty)"):
+            function(tiny, wrong)
+    assert not list(tmp_path.iterdir())

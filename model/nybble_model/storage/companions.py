@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import reading
 
 _TEMPLATES_FOLDER = "additional_chat_templates"
@@ -36,10 +37,17 @@ _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".gguf")
 def list_model_files(folder: Path) -> set[str]:
     """The files in a model's folder and in its folder of templates, named as in a Hub repository's listing."""
     with reading(folder):
-        paths = list(folder.iterdir())
-        if (folder / _TEMPLATES_FOLDER).is_dir():
-            paths += (folder / _TEMPLATES_FOLDER).iterdir()
-        return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+        return {name for name in _list_entries(folder) if (folder / name).is_file()}
+
+
+def refuse_broken_links(folder: Path) -> None:
+    """Raise NybbleError if a file that decides the answers is a link to nothing, which would pass for no such file."""
+    with reading(folder):
+        for name in deciding_files(_list_entries(folder)):
+            path = folder / name
+            if path.is_symlink() and not path.exists():
+                cause = f"{path} is a link to {path.readlink()}, which is missing."
+                raise NybbleError(cause, "Download the model again, or copy it with what it links to (cp -rL).")
 
 
 def companion_files(available: Collection[str]) -> list[str]:
@@ -65,6 +73,13 @@ def is_template(name: str) -> bool:
 def is_tokenizer_file(name: str) -> bool:
     """Whether a file is part of the tokenizer, as templates are."""
     return bool(_matching([name], _TEMPLATES + _TOKENIZER + _OTHER_VOCABULARIES))
+
+
+def _list_entries(folder: Path) -> set[str]:
+    paths = list(folder.iterdir())
+    if (folder / _TEMPLATES_FOLDER).is_dir():
+        paths += (folder / _TEMPLATES_FOLDER).iterdir()
+    return {path.relative_to(folder).as_posix() for path in paths}
 
 
 def _is_legal(name: str) -> bool:

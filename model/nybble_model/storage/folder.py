@@ -64,6 +64,9 @@ def weight_entry(
     for name in _usual_weight_names(config, settings):
         if name in candidates:
             return name
+    if MANIFEST in available and settings.method == "dense" and candidates:
+        cause = f"{model} holds a nybble checkpoint, but its config.json has no quantization_config."
+        raise NybbleError(cause, "Restore the config.json that `nybble quantize` wrote.")
     # Old GPTQ and AWQ uploads have names of their own. Of any other model, such a file is likelier an adapter.
     is_old = settings.method in ("gptq", "awq") or all(name.startswith("gptq_model") for name in candidates)
     choices = [name for name in candidates if name.endswith(_INDEX)] or candidates

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
-from nybble_model.errors import NybbleError
-from nybble_model.storage.companions import companion_files, deciding_files, is_tokenizer_file
+from nybble_model.errors import NybbleError, check_path
+from nybble_model.storage.companions import companion_files, deciding_files, is_tokenizer_file, refuse_broken_links
 from nybble_model.storage.folder import (
     MANIFEST,
     ModelFolder,
@@ -28,7 +28,7 @@ def resolve_model(
 
     A model that is unsupported, with `overrides` applied to its config, is refused before its weights are downloaded.
     """
-    name = str(model)
+    name = check_path("model", model)
     path = _local_folder(name)
     if path is None:
         path = whole_snapshot(name, revision, partial(_fetch_model, config_only=config_only, overrides=overrides))
@@ -37,13 +37,19 @@ def resolve_model(
         raise NybbleError(f"--revision applies to Hub models, but {name} is a folder.", "Leave it out.")
     _refuse_gguf(name, list_files(path))
     refuse_adapter(list_files(path), name)
+    if not config_only:
+        refuse_broken_links(path)
     read_layout(read_config(path, overrides))
     return ModelFolder(path=path, name=name)
 
 
 def resolve_tokenizer(name: str | Path) -> Path:
     """The local folder of a tokenizer."""
-    return _local_folder(str(name)) or whole_snapshot(str(name), None, _fetch_tokenizer)
+    path = _local_folder(str(name))
+    if path is None:
+        return whole_snapshot(str(name), None, _fetch_tokenizer)
+    refuse_broken_links(path)
+    return path
 
 
 def _local_folder(name: str) -> Path | None:

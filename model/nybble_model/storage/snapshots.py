@@ -46,7 +46,7 @@ class Snapshot:
                 files = {file.path for file in hub.get_cached_repo_tree(name, revision=commit)}
         self._is_listed = files is not None
         if files is None:  # transformers and older clients keep no listing
-            files = {str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file()}
+            files = {str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir()}
         self.files = files
 
     def fetch(self, names: list[str]) -> None:

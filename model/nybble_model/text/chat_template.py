@@ -113,6 +113,8 @@ class ChatTemplate:
             turns[-1]["content"] += _CUT_HERE
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
         text = self._run(source, defaults | variables | {"messages": turns})
+        if "messages" not in source:  # every conversation would get the same answer
+            raise TemplateFault("The chat template never reads the messages.", "Serve another with --chat-template.")
         return _cut_after_last_message(text) if continues else text
 
     def _run(self, source: str, variables: dict[str, Any]) -> str:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError
+from nybble_model.storage.companions import is_template, list_model_files
 from nybble_model.text import long_text
 from nybble_model.text.chat_template import ChatTemplate, TemplateFault
 from nybble_model.text.tokenizer_loader import is_byte_level, load_tokenizer
-from nybble_model.textfiles import read_text
+from nybble_model.textfiles import read_text, refuse_lfs_pointer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -30,6 +31,9 @@ class Tokenizer:
 
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         self._wrapped = load_tokenizer(folder)
+        if chat_template is None:
+            for name in filter(is_template, list_model_files(folder)):
+                refuse_lfs_pointer(folder / name)  # any text is a valid template
         self._backend = self._wrapped.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()

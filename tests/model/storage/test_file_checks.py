@@ -147,3 +147,9 @@ def test_nothing_in_a_checkpoint_names_a_local_path(tiny, tmp_path):
     packed = nybble.quantize(source, source.parent / "packed", **settings)
     for folder in (packed, nybble.export(packed, source.parent / "dense")):
         assert [path.name for path in folder.iterdir() if b"secret-project" in path.read_bytes()] == []
+
+
+def test_the_sources_config_in_a_checkpoint_is_named_as_the_cause(tiny, packed_copy):
+    (packed_copy / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    with pytest.raises(NybbleError, match=r"Restore the config\.json"):
+        nybble.LLM(packed_copy)

@@ -14,7 +14,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from nybble import NybbleError
+from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.hub import resolve_model
+from nybble_model.storage.manifest import read_manifest
 from tests.models import save_model
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
@@ -213,3 +215,25 @@ def test_a_path_is_never_taken_for_a_hub_id(tiny):
         resolve_model(tiny / "config.json")
     with pytest.raises(NybbleError, match="--revision applies to Hub models"):
         resolve_model(tiny, "main")
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_link_to_a_missing_file_does_not_pass_for_no_file(tiny_copy, name):
+    (tiny_copy / name).unlink()
+    (tiny_copy / name).symlink_to("../../blobs/gone")
+    with pytest.raises(NybbleError, match=f"{name} is a link to ../../blobs/gone"):
+        resolve_model(tiny_copy)
+    assert resolve_model(tiny_copy, config_only=True).path == tiny_copy
+
+
+def test_a_published_checkpoint_comes_back_whole_and_a_lost_blob_is_noticed(hub, packed_copy, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in packed_copy.iterdir()}
+    assert hub.resolve("org/model") == COMMITS["main"]
+    (snapshot,) = (tmp_path / "home").glob("hub/*/snapshots/*")
+    check_files(snapshot, read_manifest(snapshot))
+
+    (snapshot / "generation_config.json").resolve().unlink()
+    shutil.rmtree(snapshot.parent.parent / "trees")  # transformers keeps no listing
+    assert "not in the cache in full" in hub.resolve("org/model", HF_HUB_OFFLINE="1")
+    assert hub.resolve("org/model") == COMMITS["main"]
+    check_files(snapshot, read_manifest(snapshot))

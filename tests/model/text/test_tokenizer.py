@@ -122,3 +122,17 @@ def test_a_git_lfs_pointer_is_named(tiny_copy):
 def test_half_a_surrogate_pair_is_refused(byte_level):
     with pytest.raises(NybbleError, match="surrogate"):
         byte_level.encode("a\ud800")
+
+
+def test_a_git_lfs_pointer_is_not_taken_for_a_template(tiny, tiny_copy):
+    (tiny_copy / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    with pytest.raises(NybbleError, match=r"chat_template\.jinja is a Git LFS pointer"):
+        Tokenizer(tiny_copy)
+    assert "Hello" in Tokenizer(tiny_copy, tiny / "chat_template.jinja").render_chat(HELLO)
+
+
+def test_a_models_own_template_must_read_the_messages(tiny_copy):
+    (tiny_copy / "chat_template.jinja").write_text("chatml")
+    tokenizer = Tokenizer(tiny_copy)  # completions need no template
+    with pytest.raises(NybbleError, match="never reads the messages"):
+        tokenizer.render_chat(HELLO)
