@@ -91,7 +91,8 @@ async def get_model(request: Request, name: str) -> Response:
         return await list_models(request)
     state = ServerState.of(request)
     card = _model_card(state)
-    state.check_model_name(name)
+    if name != f"{card['id']}/":  # a trailing slash changes nothing
+        state.check_model_name(name)
     return JSONResponse(card)
 
 

@@ -120,6 +120,8 @@ def test_a_trailing_slash_is_served_and_never_redirected(keyless):
     assert send(keyless, {}, "POST", "/v1/completions/").status == 200
     paths = ("/health/", "/metrics/", "/v1/models/", "/version//", "/openapi.json/", "/docs/", "/nothing/")
     assert [send(keyless, {}, "GET", path).status for path in paths] == [200] * 6 + [404]
+    (card,) = json.loads(send(keyless, {}, "GET", "/v1/models").body)["data"]
+    assert json.loads(send(keyless, {}, "GET", f"/v1/models/{card['id']}/").body) == card
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
