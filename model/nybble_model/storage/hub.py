@@ -19,6 +19,7 @@ from nybble_model.storage.folder import (
 )
 from nybble_model.storage.quantization_config import HQQ_PICKLE, SIDE_FILES, read_settings
 from nybble_model.storage.snapshots import Snapshot, whole_snapshot
+from nybble_model.storage.staging import refuse_unfinished
 
 
 def resolve_model(
@@ -31,10 +32,15 @@ def resolve_model(
     name = check_path("model", model)
     path = _local_folder(name)
     if path is None:
-        path = whole_snapshot(name, revision, partial(_fetch_model, config_only=config_only, overrides=overrides))
+        try:
+            path = whole_snapshot(name, revision, partial(_fetch_model, config_only=config_only, overrides=overrides))
+        except NybbleError:
+            refuse_unfinished(Path(name).expanduser())  # only now, since an output may be named as its source is
+            raise
         return ModelFolder(path=path, name=name, revision=path.name)
     if revision is not None:
         raise NybbleError(f"--revision applies to Hub models, but {name} is a folder.", "Leave it out.")
+    refuse_unfinished(path)
     _refuse_gguf(name, list_files(path))
     refuse_adapter(list_files(path), name)
     if not config_only:

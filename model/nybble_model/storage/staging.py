@@ -62,6 +62,14 @@ def staged_folder(output: Path, *, resumable: bool = False, private: bool = Fals
             raise
 
 
+def refuse_unfinished(output: Path) -> None:
+    """Raise NybbleError if a folder has no model yet because its quantization has not ended."""
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # the caller reports a path that is of no use
+        if not (output / "config.json").exists() and (_staging_of(output) / JOURNAL).exists():
+            cause = f"{output} belongs to an unfinished `nybble quantize`."
+            raise NybbleError(cause, "Wait for that run, or repeat its command if it has stopped.")
+
+
 def _staging_of(output: Path) -> Path:
     """Inside an existing folder, which may be a mount point, unless the work began before that folder was made."""
     whole_path = output.resolve()
@@ -112,7 +120,7 @@ def _refuse_used_output(output: Path, staging: Path) -> None:
     cause = f"{output} already exists and is not an empty folder: it holds {min(others)!r}."
     if (staging / JOURNAL).exists():
         raise OutputTakenError(cause, "Move what is not hidden out of it, and the unfinished run there resumes.")
-    raise OutputTakenError(cause, "Remove it, or choose another -o.")
+    raise OutputTakenError(cause, "Give -o a new or an empty folder.")
 
 
 def _publish(staging: Path, output: Path, *, private: bool) -> None:

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import nybble
 from nybble import NybbleError
 from nybble_model.storage.file_errors import writing
+from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.staging import JOURNAL, OutputTakenError, staged_folder
 
 OURS = ["README.md", "config.json", "model.safetensors", "templates/a.jinja"]
@@ -134,3 +136,20 @@ def test_a_link_in_place_of_the_staging_folder_or_the_output_is_not_followed(tmp
     with pytest.raises(NybbleError, match="already exists"), staged_folder(tmp_path / "dangling"):
         pass
     assert texts(tmp_path / "theirs") == {"file": "theirs"} and (tmp_path / "dangling").is_symlink()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_unfinished_output_is_not_taken_for_a_hub_id_or_a_damaged_model(tmp_path, exists):
+    output = tmp_path / "out"
+    if exists:
+        output.mkdir()
+    with staged_folder(output, resumable=True) as folder:
+        (folder / JOURNAL).write_text("{}")
+        with pytest.raises(NybbleError, match="unfinished `nybble quantize`"):
+            resolve_model(output)
+
+
+def test_an_output_that_is_the_model_itself_gets_no_advice_to_remove_it(tiny):
+    with pytest.raises(NybbleError, match="not an empty folder") as refusal:
+        nybble.export(tiny, tiny)
+    assert "Remove" not in refusal.value.remedy
