@@ -2,6 +2,7 @@ import importlib.util
 import platform
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 IS_X86 = platform.machine() == "x86_64"
 
 
+@cache  # pytest sets the fixture up again for each file, and loading a module twice aborts
 def emulated_module(isa):
     """The kernels for an instruction set that this CPU lacks, compiled against SIMDe."""
     if not IS_X86 or not Path("/usr/include/simde").exists():
