@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
+import regex
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from nybble_server.engine.sampling_params import RequestError
@@ -16,11 +17,26 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 
 _NULL = {"type": "null"}
+_HALF_SURROGATE = regex.compile(
+    rb"""
+    (?: \\\\ | \\u[dD][89abAB].. \\u[dD][c-fC-F].. ) (*SKIP)(*FAIL)  # passes over an escaped backslash or a whole pair
+    | \\u[dD][89a-fA-F][0-9a-fA-F]{2}
+    """,
+    regex.VERBOSE,
+)
 
 
 def read_json(data: bytes | bytearray) -> Json:
-    """Decode a client's JSON object. pydantic's decoder is fast, and refuses half a surrogate pair."""
-    return read_json_object(data, pydantic_core.from_json)
+    """Decode a client's JSON object. Half a surrogate pair, which a client leaves when it cuts text, becomes U+FFFD."""
+    return read_json_object(data, _decode)
+
+
+def _decode(data: bytes | bytearray) -> Any:
+    """pydantic's decoder is fast, and refuses half a surrogate pair. Only what it refuses is searched for them."""
+    try:
+        return pydantic_core.from_json(data)
+    except ValueError:
+        return pydantic_core.from_json(_HALF_SURROGATE.sub(rb"\\ufffd", bytes(data), concurrent=True))
 
 
 def _document_nulls(schema: Json) -> None:

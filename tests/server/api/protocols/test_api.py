@@ -311,7 +311,7 @@ def test_bad_requests_get_a_4xx_and_disturb_no_stream(server):
         for fields, param in cases:
             status, reply = post(server, good | fields, path)
             assert (status, reply["error"]["param"], reply["error"]["type"]) == (400, param, "invalid_request_error")
-    for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt":' + b"[" * 9999):
+    for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud80"}', b'{"prompt":' + b"[" * 9999):
         assert post(server, body)[0] == 400
     assert post(server, {"prompt": [5] * 9000, "n": 1000})[0] == 413
     assert post(server, {"prompt": "a"}, "/v1/nothing")[1]["error"]["message"].startswith("Not Found")
