@@ -16,7 +16,7 @@ class Conventions:
 
     dialect: Dialect | None  # None: unknown, so calls can only be forced
     reasoning_tags: ReasoningTags | None
-    template_reads_tools: bool  # if it does not, we describe the tools in the system message
+    template_reads_tools: bool  # if it does not, we describe the tools in the messages' text
     template_reads_documents: bool
 
     @property
@@ -30,7 +30,7 @@ class Conventions:
     def __str__(self) -> str:
         text = f"Tool calls are read as {self.dialect.name}" if self.dialect else "Tool calls can only be forced"
         if not self.template_reads_tools:
-            text += ", with the tools in the system message: the template has none"
+            text += ", with the tools in the messages' text: the template has none"
         if self.reasoning_tags:
             text += f". Reasoning ends at {self.reasoning_tags.closer}"
         return f"{text}."

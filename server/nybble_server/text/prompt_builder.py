@@ -14,7 +14,7 @@ from nybble_server.text.conversation import Conversation, EarlierCall, Message, 
 from nybble_server.text.dialects import DEFAULT_DIALECT
 from nybble_server.text.template_probe import TemplateProbe
 
-_MIN_CONTEXT_FOR_EXAMPLES = 2048  # those of tool calls take about 500 tokens
+_MIN_CONTEXT_FOR_EXAMPLES = 4096  # those of tool calls take about 1,200 tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,10 +100,11 @@ class PromptBuilder:
         )
         if has_further_system and probe.loses_further_system_messages():
             messages = turns.join_system_messages(messages)
-        if tools:
+        if tools and may_answer and self._examples:
+            system, *others = turns.add_to_system_message(messages, tool_prompt.explain_calls(self._dialect))
+            messages = [system, *self._examples, *tool_prompt.offer_tools(others, tools)]
+        elif tools:
             messages = turns.add_to_system_message(messages, tool_prompt.describe_tools(tools, self._dialect))
-            if may_answer:
-                messages = [messages[0], *self._examples, *messages[1:]]
 
         is_native = self._conventions.template_reads_tools and not tools
         if not is_native:

@@ -2,12 +2,13 @@
 
 A small model imitates what it sees. Shown JSON schemas it calls a function whatever is asked, and shown its own calls
 it repeats them. So functions are listed as signatures, a few examples show when to call and when to answer, and earlier
-calls become a list of results under the request that they serve.
+calls become a list of results under the request that they serve. In the examples the assistant says what it has
+learned and what it will do before each call: a model that has not put a result into words guesses the next argument.
 """
 
 import itertools
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nybble_server.text.conversation import EarlierCall, Json, Message, Tool
@@ -18,11 +19,19 @@ _SIMPLE_TYPES = ("string", "integer", "number", "boolean")
 _SIMPLE_OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", "title", "$schema"}
 _SIMPLE_PROPERTY_KEYS = {"type", "description", "title"}
 
-_Step = tuple[str, Json, str]  # a function, its arguments and its result
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """One call in an example, with what the assistant says before it."""
+
+    remark: str
+    function: str
+    arguments: Json
+    result: str
 
 
 def describe_tools(tools: list[Tool], dialect: Dialect) -> str:
-    """The part of a system message that offers the tools."""
+    """The part of a system message that offers the tools, where there are no examples."""
     listed = "\n".join(_describe(tool) for tool in tools)
     return (
         "Answer in plain text whenever you can.\n\n"
@@ -31,35 +40,71 @@ def describe_tools(tools: list[Tool], dialect: Dialect) -> str:
     )
 
 
+def explain_calls(dialect: Dialect) -> str:
+    """The part of a system message that goes with `examples` and `offer_tools`."""
+    return (
+        "Answer in plain text whenever you can.\n\n"
+        "If you need information that only one of the listed functions has, you may call it.\n\n"
+        f"To call a function, write {dialect.example}"
+    )
+
+
+def offer_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    """The same turns, with the tools listed at the start, as each example has its own.
+
+    Listed before the examples, they would be too far from the request for a small model to choose among them.
+    """
+    listed = "\n".join(["Functions:", *map(_describe, tools)])
+    if not messages or messages[0].role != "user":
+        return [Message(role="user", content=listed), *messages]
+    return [replace(messages[0], content=f"{listed}\n\n{messages[0].content}"), *messages[1:]]
+
+
 def examples(dialect: Dialect) -> list[Message]:
     """Turns that show each choice: to answer at once, to call, to call again with a result, and to answer with it."""
-
-    def steps(request: str, calls: list[_Step], answer: str) -> list[list[Message]]:
-        """An exchange for each call, and one for the answer."""
-        history = [Message(role="user", content=request)]
-        exchanges = []
-        for name, arguments, result in calls:
-            call = EarlierCall(id=name, name=name, arguments=arguments)
-            exchanges.append([*fold_calls(history), Message(role="assistant", content=dialect.spell([call]))])
-            history.append(Message(role="assistant", content="", tool_calls=[call]))
-            history.append(Message(role="tool", content=result, tool_call_id=name))
-        return [*exchanges, [*fold_calls(history), Message(role="assistant", content=answer)]]
-
-    author_calls: list[_Step] = [("newest_ticket", {}, '{"ticket": 58}'), ("ticket_author", {"ticket": 58}, "Kim")]
-    age_calls = [("get_owner", {"car": "blue car"}, "Sam"), ("get_age", {"person": "Sam"}, '{"age": 41}')]
-    status_calls = [("ticket_status", {"ticket": 12}, '{"status": "closed"}')]
-    exchanges = [
-        *steps("Who discovered penicillin?", [], "Alexander Fleming discovered penicillin."),
-        *steps("Who is the author of the newest ticket?", author_calls, "The author of the newest ticket is Kim.")[1:],
-        *steps(
-            "Find the owner of the blue car, then tell me the owner's age.",
-            age_calls,
-            "The owner, Sam, is 41 years old.",
-        ),
-        *steps("What is the largest ocean?", [], "The Pacific is the largest ocean."),
-        *steps("What is the status of ticket 12?", status_calls, "Ticket 12 is closed."),
+    car_tools = [
+        _example_tool("get_owner", "Get the name of a car's owner.", car="string"),
+        _example_tool("get_age", "Get a person's age.", person="string"),
     ]
-    return [message for exchange in exchanges for message in exchange]
+    art_tools = [
+        _example_tool("get_height", "Get a person's height.", person="string"),
+        _example_tool("get_painter", "Get the name of a painting's painter.", painting="string"),
+    ]
+    ticket_author = _example_tool("ticket_author", "Get a ticket's author.", ticket="integer")
+    ticket_status = _example_tool("ticket_status", "Get a ticket's status.", ticket="integer")
+    age_steps = [
+        _Step("First I will get the owner of the blue car.", "get_owner", {"car": "blue car"}, "Sam"),
+        _Step("The owner is Sam. Next I will get the age of Sam.", "get_age", {"person": "Sam"}, '{"age": 41}'),
+    ]
+    painting = '{"painter": "Ada Voss", "year": 1990}'
+    height_remark = "The painter is Ada Voss. Next I will get the height of Ada Voss."
+    height_steps = [
+        _Step("First I will get the painter of Blue Hill.", "get_painter", {"painting": "Blue Hill"}, painting),
+        _Step(height_remark, "get_height", {"person": "Ada Voss"}, "171 cm"),
+    ]
+    status_steps = [
+        _Step("I will get the status of ticket 12.", "ticket_status", {"ticket": 12}, '{"status": "closed"}')
+    ]
+
+    def show(tools: list[Tool], request: str, steps: list[_Step], answer: str) -> list[Message]:
+        """An exchange for each call, and one for the answer."""
+        history = offer_tools([Message(role="user", content=request)], tools)
+        turns = []
+        for step in steps:
+            call = EarlierCall(id=step.function, name=step.function, arguments=step.arguments)
+            calling = Message(role="assistant", content=step.remark, tool_calls=[call])
+            turns += [*fold_calls(history), *calls_in_text([calling], dialect)]
+            history += [calling, Message(role="tool", content=step.result, tool_call_id=call.id)]
+        return [*turns, *fold_calls(history), Message(role="assistant", content=answer)]
+
+    age_request = "Find the owner of the blue car, then tell me the owner's age."
+    return [
+        *show(car_tools, "Who discovered penicillin?", [], "Alexander Fleming discovered penicillin."),
+        *show(car_tools, age_request, age_steps, "The owner, Sam, is 41 years old."),
+        *show(art_tools, "How tall is the painter of Blue Hill?", height_steps, "The painter is 171 cm tall."),
+        *show([ticket_author, ticket_status], "What is the status of ticket 12?", status_steps, "Ticket 12 is closed."),
+        *show([ticket_status, ticket_author], "What is the largest ocean?", [], "The Pacific is the largest ocean."),
+    ]
 
 
 def fold_calls(messages: list[Message]) -> list[Message]:
@@ -79,14 +124,18 @@ def fold_calls(messages: list[Message]) -> list[Message]:
 
 def is_stuck(messages: list[Message]) -> bool:
     """Whether the model has just repeated a call for one request, and has got the same result again."""
-    run = list(itertools.takewhile(_is_about_calls, reversed(messages)))
-    lines = _list_results(run[::-1])
+    lines = _list_results(_last_calls(messages))
     return bool(lines) and messages[-1].role == "tool" and lines[-1] in lines[:-1]
 
 
 def ask_for_answer(messages: list[Message]) -> list[Message]:
-    """Fold the calls of a conversation that ends with results, and ask for the answer that they give."""
-    *earlier, last = fold_calls(messages)
+    """Fold the calls of a conversation that ends with results, and ask for the answer that they give.
+
+    The remarks beside those last calls are left out, or the model would copy them in place of an answer.
+    """
+    run = _last_calls(messages)
+    without_remarks = [replace(message, content="") if message.tool_calls else message for message in run]
+    *earlier, last = fold_calls(messages[: len(messages) - len(run)] + without_remarks)
     return [*earlier, replace(last, content=f"{last.content}\n\nAnswer my request from these results.")]
 
 
@@ -116,8 +165,19 @@ def results_in_text(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def _example_tool(name: str, description: str, **types: str) -> Tool:
+    properties = {parameter: {"type": kind} for parameter, kind in types.items()}
+    parameters = {"properties": properties, "required": list(properties)}
+    return Tool(name=name, description=description, parameters=parameters, strict=False)
+
+
 def _is_about_calls(message: Message) -> bool:
     return message.role == "tool" or bool(message.tool_calls)
+
+
+def _last_calls(messages: list[Message]) -> list[Message]:
+    """The calls and results that a conversation ends with."""
+    return list(itertools.takewhile(_is_about_calls, reversed(messages)))[::-1]
 
 
 def _list_results(run: list[Message]) -> list[str]:

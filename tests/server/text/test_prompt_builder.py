@@ -84,15 +84,27 @@ def test_without_tools_in_the_template_results_are_listed_under_the_request(fold
     flat = {"type": "object", "properties": {"a": {"type": "integer", "description": "How many"}}}
     nested = {"type": "object", "properties": {"b": {"enum": [1, 2]}}}
     tools = [tool("f", "Counts.", flat), tool("g", "Picks.", nested)]
-    step = [calling("f", {"a": 1}), turn("tool", "5", tool_call_id="1")]
+    step = [calling("f", {"a": 1}, content="Wait."), turn("tool", "5", tool_call_id="1")]
     first, second = (prompts.text([turn("user", "Count."), *steps], tools) for steps in ([], step))
     assert "- f(a: integer (optional)): Counts. a: How many." in first and '{"b": {"enum": [1, 2]}}' in first
-    assert second == first.removesuffix(")") + '\n\nResults so far:\nf({"a": 1}) returned: 5)'  # the cache holds
+    assert second == first.removesuffix(")") + '\n\nResults so far:\nYou said: Wait.\nf({"a": 1}) returned: 5)'
 
     stuck = prompts.text([turn("user", "Count."), *step, *step], tools)
-    assert "Counts." not in stuck and stuck.count("returned: 5") == 2
+    assert "Counts." not in stuck and "Wait." not in stuck and stuck.count("returned: 5") == 2
     progress = [step[0], turn("tool", "6", tool_call_id="1")]
     assert "Counts." in prompts.text([turn("user", "Count."), *step, *progress], tools)
+
+
+def test_the_tools_follow_the_examples_and_stay_in_place_for_later_turns(folder):
+    prompts = Prompts(folder, loop(SHOW))
+    tools = [tool("f", "Counts.")]
+    messages = [turn("system", "Be brief."), turn("user", "Count.")]
+    first = prompts.text(messages, tools)
+    assert first.startswith("(system: Be brief.") and first.endswith("(user: Functions:\n- f(): Counts.\n\nCount.)")
+    later = prompts.text([*messages, turn("assistant", "5"), turn("user", "Again.")], tools)
+    assert later == first + "(assistant: 5)(user: Again.)"
+    greeted = prompts.text([turn("assistant", "Hello."), turn("user", "Count.")], tools)
+    assert greeted.endswith("(user: Functions:\n- f(): Counts.)(assistant: Hello.)(user: Count.)")
 
 
 def test_the_oldest_turns_go_but_not_the_task_or_a_result_s_call():
