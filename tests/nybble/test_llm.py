@@ -151,3 +151,11 @@ def test_a_bad_chat_is_refused_with_a_remedy(llm, keywords, message):
 def test_a_stream_of_text_refuses_tools(llm):
     with pytest.raises(NybbleError, match="Use chat"):
         llm.stream_chat(HELLO, tools=TOOLS)
+
+
+def test_a_model_that_asks_not_to_be_sampled_is_greedy_by_default(tiny_copy):
+    (tiny_copy / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.7}')
+    llm = LLM(tiny_copy)
+    greedy = llm.generate("Once", max_tokens=20, temperature=0).token_ids
+    assert llm.generate("Once", max_tokens=20).token_ids == greedy
+    assert llm.generate("Once", max_tokens=20, temperature=1, seed=0).token_ids != greedy

@@ -92,6 +92,8 @@ def _read_defaults(folder: Path) -> _ModelDefaults:
     path = folder / "generation_config.json"
     fields = read_json_object(path) if path.is_file() else {}
     sampling = {name: fields[name] for name in _FILE_DEFAULTS if fields.get(name) is not None}
+    if fields.get("do_sample") is False:
+        sampling["temperature"] = 0.0
     eos_ids = fields.get("eos_token_id")
     if eos_ids is None:
         eos_ids = read_json_object(folder / "config.json").get("eos_token_id")
