@@ -78,7 +78,7 @@ def gemma_with_vision(tmp_path):
 
 @pytest.mark.parametrize("open_model", [Checkpoint, Outline, nybble.LLM])
 def test_gemma_with_a_vision_tower_is_refused_by_name(gemma_with_vision, open_model):
-    with pytest.raises(NybbleError, match="'gemma3', is not supported"):
+    with pytest.raises(NybbleError, match="Gemma3ForConditionalGeneration: a vision wrapper"):
         open_model(gemma_with_vision)
 
 
