@@ -29,6 +29,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.oplist import ops
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
@@ -221,7 +222,7 @@ def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | No
             )
         return out if transform is None else activate(out, None, None, transform, q.dtype)
 
-    cuts = partition(kv_heads)
+    cuts = partition(kv_heads, block_tables.shape[1] * KV_BLOCK)
     parts = torch.empty((num_tokens, cuts.max_parts, q.shape[1]), dtype=torch.float32, device=q.device)
     masses = torch.empty((num_tokens, cuts.max_parts, heads), dtype=torch.float32, device=q.device)
     programs = num_seqs * ceil_div(group, blocks.queries)

@@ -39,9 +39,14 @@ class Partition(NamedTuple):
     max_parts: int
 
 
-def partition(kv_heads: int) -> Partition:
-    """Each KV head has programs of its own, so a model with few gets more and shorter parts."""
-    return Partition(min(_PART_POSITIONS, 16 * kv_heads), min(64, max(8, _STREAM_PROGRAMS // kv_heads)))
+def partition(kv_heads: int, max_length: int) -> Partition:
+    """Each KV head has programs of its own, so a model with few gets more and shorter parts.
+
+    `max_length` moves no cut. It only leaves out the parts that no context can have.
+    """
+    positions = min(_PART_POSITIONS, 16 * kv_heads)
+    max_parts = min(64, max(8, _STREAM_PROGRAMS // kv_heads))
+    return Partition(positions, min(max_parts, ceil_div(max_length, positions)))
 
 
 @triton.jit

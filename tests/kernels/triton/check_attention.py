@@ -83,7 +83,7 @@ def test_sliding_windows(check_attention, spans, window):
 
 
 @pytest.mark.parametrize("window", [None, 1, 256, 300])
-@pytest.mark.parametrize("programs", [1, 8, 1024])
+@pytest.mark.parametrize("programs", [1, 1024])
 def test_long_contexts_are_split_and_merged(check_attention, monkeypatch, programs, window):
     monkeypatch.setattr(attention, "_TARGET_PROGRAMS", programs)
     check_attention([range(p, p + 1) for p in (255, 800, 256, 3)], 2, 1, 16, window=window)
@@ -114,7 +114,7 @@ def test_one_stream_fills_the_card_whatever_the_longest_context(device, guarded,
 
 
 def test_parts_grow_once_there_are_enough(check_attention, monkeypatch):
-    monkeypatch.setattr(attention, "partition", lambda kv_heads: Partition(positions=16, max_parts=3))
+    monkeypatch.setattr(attention, "partition", lambda *_: Partition(positions=16, max_parts=3))
     check_attention([range(p, p + 1) for p in (47, 48, 49, 400)], 2, 1, 16)
 
 

@@ -36,7 +36,7 @@ def build(root, arguments, **environment):
 def binaries(pytestconfig):
     """The sample, shared out between the targets, and the decode loops for each."""
     jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)]
-    jobs += [[arch, "--cases", "loops"] for arch in ARCHS]
+    jobs += [[arch, "--cases", "loops", "--match", " (64|128) "] for arch in ARCHS]  # the default recipe's groups
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [binary for found in pool.map(partial(build, pytestconfig.rootpath), jobs) for binary in found]
 

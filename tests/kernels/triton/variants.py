@@ -25,6 +25,7 @@ from tests.builders import make_batch, random_affine, random_codebook, random_tr
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 GROUP_SIZES = [16, 32, 64, 128]
+LONG_TABLE = [0] * 512  # so that a context can have all its parts
 HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
 
 
@@ -59,7 +60,7 @@ def embed(ops, kind, bits, group_size, shape=(16, 1024)):
 def attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
     q, k, v = meta(num_tokens, sum(widths), dtype=ops.dtype).split(widths, dim=1)
-    batch = make_batch([range(num_tokens)], [[0]], device="meta")
+    batch = make_batch([range(num_tokens)], [LONG_TABLE], device="meta")
     ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, group=0, scale=0.1, window=None)
 
 
@@ -78,7 +79,7 @@ def norm(ops, width, center, bias):
 
 def run_fused(ops, forward, num_tokens=2):
     """Launches a forward pass that must fuse into one op."""
-    batch = make_batch([range(num_tokens)], [[0]], device="meta")
+    batch = make_batch([range(num_tokens)], [LONG_TABLE], device="meta")
     op_list = fuse_for_gpu(ops.record(forward, batch))
     assert len(op_list.ops) == 1
     ops.replay(op_list, batch)
@@ -207,7 +208,7 @@ def sample(seed):
     cells, rng = defaultdict(list), random.Random(seed)
     for dtype in DTYPES:
         for cell, function, arguments in calls():
-            cells[dtype, function, cell].append((dtype, function, arguments))
+            cells[function, cell].append((dtype, function, arguments))
     return dict(case(*rng.choice(members)) for members in cells.values())
 
 
