@@ -32,7 +32,7 @@ from nybble_kernels.triton.layout import PlanarWeight
 from nybble_kernels.triton.numerics import dot, narrow
 from nybble_kernels.triton.tiles import Tile
 
-_PREFETCH_BYTES = 12 << 20  # about what memory delivers while a small kernel runs
+_PREFETCH_BYTES = 12 << 20  # 4 microseconds of an H100's memory, by its datasheet
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def _matmul(
     x_ptr, low_ptr, high_ptr, groups_ptr, gains_ptr, table_ptr, bias_ptr, y_ptr,
     M, N, K, stride_xm, groups_per_tile, split_tiles, prefetch_tiles, num_biases, float32, joins,
     LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr, GROUPS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, THREADS: tl.constexpr, UNROLL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     first_row = tl.program_id(1) * BLOCK_N
@@ -76,7 +76,7 @@ def _matmul(
     if table_ptr is not None:
         ptx.bind_table(table_ptr)
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for tile in tl.range(first_tile, end, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for tile in tl.range(first_tile, end, num_stages=STAGES):
         k = tile * TILE + tl.arange(0, TILE)[:, None]
         x = tl.load(x_ptr + k, (k < K) & (m < M)[None, :], other=0.0)
         w = load_tile(
@@ -120,7 +120,7 @@ def packed_matmul(
             M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, prefetch_tiles,
             len(bias), int(float32), int(joins),
             **weight.constants, BLOCK_M=tile.tokens, BLOCK_N=tile.outputs, STAGES=tile.num_stages,
-            THREADS=32 * tile.num_warps, UNROLL=tile.unroll, num_warps=tile.num_warps,
+            THREADS=32 * tile.num_warps, num_warps=tile.num_warps,
             **overlap.launch_options(), **registers,
         )  # fmt: skip
     return y[:, 0] if num_splits == 1 else y.transpose(1, 2)

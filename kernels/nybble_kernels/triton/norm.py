@@ -25,7 +25,7 @@ from nybble_kernels.triton.splits import load_activations
 from nybble_kernels.triton.transform import scale_and_rotate, transform_arguments
 
 _MIN_BLOCK = 1024
-_PER_WARP = 256
+_COLUMNS_PER_WARP = 256
 
 
 class Residual(NamedTuple):
@@ -100,6 +100,6 @@ def norm(x: Tensor, op: ops.Norm, residual: Residual | None, transform: InputTra
         x, added, op.weight, op.bias, scale, total, y,
         num_runs, width, *splits.strides(x), splits.strides(added)[0], float(factor), float(op.eps),
         SPLITS=splits.count(x), CENTER=op.center, HADAMARD=hadamard, BLOCK_RUNS=block_runs, BLOCK=block,
-        num_warps=min(16, max(4, block // _PER_WARP)), **overlap.launch_options(), **registers,
+        num_warps=min(16, max(4, block // _COLUMNS_PER_WARP)), **overlap.launch_options(), **registers,
     )  # fmt: skip
     return results

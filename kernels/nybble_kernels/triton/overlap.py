@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it runs: programmatic dependent launch, on sm_90 and later."""
 
-# A decode step alternates between matmuls, which are bound by memory, and kernels that last two or three microseconds
-# and leave it idle. Launched early, a kernel has its programs in place when its inputs are ready, and a matmul
+# A decode step alternates between matmuls, which are bound by memory, and short kernels that
+# leave it idle. Launched early, a kernel has its programs in place when its inputs are ready, and a matmul
 # spends the wait fetching its weights into the L2 cache.
 #
 #   norm     ... wait | work |

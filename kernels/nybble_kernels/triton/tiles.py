@@ -52,7 +52,6 @@ class Tile(NamedTuple):
     outputs: int
     num_warps: int
     num_stages: int
-    unroll: int = 1
 
     def fits(self, card: Card, weight: PlanarWeight) -> bool:
         """Whether the card has the registers and the shared memory for it, with that weight."""
