@@ -113,8 +113,9 @@ def packed_matmul(
     y = torch.empty((M, num_splits, N), dtype=torch.float32 if float32 else x.dtype, device=x.device)
     if y.numel() > 0:
         prefetch_tiles = ceil_div(split_tiles * _PREFETCH_BYTES, weight.nbytes)
-        # Look-ups beside a tall accumulator would spill a few bytes on sm_80.
-        registers = ptx.register_limit(255) if weight.table is not None and tile.tokens > 16 else {}
+        # Look-ups would spill a few bytes on sm_80 and sm_89, except those of pairs in a short tile.
+        is_tight = weight.table is not None and (tile.tokens > 16 or weight.format.startswith("singles"))
+        registers = ptx.register_limit(255) if is_tight else {}
         _matmul[ceil_div(M, tile.tokens), ceil_div(N, tile.outputs), num_splits](
             x, weight.low, weight.high, weight.groups, weight.gains, weight.table, bias, y.view(x.dtype),
             M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, prefetch_tiles,
