@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nybble.checkpoints import export, inspect
 from nybble.completion import Completion, ToolCall
+from nybble.evaluating import evaluate
+from nybble.exporting import export
+from nybble.inspecting import inspect
 from nybble.llm import LLM
-from nybble.quantizing import evaluate, quantize
+from nybble.quantizing import quantize
 from nybble_model.errors import NybbleError
 
 if TYPE_CHECKING:

@@ -1,7 +1,4 @@
-"""The functions that make a checkpoint and measure what it lost. `model` is a folder or a Hub id.
-
-Each imports what it needs when called, so that `nybble serve` and `--help` do not wait for torch.
-"""
+"""`quantize`, which makes a checkpoint. It imports torch only when called."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,26 +36,9 @@ class FitConfig:
         return Fit(devices=self.fit, max_model_len=self.max_model_len, max_num_seqs=self.max_num_seqs or 1)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EvaluateConfig:
-    """The settings of `evaluate` that `quantize` does not have."""
-
-    against: str | None = setting(None, "The original. Default: a nybble checkpoint's source.", convert=str)
-    windows: int = setting(16, "How many to score, from the start of the text.", check=check_positive)
-
-    def __post_init__(self) -> None:
-        check_settings(self)
-
-
 _DEVICE_AND_REVISION = [*settings_of(ComputeConfig, "device"), *settings_of(ModelConfig, "revision")]
 _METHOD, _BITS, *_REST_OF_RECIPE = settings_of(Recipe)
 QUANTIZE_SETTINGS = [_METHOD, _BITS, *settings_of(FitConfig), *_REST_OF_RECIPE, *_DEVICE_AND_REVISION]
-EVALUATE_SETTINGS = [
-    *settings_of(EvaluateConfig),
-    *settings_of(Recipe, "seq_len"),
-    *_DEVICE_AND_REVISION,
-    *settings_of(ModelConfig, "hf_overrides"),
-]
 
 
 @with_keywords(*QUANTIZE_SETTINGS)
@@ -74,32 +54,3 @@ def quantize(model: str | Path, output: str | Path, *, progress: bool = True, **
 
     quantize_model(source, output, recipe, rows=rows, quiet=not progress)
     return output
-
-
-@with_keywords(*EVALUATE_SETTINGS)
-def evaluate(
-    model: str | Path, text: str | Path | None = None, *, progress: bool = True, **settings: Any
-) -> dict[str, Any]:
-    """Measure KL divergence, top-1 agreement and perplexity on the start of `text`, or of the built-in held-out text.
-
-    With no original, given or found, only the perplexity is known and the other figures are None.
-    """
-    config = build_config(EvaluateConfig, settings)
-    rows = corpora.read_rows(corpora.HELD_OUT if text is None else check_path("--text", text))
-    text_name = corpora.HELD_OUT_NAME if text is None else corpora.short_name(str(text))
-    overrides = settings["hf_overrides"]
-    candidate = resolve_model(model, settings["revision"], overrides=overrides)
-    original = None if config.against is None else resolve_model(config.against, overrides=overrides).path
-    from nybble_quantize.job.evaluation import evaluate_model
-
-    return evaluate_model(
-        candidate.path,
-        original,
-        rows,
-        text_name,
-        overrides=overrides,
-        count=config.windows,
-        length=settings["seq_len"],
-        device=settings["device"],
-        quiet=not progress,
-    )

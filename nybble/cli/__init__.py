@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nybble.cli import bench, chat, checkpoints, doctor, quantize, serve
+from nybble.cli import bench, chat, doctor, evaluate, export, inspect, quantize, serve
 from nybble_model import __version__
 from nybble_model.errors import NybbleError
 from nybble_model.settings import check_not_blank
@@ -16,10 +16,10 @@ from nybble_server.logs import configure_logging
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
 app.command()(quantize.quantize)
-app.command("eval")(quantize.evaluate)
+app.command("eval")(evaluate.evaluate)
 app.command()(chat.chat)
-app.command()(checkpoints.inspect)
-app.command()(checkpoints.export)
+app.command()(inspect.inspect)
+app.command()(export.export)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 
