@@ -55,7 +55,9 @@ class Snapshot:
         from huggingface_hub.utils.tqdm import tqdm
 
         no_progress_bar: Any = partial(tqdm, disable=True)  # it would draw three even with nothing to download
-        try:
+        # One by one, because snapshot_download needs the commit's tree, which some mirrors of the Hub do not give.
+        self._download(sorted(self.files.intersection(names)), no_progress_bar)
+        try:  # this keeps the tree, if there is one, by which an offline start knows what it lacks
             snapshot_download(
                 self.name,
                 revision=self._commit,
@@ -66,12 +68,12 @@ class Snapshot:
             )
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             raise _FetchError(error) from None
-        for name in self.files.intersection(names):
-            if not (self.path / name).is_file():  # snapshot_download settles for the cache if the Hub fails it
-                raise _FetchError(FileNotFoundError(f"{name} did not come"))
 
     def fetch_weights(self, names: list[str]) -> None:
         """Make sure that the folder holds all of these files. Each that must be downloaded shows its progress."""
+        self._download(names, None)
+
+    def _download(self, names: list[str], progress_bar: Any) -> None:
         from huggingface_hub import hf_hub_download
 
         fetch_file = partial(
@@ -80,6 +82,7 @@ class Snapshot:
             revision=self._commit,
             local_files_only=self.is_offline,
             etag_timeout=_TIMEOUT_S,
+            tqdm_class=progress_bar,
         )
         try:
             with ThreadPoolExecutor(_NUM_DOWNLOADS) as pool:

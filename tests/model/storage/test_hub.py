@@ -33,6 +33,8 @@ class Hub(BaseHTTPRequestHandler):
         if (commit := self.server.commits.get(revision or "main")) is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = self.server.files | ({"config.json": b'{"model_type": "bert"}'} if repo == "bert" else {})
+        if action == "tree" and repo == "mirrored":
+            return self.answer(404, {})
         if action == "tree":
             tree = [
                 {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
@@ -101,6 +103,11 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
     hub.server_close()
     assert hub.resolve("org/model", "v2") == COMMITS["v2"]
     assert "not in the cache" in hub.resolve("org/other")
+
+
+def test_a_mirror_that_gives_no_tree_of_a_commit_will_do(hub):
+    assert hub.resolve("org/mirrored") == COMMITS["main"]
+    assert hub.fetched == set(hub.wanted)
 
 
 @pytest.mark.parametrize("lost", ["generation_config.json", "tokenizer.json", "model-00002"])
