@@ -15,10 +15,12 @@ import inspect
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from nybble_model.errors import NybbleError, check_choice
+from nybble_model.declared_types import check_declared_type, plain_scalar
+from nybble_model.errors import NybbleError, check_choice, check_path
 
 T = TypeVar("T")
 
@@ -47,25 +49,46 @@ class Setting:
         return "NYBBLE_" + self.flag.removeprefix("--").replace("-", "_").upper()
 
     def accept(self, value: Any) -> Any:
-        """Convert and check a value that a user gave."""
+        """Convert and check a value that a user gave. Errors name the flag."""
+        value = plain_scalar(value)
         if self.default != "":
             check_not_blank(self.flag, value)
         if value is not None and self.convert is not None:
-            value = self.convert(value)
+            value = self._converted(value, self.convert)
         self.validate(value)
         return value
 
+    def accept_keyword(self, value: Any) -> Any:
+        """Convert and check a value that came from Python. Errors name the keyword."""
+        try:
+            return self.accept(value)
+        except NybbleError as error:
+            raise NybbleError(error.cause.replace(self.flag, self.name, 1), error.remedy) from None
+
     def validate(self, value: Any) -> None:
-        """Raise NybbleError unless the value passes the check and is one of the choices of a `Literal` type."""
+        """Raise NybbleError unless the value has the declared type, is among its choices, and passes the check."""
         if value is None:
             if NoneType not in get_args(self.type):
                 raise NybbleError(f"{self.flag} cannot be None.", "Give a value, or leave it out.")
             return
+        if self.convert is None:
+            check_declared_type(self.flag, value, self.type)
         for option in (self.type, *get_args(self.type)):
             if get_origin(option) is Literal:
                 check_choice(self.flag, value, get_args(option))
         if self.check is not None:
             self.check(self.flag, value)
+
+    def _converted(self, value: Any, convert: Callable[[Any], Any]) -> Any:
+        if convert in (str, Path):  # str would make a name of anything
+            check_path(self.flag, value)
+        try:
+            converted = convert(value)
+        except (TypeError, ValueError):
+            check_declared_type(self.flag, value, self.type)
+            raise
+        check_declared_type(self.flag, converted, self.type)
+        return converted
 
 
 def setting(
@@ -147,11 +170,12 @@ def with_keywords(*settings: Setting) -> Callable[[Callable[..., T]], Callable[.
     """Give a function that takes `**settings` one keyword for each setting, in its signature and its docstring.
 
     The function receives all of them, converted and checked, with defaults for those that the caller left out.
+    Its own keywords of type bool are checked too.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         keywords = [keyword_parameter(setting.name, setting.type, setting.default) for setting in settings]
-        wrapper = wrap_with_settings(function, settings, keywords)
+        wrapper = wrap_with_settings(function, settings, keywords, Setting.accept_keyword)
         descriptions = [f"{setting.name}: {setting.help}" for setting in settings]
         wrapper.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *descriptions])
         return wrapper
@@ -160,7 +184,10 @@ def with_keywords(*settings: Setting) -> Callable[[Callable[..., T]], Callable[.
 
 
 def wrap_with_settings(
-    function: Callable[..., T], settings: Sequence[Setting], keywords: Iterable[inspect.Parameter]
+    function: Callable[..., T],
+    settings: Sequence[Setting],
+    keywords: Iterable[inspect.Parameter],
+    accept: Callable[[Setting, Any], Any] = Setting.accept,
 ) -> Callable[..., T]:
     """Wrap `function` so that its signature shows `keywords`, one for each setting, in place of `**settings`."""
     own = inspect.signature(function)
@@ -173,7 +200,10 @@ def wrap_with_settings(
         known = [name for name in signature.parameters if name != "self"]
         check_keywords(function.__qualname__.removesuffix(".__init__"), kwargs, known)
         for setting in settings:
-            kwargs[setting.name] = setting.accept(kwargs.get(setting.name, setting.default))
+            kwargs[setting.name] = accept(setting, kwargs.get(setting.name, setting.default))
+        for switch in keyword_only:
+            if switch.annotation is bool and switch.name in kwargs:
+                check_declared_type(switch.name, plain_scalar(kwargs[switch.name]), bool)
         return function(*args, **kwargs)
 
     wrapper.__signature__ = signature  # type: ignore[attr-defined]

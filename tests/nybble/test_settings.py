@@ -49,8 +49,8 @@ def test_one_declaration_gives_a_keyword_a_flag_a_variable_and_a_check():
     assert made == [Bakery(oven=Oven(num_trays=3), rest_s=4, fan=False)] * 3 + [Bakery(oven=Oven())] * 2
 
     assert "--num-trays cannot be 0" in str(CliRunner().invoke(command, ["--num-trays", "0"]).exception)
-    for make in (function, Oven):
-        with pytest.raises(NybbleError, match="--num-trays cannot be 0"):
+    for make, name in ((function, "^num_trays"), (Oven, "--num-trays")):
+        with pytest.raises(NybbleError, match=f"{name} cannot be 0"):
             make(num_trays=0)
 
 
@@ -65,12 +65,12 @@ def test_the_signature_and_the_help_of_llm_show_each_keyword():
     [
         ({"max_model_length": 8}, NybbleError, "'max_model_length'. Did you mean 'max_model_len'"),
         ({"port": 8000}, TypeError, r"LLM\(\) got an unexpected keyword argument 'port'. It takes: model, "),
-        ({"revision": ""}, NybbleError, "--revision is empty"),
-        ({"tokenizer": " "}, NybbleError, "--tokenizer is empty"),
-        ({"dtype": "half"}, NybbleError, "--dtype cannot be 'half'. Use one of: auto, float16"),
-        ({"max_num_seqs": None}, NybbleError, "--max-num-seqs cannot be None"),
-        ({"gpu_memory_utilization": "most"}, NybbleError, "cannot be 'most'. Use a fraction"),
-        ({"bits": 1}, NybbleError, "--bits cannot be 1. Use a number from 2 to 8"),
+        ({"revision": ""}, NybbleError, "^revision is empty"),
+        ({"tokenizer": " "}, NybbleError, "^tokenizer is empty"),
+        ({"dtype": "int4"}, NybbleError, "^dtype cannot be 'int4'. Use one of: auto, float16"),
+        ({"max_num_seqs": None}, NybbleError, "^max_num_seqs cannot be None"),
+        ({"gpu_memory_utilization": "most"}, NybbleError, "cannot be 'most'. Give a number"),
+        ({"bits": 1}, NybbleError, "^bits cannot be 1. Use a number from 2 to 8"),
     ],
 )
 def test_a_wrong_keyword_is_refused_before_the_model_is_looked_for(keywords, error, message):

@@ -305,8 +305,8 @@ def test_one_short_sentence_of_calibration_warns_and_still_works(tiny, tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"bits": 9}, "--bits cannot be 9.*2 to 8"),
-        ({"bits": math.nan}, "--bits cannot be nan"),
+        ({"bits": 9}, "^bits cannot be 9.*2 to 8"),
+        ({"bits": math.nan}, "^bits cannot be nan"),
         ({"bits": 3.5, "allocation": "uniform"}, "needs one of the widths"),
         ({"bits": 4, "fit": "24GB"}, "both set the size"),
         ({"fit": "lots"}, "--fit cannot be 'lots'"),
@@ -315,8 +315,8 @@ def test_one_short_sentence_of_calibration_warns_and_still_works(tiny, tmp_path)
         ({"overrides": ["head=8"]}, "matches no matrix"),
         ({"method": "hqq", "target": "gptq"}, "fractional zero points"),
         ({"target": "gptq"}, "multiples of 32"),
-        ({"group_size": 48}, "--group-size cannot be 48"),
-        ({"method": "magic"}, "--method cannot be 'magic'"),
+        ({"group_size": 48}, "^group_size cannot be 48"),
+        ({"method": "magic"}, "^method cannot be 'magic'"),
         ({"samples": 0, "method": "gptq"}, "--samples cannot be 0"),
         ({"seq_len": 999}, "exceeds the model's context. Use 256"),
         ({"method": "rtn", "calibration": "a.txt"}, "uses no calibration"),
