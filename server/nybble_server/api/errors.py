@@ -36,7 +36,15 @@ class ErrorReply(TypedDict):
 class ApiError(Exception):
     """A failure with its HTTP status. `code` may be logged. The message may not, since it can quote the request."""
 
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: int | None = None,
+    ) -> None:
         if len(message) > _MAX_MESSAGE_CHARS:
             half = _MAX_MESSAGE_CHARS // 2
             message = f"{message[:half]} [...] {message[-half:]}"
@@ -44,6 +52,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+        self.retry_after_s = retry_after_s
         kind = _TYPES.get(status, "invalid_request_error")
         self.body: ErrorReply = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
