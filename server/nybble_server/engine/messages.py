@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from nybble_model.progress import Status
 from nybble_server.engine.plan import Limits, Memory, Score
 from nybble_server.engine.sampling_params import SamplingParams
 
@@ -114,6 +115,12 @@ class Load(msgspec.Struct, array_like=True):
     num_accepted_tokens: int = 0
 
 
+class Starting(msgspec.Struct, tag=True):
+    """What the engine is doing before it is ready. It is sent whenever that changes."""
+
+    status: Status
+
+
 class Located(msgspec.Struct, tag=True):
     """The model's files are on disk, and loading has begun."""
 
@@ -153,4 +160,4 @@ class Failed(msgspec.Struct, tag=True):
 
 
 ToEngine = Request | Siblings | Abort
-FromEngine = Located | Ready | Update | Failed
+FromEngine = Starting | Located | Ready | Update | Failed

@@ -13,7 +13,17 @@ from nybble_server.api.http.metrics import Metrics, SequenceTiming
 from nybble_server.api.http.outbox import Outbox
 from nybble_server.api.protocols.reply import Reply
 from nybble_server.engine.framing import FrameDecoder, frame
-from nybble_server.engine.messages import Abort, Failed, FromEngine, Located, Output, Ready, Update, Vocabulary
+from nybble_server.engine.messages import (
+    Abort,
+    Failed,
+    FromEngine,
+    Located,
+    Output,
+    Ready,
+    Starting,
+    Update,
+    Vocabulary,
+)
 from nybble_server.text.detokenizer import Choice, Delta
 
 MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
@@ -22,7 +32,7 @@ _BYTES_PER_ALTERNATIVE = 120
 
 _STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
 
-Notice = Located | Ready | Failed | Exception | None  # None: the link has closed
+Notice = Starting | Located | Ready | Failed | Exception | None  # None: the link has closed
 
 
 class Generation:
