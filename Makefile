@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*)
 
-.PHONY: serve test lint install clean
+.PHONY: serve test lint install lock clean
 
 serve: install
 	$(BIN)/nybble serve $(MODEL) $(ARGS)
@@ -21,6 +21,13 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 install: .venv/installed
+
+# What the image installs. It needs uv. Versions stay as they are, unless LOCK_ARGS is --upgrade.
+LOCK := uv pip compile --quiet --generate-hashes --no-annotate --custom-compile-command 'make lock' \
+  --python-version 3.11 --python-platform x86_64-manylinux_2_36 $(LOCK_ARGS)
+lock:
+	echo 'torch==2.13.0' | $(LOCK) pyproject.toml - --extra otel --output-file deploy/image/runtime.lock
+	$(LOCK) deploy/image/build.in --output-file deploy/image/build.lock
 
 clean:
 	rm -rf .venv build dist
