@@ -6,8 +6,8 @@ kind: PodDisruptionBudget
 metadata:
   name: nybble
   labels:
+    app.kubernetes.io/instance: nybble
     app.kubernetes.io/name: nybble
-    app.kubernetes.io/instance: "nybble"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -25,9 +25,9 @@ kind: Service
 metadata:
   name: nybble
   labels:
-    app.kubernetes.io/name: nybble
-    app.kubernetes.io/instance: "nybble"
     app.kubernetes.io/component: server
+    app.kubernetes.io/instance: nybble
+    app.kubernetes.io/name: nybble
 spec:
   type: ClusterIP
   selector:
@@ -44,8 +44,8 @@ kind: LeaderWorkerSet
 metadata:
   name: nybble-group
   labels:
+    app.kubernetes.io/instance: nybble
     app.kubernetes.io/name: nybble
-    app.kubernetes.io/instance: "nybble"
 spec:
   replicas: 1
   # The leader is ready only once its workers have joined, so they must not wait for that.
@@ -61,9 +61,9 @@ spec:
     leaderTemplate:
       metadata:
         labels:
-          app.kubernetes.io/name: nybble
-          app.kubernetes.io/instance: "nybble"
           app.kubernetes.io/component: server
+          app.kubernetes.io/instance: nybble
+          app.kubernetes.io/name: nybble
       spec:
         enableServiceLinks: false
         automountServiceAccountToken: false
@@ -141,24 +141,24 @@ spec:
             ports:
               - {name: http, containerPort: 8000}
             startupProbe:
-              httpGet: {path: /readyz, port: http}
+              httpGet: {path: /readyz, port: http, scheme: HTTP}
               periodSeconds: 5
               timeoutSeconds: 3
               failureThreshold: 720
             readinessProbe:
-              httpGet: {path: /readyz, port: http}
+              httpGet: {path: /readyz, port: http, scheme: HTTP}
               periodSeconds: 5
               timeoutSeconds: 3
             livenessProbe:
-              httpGet: {path: /livez, port: http}
+              httpGet: {path: /livez, port: http, scheme: HTTP}
               periodSeconds: 10
               timeoutSeconds: 5
     workerTemplate:
       metadata:
         labels:
-          app.kubernetes.io/name: nybble
-          app.kubernetes.io/instance: "nybble"
           app.kubernetes.io/component: worker
+          app.kubernetes.io/instance: nybble
+          app.kubernetes.io/name: nybble
       spec:
         enableServiceLinks: false
         automountServiceAccountToken: false

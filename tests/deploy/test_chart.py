@@ -14,6 +14,7 @@ from tests.processes import wait_for
 pytestmark = needs("helm")
 needs_cluster = needs("etcd", "kube-apiserver", "kubectl", "openssl")
 
+FROM_STORAGE = yaml.safe_load((ROOT / "deploy/helm/from-object-storage.yaml").read_text())
 BUILT_IN = {
     "apiKey": {"secretName": "keys"},
     "hubToken": {"secretName": "keys"},
@@ -32,11 +33,18 @@ BUILT_IN = {
     "podAnnotations": {"note": "b: c"},
     "volumes": [{"name": "templates", "configMap": {"name": "templates"}}],
     "volumeMounts": [{"name": "templates", "mountPath": "/templates"}],
+    "commonLabels": {"cost": "1"},
+    "envFrom": [{"secretRef": {"name": "more"}}],
+    "extraContainers": [FROM_STORAGE["initContainers"][0] | {"name": "sidecar", "volumeMounts": []}],
+    "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}],
+    "tls": {"secretName": "tls"},
+    "ingress": {"enabled": True, "className": "a", "hosts": [{"host": "a.example"}], "tls": [{"secretName": "a"}]},
+    "networkPolicy": {"enabled": True, "egress": [{"ports": [{"port": 443}]}]},
 }
 EVERYTHING = BUILT_IN | {
     "nodes": 2,
     "autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"},
-    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}, "tlsConfig": {"serverName": "a"}},
     "alerts": {"enabled": True},
     "inferencePool": {"enabled": True, "endpointPicker": "picker"},
 }
@@ -113,6 +121,12 @@ def test_the_plain_manifests_are_what_their_first_line_renders(name):
         ("quantize.enabled=true", "Set cache.claimName"),
         ("autoscaling.enabled=true", "Set autoscaling.prometheusUrl"),
         ("autoscaling.enabled=true,autoscaling.minReplicas=9", "above maxReplicas"),
+        ("autoscaling.enabled=true,autoscaling.minReplicas=0", "Set autoscaling.wakeQuery"),
+        ("autoscaling.enabled=true,autoscaling.minReplicas=0,autoscaling.kind=hpa", "need autoscaling.kind=keda"),
+        ("autoscaling.enabled=true,autoscaling.authModes=bearer", "Name a TriggerAuthentication"),
+        ("nodes=2,minReadySeconds=5", "has no minReadySeconds"),
+        ("commonLabels.app\\.kubernetes\\.io/name=a", "commonLabels cannot hold"),
+        ("tls.secretName=a,serviceMonitor.enabled=true", "set serviceMonitor.tlsConfig"),
         ("inferencePool.enabled=true", "Set inferencePool.endpointPicker"),
     ],
 )
@@ -133,10 +147,10 @@ def test_a_group_is_wired_to_its_service_pool_and_autoscaler():
     for selector in (service["spec"]["selector"], objects["InferencePool"]["spec"]["selector"]["matchLabels"]):
         pods = (leader, worker, objects["Job"]["spec"]["template"])
         assert [selector.items() <= pod["metadata"]["labels"].items() for pod in pods] == [True, False, False]
-    assert objects["ServiceMonitor"]["spec"]["selector"]["matchLabels"] == service["metadata"]["labels"]
+    assert objects["ServiceMonitor"]["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert objects["ScaledObject"]["spec"]["scaleTargetRef"]["name"] == group["metadata"]["name"]
     assert group["metadata"]["name"] != service["metadata"]["name"] and "replicas" not in group["spec"]
-    (container,) = leader["spec"]["containers"]
+    container, _sidecar = leader["spec"]["containers"]
     assert {"--tensor-parallel-size=4", "--pipeline-parallel-size=2", "8000000000"} <= set(container["args"])
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 4}
 
@@ -148,6 +162,7 @@ def test_the_api_server_accepts_every_built_in_object(cluster):
         "\n---\n".join((ROOT / f"deploy/kubernetes/{n}.yaml").read_text() for n in ("nybble", "cache"))
     )
     objects = [*render().values(), *render(**BUILT_IN).values(), *render(**anyone).values(), *filter(None, plain)]
+    objects += render(**FROM_STORAGE, minReadySeconds=5000, ingress={"enabled": True}).values()
     # A LeaderWorkerSet's definition is not here, but its pods can be checked as a Deployment's.
     group = render(**EVERYTHING)["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
     for pod in (group["leaderTemplate"], group["workerTemplate"]):

@@ -137,8 +137,10 @@ def test_every_query_of_the_dashboard_and_the_autoscaler_returns_data(pod, tmp_p
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries += [re.fullmatch(r"label_values\((.*), \w+\)", v["query"])[1] for v in dashboard["templating"]["list"][1:]]
     queries = [re.sub(r"\$\w+", ".*", query.replace("$__rate_interval", "5m")) for query in queries]
-    scaler = render(autoscaling={"enabled": True, "prometheusUrl": f"http://{address}"})["ScaledObject"]
-    queries += [trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"]]
+    scaling = {"enabled": True, "prometheusUrl": f"http://{address}", "minReplicas": 0, "wakeQuery": "sum(up)"}
+    triggers = render(autoscaling=scaling)["ScaledObject"]["spec"]["triggers"]
+    # The last counts the pods that are still loading. With `and`, it counts those that have loaded.
+    queries += [trigger["metadata"]["query"].replace(" unless ", " and ") for trigger in triggers]
     queries += re.findall(r"\b(?:nybble|process)_\w+", ALERTS.read_text())
     with running(["prometheus", *flags, f"--web.listen-address={address}"], tmp_path / "log"):
         wait_for(lambda: has_data("up == 1"))

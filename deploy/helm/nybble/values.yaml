@@ -1,3 +1,14 @@
+# For the `condition` of an umbrella chart. With false, nothing is installed.
+enabled: true
+# An umbrella chart's own values. Of them, imageRegistry and imagePullSecrets are used.
+global: {}
+# In place of the chart's name in labels and names, and in place of the objects' whole name.
+nameOverride: ""
+fullnameOverride: ""
+# On every object and pod.
+commonLabels: {}
+commonAnnotations: {}
+
 # A Hub id, or a folder in a mounted volume.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # A branch, tag or commit. Pin a commit, so that every pod loads the same weights.
@@ -6,8 +17,9 @@ revision: ""
 servedModelName: ""
 # More flags for `nybble serve`, such as [--bits, 4, --max-model-len, 8192]. They win over the chart's own.
 args: []
-# More variables, as in a container's `env`.
+# More variables, as in a container's `env` and `envFrom`.
 env: []
+envFrom: []
 
 image:
   # No image is published. Build the Dockerfile and push it to your registry.
@@ -42,6 +54,9 @@ apiKey:
 hubToken:
   secretName: ""
   key: hub-token
+# A Secret of type kubernetes.io/tls, with which the pods themselves speak HTTPS.
+tls:
+  secretName: ""
 
 # /cache holds downloads, quantized models and compiled kernels.
 cache:
@@ -55,6 +70,11 @@ quantize:
   enabled: false
   args: [--bits, 4]
   gpus: 1 # at most `gpus`; 0 uses the CPU
+  # Each of these is the servers' while it is null.
+  resources: null
+  nodeSelector: null
+  tolerations: null
+  affinity: null
 
 # How long downloading, loading and compiling may take before the pod is restarted.
 startupSeconds: 3600
@@ -67,6 +87,8 @@ drainSeconds: 60
 rollout:
   maxSurge: 0
   maxUnavailable: 1
+# How long a new pod must stay ready before the rollout goes on.
+minReadySeconds: 0
 disruptionBudget:
   enabled: true
   maxUnavailable: 1
@@ -76,23 +98,48 @@ service:
   port: 8000
   annotations: {}
 
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # Such as [{host: llm.example.com}]. Default: any host.
+  # A host's `paths` default to [{path: /v1, pathType: Prefix}]. The path / also opens the chat page and /metrics.
+  hosts: []
+  tls: [] # as in an Ingress
+
+networkPolicy:
+  enabled: false
+  # Who may reach the API and /metrics, as in a NetworkPolicy's `from`. Default: the pods of this namespace.
+  from: []
+  extraIngress: [] # more rules, such as for a sidecar's port
+  # null allows everything. A list of rules allows only those, DNS, and traffic between ranks.
+  egress: null
+
 autoscaling:
   enabled: false
   # keda asks Prometheus itself. hpa needs prometheus-adapter to offer the two gauges as pod metrics.
   kind: keda
-  prometheusUrl: "" # for keda
-  minReplicas: 1
+  minReplicas: 1 # 0 needs keda, and wakeQuery or extraTriggers
   maxReplicas: 4
   # Targets for the mean of a replica.
   queueDepth: 5
   kvUsage: 0.8
   # A replica is slow to start, so it is kept this long after the load falls.
   scaleDownSeconds: 600
+  # The rest is for keda.
+  prometheusUrl: ""
+  # If Prometheus wants credentials: a TriggerAuthentication, as {name: prometheus}, and its modes, such as bearer.
+  authenticationRef: {}
+  authModes: ""
+  # A query that is above 0 while requests arrive and no pod runs, such as your gateway's rate of requests.
+  wakeQuery: ""
+  extraTriggers: [] # as in a ScaledObject
 
 # These two need the Prometheus Operator. The labels are for its selectors.
 serviceMonitor:
   enabled: false
   interval: 15s
+  tlsConfig: {} # as in a ServiceMonitor, if the pods speak HTTPS
   labels: {}
 # The rules watch every nybble that Prometheus scrapes, so one release needs them.
 alerts:
@@ -123,5 +170,11 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
+# One without a labelSelector spreads this release's pods.
+topologySpreadConstraints: []
 volumes: []
 volumeMounts: []
+# They run before the server and before the Job, and may mount `cache`, `tmp` or one of `volumes`.
+initContainers: []
+# They run beside the server, and not in the Job, which they would keep from ending.
+extraContainers: []

@@ -4,7 +4,7 @@ groups:
     rules:
       - alert: NybbleDown
         expr: |
-          group by (namespace, job) (max_over_time(nybble_requests_running[1h]))
+          group by (namespace, job) (max_over_time(nybble_requests_running{scales_to_zero=""}[1h]))
             unless group by (namespace, job) (nybble_info)
         for: 10m
         labels: {severity: critical}

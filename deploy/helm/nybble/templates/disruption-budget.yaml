@@ -1,9 +1,9 @@
-{{- if .Values.disruptionBudget.enabled -}}
+{{- if and (include "nybble.isEnabled" .) .Values.disruptionBudget.enabled -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: {{ include "nybble.name" . }}
-  labels: {{- include "nybble.labels" . | nindent 4 }}
+  {{- include "nybble.metadata" (dict "root" .) | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow

@@ -1,9 +1,9 @@
-{{- if .Values.inferencePool.enabled -}}
+{{- if and (include "nybble.isEnabled" .) .Values.inferencePool.enabled -}}
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:
   name: {{ include "nybble.name" . }}
-  labels: {{- include "nybble.labels" . | nindent 4 }}
+  {{- include "nybble.metadata" (dict "root" .) | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "nybble.serverLabels" . | nindent 6 }}

@@ -1,4 +1,4 @@
-{{- if .Values.quantize.enabled -}}
+{{- if and (include "nybble.isEnabled" .) .Values.quantize.enabled -}}
 {{- $claimName := required "quantize writes to a volume that the servers share. Set cache.claimName." .Values.cache.claimName -}}
 {{- $recipe := include "nybble.recipe" . -}}
 {{- $claimId := lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claimName | dig "metadata" "uid" "" -}}
@@ -12,10 +12,9 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   name: {{ $name }}
-  labels: {{- include "nybble.labels" . | nindent 4 }}
-  annotations:
-    # As a hook, it ends before any server takes a GPU.
-    helm.sh/hook: pre-install,pre-upgrade
+  {{- /* As a hook, it ends before any server takes a GPU. */}}
+  {{- $hook := dict "helm.sh/hook" "pre-install,pre-upgrade" }}
+  {{- include "nybble.metadata" (dict "root" . "annotations" $hook) | nindent 2 }}
 spec:
   backoffLimit: 3 # each try resumes the last
   template: {{- include "nybble.pod" (dict "root" . "component" "quantize" "gpus" $gpus) | nindent 4 }}
