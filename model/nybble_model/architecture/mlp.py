@@ -57,7 +57,13 @@ class MlpSpec:
         down = Projection(name="down", linear=self.down, width=self.hidden_size, sensitivity_prior=14)
         return (
             Site(num_inputs=self.hidden_size, projections=inner),
-            Site(num_inputs=channels.width, projections=(down,), input_split=channels, made_from=inner),
+            Site(
+                num_inputs=channels.width,
+                projections=(down,),
+                input_split=channels,
+                made_from=inner,
+                linear_in=None if self.gate is None else inner[-1],
+            ),
         )
 
     @property

@@ -47,6 +47,8 @@ class Site:
     input_split: Split | None = None
     # The projections whose outputs, multiplied, are about as large as its input. Empty if that is the sublayer's.
     made_from: tuple[Projection, ...] = ()
+    # The projection whose outputs its input is proportional to, channel by channel, if there is one.
+    linear_in: Projection | None = None
 
     @property
     def writes_residual(self) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol
 
 from nybble_model.architecture.norm import NormSpec
-from nybble_model.architecture.sites import Site
+from nybble_model.architecture.sites import Projection, Site
 from nybble_model.architecture.state import CacheGroup, PagedState
 
 
@@ -44,6 +44,10 @@ class SublayerSpec:
     def norms(self) -> list[NormSpec]:
         outer = [norm for norm in (self.norm_before, self.norm_after) if norm is not None]
         return outer + self.mixer.norms
+
+    def scale_absorber(self, site: Site) -> NormSpec | Projection | None:
+        """The norm or the projection into whose weights a per-channel scale of the site's input can be folded."""
+        return self.norm_before if site == self.sites[0] else site.linear_in
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,7 @@ class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
     method: str
     bits: float | None  # None where `fit` set the size
     group_size: int | None  # None where it was left to the quantizer
+    hadamard_size: int | None = None  # likewise
     allocation: str = "uniform"
     overrides: list[str] = []
     target: str = "nybble"

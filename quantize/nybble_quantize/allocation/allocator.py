@@ -17,6 +17,7 @@ from nybble_quantize.allocation.schemes import SchemeOptions, matrix_kinds
 from nybble_quantize.allocation.sensitivity import typical_error
 from nybble_quantize.allocation.settings import SizeSettings
 from nybble_quantize.calibration.rotation import block_size
+from nybble_quantize.methods.steps import Steps
 
 Schemes = dict[str, WeightFormat | None]  # by module; None leaves a matrix as it is
 
@@ -33,6 +34,12 @@ class Allocator:
         spec = model.layout.spec
         self._options = SchemeOptions(settings, spec.hidden_size, [site.num_inputs for site in spec.sites()])
         self.reference = self._options.plain(4)  # the scheme at which sensitivities are measured
+
+        self._steps_of: dict[str, Steps] = {}  # by module, for those in the layers
+        for layer in spec.layers:
+            for sublayer in layer.sublayers:
+                for site in sublayer.sites:
+                    self._steps_of |= dict.fromkeys(site.modules, settings.steps.at(sublayer, site))
 
         self._fixed: Schemes = {}
         if settings.target != "nybble":  # those formats keep the tables in 16 bits
@@ -74,15 +81,19 @@ class Allocator:
         return PaperModel(self._model.layout, {**self._model.matrices, **sizes})
 
     def _check_target(self) -> None:
-        if self._settings.target == "compressed-tensors" and self._model.layout.names.transposed:
-            raise NybbleError("compressed-tensors cannot load GPT-2's layers.", "Use --target gptq.")
-        if self._settings.target != "gptq":
+        target = self._settings.target
+        if target in ("awq", "compressed-tensors") and self._model.layout.names.transposed:
+            raise NybbleError(f"The loaders of {target} cannot load GPT-2's layers.", "Use --target gptq.")
+        if target == "awq" and self._settings.bits != 4:
+            remedy = "Leave out --bits and --fit, or use another --target."
+            raise NybbleError("The awq format has only 4-bit weights.", remedy)
+        if target not in ("awq", "gptq"):
             return
         for name, kind in self._kinds.items():
             shape = self._model.matrices[name].shape
             stays_dense = name in self._fixed and self._fixed[name] is None
             if kind == "layer" and not stays_dense and (shape[0] % 32 or shape[1] % 32):
-                cause = f"The gptq format needs sizes that are multiples of 32, and {name} is {list(shape)}."
+                cause = f"The {target} format needs sizes that are multiples of 32, and {name} is {list(shape)}."
                 raise NybbleError(cause, "Use another --target.")
 
     def _budget_bytes(self, bits: float) -> float:
@@ -129,8 +140,8 @@ class Allocator:
 
     def _size(self, name: str, scheme: WeightFormat) -> SizedMatrix:
         shape = self._model.matrices[name].shape
-        steps = self._settings.steps
+        steps = self._steps_of.get(name, self._settings.steps)
         if not steps.transforms:
             return matrix_size(shape, scheme)
-        hadamard = block_size(shape[1]) if steps.rotate else 1
+        hadamard = block_size(shape[1], steps.hadamard_size) if steps.rotate else 1
         return matrix_size(shape, scheme, InputTransform(scale=torch.empty(shape[1]), hadamard=hadamard))

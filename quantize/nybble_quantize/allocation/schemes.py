@@ -14,7 +14,7 @@ MatrixKind = Literal["layer", "tied", "embedding", "head"]
 
 _LEAST_BITS: dict[MatrixKind, int] = {"layer": 2, "tied": 8, "embedding": 4, "head": 6}  # in the plain recipe
 _MOST_PAIR_BITS = 4  # the code of a pair is at most a byte
-_GPTQ_BITS = (2, 3, 4, 8)
+_TARGET_BITS = {"gptq": (2, 3, 4, 8), "awq": (4,)}
 
 
 class SchemeOptions:
@@ -25,7 +25,8 @@ class SchemeOptions:
         self._settings = settings
         self._steps = settings.steps
         self._is_exported = settings.target != "nybble"
-        self._widths = _GPTQ_BITS if settings.target == "gptq" else WHOLE_BITS
+        self._exports_zeros = settings.target == "awq"  # that format always stores them
+        self._widths = _TARGET_BITS.get(settings.target, WHOLE_BITS)
         self._is_narrow = hidden_size < 2048  # narrow models lose far more to a large group than wide ones do
         self.group_size = settings.group_size or self._usual_group_size(input_widths)
 
@@ -33,9 +34,10 @@ class SchemeOptions:
         """The scheme for that many bits a weight when nothing is allocated."""
         group_size = group_size or self.group_size
         if bits not in self._widths:
-            raise NybbleError(f"The gptq format has no {bits}-bit weights.", "Use 2, 3, 4 or 8 bits.")
+            cause = f"The {self._settings.target} format has no {bits}-bit weights."
+            raise NybbleError(cause, f"Use {' or '.join(map(str, self._widths))} bits, or another --target.")
         if self._is_exported:
-            return WeightFormat(bits=bits, group_size=group_size)
+            return WeightFormat(bits=bits, group_size=group_size, has_zeros=self._exports_zeros)
         if self._steps.rounding == "higgs" and bits <= _MOST_PAIR_BITS and group_size > 32:
             return _pairs(2 * bits, group_size)
         # Rotated weights are centred, and with 256 levels a zero point gains less than it weighs.
@@ -49,7 +51,7 @@ class SchemeOptions:
     def budget_bits(self, kind: MatrixKind, bits: float) -> float:
         """The bits a weight, scales and zeros counted, that --bits stands for: those of uniform `rtn`."""
         bits = max(bits, _LEAST_BITS[kind])
-        has_zeros = bits != 8 and not self._is_exported
+        has_zeros = self._exports_zeros if self._is_exported else bits != 8
         bits_per_group = 32 if has_zeros else 16
         return bits + bits_per_group / self.group_size
 

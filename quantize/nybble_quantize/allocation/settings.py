@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from nybble_model.errors import NybbleError, check_choice
 from nybble_quantize.methods.steps import Steps
 
-Target = Literal["nybble", "gptq", "compressed-tensors"]
+Target = Literal["nybble", "gptq", "awq", "compressed-tensors"]
 
 WHOLE_BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)

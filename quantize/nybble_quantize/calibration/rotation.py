@@ -12,12 +12,10 @@ from torch import Tensor
 
 from nybble_kernels.transform import InputTransform
 
-_MAX_BLOCK = 128  # larger blocks gained nothing, and a tensor rank must keep each block that it touches
 
-
-def block_size(width: int) -> int:
-    """The size of the Hadamard blocks for an input of that width."""
-    return math.gcd(width, _MAX_BLOCK)
+def block_size(width: int, hadamard_size: int = 128) -> int:
+    """The size of the Hadamard blocks for an input of that width: the largest up to `hadamard_size` that divides it."""
+    return math.gcd(width, hadamard_size)
 
 
 def balanced_scales(energy: Tensor, column_energy: Tensor) -> Tensor:

@@ -1,7 +1,13 @@
 """The steps that a method applies to each matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from nybble_model.architecture.sites import Site
+from nybble_model.architecture.spec import SublayerSpec
+
+HADAMARD_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+DEFAULT_HADAMARD_SIZE = 128  # larger blocks gain little, and a tensor rank must keep each block that it touches
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -11,8 +17,11 @@ class Steps:
     rounding: Literal["rtn", "hqq", "gptq", "higgs"]
     scales: Literal["none", "balanced", "searched"] = "none"  # of the input channels
     rotate: bool = False
+    hadamard_size: int = DEFAULT_HADAMARD_SIZE  # the most inputs that are rotated together
     carry: bool = False  # make up for the error of the layers before
-    signed_scales: bool = True  # whether a group's scale may be negative, which other tools' formats do not allow
+    # Whether a group's scale may be negative, and its zero point fractional. Other tools' formats allow neither.
+    signed_scales: bool = True
+    foldable_scales: bool = False  # scale only those inputs whose scales an export can fold into earlier weights
 
     @property
     def calibrates(self) -> bool:
@@ -23,3 +32,9 @@ class Steps:
     def transforms(self) -> bool:
         """Whether matrices get an input transform."""
         return self.rotate or self.scales != "none"
+
+    def at(self, sublayer: SublayerSpec, site: Site) -> "Steps":
+        """The steps for the matrices of one site."""
+        if self.foldable_scales and sublayer.scale_absorber(site) is None:
+            return replace(self, scales="none")
+        return self
