@@ -13,6 +13,7 @@ from torch import Tensor
 from nybble_kernels.weights import WeightFormat
 from nybble_model.formats.lazy import read_rows
 from nybble_model.nn.weights import ModelWeights
+from nybble_model.progress import tracked
 from nybble_quantize.calibration.estimates import estimate_energy, estimate_table_energy
 from nybble_quantize.calibration.gradients import Curvature
 from nybble_quantize.calibration.rotation import transform_weights
@@ -21,10 +22,18 @@ from nybble_quantize.methods.rounding import round_weights
 from nybble_quantize.methods.solver import choose_transform, sample_rows
 from nybble_quantize.methods.steps import Steps
 
+_SURVEY_TOKENS = 4096  # of the calibration text, for the backward pass
 _TRIED_ROWS = 64
 # The tables' counterparts of `Projection.sensitivity_prior`, which stands for all the layers together.
 _HEAD_PRIOR = 15
 _EMBEDDING_PRIOR = 1.5
+
+
+def survey_windows(windows: list[list[int]]) -> list[list[int]]:
+    """Evenly spaced calibration windows, enough to measure sensitivities on."""
+    count = max(1, _SURVEY_TOKENS // len(windows[0]))
+    stride = max(1, len(windows) // count)
+    return windows[::stride][:count]
 
 
 def measured_sensitivities(
@@ -71,7 +80,7 @@ def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, step
     table_priors[layout.head] = table_priors.get(layout.head, 0) + _HEAD_PRIOR
     for module, prior in table_priors.items():
         add_site({module: prior}, estimate_table_energy(weights, module))
-    for layer in layout.spec.layers:
+    for layer in tracked("Estimating sensitivities", layout.spec.layers):
         for sublayer in layer.sublayers:
             for site in sublayer.sites:
                 priors = {

@@ -11,11 +11,25 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.transform import InputTransform
+from nybble_model.architecture.spec import ModelSpec
 
 
 def block_size(width: int, hadamard_size: int = 128) -> int:
     """The size of the Hadamard blocks for an input of that width: the largest up to `hadamard_size` that divides it."""
     return math.gcd(width, hadamard_size)
+
+
+def smaller_block_notes(spec: ModelSpec, hadamard_size: int | None) -> list[str]:
+    """A note for each width of input that a requested Hadamard size does not divide."""
+    if hadamard_size is None:
+        return []
+    widths = sorted({site.num_inputs for site in spec.sites()})
+    return [
+        f"Inputs of width {width} are rotated in blocks of {block_size(width, hadamard_size)}, "
+        f"as {hadamard_size} does not divide them."
+        for width in widths
+        if width % hadamard_size
+    ]
 
 
 def balanced_scales(energy: Tensor, column_energy: Tensor) -> Tensor:
