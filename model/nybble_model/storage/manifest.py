@@ -29,6 +29,12 @@ class SourceRecord(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # a Hub id, or a folder's name
     revision: str | None
     digest: Annotated[str, msgspec.Meta(pattern="^sha256:[0-9a-f]{64}$")] | None  # of its weights and config
+    in_memory: bool = False  # it was loaded from `model`, but its weights or config then differed from any files'
+
+    @property
+    def is_on_hub(self) -> bool:
+        """Whether `model` is a Hub id. A loaded model's commit may be unknown."""
+        return self.revision is not None or (self.in_memory and "/" in self.model)
 
 
 class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
