@@ -285,7 +285,7 @@ def kv8(args: Namespace) -> None:
     for dtype in ("auto", "int8"):
         engine = new_engine(args, compute=ComputeConfig(kv_cache_dtype=dtype, activations=args.activations))
         for window in windows:
-            result = run(engine, new_request(window, 0, logprobs=1, score_prompt=True))
+            result = run(engine, new_request(window, 0, prompt_logprobs=1))
             scores[dtype] += result.outputs[0].prompt_scores
         perplexity = math.exp(-fmean(score.logprob for score in scores[dtype]))
         print(f"{dtype}: perplexity {perplexity:.3f}")

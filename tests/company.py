@@ -58,7 +58,7 @@ def random_requests(rng, count):
             {"repetition_penalty": 1.3},
             {"presence_penalty": 0.4, "frequency_penalty": 0.3},
             {"logit_bias": {9: 6.0}, "min_tokens": options["max_tokens"] // 2},
-            {"score_prompt": True},
+            {"prompt_logprobs": 3},
             {"grammar": rng.choice(GRAMMARS)},
         ):
             options |= choice if rng.random() < 0.3 else {}

@@ -34,6 +34,7 @@ class _Sibling(msgspec.Struct, array_like=True):
     seed: int
     max_tokens: int
     min_tokens: int
+    prompt_logprobs: int | None
 
 
 class Siblings(msgspec.Struct, tag=True):
@@ -44,12 +45,14 @@ class Siblings(msgspec.Struct, tag=True):
 
     @staticmethod
     def of(requests: Sequence[Request]) -> "Siblings":
-        """Pack requests that differ only in their ids, prompts, seeds and lengths. Only the first has a deadline."""
+        """Pack requests that differ only in the fields of `_Sibling`. Only the first has a deadline."""
         others = []
         for before, request in itertools.pairwise(requests):
             prompt = None if request.prompt is before.prompt else request.prompt
             params = request.params
-            others.append(_Sibling(request.id, prompt, params.seed, params.max_tokens, params.min_tokens))
+            others.append(
+                _Sibling(request.id, prompt, params.seed, params.max_tokens, params.min_tokens, params.prompt_logprobs)
+            )
         return Siblings(requests[0], others)
 
     def requests(self) -> Iterator[Request]:
@@ -57,7 +60,13 @@ class Siblings(msgspec.Struct, tag=True):
         request = self.first
         yield request
         for other in self.others:
-            params = replace(request.params, seed=other.seed, max_tokens=other.max_tokens, min_tokens=other.min_tokens)
+            params = replace(
+                request.params,
+                seed=other.seed,
+                max_tokens=other.max_tokens,
+                min_tokens=other.min_tokens,
+                prompt_logprobs=other.prompt_logprobs,
+            )
             prompt = other.prompt or request.prompt
             request = replace(request, id=other.id, prompt=prompt, params=params, queue_timeout_s=None)
             yield request

@@ -69,6 +69,11 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
         return 1 + self.num_draft if self.next_token_id is None else 0
 
     @property
+    def num_scored(self) -> int:
+        """The rows of logits that score tokens of the prompt. They come before those that draw."""
+        return self.num_logits - self.num_draws
+
+    @property
     def draft(self) -> list[int]:
         return self.token_ids[len(self.token_ids) - self.num_draft :]
 
@@ -81,13 +86,14 @@ class Score(msgspec.Struct, frozen=True, array_like=True):
 
     logprob: float
     alternatives: list[tuple[int, float]]  # the likeliest tokens, best first
+    rank: int  # the number of tokens that are at least as likely, so 1 for the likeliest
 
 
 class Result(msgspec.Struct, kw_only=True):
     """The outcome of one Work."""
 
     token_ids: list[int] = []  # those drawn
-    scores: list[Score] = []  # of the scored tokens and then the drawn ones, if the request asked for them
+    scores: list[Score] = []  # of the scored tokens and then the drawn ones, if `logprobs` asks for those
     failed: bool = False  # the logits after those were not finite
 
 

@@ -28,7 +28,7 @@ def replay_probe(engine: Engine, probe: Probe, numerics: Numerics) -> None:
     The engine must be idle, and is idle again afterwards.
     """
     prompt = probe.token_ids[: engine.workers.limits.max_model_len]
-    engine.receive(Request(id=-1, prompt=prompt, params=SamplingParams(max_tokens=0, logprobs=0, score_prompt=True)))
+    engine.receive(Request(id=-1, prompt=prompt, params=SamplingParams(max_tokens=0, prompt_logprobs=0)))
     outputs: list[Output] = []
     while not outputs:
         outputs = engine.step().outputs

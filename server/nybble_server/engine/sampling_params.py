@@ -37,7 +37,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logit_bias: dict[int, float] = {}
     stop_token_ids: list[int] = []  # the model's end tokens among them, unless they are to be ignored
     logprobs: int | None = None  # how many alternatives to report with each token's log-probability
-    score_prompt: bool = False  # report them for the prompt's tokens too
+    prompt_logprobs: int | None = None  # the same for each token of the prompt
     grammar: str | None = None  # llguidance's Lark, or GBNF; the answer matches it, and ends when it is complete
 
     @property
@@ -54,3 +54,4 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         check_between("frequency_penalty", self.frequency_penalty, -2, 2)
         check_between("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_between("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
+        check_between("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)

@@ -53,7 +53,7 @@ class Sequence:
     @property
     def is_scoring(self) -> bool:
         """Whether it still needs logits at every position of its prompt."""
-        return self.request.params.score_prompt and self.num_generated == 0
+        return self.request.params.prompt_logprobs is not None and self.num_generated == 0
 
     @property
     def can_decode(self) -> bool:
@@ -119,14 +119,14 @@ class Sequence:
     def finish(self, work: Work, result: Result) -> list[Output]:
         """Take in the result of a work. If the sequence has ended, the last Output has a finish reason."""
         self.num_in_flight -= 1
-        num_scored = work.num_logits - work.num_draws
+        num_scored = work.num_scored
         earlier = self._add_prompt_scores(result.scores[:num_scored]) if num_scored else []
         is_first = self.num_generated == 0
 
         outputs: list[Output] = []
         has_ended = False
         for index, token_id in enumerate(result.token_ids):
-            score = result.scores[num_scored + index] if result.scores else None
+            score = result.scores[num_scored + index] if self.request.params.logprobs is not None else None
             outputs += self._extend(token_id, score)
             has_ended = outputs[-1].finish_reason is not None
             if has_ended:
@@ -158,7 +158,7 @@ class Sequence:
         assert self.started_s is not None
         first.queued_s = self.started_s - self.arrived_s
         first.num_cached_tokens = self.num_cached_tokens
-        if self.request.params.score_prompt:
+        if self.request.params.prompt_logprobs is not None:
             first.prompt_scores = self._unsent_scores
             self._unsent_scores = []
 

@@ -8,10 +8,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine.messages import FinishReason, Output, Request
 from nybble_server.engine.plan import Score
 from nybble_server.engine.sampling_params import RequestError
+from nybble_server.text.prompt_logprobs import PositionLogprobs, position_logprobs
 from nybble_server.text.stop_strings import StopScanner
 
 MAX_STOPS = 64
@@ -76,6 +79,7 @@ class Delta:
     text: str = ""
     tokens: list[Token] = field(default_factory=list)  # echoed ones too, if they have log-probabilities
     echoed_ids: Sequence[int] = ()  # the prompt, if it is echoed without them
+    prompt_logprobs: Sequence[PositionLogprobs] = ()  # of the prompt's next positions
     num_generated: int = 0
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
@@ -89,6 +93,7 @@ class Delta:
             text="".join(delta.text for delta in deltas),
             tokens=[token for delta in deltas for token in delta.tokens],
             echoed_ids=deltas[0].echoed_ids,
+            prompt_logprobs=[position for delta in deltas for position in delta.prompt_logprobs],
             num_generated=sum(delta.num_generated for delta in deltas),
             finish_reason=last.finish_reason,
             stop_reason=last.stop_reason,
@@ -107,14 +112,22 @@ class Choice:
     """One sequence of a request: what the engine runs, and the incremental detokenizer of its output."""
 
     def __init__(
-        self, index: int, request: Request, options: TextOptions, tokenizer: Tokenizer, echo: Echo | None = None
+        self,
+        index: int,
+        request: Request,
+        options: TextOptions,
+        tokenizer: Tokenizer,
+        echo: Echo | None = None,
+        prompt_logprobs: int | None = None,
     ) -> None:
+        """With `prompt_logprobs`, its deltas report each position of the prompt, with that many alternatives."""
         self.index = index
         self.request = request
         self.num_generated = 0
         self.num_cached = 0  # prompt tokens that came from the prefix cache
         self.echo = echo
-        self._num_echoed = 0
+        self.prompt_logprobs = prompt_logprobs
+        self._num_reported = 0  # positions of the prompt
         self._options = options
         self._tokenizer = tokenizer
         self._utf8 = _Utf8Decoder(errors="replace")  # holds back half a character
@@ -132,8 +145,8 @@ class Choice:
         """
         delta = Delta(self.index, finish_reason=output.finish_reason)
         self.num_cached += output.num_cached_tokens
-        if self.echo and self.num_generated == 0:
-            self._add_echo(delta, self.echo, output.prompt_scores)
+        if self.num_generated == 0:
+            self._add_prompt(delta, output.prompt_scores)
 
         text = ""
         if output.token_id is not None:
@@ -169,21 +182,44 @@ class Choice:
             return self._decode(self._tokenizer.first_token_bytes(token_id))
         return self._decode(self._tokenizer.token_bytes(token_id))
 
-    def _add_echo(self, delta: Delta, echo: Echo, scores: list[Score] | None) -> None:
-        """Echo the whole prompt, or as much more of it as there are scores for."""
+    def _add_prompt(self, delta: Delta, new_scores: list[Score] | None) -> None:
+        """Report what was asked of the prompt. A long one's scores come in several outputs."""
+        start = self._num_reported
+        scores: Sequence[Score | None] = new_scores or []
+        if start == 0:
+            scores = [None, *scores]  # nothing predicts the first token
+        self._num_reported += len(scores)
+        if self.echo:
+            self._add_echo(delta, self.echo, start, scores)
+        if self.prompt_logprobs is not None:
+            token_ids = self.request.prompt[start : self._num_reported]
+            delta.prompt_logprobs = [
+                position_logprobs(token_id, _shortened(score, self.prompt_logprobs), self._tokenizer)
+                for token_id, score in zip(token_ids, scores, strict=True)
+            ]
+
+    def _add_echo(self, delta: Delta, echo: Echo, start: int, scores: Sequence[Score | None]) -> None:
+        """Echo the whole prompt at once, or with `logprobs` as much more of it as there are scores for."""
         prompt = self.request.prompt
-        if scores is None:
+        num_alternatives = self.request.params.logprobs
+        if num_alternatives is not None:
+            for position, score in enumerate(scores, start):
+                delta.tokens.append(
+                    Token(prompt[position], echo.offsets[position], _shortened(score, num_alternatives))
+                )
+            delta.text = echo.text[echo.offsets[start] : echo.offsets[start + len(scores)]]
+        elif start == 0:
             delta.text = echo.text
             delta.echoed_ids = prompt
-            return
-        start = self._num_echoed
-        all_scores = scores if start else [None, *scores]  # nothing predicts the first token
-        for position, score in enumerate(all_scores, start):
-            delta.tokens.append(Token(prompt[position], echo.offsets[position], score))
-        self._num_echoed += len(all_scores)
-        delta.text = echo.text[echo.offsets[start] : echo.offsets[self._num_echoed]]
 
     def _decode(self, data: bytes, *, final: bool = False) -> str:
         text = self._utf8.decode(data, final)
         self._num_chars += len(text)
         return text
+
+
+def _shortened(score: Score | None, num_alternatives: int) -> Score | None:
+    """The engine gives the prompt as many alternatives as `echo` or `prompt_logprobs` needs, whichever is more."""
+    if score is None:
+        return None
+    return msgspec.structs.replace(score, alternatives=score.alternatives[:num_alternatives])

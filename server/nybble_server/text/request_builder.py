@@ -15,7 +15,7 @@ from nybble_model.text.long_text import WINDOW_CHARS
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_model.textfiles import read_json_object
 from nybble_server.engine.messages import Ready, Request
-from nybble_server.engine.sampling_params import RequestError, SamplingParams, check_between
+from nybble_server.engine.sampling_params import MAX_LOGPROBS, RequestError, SamplingParams, check_between
 from nybble_server.text import grammars
 from nybble_server.text.detokenizer import Choice, Echo, TextOptions
 
@@ -66,6 +66,7 @@ class GenerationOptions:
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     echo: bool = False
     response_format: Mapping[str, Any] | None = None  # in OpenAI's form
     grammar: str | None = None  # in llguidance's Lark; it takes the place of response_format
@@ -109,6 +110,10 @@ def _read_defaults(folder: Path) -> _ModelDefaults:
     return _ModelDefaults(sampling=sampling, max_tokens=max_tokens, eos_ids=eos_ids)
 
 
+def _larger(*counts: int | None) -> int | None:
+    return max((count for count in counts if count is not None), default=None)
+
+
 class ServedModel:
     """A loaded model as its callers see it: the tokenizer, the context length and the default options."""
 
@@ -145,8 +150,10 @@ class ServedModel:
             raise RequestError(
                 "cache_salt is empty or too long.", f"Use 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
             )
+        check_between("prompt_logprobs", options.prompt_logprobs or 0, 0, MAX_LOGPROBS)
         if options.max_tokens is not None:
-            check_between("max_tokens", options.max_tokens, 0 if options.echo or may_only_prefill else 1, 2**63 - 1)
+            may_be_zero = may_only_prefill or options.echo or options.prompt_logprobs is not None
+            check_between("max_tokens", options.max_tokens, 0 if may_be_zero else 1, 2**63 - 1)
         encoded = [self._encode(prompt, options, add_special_tokens) for prompt in prompts]
         params = self._params(options, default_max_tokens or self.max_model_len)
         text_options = TextOptions(
@@ -164,15 +171,23 @@ class ServedModel:
             seed = (params.seed + sample) % 2**64 if is_seeded else secrets.randbits(64)
             max_tokens = min(params.max_tokens, self.max_model_len - len(prompt))
             min_tokens = min(params.min_tokens, max_tokens)
+            # Scoring bypasses the prefix cache, so the other samples of a prompt leave it to the first.
+            prompt_logprobs = options.prompt_logprobs if sample == 0 else None
             request = Request(
                 id=next(self._request_ids),
                 prompt=prompt,
-                params=msgspec.structs.replace(params, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens),
+                params=msgspec.structs.replace(
+                    params,
+                    seed=seed,
+                    max_tokens=max_tokens,
+                    min_tokens=min_tokens,
+                    prompt_logprobs=_larger(prompt_logprobs, options.logprobs if options.echo else None),
+                ),
                 group_id=group_id,
                 cache_salt=options.cache_salt,
                 priority=options.priority,
             )
-            choices.append(Choice(len(choices), request, text_options, self.tokenizer, echo))
+            choices.append(Choice(len(choices), request, text_options, self.tokenizer, echo, prompt_logprobs))
         return choices
 
     def check_length(self, text: str, *, is_truncated: bool = False) -> None:
@@ -219,7 +234,6 @@ class ServedModel:
             logit_bias={id_: min(max(float(bias), -100.0), 100.0) for id_, bias in options.logit_bias.items()},
             stop_token_ids=sorted(stop_token_ids),
             logprobs=options.logprobs,
-            score_prompt=options.echo and options.logprobs is not None,
             grammar=grammar,
         )
 

@@ -22,10 +22,9 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
     logprobs: dict[int, Tensor] = {}
     edits = LogitEdits()
     for work in plan:
-        if work.params.logprobs is not None:
+        if _needs_logprobs(work):
             logprobs[work.request_id] = logits[len(draws) : len(draws) + work.num_logits].log_softmax(-1)
-        num_scored = work.num_logits - work.num_draws
-        draws += [_GREEDY] * num_scored  # only a check that those rows are finite
+        draws += [_GREEDY] * work.num_scored  # only a check that those rows are finite
         for num_drafted in range(work.num_draws):
             position = work.end - work.num_draft + num_drafted
             if work.penalties or work.early_bans or work.masks:
@@ -46,13 +45,17 @@ def reads_only_best(plan: Plan) -> bool:
     """Whether `pick_tokens` needs nothing of a row but its first largest logit."""
     for work in plan:
         is_edited = work.penalties or work.early_bans or work.masks
-        if work.num_logits and (is_edited or work.params.temperature > 0 or work.params.logprobs is not None):
+        if work.num_logits and (is_edited or work.params.temperature > 0 or _needs_logprobs(work)):
             return False
     return True
 
 
+def _needs_logprobs(work: Work) -> bool:
+    return work.num_scored > 0 or work.params.logprobs is not None
+
+
 def _result(work: Work, picked: list[int], logprobs: Tensor | None) -> Result:
-    num_scored = work.num_logits - work.num_draws
+    num_scored = work.num_scored
     if _NOT_FINITE in picked[:num_scored]:
         return Result(failed=True)
     result = Result()
@@ -63,20 +66,19 @@ def _result(work: Work, picked: list[int], logprobs: Tensor | None) -> Result:
         result.token_ids.append(token)
         if token != drafted:
             break
-    if logprobs is not None and work.params.logprobs is not None:
-        targets = _scored_tokens(work, num_scored) + result.token_ids
-        if targets:
-            result.scores = _scores(logprobs[: len(targets)], targets, work.params.logprobs)
+    if logprobs is not None:
+        prompt_scores = _scores(logprobs, _scored_tokens(work), work.params.prompt_logprobs)
+        result.scores = prompt_scores + _scores(logprobs[num_scored:], result.token_ids, work.params.logprobs)
     return result
 
 
-def _scored_tokens(work: Work, num_scored: int) -> list[int]:
+def _scored_tokens(work: Work) -> list[int]:
     """The prompt token that follows each of the work's first `num_scored` rows of logits."""
     following = work.token_ids[1:]
     if work.next_token_id is not None:
         following.append(work.next_token_id)
     first = len(work.token_ids) - work.num_logits
-    return following[first : first + num_scored]
+    return following[first : first + work.num_scored]
 
 
 def _draw(params: SamplingParams, position: int) -> Draw:
@@ -88,11 +90,14 @@ def _draw(params: SamplingParams, position: int) -> Draw:
     return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, uniform)
 
 
-def _scores(logprobs: Tensor, targets: list[int], num_alternatives: int) -> list[Score]:
-    logprobs = logprobs.clamp_min_(_LOWEST_LOGPROB)
-    chosen = logprobs[range(len(targets)), targets].tolist()
+def _scores(logprobs: Tensor, targets: list[int], num_alternatives: int | None) -> list[Score]:
+    """Score each target by its own row of `logprobs`, from the first row on. Those rows are overwritten."""
+    if not targets or num_alternatives is None:
+        return []
+    logprobs = logprobs[: len(targets)].clamp_min_(_LOWEST_LOGPROB)
+    chosen = logprobs[range(len(targets)), targets]
     top = logprobs.topk(min(num_alternatives, logprobs.shape[1]))
-    scores = []
-    for logprob, ids, values in zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True):
-        scores.append(Score(logprob, list(zip(ids, values, strict=True))))
-    return scores
+    # In place, since summing a bool tensor would copy it to int64. fp32 counts exactly to 2**24.
+    ranks = logprobs.ge_(chosen[:, None]).sum(-1)
+    rows = zip(chosen.tolist(), top.indices.tolist(), top.values.tolist(), ranks.tolist(), strict=True)
+    return [Score(logprob, list(zip(ids, values, strict=True)), int(rank)) for logprob, ids, values, rank in rows]

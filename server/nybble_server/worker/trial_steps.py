@@ -6,7 +6,7 @@ from nybble_server.engine.plan import Limits, Plan, Work
 from nybble_server.engine.sampling_params import MAX_LOGPROBS, SamplingParams
 
 # Every filter and log-probabilities, so that the sampler makes each of its copies of the logits.
-_HUNGRIEST = SamplingParams(top_k=50, top_p=0.9, min_p=0.01, logprobs=MAX_LOGPROBS)
+_HUNGRIEST = SamplingParams(top_k=50, top_p=0.9, min_p=0.01, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS)
 
 
 def largest_plans(limits: Limits) -> list[Plan]:

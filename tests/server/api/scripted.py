@@ -77,6 +77,10 @@ def _requests_in(messages):
             yield message
 
 
+def _score(num_alternatives):
+    return Score(-1.0, [(id_, -2.0) for id_ in range(num_alternatives)], 1)
+
+
 class Scripted:
     def __init__(self, folder, url, api_key, uvicorn_server):
         self.url, self.tokenizer, self.uvicorn = url, Tokenizer(folder), uvicorn_server
@@ -140,11 +144,10 @@ class Scripted:
             failure = m.Failure("numerics", "Not <b>finite</b>.", "Sorry.")
             outputs.append(m.Output(id=asked.id, finish_reason="error", failure=failure))
         if asked.params.logprobs is not None:
-            score = Score(-1.0, [(id_, -2.0) for id_ in range(asked.params.logprobs)])
             for output in outputs:
-                output.score = score
-        if asked.params.score_prompt:
-            outputs[0].prompt_scores = [score] * (len(asked.prompt) - 1)
+                output.score = _score(asked.params.logprobs)
+        if asked.params.prompt_logprobs is not None:
+            outputs[0].prompt_scores = [_score(asked.params.prompt_logprobs)] * (len(asked.prompt) - 1)
         return outputs
 
 

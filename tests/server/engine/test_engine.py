@@ -62,7 +62,7 @@ def test_so_it_has_with_dense_weights(grammars, tiny, compute):
 
 def test_an_8_bit_cache_holds_more_in_the_same_bytes_scores_nearly_alike_and_keeps_its_bits(packed, grammars):
     wide, narrow = (start(packed, {"kv_cache_dtype": d}, kv_cache_memory_bytes=9 * 8192) for d in ("auto", "int8"))
-    request = ask(prompt=random_ids(144), max_tokens=0, logprobs=0, score_prompt=True)
+    request = ask(prompt=random_ids(144), max_tokens=0, prompt_logprobs=0)
     scores = (drive(engine, [request])[0][0].prompt_scores for engine in (wide, narrow))
     assert 0 < fmean(abs(a.logprob - b.logprob) for a, b in zip(*scores, strict=True)) < 0.05
     # Two layers of two heads, padded to 32 channels, with a 4-byte scale.

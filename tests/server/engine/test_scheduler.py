@@ -27,7 +27,8 @@ class Rig:
         self.model, self.memory, self.outputs, self.num_added = model, {}, {}, 0
 
     def add(self, prompt, max_tokens=16, score_prompt=False, **fields):
-        params = SamplingParams(max_tokens=max_tokens, score_prompt=score_prompt, logprobs=0 if score_prompt else None)
+        num_alternatives = 0 if score_prompt else None
+        params = SamplingParams(max_tokens=max_tokens, logprobs=num_alternatives, prompt_logprobs=num_alternatives)
         self.scheduler.add(Request(id=self.num_added, prompt=prompt, params=params, **fields), 0)
         self.num_added += 1
 
@@ -39,7 +40,7 @@ class Rig:
             rows = [self.model(context[: p + 1]) for p in range(work.end - work.num_logits, work.end)]
             while work.num_draft and rows[:-1] != work.draft[: len(rows) - 1]:
                 rows.pop()
-            scores = [Score(row, []) for row in rows if work.params.logprobs is not None]
+            scores = [Score(row, [], 1) for row in rows if work.params.logprobs is not None]
             results.append(Result(token_ids=rows[work.num_logits - work.num_draws :], scores=scores))
         return results
 
@@ -265,7 +266,7 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
                 max_tokens=rng.randint(not scored, 34),
                 stop_token_ids=[7],
                 logprobs=0 if scored else None,
-                score_prompt=scored,
+                prompt_logprobs=0 if scored else None,
             )
             answer = []
             while len(answer) < params.max_tokens and answer[-1:] != [7]:
@@ -298,5 +299,5 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
         expected = wholes[request.id][len(prompt) :]
         assert [output.token_id for output in own] == (expected or [None])
         assert [o.finish_reason for o in own if o.finish_reason] == ["stop" if expected[-1:] == [7] else "length"]
-        if request.params.score_prompt:
+        if request.params.prompt_logprobs is not None:
             assert [s.logprob for s in own[0].prompt_scores] == [next_token(prompt[:n]) for n in range(1, len(prompt))]

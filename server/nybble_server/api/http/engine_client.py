@@ -29,6 +29,7 @@ from nybble_server.text.detokenizer import Choice, Delta
 MAX_UNREAD_TOKENS = 8192  # beyond what the socket's buffers hold
 _BYTES_PER_TOKEN = 600  # of Python's objects for an unread one
 _BYTES_PER_ALTERNATIVE = 120
+_BYTES_PER_PROMPT_ALTERNATIVE = 240  # which has its rank and its text too
 
 _STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
 
@@ -54,6 +55,7 @@ class Generation:
         self._prepared_bytes = claim.nbytes
         num_alternatives = reply.choices[0].request.params.logprobs or 0
         self._token_bytes = _BYTES_PER_TOKEN + _BYTES_PER_ALTERNATIVE * num_alternatives
+        self._token_bytes += _BYTES_PER_PROMPT_ALTERNATIVE * (reply.prompt_logprobs or 0)
 
     @property
     def is_writing(self) -> bool:
@@ -80,7 +82,7 @@ class Generation:
         self._unread.append(delta)
         if delta.finish_reason:
             self.finish_reasons.append(delta.finish_reason)
-        self._num_unread_tokens += len(delta.tokens) or 1
+        self._num_unread_tokens += max(len(delta.tokens), len(delta.prompt_logprobs), 1)
         self._news.set()
 
     def update_claim(self) -> None:

@@ -22,6 +22,7 @@ def measure(result: Reply | bytes, body: bytearray) -> int:
         nbytes = len(result)
     else:
         _check_sequences(result)
+        _check_prompt_logprobs(result)
         _check_answer(result)
         nbytes = _held_bytes(result, body)
     if nbytes > MAX_REQUEST_BYTES:
@@ -39,6 +40,23 @@ def _check_sequences(reply: Reply) -> None:
         raise ApiError(413, f"{message} Split it into requests of at most {MAX_SEQUENCE_ITEMS}.")
 
 
+def _count_prompt_items(reply: Reply) -> int:
+    """What `prompt_logprobs` adds to the size of an answer."""
+    if reply.prompt_logprobs is None:
+        return 0
+    num_positions = reply.num_prompt_copies * reply.num_prompt_tokens
+    return num_positions * (1 + reply.prompt_logprobs) * _ITEMS_PER_LOGPROB
+
+
+def _check_prompt_logprobs(reply: Reply) -> None:
+    num_items = _count_prompt_items(reply)
+    if num_items > MAX_ANSWER_ITEMS:
+        cause = f"prompt_logprobs asks for {num_items // _ITEMS_PER_LOGPROB} log-probabilities"
+        remedy = "Lower it or n, or send fewer prompts at once."
+        most = MAX_ANSWER_ITEMS // _ITEMS_PER_LOGPROB
+        raise ApiError(413, f"{cause}, and an answer can have {most}. {remedy}", param="prompt_logprobs")
+
+
 def _check_answer(reply: Reply) -> None:
     """An answer with no `max_tokens` is mostly far shorter than the context, so only the memory budget bounds it."""
     if reply.is_streamed:
@@ -48,7 +66,7 @@ def _check_answer(reply: Reply) -> None:
         num_tokens += sum(choice.request.params.max_tokens for choice in reply.choices)
     num_alternatives = reply.choices[0].request.params.logprobs
     num_logprobs = 0 if num_alternatives is None else 1 + num_alternatives
-    most = MAX_ANSWER_ITEMS // (1 + _ITEMS_PER_LOGPROB * num_logprobs)
+    most = (MAX_ANSWER_ITEMS - _count_prompt_items(reply)) // (1 + _ITEMS_PER_LOGPROB * num_logprobs)
     if num_tokens > most:
         cause = f"The answer may have {num_tokens} tokens with {num_logprobs} log-probabilities each"
         remedy = "Stream it, or lower n or max_tokens."

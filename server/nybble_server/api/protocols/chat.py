@@ -21,7 +21,10 @@ from nybble_server.text.turns import add_to_system_message
 _EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
 _RESERVED_VARIABLES = {"messages", "tools", "chat_template"}
 # A request to another chat API may carry a chat's fields too, but its reply has no place for what these ask for.
-_NOT_PORTABLE: dict[str, tuple[object, ...]] = {"n": (1,), "logprobs": (), "top_logprobs": (), "return_token_ids": ()}
+_NOT_PORTABLE: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"), ()),
+}
 _VERBOSITY_REQUESTS = {"low": "Keep your answers short.", "high": "Give detailed answers."}
 
 log = logging.getLogger(__name__)

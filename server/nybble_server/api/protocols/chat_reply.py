@@ -13,6 +13,7 @@ from nybble_server.text.answer_parts import AnswerPart
 from nybble_server.text.chat_processor import PreparedChat
 from nybble_server.text.conversation import Json
 from nybble_server.text.detokenizer import Delta, Token
+from nybble_server.text.prompt_logprobs import PositionLogprobs
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -94,6 +95,7 @@ class ChatCompletion(Envelope):
     choices: list[ChatChoice]
     usage: Usage
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[list[PositionLogprobs]]
 
 
 class ChatFunctionDelta(TypedDict):
@@ -170,7 +172,7 @@ class ChatReply(ChoicesReply):
         self._prompt_ids = {"prompt_token_ids": chat.choices[0].request.prompt} if self._with_ids else {}
 
     def whole(self) -> Json:
-        return super().whole() | self._prompt_ids
+        return super().whole() | self._prompt_ids | self._prompt_logprobs_field(0)
 
     def opening(self) -> bytes:
         chunks = []

@@ -52,13 +52,28 @@ class ChoiceFields(TypedDict):
     token_ids: NotRequired[list[int]]
 
 
+class _EncodedList:
+    """A growing list, kept as JSON."""
+
+    def __init__(self) -> None:
+        self.json = bytearray(b"[]")
+
+    def extend(self, items: object) -> int:
+        """Append a list's items, and return how many bytes that has added."""
+        size_before = len(self.json)
+        if items:
+            separator = b"" if self.json == b"[]" else b","
+            self.json[-1:] = separator + msgspec.json.encode(items)[1:]
+        return len(self.json) - size_before
+
+
 class _CollectedChoice:
     """An unstreamed choice so far. It is kept as bytes, since Python's objects would take ten times the memory."""
 
     def __init__(self) -> None:
         self.text = bytearray()
         self.token_ids = array("i")
-        self._lists: dict[str, bytearray] = {}  # of log-probabilities, as JSON
+        self._lists: defaultdict[str, _EncodedList] = defaultdict(_EncodedList)  # of log-probabilities
         self._num_list_bytes = 0
 
     @property
@@ -67,15 +82,10 @@ class _CollectedChoice:
 
     def add_logprobs(self, lists: Mapping[str, object]) -> None:
         for name, items in lists.items():
-            encoded = msgspec.json.encode(items)
-            self._num_list_bytes += len(encoded)
-            if self._lists.get(name, b"[]") == b"[]":
-                self._lists[name] = bytearray(encoded)
-            elif items:
-                self._lists[name][-1:] = b"," + encoded[1:]
+            self._num_list_bytes += self._lists[name].extend(items)
 
     def logprobs(self) -> dict[str, msgspec.Raw]:
-        return {name: msgspec.Raw(encoded) for name, encoded in self._lists.items()}
+        return {name: msgspec.Raw(items.json) for name, items in self._lists.items()}
 
 
 class ChoicesReply(Reply):
@@ -94,8 +104,10 @@ class ChoicesReply(Reply):
         self._with_ids = self.returns_token_ids
         self._spells_tokens_as_ids = body.return_tokens_as_token_ids
         self._collected: defaultdict[int, _CollectedChoice] = defaultdict(_CollectedChoice)  # by index
-        self._finished: dict[int, msgspec.Raw] = {}
+        self._finished: dict[int, dict[str, msgspec.Raw]] = {}  # by index, with each field as JSON
         self._num_collected_bytes = 0
+        self._prompt_logprobs: defaultdict[int, _EncodedList] = defaultdict(_EncodedList)  # by the prompt's index
+        self._num_prompt_bytes = 0
         self._envelope = {
             "id": f"{self.id_prefix}-{context.request_id}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -105,10 +117,14 @@ class ChoicesReply(Reply):
 
     @property
     def num_held_bytes(self) -> int:
-        return 2 * self._num_collected_bytes  # the finished JSON is a copy
+        # The finished JSON is a copy of what has been collected.
+        return 2 * self._num_collected_bytes + (1 + self.num_prompt_copies) * self._num_prompt_bytes
 
     def collect(self, delta: Delta) -> None:
         self._num_generated += delta.num_generated
+        if delta.prompt_logprobs:
+            positions = self._prompt_logprobs[delta.index // self.num_samples]
+            self._num_prompt_bytes += positions.extend(delta.prompt_logprobs)
         collected = self._collected[delta.index]
         self._num_collected_bytes -= collected.nbytes
         collected.text += delta.text.encode()
@@ -122,9 +138,10 @@ class ChoicesReply(Reply):
         del self._collected[delta.index]
         joined = replace(delta, text=collected.text.decode())
         logprobs = collected.logprobs() if self._with_logprobs else None
-        encoded = msgspec.json.encode(self._choice(joined, logprobs, collected.token_ids))
-        self._finished[delta.index] = msgspec.Raw(encoded)
-        self._num_collected_bytes += len(encoded)
+        fields = self._choice(joined, logprobs, collected.token_ids)
+        encoded = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in fields.items()}
+        self._finished[delta.index] = encoded
+        self._num_collected_bytes += sum(len(name) + len(value) for name, value in encoded.items())
 
     def whole(self) -> Json:
         choices = [self._finished[choice.index] for choice in self.choices]
@@ -144,6 +161,12 @@ class ChoicesReply(Reply):
 
     def failing(self, error: ApiError) -> bytes:
         return _event(error.body) + _DONE
+
+    def _prompt_logprobs_field(self, choice_index: int) -> dict[str, msgspec.Raw]:
+        """The field `prompt_logprobs` for a choice's prompt, if it was asked for."""
+        if self.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": msgspec.Raw(self._prompt_logprobs[choice_index // self.num_samples].json)}
 
     def _chunk(self, chunk: Json) -> bytes:
         if self._with_running_usage:

@@ -14,6 +14,7 @@ from nybble_server.api.protocols.route import Context, NonBlockingJsonRoute, Req
 from nybble_server.engine.sampling_params import MAX_LOGPROBS
 from nybble_server.text.conversation import Json
 from nybble_server.text.detokenizer import Choice, Delta, Token
+from nybble_server.text.prompt_logprobs import PositionLogprobs
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 _EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 32}
@@ -58,6 +59,7 @@ class CompletionChoice(ChoiceFields):
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[list[PositionLogprobs]]
 
 
 class Completion(Envelope):
@@ -86,9 +88,16 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, context: RequestContext, body: GenerationBody, choices: list[Choice]) -> None:
         super().__init__(context, body, choices)
+        self.num_prompt_copies = body.n
         self._unsent_prompts = {}
         if self._with_ids:
             self._unsent_prompts = {choice.index: choice.request.prompt for choice in choices}
+
+    def whole(self) -> Json:
+        reply = super().whole()
+        for index, choice in enumerate(reply["choices"]):
+            choice.update(self._prompt_logprobs_field(index))
+        return reply
 
     def opening(self) -> bytes:
         return b""  # load tools would time it as a token

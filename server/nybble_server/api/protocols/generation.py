@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, StrictInt, model_validator
 
 from nybble_server.api.protocols.body import Body, Many, ModelBody, read_json
-from nybble_server.engine.sampling_params import RequestError
+from nybble_server.engine.sampling_params import MAX_LOGPROBS, RequestError
 from nybble_server.text import grammars
 from nybble_server.text.conversation import Json
 from nybble_server.text.request_builder import MAX_CHOICES, GenerationOptions
@@ -19,7 +19,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "length_penalty": (1,),
     **dict.fromkeys(("functions", "suffix", "audio", "prediction", "web_search_options", "chat_template"), ()),
-    **dict.fromkeys(("use_beam_search", "prompt_logprobs", "allowed_token_ids", "bad_words", "prompt_embeds"), ()),
+    **dict.fromkeys(("use_beam_search", "allowed_token_ids", "bad_words", "prompt_embeds"), ()),
     **dict.fromkeys(("moderation", "logits_processors", "logprob_token_ids", "repetition_detection"), ()),
     **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "lora_request", "kv_transfer_params"), ()),
     "truncation_side": ("left",),
@@ -94,6 +94,9 @@ class GenerationBody(ModelBody):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, description="Keep the last so many. -1: as many as fit.")
     echo: bool = Field(False, description="Completions only. With `logprobs`, scores the prompt too.")
+    prompt_logprobs: StrictInt | None = ranged(
+        None, 0, MAX_LOGPROBS, "Score each token of the prompt, with so many alternatives. Not in a stream."
+    )
     cache_salt: str | None = Field(None, description="Only requests with the same salt share cached prefixes.")
     priority: int = Field(0, description="A lower value leaves the queue first.")
     return_token_ids: bool = False
@@ -125,6 +128,9 @@ class GenerationBody(ModelBody):
             raise RequestError("This server does not implement best_of.", "Use n, and choose yourself.", "best_of")
         if self.stream_options is not None and not self.stream:
             raise RequestError("stream_options needs a stream.", "Set stream to true.", "stream_options")
+        if self.prompt_logprobs is not None and self.stream:
+            remedy = "Set stream to false, or stream a completion with echo and logprobs."
+            raise RequestError("prompt_logprobs is not available in a stream.", remedy, "prompt_logprobs")
         return self
 
     def answer_format(self) -> grammars.AnswerFormat:

@@ -29,6 +29,8 @@ class Reply(ABC):
         self.num_samples = body.n
         self.has_max_tokens = body.max_tokens is not None or "max_completion_tokens" in body.model_fields_set
         self.returns_token_ids = body.return_token_ids
+        self.prompt_logprobs = body.prompt_logprobs
+        self.num_prompt_copies = 1  # how many times the reply holds each prompt's `prompt_logprobs`
         self._context = context
         self._first_samples = choices[:: body.n]  # a prompt counts once
         self.num_prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_samples)

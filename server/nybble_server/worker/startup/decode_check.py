@@ -45,7 +45,7 @@ def check_decoding(engine: Engine, vocab_size: int) -> None:
     texts = []
     for prompt, answer in zip(prompts, answers, strict=True):
         texts.append(prompt + [output.token_id for output in answer if output.token_id is not None])
-    scoring = SamplingParams(max_tokens=0, logprobs=0, score_prompt=True)
+    scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
     scored = _run(engine, [(text, scoring) for text in texts])
 
     difference = max(_difference(answer, outputs[0]) for answer, outputs in zip(answers, scored, strict=True))
