@@ -5,7 +5,8 @@ from typing import Any
 
 from nybble_server.text.answer_parser import AnswerParser
 from nybble_server.text.chat_processor import PreparedChat
-from nybble_server.text.detokenizer import Delta
+from nybble_server.text.detokenizer import Choice, Delta
+from nybble_server.text.prompt_logprobs import PositionLogprobs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +29,7 @@ class Completion:
     finish_reason: str
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[PositionLogprobs] | None = None  # one for each token of the prompt, if asked for
 
     def __str__(self) -> str:
         return self.text
@@ -46,11 +48,11 @@ class Completion:
         return message
 
 
-def plain_completion(answer: Delta, *, with_logprobs: bool) -> Completion:
+def plain_completion(answer: Delta, choice: Choice) -> Completion:
     """The completion whose text is all that the model wrote."""
     logprobs = None
     top_logprobs = None
-    if with_logprobs:
+    if choice.request.params.logprobs is not None:
         scores = [token.score for token in answer.tokens]
         logprobs = [score.logprob if score else None for score in scores]
         top_logprobs = [dict(score.alternatives) if score else {} for score in scores]
@@ -60,6 +62,7 @@ def plain_completion(answer: Delta, *, with_logprobs: bool) -> Completion:
         logprobs=logprobs,
         top_logprobs=top_logprobs,
         finish_reason=str(answer.finish_reason),
+        prompt_logprobs=None if choice.prompt_logprobs is None else list(answer.prompt_logprobs),
     )
 
 

@@ -7,6 +7,7 @@ shared but `SimpleQueue`s, whose operations are atomic, even in a generator that
 
 import os
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -28,18 +29,30 @@ _CHECK_INTERVAL_S = 0.5
 class EngineThread:
     """The only user of an engine. Any thread may call its methods."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", set_up: Callable[[], None]) -> None:
+        """Start the thread, and wait until it has run `set_up`."""
         self._engine = engine
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._inboxes: dict[int, Inbox] = {}  # by request id; only the engine's thread touches it
         self._is_closed = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="nybble-engine", daemon=True)
+        is_set_up = threading.Event()
+        self._commands.put(set_up)
+        self._commands.put(is_set_up.set)
         self._thread.start()
+        is_set_up.wait()
+
+    def check_usable(self) -> None:
+        """Raise NybbleError if the engine can take no more requests."""
+        if self._is_closed:
+            raise NybbleError("The LLM has been closed.", "Use it inside its `with` block, or load it again.")
+        if os.getpid() != self._pid:
+            raise NybbleError("An LLM does not work in a forked process.", "Load it in the process that uses it.")
 
     def submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
         """Queue one call's requests, whose outputs will come to `inbox`."""
-        self._check_usable()
+        self.check_usable()
         self._commands.put(partial(self._add, requests, inbox))
 
     def abort(self, request_ids: Iterable[int]) -> None:
@@ -56,7 +69,10 @@ class EngineThread:
         return outputs
 
     def close(self) -> None:
-        """End the workers, and wait for the step that is running: Python cannot exit in the middle of one."""
+        """End the workers and let go of the engine. Call it once.
+
+        It waits for the step that is running, as Python cannot exit in the middle of one.
+        """
         if os.getpid() != self._pid:
             return  # the workers are the parent's
         self._is_closed = True
@@ -64,6 +80,7 @@ class EngineThread:
         self._engine.workers.close()
         if threading.current_thread() is not self._thread:  # the garbage collector may call from there
             self._thread.join()
+            del self._engine
 
     def _wake(self) -> None:
         self._commands.put(lambda: None)
@@ -73,13 +90,7 @@ class EngineThread:
             try:
                 return inbox.get(timeout=_CHECK_INTERVAL_S)
             except Empty:
-                self._check_usable()
-
-    def _check_usable(self) -> None:
-        if self._is_closed:
-            raise NybbleError("The model has been closed.", "Load it again.")
-        if os.getpid() != self._pid:
-            raise NybbleError("An LLM does not work in a forked process.", "Load it in the process that uses it.")
+                self.check_usable()
 
     def _run(self) -> None:
         while not self._is_closed:
@@ -107,6 +118,7 @@ class EngineThread:
 
     def _fail_newest_call(self, error: Exception) -> None:
         """The others try again: without it they may fit in memory. If a rank has died, each fails in its turn."""
+        traceback.clear_frames(error.__traceback__)  # or whoever keeps the error would keep the weights
         newest = next(reversed(self._inboxes.values()))
         newest.put(error)
         self._remove([request_id for request_id, inbox in self._inboxes.items() if inbox is newest])

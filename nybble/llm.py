@@ -1,27 +1,36 @@
 """`LLM`, which runs the server's engine in the caller's process."""
 
 import contextlib
+import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, overload
+from typing import Any, Self, TypeVar, overload
 
 from nybble.completion import Completion, parse_completion, plain_completion
 from nybble.engine_thread import EngineThread, Inbox
 from nybble.locate import locate_model
-from nybble.options import check_type, parse_options, parse_prompts
+from nybble.options import parse_chat_keywords, parse_options, parse_stream_options
+from nybble.prompts import Batch, Prompt, read_conversations, read_prompts
 from nybble_model.errors import NybbleError
+from nybble_model.progress import reporting, stage
 from nybble_model.settings import build_config, settings_of, with_keywords
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig, HttpConfig, ModelConfig
+from nybble_server.engine.messages import Ready
+from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.answer_parser import AnswerParser
 from nybble_server.text.chat_processor import ChatProcessor, PreparedChat
 from nybble_server.text.conventions import check_parser_names, choose_conventions
 from nybble_server.text.conversation import Conversation
 from nybble_server.text.detokenizer import Choice, Delta
 from nybble_server.text.request_builder import GenerationOptions, ServedModel
+
+Item = TypeVar("Item")
+Prepared = TypeVar("Prepared")
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -36,6 +45,7 @@ class LLM:
     `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context.
 
     Calls may overlap, from several threads. Ctrl-C or a mistake in one of them ends only that one.
+    As a context manager, it is closed at the end of the `with` block.
     """
 
     @with_keywords(
@@ -43,26 +53,43 @@ class LLM:
         *settings_of(EngineConfig),
         *settings_of(HttpConfig, "tool_call_parser", "reasoning_parser"),
     )
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        """Load a folder or a Hub id."""
+    def __init__(self, model: str | Path, *, progress: bool = True, **settings: Any) -> None:
+        """Load a folder or a Hub id. With `progress`, a slow load shows what it is doing."""
+        if not isinstance(model, str | os.PathLike):
+            remedy = "Give a folder or a Hub id. Save a loaded model first, with nybble.quantize or save_pretrained."
+            raise NybbleError(f"model cannot be of type {type(model).__name__}.", remedy)
         model_config = build_config(ModelConfig, settings)
         engine_config = build_config(EngineConfig, settings)
         parser_names = settings["tool_call_parser"], settings["reasoning_parser"]
         check_parser_names(*parser_names)
-        folder = locate_model(model, model_config, engine_config.compute, verify=engine_config.verify)
-        from nybble_server.worker.startup.loader import start_engine  # imports torch
+        with reporting("Loading the model", quiet=not progress):
+            folder = locate_model(model, model_config, engine_config.compute, verify=engine_config.verify)
+            tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
+            self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
+            conventions = choose_conventions(self.tokenizer, *parser_names)
+            ready = self._start_engine(folder, engine_config)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._model = ServedModel(folder, self.tokenizer, ready)
+            self._chat_processor = ChatProcessor(self._model, conventions)
+            on_failure.pop_all()
 
-        tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
-        self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
-        self._engine, ready = start_engine(folder, engine_config, self.tokenizer.to_json)
-        self._engine_thread = EngineThread(self._engine)
-        self._close = weakref.finalize(self, self._engine_thread.close)
-        self._model = ServedModel(folder, self.tokenizer, ready)
-        self._chat_processor = ChatProcessor(self._model, choose_conventions(self.tokenizer, *parser_names))
+    def __enter__(self) -> Self:
+        self._engine_thread.check_usable()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
-        """End the engine, and the processes of a model on several ranks. Dropping the last reference does the same."""
-        self._close()
+        """End the engine and any ranks' processes, and free the model's memory. Closing it again does nothing."""
+        from nybble.torch_resources import release_memory
+
+        was_open = self._finalizer.detach() is not None
+        if was_open:
+            self._engine_thread.close()
+            del self._engine
+            release_memory()
 
     @overload
     def generate(self, prompt: str | list[int], **options: Any) -> Completion: ...
@@ -70,45 +97,64 @@ class LLM:
     @overload
     def generate(self, prompt: list[str] | list[list[int]], **options: Any) -> list[Completion]: ...
 
-    def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
-        """Continue a text or a list of token ids. A list of either runs as one batch and gives a list."""
-        prompts, is_single = parse_prompts(prompt)
-        choices = self._model.make_choices(prompts, parse_options("generate", options), add_special_tokens=True)
+    @overload
+    def generate(self, prompt: Any = None, **options: Any) -> Any: ...
+
+    def generate(self, prompt: Any = None, **options: Any) -> Completion | list[Completion]:
+        """Continue a text, or token ids in a list, a tensor, an array or a tokenizer's output.
+
+        A list of prompts, or ids in two dimensions, runs as one batch and gives a list. Padding that an
+        `attention_mask` marks is left out.
+        """
+        self._engine_thread.check_usable()
+        prompts = read_prompts(prompt, options)
+        choices = _prepare_each("prompt", prompts, partial(self._prepare_prompt, parse_options("generate", options)))
         completions = self._complete(choices)
-        return completions[0] if is_single else completions
+        return completions[0] if prompts.is_single else completions
+
+    def stream_generate(self, prompt: Any = None, **options: Any) -> Generator[str, None, None]:
+        """Continue one prompt as `generate` does, and yield the completion's `text` piece by piece."""
+        self._engine_thread.check_usable()
+        prompts = read_prompts(prompt, options)
+        prepare = partial(self._prepare_prompt, parse_stream_options("stream_generate", options))
+        return self._stream_text(_prepare_only("prompt", prompts, prepare))
+
+    @overload
+    def chat(self, messages: Messages, **keywords: Any) -> Completion: ...
+
+    @overload
+    def chat(self, messages: Sequence[Messages], **keywords: Any) -> list[Completion]: ...
 
     def chat(
         self,
-        messages: Messages,
+        messages: Messages | Sequence[Messages],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] = "auto",
+        tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool | None = None,
         reasoning_effort: str | None = None,
         template: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Completion:
+    ) -> Completion | list[Completion]:
         """Answer a user's text, or a list of {"role": ..., "content": ...}, with text, reasoning or tool calls.
 
+        A list of texts or of conversations runs as one batch and gives a list.
         The keywords are those of OpenAI's chat completions. `template` holds the chat template's variables.
         """
-        _check_chat_keywords(reasoning_effort, template)
-        parallel_tool_calls = check_type("parallel_tool_calls", parallel_tool_calls, bool | None)
-        if tools is not None and not isinstance(tools, Iterable):
-            raise NybbleError("tools is not a list.", "Give a list of tools in OpenAI's form.")
-        if tools and "tools" in (template or {}):
-            raise NybbleError("tools is given twice: as a keyword and in template.", "Keep the keyword.")
-        conversation = Conversation.from_openai(
-            _as_turns(messages),
-            tools=tools or (),
+        self._engine_thread.check_usable()
+        conversations = read_conversations(messages)
+        fields = parse_chat_keywords(
+            tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             reasoning_effort=reasoning_effort,
-            template_variables=template or {},
+            template=template,
         )
-        chat = self._prepare_chat(conversation, parse_options("chat", options, _CHAT_KEYWORDS))
-        (plain,) = self._complete(chat.choices)
-        return parse_completion(plain, chat)
+        prepare = partial(self._prepare_chat, parse_options("chat", options, _CHAT_KEYWORDS), fields)
+        chats = _prepare_each("messages", conversations, prepare)
+        plain = self._complete([chat.choices[0] for chat in chats])
+        answers = list(map(parse_completion, plain, chats))
+        return answers[0] if conversations.is_single else answers
 
     def stream_chat(
         self,
@@ -118,20 +164,42 @@ class LLM:
         template: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Generator[str, None, None]:
-        """Answer as `chat` does without tools, and yield the answer's `text` piece by piece."""
-        if "tools" in options:
-            raise NybbleError("stream_chat yields only text, so it takes no tools.", "Use chat.")
-        _check_chat_keywords(reasoning_effort, template)
-        conversation = Conversation.from_openai(
-            _as_turns(messages), reasoning_effort=reasoning_effort, template_variables=template or {}
-        )
-        chat = self._prepare_chat(conversation, parse_options("stream_chat", options, _STREAM_KEYWORDS))
-        return self._stream_text(chat)
+        """Answer one conversation as `chat` does without tools, and yield the answer's `text` piece by piece."""
+        self._engine_thread.check_usable()
+        conversations = read_conversations(messages)
+        fields = parse_chat_keywords(reasoning_effort=reasoning_effort, template=template)
+        prepare = partial(self._prepare_chat, parse_stream_options("stream_chat", options, _STREAM_KEYWORDS), fields)
+        return self._stream_answer(_prepare_only("messages", conversations, prepare))
 
-    def _prepare_chat(self, conversation: Conversation, options: GenerationOptions) -> PreparedChat:
+    def _start_engine(self, folder: Path, config: EngineConfig) -> Ready:
+        with stage("Importing torch"):
+            import torch
+
+            from nybble.torch_resources import keep_thread_count, loading
+            from nybble_server.worker.startup.loader import start_engine
+
+        with loading():
+            self._engine, ready = start_engine(folder, config, self.tokenizer.to_json)
+            # The back end has chosen torch's thread count. Only the engine's thread keeps it.
+            self._engine_thread = EngineThread(self._engine, partial(keep_thread_count, torch.get_num_threads()))
+            self._finalizer = weakref.finalize(self, self._engine_thread.close)
+        return ready
+
+    def _prepare_prompt(self, options: GenerationOptions, prompt: Prompt) -> Choice:
+        (choice,) = self._model.make_choices([prompt], options, add_special_tokens=True)
+        return choice
+
+    def _prepare_chat(self, options: GenerationOptions, fields: Mapping[str, Any], turns: list[Any]) -> PreparedChat:
+        conversation = Conversation.from_openai(turns, **fields)
         return self._chat_processor.prepare(conversation, options, options.answer_format())
 
-    def _stream_text(self, chat: PreparedChat) -> Generator[str, None, None]:
+    def _stream_text(self, choice: Choice) -> Generator[str, None, None]:
+        with contextlib.closing(self._run([choice])) as deltas:
+            for delta in deltas:
+                if delta.text:
+                    yield delta.text
+
+    def _stream_answer(self, chat: PreparedChat) -> Generator[str, None, None]:
         parser = AnswerParser(chat.syntax)
         with contextlib.closing(self._run(chat.choices)) as deltas:
             for delta in deltas:
@@ -141,10 +209,12 @@ class LLM:
                         yield part.text
 
     def _complete(self, choices: list[Choice]) -> list[Completion]:
-        with_logprobs = choices[0].request.params.logprobs is not None
+        for index, choice in enumerate(choices):
+            choice.index = index
+            choice.request.group_id = choices[0].request.group_id  # a call gets one share of the engine
         with contextlib.closing(self._run(choices)) as deltas:  # at once, though a traceback may keep them
             answers = Delta.join_by_choice(deltas)
-        return [plain_completion(answer, with_logprobs=with_logprobs) for answer in answers]
+        return list(map(plain_completion, answers, choices))
 
     def _run(self, choices: list[Choice]) -> Generator[Delta, None, None]:
         """Submit the choices and yield their deltas. Closing the generator aborts those that have not finished."""
@@ -167,15 +237,21 @@ class LLM:
             self._engine_thread.abort(open_choices)
 
 
-def _as_turns(messages: Messages) -> Sequence[Mapping[str, Any]]:
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    if isinstance(messages, Mapping) or not isinstance(messages, Iterable):
-        raise NybbleError("messages is neither a text nor a list.", 'Write it as [{"role": ..., "content": ...}].')
-    return messages
+def _prepare_each(name: str, batch: Batch[Item], prepare: Callable[[Item], Prepared]) -> list[Prepared]:
+    """Prepare each input of a call. An error in one of them says which it was."""
+    prepared = []
+    for index, item in enumerate(batch.items):
+        try:
+            prepared.append(prepare(item))
+        except RequestError as error:
+            if error.param not in ("prompt", "messages") or (batch.is_single and name in error.cause):
+                raise
+            place = name if batch.is_single else f"{name}[{index}]"
+            raise type(error)(f"In {place}: {error.cause}", error.remedy, error.param) from None
+    return prepared
 
 
-def _check_chat_keywords(reasoning_effort: object, template: object) -> None:
-    check_type("reasoning_effort", reasoning_effort, str | None)
-    if template is not None and not isinstance(template, Mapping):
-        raise NybbleError("template is not a dict of variables.", "For another template, use LLM(chat_template=FILE).")
+def _prepare_only(name: str, batch: Batch[Item], prepare: Callable[[Item], Prepared]) -> Prepared:
+    if len(batch.items) != 1:
+        raise NybbleError(f"{name} is a batch of {len(batch.items)}, but a stream takes one.", "Stream each by itself.")
+    return _prepare_each(name, batch, prepare)[0]

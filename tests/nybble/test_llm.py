@@ -131,7 +131,7 @@ def test_the_real_engine_holds_a_random_model_to_a_forced_call(llm):
     ("keywords", "message"),
     [
         ({"tools": [{"name": "f"}]}, "A tool is not valid. Write it as"),
-        ({"tools": [print]}, "A tool is not valid. Write it as"),
+        ({"tools": [print]}, "tools cannot be .* Give a list of"),
         ({"tools": [{"function": {"name": "a b"}}]}, "cannot be named 'a b'"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"tools": TOOLS, "template": {"tools": TOOLS}}, "given twice"),

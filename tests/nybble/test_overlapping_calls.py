@@ -101,7 +101,7 @@ WRONG = [
     ({"response_format": "json"}, "response_format cannot be"),
     ({"prompt": [5, 6.5]}, "prompt cannot be"),
     ({"prompt": [True]}, "prompt cannot be"),
-    ({"prompt": ["a", None]}, "prompt cannot be"),
+    ({"prompt": ["a", None]}, r"prompt\[1\] cannot be"),
     ({"prompt": 5}, "prompt cannot be"),
     ({"prompt": []}, "prompt is empty"),
 ]
