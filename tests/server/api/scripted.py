@@ -15,6 +15,7 @@ import openai
 import transformers
 import uvicorn
 
+from nybble_model.settings import settings_of
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.uvicorn_server import uvicorn_config
@@ -158,7 +159,10 @@ def scripted(folder, template, markers="added", **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener, theirs:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        state = ServerState(HttpConfig(**{"served_model_name": "m"} | settings), url)
+        given = {
+            each.name: each.accept(settings[each.name]) for each in settings_of(HttpConfig) if each.name in settings
+        }
+        state = ServerState(HttpConfig(**{"served_model_name": "m"} | settings | given), url)
         server = uvicorn.Server(uvicorn_config(state))
         model = Scripted(folder, url, settings.get("api_key"), server)
         model.state = state
