@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "quantizing.h"
 #include "roofline.h"
 #include "sampling.h"
 
@@ -39,6 +40,39 @@ std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<DrawField
     tokens[row] = sample_row(logits[row], logits.width, {temperature, top_k, top_p, min_p, uniform});
   });
   return tokens;
+}
+
+// Finds the levels of each group of `weights`, whose rows are whole groups. `shares` is one such row.
+void search_grid(Pool& pool, Rows weights, Index num_rows, Address shares, Index group_size, int bits, bool has_zeros,
+                 bool signed_scales, const std::vector<float>& clips, Rows scales, Rows zeros) {
+  std::lock_guard lock(pool.submitting);
+  pool.for_rows(num_rows, weights.width, [&](Index row) {
+    for (Index index = 0; index < scales.width; ++index) {
+      const Group group{weights[row] + index * group_size, at<float>(shares) + index * group_size, group_size};
+      const Levels levels =
+          has_zeros ? search_asymmetric(group, bits, clips) : search_symmetric(group, bits, signed_scales, clips);
+      scales[row][index] = levels.scale;
+      zeros[row][index] = levels.zero;
+    }
+  });
+}
+
+// Rounds `weights` to their groups' levels, into packed rows of `row_bytes`.
+void round_and_pack(Pool& pool, Rows weights, Index num_rows, Rows scales, Rows zeros, Index group_size, int bits,
+                    Address packed, Index row_bytes) {
+  std::lock_guard lock(pool.submitting);
+  pool.for_rows(num_rows, weights.width, [&](Index row) {
+    uint8_t* const packed_row = at<uint8_t>(packed) + row * row_bytes;
+    round_and_pack_row(weights[row], weights.width, scales[row], zeros[row], group_size, bits, packed_row);
+  });
+}
+
+// Multiplies each column of `weights` by its factor, if there are any, and rotates the rows.
+void scale_and_rotate(Pool& pool, Rows weights, Index num_rows, Address factors, Index hadamard, Rows out) {
+  std::lock_guard lock(pool.submitting);
+  pool.for_rows(num_rows, out.width, [&](Index row) {
+    prepare_row(weights[row], nullptr, at<float>(factors), hadamard, out[row], out.width);
+  });
 }
 
 void bind_types(nb::module_& m) {
@@ -131,6 +165,9 @@ void bind(nb::module_& m) {
   m.attr("PREFETCH_BYTES") = kPrefetchBytes;
   m.def("supported_isas", &supported_isas);
   m.def("sample", &sample, WithoutGil());
+  m.def("search_grid", &search_grid, WithoutGil());
+  m.def("round_and_pack", &round_and_pack, WithoutGil());
+  m.def("scale_and_rotate", &scale_and_rotate, WithoutGil());
   m.def("multiply_in_registers", &multiply_in_registers, WithoutGil());
   auto read_at = [](Pool& pool, Address data, Index nbytes, int num_streams, Index prefetch_bytes) {
     return read_memory(pool, at<uint8_t>(data), nbytes, num_streams, prefetch_bytes);
