@@ -81,8 +81,10 @@ def _fetch_model(snapshot: Snapshot, *, config_only: bool, overrides: Overrides 
     if not weight_candidates(snapshot.files):
         raise snapshot.lacking("weights", "Use a complete model in Hugging Face format.")
     entry = weight_entry(snapshot.files, snapshot.name, config, settings)
-    # A cache that another program filled seldom has the licence, and the model runs without it.
-    snapshot.fetch(deciding_files(snapshot.files) if snapshot.is_offline else companion_files(snapshot.files))
+    if snapshot.is_offline:  # a cache that another program filled seldom has the licence, and the model runs without it
+        snapshot.fetch(deciding_files(snapshot.files))
+    else:
+        snapshot.fetch([*companion_files(snapshot.files), "README.md"])  # the card names the licence
     snapshot.fetch_weights([entry])
     snapshot.fetch_weights(weight_files(snapshot.path, entry))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nybble_kernels.weights import WeightFormat
+from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.nn.layer import DecoderLayer
@@ -68,7 +69,7 @@ class LayerQuantizer:
         if earlier is None:
             if measured is None or not self._steps.calibrates:
                 measured = self._estimated_table_inputs(module)
-            self._quantize([module], measured, result)
+            self._quantize([module], measured, self._steps, result)
         if module == self._layout.head:
             self._head = result.matrices
 
@@ -99,7 +100,7 @@ class LayerQuantizer:
             return result
         if earlier is None:
             inputs = self._calibrator.head_statistics() if self._calibrator else self._estimated_table_inputs(module)
-            self._quantize([module], inputs, result)
+            self._quantize([module], inputs, self._steps, result)
         self._head = result.matrices
         return result
 
@@ -111,24 +112,29 @@ class LayerQuantizer:
 
     def _quantize_layer(self, layer: LayerSpec) -> StepResult:
         result = StepResult()
+        steps = {site: self._steps.at(sublayer, site) for sublayer in layer.sublayers for site in sublayer.sites}
+
+        def quantize_site(site: Site, inputs: InputStatistics) -> dict[str, InMemoryWeight]:
+            return self._quantize(site.modules, inputs, steps[site], result)
+
         if self._calibrator is not None:
-            self._calibrator.calibrate(layer, lambda site, inputs: self._quantize(site.modules, inputs, result))
+            self._calibrator.calibrate(layer, quantize_site)
             return result
         for sublayer in layer.sublayers:
             for site in sublayer.sites:
                 energy = estimate_energy(self._source, sublayer, site).to(self._ops.device)
-                self._quantize(site.modules, InputStatistics(energy=energy), result)
+                quantize_site(site, InputStatistics(energy=energy))
         return result
 
     def _estimated_table_inputs(self, module: str) -> InputStatistics:
         return InputStatistics(energy=estimate_table_energy(self._source, module).to(self._ops.device))
 
     def _quantize(
-        self, modules: Iterable[str], inputs: InputStatistics, result: StepResult
+        self, modules: Iterable[str], inputs: InputStatistics, steps: Steps, result: StepResult
     ) -> dict[str, InMemoryWeight]:
         """Quantize matrices that share an input, add them to `result`, and return them."""
         matrices = {module: self._source.matrices[module] for module in modules}
-        quantized, errors, notes = quantize_matrices(matrices, self._schemes, inputs, self._steps)
+        quantized, errors, notes = quantize_matrices(matrices, self._schemes, inputs, steps)
         result.matrices |= quantized
         result.errors |= {module: round(error, 5) for module, error in errors.items()}
         result.notes += notes

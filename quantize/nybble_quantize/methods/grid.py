@@ -53,6 +53,8 @@ def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *,
     shares = relative / _group_sum(relative)
 
     def search(groups: Tensor) -> tuple[Tensor, Tensor]:
+        if weight_format.has_zeros and not signed_scales:  # for another tool's format
+            return _search_whole_zeros(groups, shares, weight_format.bits)
         if weight_format.has_zeros:
             return _search_asymmetric(groups, shares, weight_format.bits)
         return _search_symmetric(groups, shares, weight_format.bits, signed_scales)
@@ -152,3 +154,20 @@ def _search_asymmetric(groups: Tensor, shares: Tensor, bits: int) -> tuple[Tenso
         best_zero = zero.where(is_better, best_zero)
         best_gain = gain.where(is_better, best_gain)
     return best_scale, best_zero
+
+
+def _search_whole_zeros(groups: Tensor, shares: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The same search with the zero point fixed at a whole code, as other tools' formats store it."""
+    full_scale, full_zero = full_range(groups, bits)
+    zero = full_zero.round()
+    best_scale = full_scale
+    best_gain = torch.zeros_like(full_scale)
+    for ratio in _clip_ratios(bits):
+        levels = round_to(groups, full_scale * ratio, zero, bits).sub_(zero)
+        weighted_levels = levels * shares
+        covariance = _group_sum(weighted_levels * groups)
+        scale = covariance / _group_sum(weighted_levels.mul_(levels))
+        gain = scale * covariance  # the energy that the fit explains; NaN where every level is 0
+        best_scale = scale.where(gain > best_gain, best_scale)
+        best_gain = best_gain.fmax(gain)
+    return best_scale, zero

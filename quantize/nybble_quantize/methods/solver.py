@@ -70,7 +70,9 @@ def choose_transform(
     if not steps.rotate:
         return InputTransform(scale=scales)
     width = len(scales)
-    return InputTransform(scale=scales * random_signs(width, scales.device), hadamard=block_size(width))
+    return InputTransform(
+        scale=scales * random_signs(width, scales.device), hadamard=block_size(width, steps.hadamard_size)
+    )
 
 
 def quantize_matrices(

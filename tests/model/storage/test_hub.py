@@ -20,7 +20,7 @@ from nybble_model.storage.manifest import read_manifest
 from tests.models import save_model
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40, "a" * 40: "a" * 40, "b" * 40: "b" * 40}
-UNWANTED = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "own.py"]
+UNWANTED = ["consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "own.py"]
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -69,6 +69,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     folder = save_model(tmp_path / "source", shard_size="200KB")
+    (folder / "README.md").write_text("The card.")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.wanted = {path.name: path.read_bytes() for path in folder.iterdir()}
         server.files, server.fetched = server.wanted | dict.fromkeys(UNWANTED, b"x"), set()
