@@ -1,0 +1,42 @@
+"""What tells one served model from another: the Hub commit that it came from, and a fingerprint of its content."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from nybble_model.storage.companions import deciding_files, list_model_files
+from nybble_model.storage.content import ModelContent
+from nybble_model.storage.digests import bytes_digest, json_digest
+from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
+from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_FINGERPRINT_DIGITS = 16
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Provenance:
+    """The identity of a model's files, wherever they lie."""
+
+    revision: str | None  # their Hub commit. For a local nybble checkpoint, that of the model that was quantized.
+    fingerprint: str  # of the weights, the settings, the tokenizer and the chat templates
+
+
+def read_provenance(folder: Path) -> Provenance:
+    """That of a model's folder. It reads all of the weights, unless a manifest or the cache has their digests."""
+    available = list_model_files(folder)
+    names = deciding_files(available) + [name for name in SIDE_FILES if name in available]
+    files = {name: bytes_digest(folder / name) for name in names}
+    revision = folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else None
+    weights: object
+    if read_settings(folder).method == QUANT_METHOD:
+        # Not the whole manifest: it also holds the time taken, in which two replicas that quantize at load differ.
+        manifest = read_manifest(folder)
+        weights = {"checksums": manifest.checksums, "layers": msgspec.to_builtins(manifest.layers)}
+        revision = revision or manifest.source.revision
+    else:
+        weights = ModelContent(folder).digest
+    fingerprint = json_digest({"files": files, "weights": weights})[:_FINGERPRINT_DIGITS]
+    return Provenance(revision=revision, fingerprint=fingerprint)
