@@ -146,6 +146,10 @@ CASES: dict[str, Case] = {
     "echo": lambda size: _generate(size, prompt=_ids(size.long_prompt), echo=True, max_tokens=1),
     "echo, streamed": lambda size: _generate(size, prompt=_ids(size.long_prompt), echo=True, max_tokens=1, stream=True),
     "echo, logprobs": lambda size: _generate(size, prompt=_ids(size.long_prompt), echo=True, logprobs=20, stream=True),
+    "prompt_logprobs": lambda size: _generate(size, prompt=_ids(90), prompt_logprobs=20, max_tokens=1),
+    "prompt_logprobs, long prompts": lambda size: [
+        post(COMPLETIONS, prompt=[_ids(size.long_prompt)] * size.of(12), prompt_logprobs=20, max_tokens=1)
+    ],
     "logprobs": lambda size: _generate(size, logprobs=20, max_tokens=96),
     "top_logprobs": lambda size: [post(CHAT, n=size.of(MAX_CHOICES), max_tokens=None, logprobs=True, top_logprobs=20)],
     "return_token_ids": lambda size: [

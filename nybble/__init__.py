@@ -10,6 +10,7 @@ from nybble.inspecting import inspect
 from nybble.llm import LLM
 from nybble.quantizing import quantize
 from nybble_model.errors import NybbleError
+from nybble_server.text.prompt_logprobs import Logprob
 
 if TYPE_CHECKING:
     from nybble_quantize.torch_modules.files import load_module, save_module
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "Completion",
+    "Logprob",
     "NybbleError",
     "ToolCall",
     "evaluate",
