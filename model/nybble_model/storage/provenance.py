@@ -23,6 +23,11 @@ class Provenance:
     revision: str | None  # their Hub commit. For a local nybble checkpoint, that of the model that was quantized.
     fingerprint: str  # of the weights, the settings, the tokenizer and the chat templates
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """Both as labels of a metric, in which an empty value means none."""
+        return {"revision": self.revision or "", "fingerprint": self.fingerprint}
+
 
 def read_provenance(folder: Path) -> Provenance:
     """That of a model's folder. It reads all of the weights, unless a manifest or the cache has their digests."""

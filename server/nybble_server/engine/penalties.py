@@ -18,6 +18,9 @@ from nybble_server.engine.sampling_params import SamplingParams
 
 ENTRY = np.dtype([("token", "i4"), ("count", "i4"), ("factor", "f4"), ("shift", "f4")])  # count: in the answer
 _PACKED_ENTRY = struct.Struct("iiff")
+# The bias of a token that the model's rules forbid. Its probability is 0 at any temperature, but the logit stays
+# finite, so that a grammar which leaves no other token is still obeyed.
+FORBIDDING_BIAS = -1e4
 
 
 def initial_table(prompt: Sequence[int], params: SamplingParams) -> bytes:
@@ -47,6 +50,18 @@ def table_after(table: bytes, token: int, params: SamplingParams) -> bytes:
         end += ENTRY.itemsize
     shift = params.logit_bias.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
     return table[:start] + _PACKED_ENTRY.pack(token, count, params.repetition_penalty, shift) + table[end:]
+
+
+def table_without(table: bytes, token_ids: Collection[int]) -> bytes:
+    """The table with these distinct tokens forbidden. It serves for one draw, and `table_after` cannot take it."""
+    if not token_ids:
+        return table
+    bans = np.zeros(len(token_ids), ENTRY)
+    bans["token"] = list(token_ids)
+    bans["factor"] = 1
+    bans["shift"] = FORBIDDING_BIAS
+    entries = np.frombuffer(table, ENTRY)
+    return entries[~np.isin(entries["token"], bans["token"])].tobytes() + bans.tobytes()
 
 
 def banning_table(token_ids: Collection[int]) -> bytes:
