@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nybble_model.errors import check_path
+from nybble_model.progress import reporting, stage
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
-from nybble_model.storage.content import ModelContent
 from nybble_model.storage.hub import resolve_model
 from nybble_server.config import ModelConfig
 
@@ -15,8 +15,8 @@ from nybble_server.config import ModelConfig
 class ExportConfig:
     """The settings of `export`."""
 
-    format: Literal["dense", "gptq", "compressed-tensors"] = setting(
-        "dense", "dense is dequantized. The other two keep the codes as they are."
+    format: Literal["dense", "gptq", "awq", "compressed-tensors"] = setting(
+        "dense", "dense is dequantized. The others keep the codes as they are."
     )
     dtype: Literal["float32", "float16", "bfloat16"] | None = setting(
         None, "Of the weights that are not packed. Default: float32 for dense, which is exact; else as stored."
@@ -30,22 +30,14 @@ EXPORT_SETTINGS = [*settings_of(ExportConfig), *settings_of(ModelConfig, "revisi
 
 
 @with_keywords(*EXPORT_SETTINGS)
-def export(model: str | Path, output: str | Path, **settings: Any) -> Path:
-    """Write a checkpoint that other tools open, and return its path."""
+def export(model: str | Path, output: str | Path, *, progress: bool = True, **settings: Any) -> Path:
+    """Write a checkpoint that other tools open, with a model card, and return its path."""
     config = build_config(ExportConfig, settings)
     output = Path(check_path("output", output)).expanduser()
-    folder = resolve_model(model, settings["revision"])
-    from nybble_model.checkpoint import Checkpoint
-    from nybble_model.export.compressed_tensors import CompressedTensorsExport
-    from nybble_model.export.dense import export_dense
-    from nybble_model.export.gptq import GptqExport
+    with reporting("Exporting", quiet=not progress):
+        source = resolve_model(model, settings["revision"])
+        with stage("Importing torch"):
+            from nybble_quantize.job.export import export_model
 
-    content = ModelContent(folder.path)
-    checkpoint = Checkpoint(folder.path)
-    if config.format == "dense":
-        export_dense(checkpoint, content, output, config.dtype or "float32")
-    elif config.format == "gptq":
-        GptqExport(checkpoint).write(content, output, config.dtype)
-    else:
-        CompressedTensorsExport(checkpoint).write(content, output, config.dtype)
+        export_model(source, output, config.format, config.dtype)
     return output

@@ -10,19 +10,21 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.lazy import LazyWeight, fold
-from nybble_model.storage.content import ModelContent
 
 
-def export_dense(checkpoint: Checkpoint, content: ModelContent, output: Path, dtype_name: str) -> None:
-    """Write any checkpoint with every tensor in one float type. Only float32 holds the weights exactly."""
+def export_dense(checkpoint: Checkpoint, folder: Path, dtype_name: str) -> dict[str, str]:
+    """Write any checkpoint with every tensor in one float type, and return the checksums. Only float32 is exact."""
     dtype: torch.dtype = getattr(torch, dtype_name)
+
+    def vector(name: str) -> Tensor:
+        return checkpoint.vectors[name].read().to(dtype)
 
     def module_tensors(module: str) -> dict[str, Tensor]:
         return dense_tensors(checkpoint.layout, module, dense_matrix(checkpoint.matrices[module], dtype))
 
     config = config_with_dtype(checkpoint.config, dtype_name)
     config.pop("quantization_config", None)
-    write_export(checkpoint, content, output, module_tensors, vector_dtype=dtype, config=config)
+    return write_export(checkpoint, folder, config, vector=vector, module_tensors=module_tensors)
 
 
 def dense_matrix(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,6 @@
 """Exports to GPTQ, for GPTQModel, transformers and vLLM. formats/gptq.py gives the layout."""
 
 import logging
-import math
 import re
 from collections import Counter
 from dataclasses import replace
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.export.integer import WHOLE_ROW, IntegerExport, IntegerMatrix, IntegerScheme, pack_words
+from nybble_model.export.integer import IntegerExport, IntegerMatrix, IntegerScheme, pack_words
 from nybble_model.export.vllm import with_fused_names
 from nybble_model.formats.gptq import WIDTHS
 
@@ -29,7 +28,7 @@ class GptqExport(IntegerExport):
         # Every loader takes version 1, but it cannot hold a zero point of 0, so it is kept for symmetric weights.
         self._is_version_1 = all(scheme.is_symmetric for scheme in self.schemes.values())
         # transformers reads no settings by module, so all that can be made alike without loss is.
-        self._group_size = self._common_group_size()
+        self._group_size = self.common_group_size()
         for module, scheme in self.schemes.items():
             self.schemes[module] = replace(scheme, group_size=self._group_size, is_symmetric=self._is_version_1)
         if "dynamic" in self.settings():
@@ -82,11 +81,3 @@ class GptqExport(IntegerExport):
         if rules:
             settings["dynamic"] = rules
         return settings
-
-    def _common_group_size(self) -> int:
-        """The largest that divides every group and every row."""
-        group_sizes = {scheme.group_size for scheme in self.schemes.values()} - {WHOLE_ROW}
-        if not group_sizes:
-            return WHOLE_ROW
-        row_lengths = {self.checkpoint.matrices[module].shape[1] for module in self.schemes}
-        return math.gcd(*group_sizes, *row_lengths)

@@ -19,8 +19,10 @@ from nybble_model.errors import NybbleError
 from nybble_model.export import vllm
 from nybble_model.export.dense import dense_matrix
 from nybble_model.export.folder import config_with_dtype, write_export
+from nybble_model.export.folding import Folding
 from nybble_model.formats.dense import LazyDense, dense_tensors
-from nybble_model.storage.content import ModelContent
+from nybble_model.storage.file_errors import writing
+from nybble_model.textfiles import write_json
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ WHOLE_ROW = -1  # the group size that other tools give for one group in a row
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class IntegerScheme:
-    """A matrix's quantization settings, in the terms that GPTQ and compressed-tensors share."""
+    """A matrix's quantization settings, in the terms that GPTQ, AWQ and compressed-tensors share."""
 
     bits: int
     group_size: int  # or WHOLE_ROW
@@ -58,6 +60,7 @@ class IntegerExport(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self._folding = Folding(checkpoint)
         self.schemes: dict[str, IntegerScheme] = {}  # by packed module
         self.dense: list[str] = []  # the layers' other modules
         for layer in range(checkpoint.spec.num_layers):
@@ -95,24 +98,37 @@ class IntegerExport(ABC):
             return f"it fuses matrices into {fused}, and they are not quantized alike"
         return None
 
-    def write(self, content: ModelContent, output: Path, dtype_name: str | None) -> None:
-        """Write the export. The type is that of what is not packed: by default as stored, or fp16 if it was packed."""
+    def common_group_size(self) -> int:
+        """The largest that divides every group and every row."""
+        group_sizes = {scheme.group_size for scheme in self.schemes.values()} - {WHOLE_ROW}
+        if not group_sizes:
+            return WHOLE_ROW
+        row_lengths = {self.checkpoint.matrices[module].shape[1] for module in self.schemes}
+        return math.gcd(*group_sizes, *row_lengths)
+
+    def write(self, folder: Path, dtype_name: str | None) -> dict[str, str]:
+        """Write the export, and return its tensors' checksums.
+
+        The type is that of what is not packed: by default as stored, or fp16 if it was packed.
+        """
         dtype: torch.dtype | None = getattr(torch, dtype_name) if dtype_name else None
         usual_name = "bfloat16" if stated_dtype(self.checkpoint.config) == "bfloat16" else "float16"
         config = self.checkpoint.config | {"quantization_config": self.settings()}
-        write_export(
+        if self.settings_file is not None:
+            with writing(folder / self.settings_file):
+                write_json(folder / self.settings_file, self.settings())
+        checksums = write_export(
             self.checkpoint,
-            content,
-            output,
-            partial(self.module_tensors, dtype=dtype),
-            vector_dtype=dtype,
-            config=config_with_dtype(config, dtype_name or usual_name),
-            settings_file=self.settings_file,
+            folder,
+            config_with_dtype(config, dtype_name or usual_name),
+            vector=partial(self._vector, dtype=dtype),
+            module_tensors=partial(self.module_tensors, dtype=dtype),
         )
         obstacle = self.vllm_obstacle()
         if obstacle is not None:
-            remedy = f"For vLLM, quantize with --target {self.name} and --bits 4 or 8."
+            remedy = f"For vLLM, quantize with --target {self.name} and --bits 4, and no --override or --group-size."
             log.warning("vLLM cannot load this export: %s. %s", obstacle, remedy)
+        return checksums
 
     def module_tensors(self, module: str, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """The tensors of any matrix, packed or dense, by their full names."""
@@ -123,7 +139,18 @@ class IntegerExport(ABC):
         matrix = self.checkpoint.matrices[module]
         stored_dtype = matrix.values.dtype if isinstance(matrix, LazyDense) else torch.float16
         assert isinstance(stored_dtype, torch.dtype)
-        return dense_tensors(self.checkpoint.layout, module, dense_matrix(matrix, dtype or stored_dtype))
+        values = dense_matrix(matrix, dtype or stored_dtype)
+        if module in self._folding.column_factors:
+            values *= self._folding.column_factors[module]
+        if module in self._folding.row_factors:
+            values *= self._folding.row_factors[module][:, None]
+        return dense_tensors(self.checkpoint.layout, module, values)
+
+    def _vector(self, name: str, dtype: torch.dtype | None) -> Tensor:
+        vector = self._folding.vectors.get(name)
+        if vector is None:
+            vector = self.checkpoint.vectors[name].read()
+        return vector if dtype is None else vector.to(dtype)
 
     def _refusal(self, reason: str) -> NybbleError:
         return NybbleError(
@@ -143,7 +170,7 @@ class IntegerExport(ABC):
             raise self._refusal(f"{module} has a codebook, and the format has only evenly spaced values")
         if transform is not None and transform.hadamard > 1:
             raise self._refusal(f"{module} rotates its inputs")
-        if transform is not None and transform.scale is not None:
+        if transform is not None and transform.scale is not None and module not in self._folding.folded:
             raise self._refusal(f"{module} scales its inputs")
         if first_row.num_inputs != num_inputs:
             raise self._refusal(f"{module} has padded groups")
@@ -196,9 +223,16 @@ class IntegerExport(ABC):
                 positions = column_of_input
         group_size = num_inputs if scheme.group_size == WHOLE_ROW else scheme.group_size
         stored_groups = torch.arange(0, num_inputs, group_size) // weight.group_size  # of each exported group
+        scales = weight.scales[:, stored_groups]
+        if module in self._folding.row_factors:
+            scales = (scales * self._folding.row_factors[module][:, None]).half()
+            if not scales.isfinite().all():
+                raise self._refusal(
+                    f"{module} has scales that are too large for fp16 once the next layer's are folded in"
+                )
         return IntegerMatrix(
             codes=codes,
-            scales=weight.scales[:, stored_groups],
+            scales=scales,
             zeros=self._integer_zeros(module, weight)[:, stored_groups],
             group_index=(positions // group_size).int(),
         )

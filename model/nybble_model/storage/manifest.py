@@ -128,6 +128,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     layers: dict[str, MatrixRecord]  # matrices not named here are dense
     checksums: dict[str, str]
     files: dict[str, FileRecord] | None  # None if they were not recorded
+    copied_files: list[str] | None = None  # the tokenizer's and licence files from the source; None if not recorded
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,12 +1,10 @@
 """Writes a checkpoint's model card and its HTML report."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
 import msgspec
 
 from nybble_model.architecture.layout import Layout
@@ -15,8 +13,14 @@ from nybble_model.errors import format_bytes
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.storage.file_errors import writing
 from nybble_model.storage.manifest import Manifest
+from nybble_model.storage.model_card import ModelCard, read_source_card, write_card
+from nybble_model.storage.origin import origin_of
 from nybble_quantize.allocation.schemes import matrix_kinds
+from nybble_quantize.quality.card import make_card, title_of
+from nybble_quantize.quality.pages import render_page
 from nybble_quantize.quality.summary_lines import record_lines
+
+REPORT = "report.html"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,27 +43,18 @@ def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: C
     nbytes = source.nbytes + sum(sizes.matrices[name].nbytes - source.matrices[name].nbytes for name in matrices)
     bits = 8 * nbytes / source.num_parameters
     size_line = f"{format_bytes(nbytes)}, {bits:.2f} bits a weight with scales (original {format_bytes(source.nbytes)})"
+    origin = origin_of(manifest, nbytes=nbytes, num_parameters=source.num_parameters)
     facts = {
         "manifest": manifest,
-        "title": f"{Path(manifest.source.model).name} at {bits:.2f} bits a weight",
+        "title": title_of(origin),
         "lines": [("Size", size_line), *record_lines(msgspec.to_builtins(manifest))],
         "tables": [matrix for name, matrix in matrices.items() if kinds[name] != "layer"],
         "in_layers": [matrix for name, matrix in matrices.items() if kinds[name] == "layer"],
         "heatmap_rows": _heatmap_rows(layout, matrices),
     }
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=jinja2.select_autoescape(["html"]),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters |= {"markdown": _as_markdown, "log": lambda value: math.log(max(value, 1e-12))}
-    for template, name in (("report.html", "report.html"), ("card.md", "README.md")):
-        page = templates.get_template(template).render(facts)
-        with writing(folder / name):
-            (folder / name).write_text(page, encoding="utf-8", errors="replace")
+    with writing(folder / REPORT):
+        (folder / REPORT).write_text(render_page(REPORT, facts), encoding="utf-8", errors="replace")
+    write_card(folder, make_card(origin, ModelCard(read_source_card(source.folder).licence)))
 
 
 def _describe(name: str, manifest: Manifest, sizes: SizedModel) -> _MatrixRow:
@@ -85,8 +80,3 @@ def _heatmap_rows(layout: Layout, matrices: dict[str, _MatrixRow]) -> dict[str, 
         for module in layout.matrices(index):
             rows[module.removeprefix(f"{layer.name}.")][index] = matrices[module]
     return dict(rows)
-
-
-def _as_markdown(text: str) -> str:
-    """Names of models and files are the user's text, and must not become markup."""
-    return re.sub(r"([\\`*_\[\]<>|&#~])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,73 @@
+"""Where a model that nybble wrote came from. An export has no manifest, and keeps this in nybble_origin.json."""
+
+from pathlib import Path, PurePath
+
+import msgspec
+from msgspec.structs import replace
+
+from nybble_model.errors import NybbleError
+from nybble_model.storage.file_errors import writing
+from nybble_model.storage.manifest import (
+    QUANT_METHOD,
+    CostRecord,
+    Evidence,
+    Manifest,
+    RecipeRecord,
+    SensitivityKind,
+    SourceRecord,
+)
+from nybble_model.textfiles import read_json_object, write_json
+
+ORIGIN = "nybble_origin.json"
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """What a model card says of a model. The parts of a manifest are None if nybble did not quantize it."""
+
+    format: str  # as `Checkpoint.format`
+    nbytes: int  # of its tensors
+    num_parameters: int
+    source: SourceRecord
+    is_quantized: bool = True  # false only for a dense export of a dense model
+    recipe: RecipeRecord | None = None
+    cost: CostRecord | None = None
+    evidence: Evidence | None = None
+    sensitivity_kind: SensitivityKind | None = None
+    copied_files: list[str] | None = None  # as in a manifest
+    checksums: dict[str, str] = {}  # by tensor, as in a manifest
+
+
+def origin_of(manifest: Manifest, *, nbytes: int, num_parameters: int) -> Origin:
+    """The origin of a nybble checkpoint of that size."""
+    return Origin(
+        format=QUANT_METHOD,
+        nbytes=nbytes,
+        num_parameters=num_parameters,
+        source=without_path(manifest.source),
+        recipe=manifest.recipe,
+        cost=replace(manifest.cost, errors={}),
+        evidence=manifest.evidence,
+        sensitivity_kind=manifest.sensitivity_kind,
+        copied_files=manifest.copied_files,
+    )
+
+
+def without_path(source: SourceRecord) -> SourceRecord:
+    """A local source under its folder's name alone. Format 1 recorded the whole path."""
+    if source.is_on_hub:
+        return source
+    return replace(source, model=PurePath(source.model).name)
+
+
+def read_origin(folder: Path) -> Origin:
+    """Read and validate an export's record."""
+    try:
+        return msgspec.convert(read_json_object(folder / ORIGIN), Origin)
+    except msgspec.ValidationError as error:
+        raise NybbleError(f"{folder / ORIGIN} is damaged: {error}.", "Copy or export the model again.") from None
+
+
+def write_origin(folder: Path, origin: Origin) -> None:
+    """Write an export's record."""
+    with writing(folder / ORIGIN):
+        write_json(folder / ORIGIN, msgspec.to_builtins(origin))
