@@ -79,9 +79,11 @@ def test_a_released_manifest_is_migrated_with_nothing_lost_or_made_up(folder):
     recorded = json.loads((folder / "nybble.json").read_text())
     is_measured = recorded["recipe"]["allocation"] == "measured"
     assert msgspec.to_builtins(read_manifest(folder)) == recorded | {
-        "source": recorded["source"] | {"digest": None},
+        "source": recorded["source"] | {"digest": None, "in_memory": False},
+        "recipe": recorded["recipe"] | {"hadamard_size": None},
         "sensitivity_kind": "measured" if is_measured else "estimated",
         "files": None,
+        "copied_files": None,
     }
 
 
