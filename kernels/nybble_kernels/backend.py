@@ -77,6 +77,7 @@ class BackendSettings:
     kv_dtype: torch.dtype
     int8_activations: bool
     num_threads: int  # of its thread pool, if it has one
+    enforce_eager: bool = False  # record no CUDA graphs
 
 
 class Backend(ABC, Generic[L]):

@@ -105,10 +105,13 @@ def make_backend(
         kv_dtype=torch.int8 if has_int8_cache else float_dtype,
         int8_activations=int8_activations,
         num_threads=num_threads,
+        enforce_eager=config.enforce_eager,
     )
     ops = _create(backend_class, settings)
     torch.set_num_threads(1 if ops.has_thread_pool else num_threads)
     log.info("Back end: %s (%s), %d threads, %s activations.", ops.name, ops.detail, num_threads, ops.activation_type)
+    if config.enforce_eager and not ops.has_decode_graphs:
+        log.info("--enforce-eager changes nothing: the %s back end has no CUDA graphs.", ops.name)
     return ops
 
 

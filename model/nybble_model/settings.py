@@ -55,6 +55,9 @@ class Setting:
             check_not_blank(self.flag, value)
         if value is not None and self.convert is not None:
             value = self._converted(value, self.convert)
+        if isinstance(value, tuple):
+            for item in value:
+                check_not_blank(self.flag, item)
         self.validate(value)
         return value
 

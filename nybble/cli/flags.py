@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from typer import Argument, CallbackParam, Context, Option
 
@@ -26,6 +26,8 @@ def _refuse_blank_variable(context: Context, parameter: CallbackParam, value: ob
         return _refuse_blank(parameter, value)
     variable = str(parameter.envvar)
     check_not_blank(variable, os.environ.get(variable))
+    if parameter.multiple and variable in os.environ:
+        return [os.environ[variable]]  # one value, which Typer would split at its spaces
     return value
 
 
@@ -63,7 +65,7 @@ def with_flags(*settings: Setting, from_environment: Collection[Setting] = ()) -
 def _typer_parameter(setting: Setting, from_environment: bool) -> inspect.Parameter:
     """The parameter from which Typer makes this setting's flag."""
     flag = setting.flag
-    if setting.default is True:
+    if setting.default is True or (setting.default is False and from_environment):
         flag = f"{flag}/--no-{flag.removeprefix('--')}"
     option = Option(
         flag,
@@ -78,9 +80,14 @@ def _typer_parameter(setting: Setting, from_environment: bool) -> inspect.Parame
     return keyword_parameter(setting.name, Annotated[_flag_type(setting), option], setting.default)
 
 
+def is_repeatable(setting: Setting) -> bool:
+    """Whether the setting's flag takes several values."""
+    return any(get_origin(option) is tuple for option in (setting.type, *get_args(setting.type)))
+
+
 def _flag_type(setting: Setting) -> Any:
-    if get_origin(setting.type) is tuple:
-        return list[str]  # the flag may be repeated
+    if is_repeatable(setting):
+        return list[str]
     if setting.convert is not None:
         return str
     return setting.type

@@ -107,9 +107,9 @@ def test_every_empty_argument_is_refused():
 def test_a_flag_overrules_an_empty_variable(monkeypatch):
     served = []
     monkeypatch.setattr("nybble.cli.serve.run_server", lambda locate, engine, http: served.append(http))
-    monkeypatch.setattr("nybble.cli.serve.configure_logging", lambda log_format: None)
+    monkeypatch.setattr("nybble.cli.serve.configure_http_logging", lambda config: None)
     CliRunner().invoke(app, ["serve", "m", "--api-key", "k"], env={"NYBBLE_API_KEY": ""})
-    assert [config.api_key for config in served] == ["k"]
+    assert [config.api_key for config in served] == [("k",)]
 
 
 def test_a_key_that_was_meant_for_vllm_never_leaves_the_server_open():
@@ -129,7 +129,7 @@ def test_only_serve_reads_its_flags_from_the_environment():
 @pytest.mark.parametrize(
     ("command", "function", "only_keywords"),
     [
-        ("serve", nybble.LLM, set()),
+        ("serve", nybble.LLM, {"progress"}),
         ("quantize", nybble.quantize, {"progress"}),
         ("eval", nybble.evaluate, {"progress"}),
         ("inspect", nybble.inspect, set()),

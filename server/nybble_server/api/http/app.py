@@ -14,7 +14,9 @@ from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.middleware import AuthMiddleware, RequestRecord, error_response
 from nybble_server.api.http.origins import OriginPolicy
 from nybble_server.api.http.request_handler import RequestHandler
+from nybble_server.api.http.root_path import RootPathMiddleware
 from nybble_server.api.protocols import chat, completions, messages, responses, tokenizer
+from nybble_server.config import HttpConfig
 
 # Routes are tried in this order, so the busiest come first.
 _ROUTERS = (
@@ -40,6 +42,7 @@ def make_app(state: ServerState) -> ASGIApp:
         version=state.version,
         description="An inference server for low-bit language models. Unknown fields pass, and null means unset.",
         openapi_url=None,  # FastAPI's own pages load from the internet, and it would build its schema on the event loop
+        servers=[{"url": state.config.root_path}] if state.config.root_path else None,
         redirect_slashes=False,  # behind a proxy, a redirect would have the wrong scheme and host
         exception_handlers=dict.fromkeys(_FAILURES, _refuse),
         # Its telemetry would record validation errors, which quote prompts.
@@ -47,7 +50,7 @@ def make_app(state: ServerState) -> ASGIApp:
     )
     for router in _ROUTERS:
         app.router.routes += router.routes  # include_router would build each route again, and add a step to matching
-    document = openapi.OpenApiDocument(app, needs_key=state.config.api_key is not None, open_paths=_OPEN_PATHS)
+    document = openapi.OpenApiDocument(app, needs_key=state.config.needs_key, open_paths=_OPEN_PATHS)
     app.add_route(openapi.PATH, document.send)
     app.add_route(markdown.PATH, markdown.MarkdownEndpoint().send, methods=["POST"])
     app.state.server = state
@@ -55,16 +58,26 @@ def make_app(state: ServerState) -> ASGIApp:
     known_paths = {route.path for route in app.routes if isinstance(route, fastapi.routing.APIRoute)}
     allowed_origins = state.config.allowed_origins or frozenset()
     origins = OriginPolicy(state.config.host, allowed_origins, _PROBE_PATHS)
-    guarded = AuthMiddleware(
-        app, api_key=state.config.api_key, origins=origins, paths=known_paths, open_paths=_OPEN_PATHS
-    )
-    if not allowed_origins:
+    api_key, *more_keys = state.config.api_key or (None,)
+    if more_keys or state.config.api_key_file:
+        raise NybbleError("This server checks only one key.", "Give one in --api-key.")
+    guarded = AuthMiddleware(app, api_key=api_key, origins=origins, paths=known_paths, open_paths=_OPEN_PATHS)
+    outermost = _with_cors(guarded, state.config)
+    if state.config.root_path:
+        return RootPathMiddleware(outermost, state.config.root_path, known_paths | _OPEN_PATHS)
+    return outermost
+
+
+def _with_cors(guarded: ASGIApp, config: HttpConfig) -> ASGIApp:
+    """CORS goes around the key check, since a preflight has no key, and a page must be able to read a 401."""
+    if not config.allowed_origins:
         return guarded
-    return CORSMiddleware(  # outermost, since a preflight has no key, and a page must be able to read a 401
+    return CORSMiddleware(
         guarded,
-        allow_origins=allowed_origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
+        allow_origins=config.allowed_origins,
+        allow_methods=["GET", "POST"] if config.allowed_methods is None else sorted(config.allowed_methods),
+        allow_headers=["*"] if config.allowed_headers is None else config.allowed_headers,
+        allow_credentials=config.allow_credentials,
         allow_private_network=True,
         expose_headers=["x-request-id", "request-id", "retry-after"],
     )

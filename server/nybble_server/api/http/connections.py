@@ -5,6 +5,7 @@ uvicorn has no limit on any of them, and they are spent before a key is checked.
 
 import asyncio
 import resource
+from collections.abc import Callable
 from typing import Any
 
 from starlette.types import Scope
@@ -16,7 +17,7 @@ from nybble_server.api.http.read_turns import HoldableFlow, ReadTurns
 
 HEAD_TIMEOUT_S = 10.0
 BODY_TIMEOUT_S = 60.0
-KEEP_ALIVE_S = 75  # load tools keep idle connections for 60 seconds, and would race with an earlier close
+_LAST_READ_S = 75  # that a client has to take a finished answer, however short the keep-alive time is
 _BODY_GRACE_S = 2  # for the route's own 408
 _MAX_HEAD_BYTES = 1 << 20
 _MAX_URL_BYTES = 8 << 10
@@ -49,7 +50,13 @@ class ConnectionLimits:
         self.max_connections = max_connections
         self.memory = memory
         self.read_turns = ReadTurns()
-        self.stalled: dict[BoundedProtocol, None] = {}  # those that wait for their client, the longest first
+        # Those that wait for their client, the longest first, each with the function that aborts and removes it.
+        self.stalled: dict[object, Callable[[], None]] = {}
+
+    def abort_longest_stalled(self) -> None:
+        """Make room for a new connection."""
+        abort = next(iter(self.stalled.values()))
+        abort()
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -75,7 +82,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._claim = self._limits.memory.claim(self._abort)
         self._watch()
         if len(self.connections) > self._limits.max_connections:
-            next(iter(self._limits.stalled))._abort()
+            self._limits.abort_longest_stalled()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -162,12 +169,13 @@ class BoundedProtocol(HttpToolsProtocol):
         if is_answering and not self.flow.write_paused:
             self._limits.stalled.pop(self, None)
         else:
-            self._limits.stalled[self] = None
+            self._limits.stalled[self] = self._abort
         if is_answering:
             self._stop_timer()
         elif self._timed != (self._num_requests, self._awaited):
             self._stop_timer()
-            timeouts_s = {"head": HEAD_TIMEOUT_S, "body": BODY_TIMEOUT_S + _BODY_GRACE_S, "nothing": KEEP_ALIVE_S}
+            idle_s = max(self.timeout_keep_alive, _LAST_READ_S)  # uvicorn closes it gently after the first
+            timeouts_s = {"head": HEAD_TIMEOUT_S, "body": BODY_TIMEOUT_S + _BODY_GRACE_S, "nothing": idle_s}
             self._timer = self.loop.call_later(timeouts_s[self._awaited], self._abort)
             self._timed = (self._num_requests, self._awaited)
 

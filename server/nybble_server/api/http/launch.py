@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
+from nybble_server.api.http.tls import create_tls_context
 from nybble_server.config import EngineConfig, HttpConfig
 from nybble_server.engine_process import run_engine
 from nybble_server.sockets import create_listener
-from nybble_server.text.conventions import check_parser_names
 
 _EXIT_TIMEOUT_S = 3
 _SEND_TIMEOUT_S = 60
@@ -19,7 +19,7 @@ _SEND_TIMEOUT_S = 60
 
 def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: HttpConfig) -> None:
     """Serve until a signal comes. `locate` runs in the engine's process, so it must be picklable."""
-    check_parser_names(http_config.tool_call_parser, http_config.reasoning_parser)
+    tls = create_tls_context(http_config.tls)
     ours, theirs = socket.socketpair()
     with _listen(http_config.host, http_config.port) as listener, ours:
         engine = multiprocessing.get_context("spawn").Process(target=run_engine, args=(theirs, locate, engine_config))
@@ -30,7 +30,7 @@ def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: 
             from nybble_server.api.http.uvicorn_server import run_http
 
             assert engine.pid is not None
-            asked_to_stop = run_http(listener, ours, engine.pid, http_config)
+            asked_to_stop = run_http(listener, ours, engine.pid, http_config, tls)
         finally:
             ours.close()
             engine.terminate()

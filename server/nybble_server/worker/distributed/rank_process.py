@@ -25,7 +25,7 @@ from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
 from nybble_model.out_of_memory import explaining
 from nybble_model.source import FolderSource
-from nybble_server.config import LogFormat
+from nybble_server.config import LogFormat, LogLevel
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
 from nybble_server.logs import configure_logging
@@ -64,6 +64,7 @@ class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
     memory_share: float
     verify: bool
     log_format: LogFormat
+    log_level: LogLevel = "info"
     rank: int
     world_size: int
     local_rank: int
@@ -233,7 +234,7 @@ def _connect(engine: Address, inbox: Inbox) -> Link[ToRank]:
 
 if __name__ == "__main__":
     own_setup = msgspec.json.decode(sys.stdin.buffer.read(), type=RankSetup)
-    configure_logging(own_setup.log_format)
+    configure_logging(own_setup.log_format, own_setup.log_level)
     try:
         run_spawned_rank(own_setup)
     except NybbleError:
