@@ -14,7 +14,7 @@ from nybble_model.settings import check_not_blank
 from nybble_server.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(serve.serve)
+app.command(cls=serve.ServeCommand)(serve.serve)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
 app.command()(chat.chat)

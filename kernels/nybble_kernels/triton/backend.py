@@ -21,7 +21,7 @@ from nybble_kernels.triton.activate import activate
 from nybble_kernels.triton.attention import paged_attention
 from nybble_kernels.triton.cache_write import write_cache
 from nybble_kernels.triton.fusion import AddNorm, AfterLinears, RotateAttend, RotatePair, ThenPrepare, fuse_for_gpu
-from nybble_kernels.triton.graphs import CapturedSteps, graph_recorder
+from nybble_kernels.triton.graphs import CapturedSteps, eager_recorder, graph_recorder
 from nybble_kernels.triton.layers import DenseLayer, Layer, PackedLayer
 from nybble_kernels.triton.layout import repack
 from nybble_kernels.triton.norm import Residual, norm
@@ -42,6 +42,7 @@ class TritonBackend(RecordingBackend[Layer]):
     has_decode_graphs = True
     is_emulated = bool(INTERPRETED)
     is_tunable = not INTERPRETED
+    enforce_eager = False  # whether small steps, too, launch each kernel directly
 
     def __init__(self, device: torch.device | str, *, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = torch.device(device)
@@ -59,7 +60,9 @@ class TritonBackend(RecordingBackend[Layer]):
 
     @classmethod
     def create(cls, settings: BackendSettings) -> Self:
-        return cls(settings.device, dtype=settings.dtype, kv_dtype=settings.kv_dtype)
+        backend = cls(settings.device, dtype=settings.dtype, kv_dtype=settings.kv_dtype)
+        backend.enforce_eager = settings.enforce_eager
+        return backend
 
     @property
     def detail(self) -> str:
@@ -85,7 +88,8 @@ class TritonBackend(RecordingBackend[Layer]):
 
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
         op_list = fuse_for_gpu(self.record(forward, buffers))
-        return CapturedSteps(partial(self.replay, op_list), buffers, graph_recorder(self.device))
+        record = eager_recorder if self.enforce_eager else graph_recorder(self.device)
+        return CapturedSteps(partial(self.replay, op_list), buffers, record)
 
     def replay(self, op_list: OpList, batch: Batch) -> Tensor:
         """Launch the ops of a list on a batch. Each activation goes back to torch's allocator after its last use."""

@@ -61,6 +61,13 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def eager_recorder(work: Work) -> Work:
+    """Records no graph. A step keeps the padded shape that its graph would have, and so the same sums."""
+    if not INTERPRETED:
+        work()  # which compiles its kernels before a request needs them
+    return work
+
+
 def graph_recorder(device: torch.device) -> Recorder:
     """On a GPU, records graphs that share their memory, so that only one may run at a time."""
     if device.type != "cuda" or INTERPRETED:
