@@ -35,6 +35,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
+    bad_words_ids: list[list[int]] = []  # runs of two or more tokens that are never completed
     stop_token_ids: list[int] = []  # the model's end tokens among them, unless they are to be ignored
     logprobs: int | None = None  # how many alternatives to report with each token's log-probability
     prompt_logprobs: int | None = None  # the same for each token of the prompt

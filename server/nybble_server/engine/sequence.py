@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from nybble_server.engine import penalties
+from nybble_server.engine.bad_words import BadWords
 from nybble_server.engine.block_pool import PrefixKeys
 from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.kv_cache import BlockTables
@@ -39,6 +40,7 @@ class Sequence:
     _step_params: SamplingParams = field(init=False)
     _stop_token_ids: frozenset[int] = frozenset()
     _penalties: bytes | None = None
+    _bad_words: BadWords | None = None
     _early_bans: bytes = b""
 
     @property
@@ -72,9 +74,13 @@ class Sequence:
         self.num_cached_tokens = self.num_computed
         self.tokens = list(self.tokens)
         # These would go to every rank in every step.
-        self._step_params = msgspec.structs.replace(params, grammar=None, logit_bias={}, stop_token_ids=[])
+        self._step_params = msgspec.structs.replace(
+            params, grammar=None, logit_bias={}, bad_words_ids=[], stop_token_ids=[]
+        )
         self._stop_token_ids = frozenset(params.stop_token_ids)
-        if params.has_penalties or params.logit_bias:
+        if params.bad_words_ids:
+            self._bad_words = BadWords(params.bad_words_ids)
+        if params.has_penalties or params.logit_bias or params.bad_words_ids:
             self._penalties = penalties.initial_table(self.tokens, params)
         if params.min_tokens:
             self._early_bans = penalties.banning_table(self._stop_token_ids)
@@ -98,7 +104,7 @@ class Sequence:
             block_tables=self.tables.blocks,
             params=self._step_params,
             num_prompt_tokens=len(self.request.prompt),
-            penalties=[self._penalties] if draws and self._penalties is not None else [],
+            penalties=[self._without_bad_words(self._penalties, [])] if draws and self._penalties is not None else [],
             early_bans=self._early_bans if draws and self.num_generated < self._step_params.min_tokens else b"",
             masks=[self.grammar.mask] if draws and self.grammar and self.grammar.mask else [],
         )
@@ -108,9 +114,11 @@ class Sequence:
         if self.grammar:
             work.masks += self.grammar.look_ahead(draft)
             draft = draft[: len(work.masks) - 1]
-        if work.penalties:
-            for token_id in draft:
-                work.penalties.append(penalties.table_after(work.penalties[-1], token_id, self.request.params))
+        if work.penalties and self._penalties is not None:
+            table = self._penalties
+            for num_drafted, token_id in enumerate(draft, start=1):
+                table = penalties.table_after(table, token_id, self.request.params)
+                work.penalties.append(self._without_bad_words(table, draft[:num_drafted]))
         work.token_ids += draft
         work.num_logits += len(draft)
         work.num_draft = len(draft)
@@ -143,6 +151,12 @@ class Sequence:
     def fail(self, failure: Failure) -> Output:
         """The Output that ends it with an error."""
         return Output(id=self.request.id, finish_reason="error", failure=failure)
+
+    def _without_bad_words(self, table: bytes, draft: list[int]) -> bytes:
+        """The table of penalties for the token that follows the sequence and then `draft`."""
+        if self._bad_words is None:
+            return table
+        return penalties.table_without(table, self._bad_words.banned_after(self.tokens, draft))
 
     def _add_prompt_scores(self, scores: list[Score]) -> list[Output]:
         """Keep scores for the first token's Output, and send ahead what would make that one too large."""

@@ -28,6 +28,7 @@ class TextOptions:
     """How tokens become text: the stop strings, and which tokens are shown."""
 
     stop: tuple[str, ...]
+    model_stop: tuple[str, ...] = ()  # of its generation config, which do not count against the request's limit
     include_stop: bool
     skip_special_tokens: bool
     kept_ids: Collection[int] = ()  # special tokens that a parser must see
@@ -131,7 +132,7 @@ class Choice:
         self._options = options
         self._tokenizer = tokenizer
         self._utf8 = _Utf8Decoder(errors="replace")  # holds back half a character
-        self._stops = StopScanner(options.stop, include_stop=options.include_stop)
+        self._stops = StopScanner(options.stop + options.model_stop, include_stop=options.include_stop)
         self._num_chars = 0
         self._is_at_start = options.starts_text
         if echo:

@@ -120,6 +120,7 @@ class ServedModel:
     def __init__(self, folder: Path, tokenizer: Tokenizer, ready: Ready) -> None:
         self.tokenizer = tokenizer
         self.max_model_len = ready.limits.max_model_len
+        self.labels = ready.labels  # those of the info metric
         self._vocab_size = ready.vocab_size
         self._request_ids = itertools.count()
         self._defaults = _read_defaults(folder)

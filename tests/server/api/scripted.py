@@ -115,7 +115,8 @@ class Scripted:
 
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
         limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, **sizes)
-        ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels={"kv_cache_dtype": "float16"})
+        labels = {"kv_cache_dtype": "float16", "revision": "", "bits_per_weight": "4.25", "fingerprint": "f" * 16}
+        ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels=labels)
         self.ready, self.link = ready, link
         link.sendall(frame(m.Located(str(folder))))
         update()

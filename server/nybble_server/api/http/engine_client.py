@@ -43,6 +43,7 @@ class Generation:
         """`claim` has the size of the prepared request, and is kept up to date with the answer."""
         self.choices = reply.choices
         self.arrived_s = arrived_s
+        self.timings = [SequenceTiming(arrived_s) for _ in reply.choices]
         self.has_started = False
         self.error: ApiError | None = None
         self.finish_reasons: list[str] = []
@@ -185,10 +186,10 @@ class EngineClient(asyncio.Protocol):
         """Send a request's choices to the engine."""
         self.generations.add(generation)
         group_id = next(self._request_ids)
-        for choice in generation.choices:
+        for choice, timing in zip(generation.choices, generation.timings, strict=True):
             choice.request.id = next(self._request_ids)  # a forked process numbers them without knowing of others
             choice.request.group_id = group_id
-            self._open[choice.request.id] = _OpenSequence(generation, choice, SequenceTiming(generation.arrived_s))
+            self._open[choice.request.id] = _OpenSequence(generation, choice, timing)
         self._outbox.send(generation, [choice.request for choice in generation.choices])
 
     def cancel(self, generation: Generation, error: ApiError, reason: str | None) -> None:

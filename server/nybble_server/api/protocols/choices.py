@@ -42,6 +42,7 @@ class Envelope(TypedDict):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None  # the checkpoint's, as in /v1/models
 
 
 class ChoiceFields(TypedDict):
@@ -113,6 +114,7 @@ class ChoicesReply(Reply):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": context.model_name,
+            "system_fingerprint": context.chat.model.labels.get("fingerprint"),
         }
 
     @property
