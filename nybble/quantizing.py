@@ -1,13 +1,16 @@
 """`quantize`, which makes a checkpoint. It imports torch only when called."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_path, check_positive
+from nybble_model.opening import open_model
+from nybble_model.progress import reporting, stage
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
-from nybble_model.storage.hub import resolve_model
+from nybble_model.storage.staging import check_output
 from nybble_quantize.allocation.settings import Fit
 from nybble_quantize.data import corpora
 from nybble_quantize.job.recipe import Recipe
@@ -36,21 +39,61 @@ class FitConfig:
         return Fit(devices=self.fit, max_model_len=self.max_model_len, max_num_seqs=self.max_num_seqs or 1)
 
 
-_DEVICE_AND_REVISION = [*settings_of(ComputeConfig, "device"), *settings_of(ModelConfig, "revision")]
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OutputConfig:
+    """The settings for the output folder."""
+
+    overwrite: bool = setting(
+        False, "Replace an earlier nybble checkpoint in the output folder, once the new one is whole."
+    )
+
+
 _METHOD, _BITS, *_REST_OF_RECIPE = settings_of(Recipe)
-QUANTIZE_SETTINGS = [_METHOD, _BITS, *settings_of(FitConfig), *_REST_OF_RECIPE, *_DEVICE_AND_REVISION]
+QUANTIZE_SETTINGS = [
+    _METHOD,
+    _BITS,
+    *settings_of(FitConfig),
+    *_REST_OF_RECIPE,
+    *settings_of(OutputConfig),
+    *settings_of(ComputeConfig, "device", "threads"),
+    *settings_of(ModelConfig, "revision"),
+]
 
 
-@with_keywords(*QUANTIZE_SETTINGS)
-def quantize(model: str | Path, output: str | Path, *, progress: bool = True, **settings: Any) -> Path:
-    """Write a packed checkpoint to `output`, which must be absent or empty, and return its path."""
-    recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load)
+@with_keywords(*(each for each in QUANTIZE_SETTINGS if each.name != "calibration"))
+def quantize(
+    model: Any,
+    output: str | Path,
+    *,
+    tokenizer: Any = None,
+    calibration: corpora.Text | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Path:
+    """Write a packed checkpoint to `output`, which must be absent or empty unless `overwrite`, and return its path.
+
+    model: A folder, a Hub id, or a loaded transformers model, which is left as it is.
+    tokenizer: A loaded tokenizer, a folder or a Hub id. A loaded model needs one, and any other has its own replaced.
+    calibration: A file, a folder, a `dataset:` name or a datasets.Dataset; or a list or any iterable of strings,
+        conversations or token ids. Default: a built-in corpus.
+    """
     output = Path(check_path("output", output)).expanduser()
-    rows = None
-    if recipe.calibration is not None:
-        rows = corpora.read_rows(recipe.calibration)  # a fault in it is reported now, and not after a long download
-    source = resolve_model(model, settings["revision"])
-    from nybble_quantize.job.pipeline import quantize_model
+    if isinstance(calibration, str | os.PathLike):
+        check_path("calibration", calibration)
+    calibration_name = None if calibration is None else corpora.short_name(calibration)
+    recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load, calibration=calibration_name)
+    check_output(output, overwrite=settings["overwrite"])
 
-    quantize_model(source, output, recipe, rows=rows, quiet=not progress)
+    with reporting("Quantizing", quiet=not progress):
+        rows = None
+        if calibration is not None:  # a fault in it is reported now, and not after a long download
+            with stage("Reading the calibration text"):
+                column = recipe.text_column
+                rows = corpora.read_rows(calibration, column, argument="calibration", num_tokens=recipe.num_tokens)
+        with open_model(model, tokenizer, revision=settings["revision"]) as source:
+            with stage("Importing torch"):
+                from nybble_quantize.job.pipeline import quantize_model
+            quantize_model(
+                source, output, recipe, rows=rows, overwrite=settings["overwrite"], threads=settings["threads"]
+            )
     return output

@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from nybble_model.errors import NybbleError
+from nybble_model.storage.checkpoint_files import checkpoint_entries
 from nybble_model.storage.file_errors import writing
 from nybble_model.storage.folder import MANIFEST, list_files
 
@@ -18,6 +19,7 @@ JOURNAL = "journal.json"  # a staging folder that has one holds work that can be
 _STAGING = ".nybble-partial"
 _LOCK = ".lock"
 _MOVING = "moving.json"  # lists the files that are being moved into an existing folder
+_REPLACED = "replaced"  # holds the earlier checkpoint until the new one has taken its place
 _PUBLISHED_LAST = ("config.json", MANIFEST)  # no reader opens a folder without them
 
 
@@ -36,23 +38,25 @@ class UnfinishedWorkError(NybbleError):
 
 
 @contextlib.contextmanager
-def staged_folder(output: Path, *, resumable: bool = False, private: bool = False) -> Iterator[Path]:
+def staged_folder(
+    output: Path, *, resumable: bool = False, private: bool = False, overwrite: bool = False
+) -> Iterator[Path]:
     """A hidden folder whose files become `output`, which must be absent or empty, if the block succeeds.
 
     Once it holds a `JOURNAL`, it outlives any failure, and only a `resumable` block may go on in it. Otherwise it
-    starts empty and is removed on failure. Only its owner may read what is `private`.
+    starts empty and is removed on failure. Only its owner may read what is `private`. With `overwrite`, the output
+    may hold a nybble checkpoint, which stays as it is until the block has succeeded.
     """
+    check_output(output, overwrite=overwrite)  # so that no lock file is put in a folder that is in use
     with writing(output):
         staging = _staging_of(output)
-        if not staging.exists():  # so that no lock file is put in a folder that is in use
-            _refuse_used_output(output, staging)
     with _locked(staging, output):
         with writing(output):
-            _prepare(staging, output, resumable=resumable, private=private)
+            _prepare(staging, output, resumable=resumable, private=private, overwrite=overwrite)
         try:
             yield staging
             with writing(output):
-                _publish(staging, output, private=private)
+                _publish(staging, output, private=private, overwrite=overwrite)
         except BaseException as error:
             if not os.path.lexists(staging / JOURNAL):
                 _discard(staging, output)
@@ -60,6 +64,14 @@ def staged_folder(output: Path, *, resumable: bool = False, private: bool = Fals
                 kept = f"The finished layers are kept in {staging}, and the same command resumes."
                 raise NybbleError(error.cause, f"{error.remedy} {kept}") from None
             raise
+
+
+def check_output(output: Path, *, overwrite: bool = False) -> None:
+    """Raise NybbleError if `staged_folder` is sure to refuse the output, so that a job can tell before slow work."""
+    with writing(output):
+        staging = _staging_of(output)
+        if not staging.exists():
+            _refuse_used_output(output, staging, overwrite=overwrite)
 
 
 def refuse_unfinished(output: Path) -> None:
@@ -94,12 +106,12 @@ def _locked(staging: Path, output: Path) -> Iterator[None]:
                 path.unlink()  # while it is held, so that nobody else has locked the file that goes
 
 
-def _prepare(staging: Path, output: Path, *, resumable: bool, private: bool) -> None:
+def _prepare(staging: Path, output: Path, *, resumable: bool, private: bool, overwrite: bool) -> None:
     """Make the staging folder, with the last attempt's work if that can be resumed, and otherwise empty."""
     if staging.is_symlink():
         raise NybbleError(f"{staging} is a link, where nybble keeps unfinished work.", "Remove the link.")
     _take_back(staging, output)
-    _refuse_used_output(output, staging)  # the lock's last holder may have finished
+    _refuse_used_output(output, staging, overwrite=overwrite)  # the lock's last holder may have finished
     if (staging / JOURNAL).exists():
         if not resumable:
             raise UnfinishedWorkError.at(staging, f"{output} belongs to an unfinished `nybble quantize`.")
@@ -109,21 +121,32 @@ def _prepare(staging: Path, output: Path, *, resumable: bool, private: bool) -> 
     staging.mkdir(mode=0o700 if private else 0o777)
 
 
-def _refuse_used_output(output: Path, staging: Path) -> None:
+def _refuse_used_output(output: Path, staging: Path, *, overwrite: bool) -> None:
     if not os.path.lexists(output):
         return
     if not output.is_dir():
         raise OutputTakenError(f"{output} already exists and is not an empty folder.", "Choose another -o.")
     others = list_files(output) - {_STAGING, _STAGING + _LOCK, "lost+found"}
+    earlier = checkpoint_entries(output)
+    if overwrite and earlier:
+        others -= earlier
     if not others:
         return
+    if overwrite and earlier:
+        cause = f"{output} holds {min(others)!r}, which is not part of its checkpoint, so it is not overwritten."
+        raise OutputTakenError(cause, "Move that out of the folder, or choose another -o.")
     cause = f"{output} already exists and is not an empty folder: it holds {min(others)!r}."
+    if overwrite:
+        raise OutputTakenError(cause, "--overwrite replaces only a nybble checkpoint. Choose another -o.")
+    if earlier:
+        remedy = "Choose another -o. `nybble quantize` can replace a checkpoint, with --overwrite or overwrite=True."
+        raise OutputTakenError(cause, remedy)
     if (staging / JOURNAL).exists():
         raise OutputTakenError(cause, "Move what is not hidden out of it, and the unfinished run there resumes.")
     raise OutputTakenError(cause, "Give -o a new or an empty folder.")
 
 
-def _publish(staging: Path, output: Path, *, private: bool) -> None:
+def _publish(staging: Path, output: Path, *, private: bool, overwrite: bool) -> None:
     for path in staging.rglob("*"):
         if private:
             path.chmod(path.stat().st_mode & 0o700)
@@ -138,6 +161,8 @@ def _publish(staging: Path, output: Path, *, private: bool) -> None:
     names = list_files(staging) - {JOURNAL}
     in_order = sorted(names.difference(_PUBLISHED_LAST)) + [name for name in _PUBLISHED_LAST if name in names]
     (staging / _MOVING).write_text(json.dumps({name: _mark(staging / name) for name in in_order}))
+    if overwrite:
+        _set_aside(output, staging / _REPLACED)
     for name in in_order:
         if os.path.lexists(output / name):
             _take_back(staging, output)
@@ -145,6 +170,13 @@ def _publish(staging: Path, output: Path, *, private: bool) -> None:
             raise NybbleError(cause, "Move it out of the folder.")
         shutil.move(staging / name, output / name)
     shutil.rmtree(staging)
+
+
+def _set_aside(output: Path, aside: Path) -> None:
+    """Move an earlier checkpoint out of the way, starting with the files by which readers know it."""
+    aside.mkdir(exist_ok=True)
+    for name in sorted(checkpoint_entries(output), key=lambda name: name not in _PUBLISHED_LAST):
+        shutil.move(output / name, aside / name)
 
 
 def _take_back(staging: Path, output: Path) -> None:
@@ -158,6 +190,10 @@ def _take_back(staging: Path, output: Path) -> None:
     for name in marks.keys() & list_files(output) - list_files(staging):
         if _mark(output / name) == marks[name]:
             shutil.move(output / name, staging / name)
+    if (staging / _REPLACED).is_dir():
+        for name in list_files(staging / _REPLACED) - list_files(output):
+            shutil.move(staging / _REPLACED / name, output / name)
+        (staging / _REPLACED).rmdir()
     (staging / _MOVING).unlink()
 
 

@@ -1,124 +1,169 @@
-"""Reads calibration and evaluation data, in the forms in which people have it, as texts and conversations."""
+"""Reads calibration and evaluation data, from files, from the Hub or from Python objects, as rows."""
 
-import json
-from collections.abc import Iterable, Iterator
+import logging
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from nybble_model.errors import NybbleError, first_line
-from nybble_model.textfiles import read_text
-from nybble_quantize.data import records
-from nybble_quantize.data.records import FIELDS, FORMS, Record
+from nybble_model.errors import NybbleError, check_path, first_line
+from nybble_quantize.data.conversations import is_message
+from nybble_quantize.data.files import Record, data_files, file_records, has_records
+from nybble_quantize.data.rows import FORMS, Row, is_blank, rows_of
+
+__all__ = ["CALIBRATION", "HELD_OUT", "HELD_OUT_NAME", "Row", "Text", "is_plain_text", "read_rows", "short_name"]
+
+log = logging.getLogger(__name__)
 
 CALIBRATION = Path(__file__).parent / "corpus" / "calibration.jsonl"
 HELD_OUT = Path(__file__).parent / "corpus" / "heldout.jsonl"
 HELD_OUT_NAME = "built-in held-out text"
 DATASET = "dataset:"  # then NAME[:CONFIG[:SPLIT]]
 
-Conversation = list[dict[str, Any]]
-Row = str | Conversation
+Text = str | os.PathLike[str] | Iterable[Any]  # a path or a `dataset:` name, or else the rows themselves
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
+# A source may be terabytes, or endless. Sizes are in characters, of which a token is taken to have this many:
+_TOKEN_CHARACTERS = 8
+_MAX_CHARACTERS = 100_000_000  # of files, unless the job needs more
+_STREAM_ROWS = 10_000  # of a data set or an iterator, likewise
+_STREAM_CHARACTERS = 16_000_000  # for one whose rows are long
+_MAX_BLANK_ROWS = 100_000  # in a run
 
 
-def read_rows(source: str | Path) -> list[Row]:
-    """The texts and conversations of a file or a `dataset:` name, without the blank ones. Plain text is one row."""
+def read_rows(
+    source: Text, column: str | None = None, *, argument: str = "text", num_tokens: int | None = None
+) -> list[Row]:
+    """The texts, conversations and token ids of a source, without the blank ones. A file of plain text is one row.
+
+    `column` is the field that holds them. A job that needs only `num_tokens` gets the start of a large source, and
+    otherwise one that is too large is refused. Errors call Python objects `argument`.
+    """
+    is_named = isinstance(source, str | os.PathLike)
+    name = check_path(argument, source) if is_named else argument
+    needed = _TOKEN_CHARACTERS * (num_tokens or 0)
+    limit = max(_MAX_CHARACTERS, needed)
+    if not is_named:
+        records = _object_records(source, argument)
+    elif name.startswith(DATASET):
+        records = _dataset_records(*name.removeprefix(DATASET).split(":", 2))
+    else:
+        records = _path_records(name, column, limit, argument)
+    is_stream = name.startswith(DATASET) if is_named else not isinstance(source, list | tuple | Mapping)
+
     rows = []
-    for place, record in _read_records(source):
-        row = _as_row(record, f"{source}, {place}")
-        is_blank = not row or (isinstance(row, str) and row.isspace())
-        if not is_blank:
-            rows.append(row)
+    size = 0
+    for row in _filled_rows(records, column, name):
+        rows.append(row)
+        size += _size_of(row)
+        if num_tokens is None and size >= limit:
+            raise NybbleError(f"{name} has {limit:,} characters or more, too many to use whole.", "Give a part of it.")
+        is_ample = size >= limit or (is_stream and (len(rows) >= _STREAM_ROWS or size >= _STREAM_CHARACTERS))
+        if num_tokens is not None and size >= needed and is_ample:
+            log.info("Reading only the start of %s: %d rows.", name, len(rows))
+            break
     if not rows:
-        raise NybbleError(f"{source} holds no text.", FORMS)
+        raise NybbleError(f"{name} holds no text.", FORMS if is_named else "If it is an iterator, make a new one.")
     return rows
 
 
 def is_plain_text(source: str | Path) -> bool:
     """Whether a source is a file with no rows of its own, going by its name."""
-    if str(source).startswith(DATASET):
-        return False
-    return Path(source).suffix.lower() not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
+    path = Path(source).expanduser()
+    return not (str(source).startswith(DATASET) or has_records(path) or path.is_dir())
 
 
-def short_name(source: str) -> str:
+def short_name(source: Text) -> str:
     """A source's name without the folders of this machine, for records that are published."""
+    if not isinstance(source, str | os.PathLike):
+        return f"a Python {type(source).__name__}"
+    source = os.fsdecode(source)
     if not source.startswith(DATASET):
-        return Path(source).name
+        return Path(os.path.abspath(source)).name  # noqa: PTH100 (resolve() would follow links)
     name, colon, config_and_split = source.removeprefix(DATASET).partition(":")
     if Path(name).expanduser().exists():  # the datasets library takes a folder too
         name = Path(name).expanduser().resolve().name
     return f"{DATASET}{name}{colon}{config_and_split}"
 
 
-def _read_records(source: str | Path) -> Iterable[Record]:
-    path = Path(source).expanduser()
-    if is_plain_text(source):
-        return [("line 1", read_text(path))]
-    if str(source).startswith(DATASET):
-        return records.dataset_records(*str(source).removeprefix(DATASET).split(":", 2))
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        return _unpack_lists(records.json_records(path))
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        return records.table_records(path)
-    return records.parquet_records(path)
-
-
-def _unpack_lists(values: Iterable[Record]) -> Iterator[Record]:
-    """A JSON value is one record, unless it is a list of them or {"text": [...]}."""
-    for place, value in values:
-        if isinstance(value, dict) and isinstance(_fields_of(value).get("text"), list):
-            value = _fields_of(value)["text"]
-        if isinstance(value, list) and not _begins_with_message(value):
-            for row_place, item in records.numbered(value):
-                yield f"{row_place} of the list at {place}", item
-        else:
-            yield place, value
-
-
-def _begins_with_message(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], dict) and "role" in _fields_of(items[0])
-
-
-def _as_row(record: object, where: str) -> Row:
-    """A record's text, or else its conversation. A record whose fields are both empty gives an empty text."""
-    if isinstance(record, str):
-        return record
-    fields = _fields_of(record) if isinstance(record, dict) else {"messages": record}
-    text = fields.get("text")
-    messages = fields.get("messages")
-    if isinstance(text, str) and text:
-        return text
-    if isinstance(messages, str) and messages.strip():  # a table's cell
+def _filled_rows(records: Iterable[Record], column: str | None, name: str) -> Iterator[Row]:
+    num_blank = 0
+    for where, record in records:
+        num_blank += 1
         try:
-            messages = json.loads(messages)
-        except (ValueError, RecursionError) as error:
-            raise NybbleError(f"{where} is not valid JSON ({first_line(error)}).", FORMS) from None
-    if isinstance(messages, list) and all(map(_is_message, messages)):
-        return [_as_message(message) for message in messages]
-    if fields.keys() & FIELDS and not text and not messages:
-        return ""
-
-    cause = f'{where} has neither a "text" string nor "messages" with a role and content each.'
-    if isinstance(record, dict):
-        names = ", ".join(map(repr, list(fields)[:8]))
-        cause += f" Its fields are {names}."
-    raise NybbleError(cause, FORMS)
+            for row in rows_of(record, column, where):
+                if not is_blank(row):
+                    num_blank = 0
+                    yield row
+        except RecursionError:
+            raise NybbleError(f"{where} is nested too deeply.", FORMS) from None
+        if num_blank >= _MAX_BLANK_ROWS:
+            raise NybbleError(f"{name} has {num_blank:,} blank rows in a run.", "Filter them out.")
 
 
-def _is_message(value: object) -> bool:
-    if not isinstance(value, dict):
-        return False
-    fields = _fields_of(value)
-    return isinstance(fields.get("role"), str) and isinstance(fields.get("content"), str)
+def _size_of(row: Row) -> int:
+    if isinstance(row, str):
+        return len(row)
+    if isinstance(row, tuple):
+        return _TOKEN_CHARACTERS * len(row)
+    return sum(len(message["content"]) + 1 for message in row)
 
 
-def _as_message(value: dict[Any, Any]) -> dict[str, Any]:
-    message = _fields_of(value)
-    message["role"] = message["role"].strip().lower()
-    return message
+def _path_records(name: str, column: str | None, max_characters: int, argument: str) -> Iterator[Record]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for a text that starts with ~)
+    if not os.path.lexists(path):
+        shown = name if len(name) < 300 and "\n" not in name else reprlib.repr(name)
+        remedy = f"Check the path. A Hub data set is {DATASET}NAME, and in Python the texts themselves go in a list."
+        raise NybbleError(f"Cannot read {shown}, given as {argument}: there is no such file or folder.", remedy)
+    if not path.is_dir():
+        yield from file_records(path, column, max_characters)
+        return
+    for file in data_files(path):
+        yield from file_records(file, column, max_characters)
 
 
-def _fields_of(record: dict[Any, Any]) -> dict[str, Any]:
-    return {records.field_name(key): value for key, value in record.items()}
+def _dataset_records(name: str, config: str = "", split: str = "") -> Iterator[Record]:
+    try:
+        from datasets import load_dataset
+    except ImportError:
+        raise NybbleError("Hub data sets need the datasets library.", "Install nybble's `datasets` extra.") from None
+    try:
+        dataset = load_dataset(name, config or None, split=split or "train", streaming=True)
+        for number, record in enumerate(dataset, 1):
+            yield f"{DATASET}{name}, row {number}", record
+    except Exception as error:  # it raises its HTTP and file libraries' errors as well as its own
+        remedy = "Write it as dataset:NAME[:CONFIG[:SPLIT]], and log in with `hf auth login` if it is gated."
+        raise NybbleError(f"Cannot read the data set {name}: {first_line(error)}.", remedy) from None
+
+
+def _object_records(source: Any, argument: str) -> Iterator[Record]:
+    """The items of an iterable, unless it is itself one record: a dict of columns, a conversation or token ids."""
+    if isinstance(source, Mapping):
+        if source and all(hasattr(value, "features") for value in source.values()):  # a DatasetDict
+            cause = f"{argument} holds the splits {', '.join(map(repr, source))} of a data set."
+            raise NybbleError(cause, f"Pass one of them, as dataset[{next(iter(source))!r}].")
+        yield argument, source
+        return
+    if hasattr(source, "to_pylist"):  # iterating over an Arrow table or a DataFrame would give its columns
+        source = source.to_pylist()
+    elif hasattr(source, "itertuples"):
+        source = source.to_dict("records")
+    try:
+        if isinstance(source, bytes | bytearray):
+            raise TypeError
+        items = iter(source)
+    except TypeError:
+        remedy = "Give a path, a datasets.Dataset, or a list or iterable of strings, conversations or token ids."
+        raise NybbleError(f"{argument} cannot be {reprlib.repr(source)}.", remedy) from None
+
+    first = list(islice(items, 1))
+    if first and (is_message(first[0]) or _is_integer(first[0])):
+        yield argument, [*first, *islice(items, _STREAM_CHARACTERS // _TOKEN_CHARACTERS)]
+        return
+    for index, item in enumerate(chain(first, items)):
+        yield f"{argument}[{index}]", item
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int) or (getattr(value, "ndim", None) == 0 and isinstance(value.item(), int))

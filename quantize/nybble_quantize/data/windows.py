@@ -3,13 +3,22 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
-from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_quantize.data.corpora import Row
+from nybble_quantize.data.chat_rendering import ChatRenderer
+from nybble_quantize.data.rows import Row
 
 _PIECE_CHARACTERS = 8  # for each token of a window, so that a piece of a long text fills about two windows
+
+
+class HasVocabulary(Protocol):
+    """A `ModelSpec`, or a loaded model's config."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of tokens that have an embedding."""
 
 
 def calibration_windows(rows: list[Row], tokenizer: Tokenizer, *, count: int, length: int) -> list[list[int]]:
@@ -24,19 +33,25 @@ def calibration_windows(rows: list[Row], tokenizer: Tokenizer, *, count: int, le
         copies[text] += 1  # or the copies of a repeated row would come in one run
         return hashlib.sha256(f"{copies[text]}{text}".encode()).digest()
 
-    pieces: list[Row] = []
-    for row in rows:
-        pieces += _pieces(row, _PIECE_CHARACTERS * length)
-    pieces.sort(key=shuffle_key)
     bos = _bos(tokenizer, length)
     text_length = length - len(bos)
+    pieces: list[Row] = []
+    for row in rows:
+        if isinstance(row, str):
+            pieces += _runs_of_lines(row, _PIECE_CHARACTERS * length)
+        elif isinstance(row, tuple):
+            pieces += _runs_of_ids(row, bos, text_length)
+        else:
+            pieces.append(row)
+    pieces.sort(key=shuffle_key)
     ids = _encode(pieces, tokenizer, count * text_length)
     return [bos + ids[offset : offset + text_length] for offset in range(0, len(ids), text_length)]
 
 
 def spread_windows(rows: list[Row], tokenizer: Tokenizer, *, count: int, length: int) -> list[list[int]]:
-    """Windows spread evenly over a short text."""
-    text = "\n\n".join(_render(row, tokenizer) for row in rows)
+    """Windows spread evenly over a short built-in text, whose conversations quote no control token."""
+    renderer = ChatRenderer(tokenizer)
+    text = "\n\n".join(renderer.render(row) if isinstance(row, list) else str(row) for row in rows)
     ids = tokenizer.encode(text, add_special_tokens=False)
     bos = _bos(tokenizer, length)
     text_length = length - len(bos)
@@ -51,12 +66,16 @@ def first_windows(rows: list[Row], tokenizer: Tokenizer, *, count: int, length: 
     return [ids[offset : offset + length] for offset in range(0, len(ids), length)]
 
 
-def check_tokens(windows: list[list[int]], spec: ModelSpec) -> None:
+def check_tokens(windows: list[list[int]], spec: HasVocabulary) -> None:
     """Raise NybbleError unless there are windows, and the model has an embedding for each of their tokens."""
     if not windows:
         raise NybbleError("The tokenizer makes no tokens of the text.", "Give another text.")
-    if max(map(max, windows)) >= spec.vocab_size:
-        raise NybbleError("The tokenizer has more tokens than the model.", "Put the model's own in its folder.")
+    largest = max(map(max, windows))
+    if largest >= spec.vocab_size:
+        cause = (
+            f"The text has the token id {largest}, so its tokenizer has more tokens than the model's {spec.vocab_size}."
+        )
+        raise NybbleError(cause, "Use the model's own tokenizer, or call resize_token_embeddings after adding tokens.")
 
 
 def _bos(tokenizer: Tokenizer, length: int) -> list[int]:
@@ -64,11 +83,13 @@ def _bos(tokenizer: Tokenizer, length: int) -> list[int]:
     return tokenizer.encode("")[: min(1, length - 1)]
 
 
-def _pieces(row: Row, size: int) -> Iterator[Row]:
-    """A conversation whole, and a text in runs of lines."""
-    if not isinstance(row, str):
-        yield row
-        return
+def _runs_of_ids(ids: tuple[int, ...], bos: list[int], size: int) -> list[Row]:
+    """Runs that fill a window each, so that a row of one window's length stays that window."""
+    start = len(bos) if list(ids[: len(bos)]) == bos else 0
+    return [ids[offset : offset + size] for offset in range(start, len(ids), size)]
+
+
+def _runs_of_lines(row: str, size: int) -> Iterator[str]:
     text = row.strip()
     start = 0
     while start < len(text):
@@ -80,28 +101,17 @@ def _pieces(row: Row, size: int) -> Iterator[Row]:
 
 def _encode(rows: Iterable[Row], tokenizer: Tokenizer, num_tokens: int) -> list[int]:
     """The first tokens of the joined rows. No more of them is tokenized than has to be."""
+    renderer = ChatRenderer(tokenizer)
     ids: list[int] = []
     for row in rows:
-        text = _render(row, tokenizer)
-        if ids:
-            text = "\n\n" + text
-        ids += tokenizer.encode(text[: 64 * num_tokens], add_special_tokens=False)  # no token is nearly that long
+        separator = "\n\n" if ids else ""
+        if isinstance(row, tuple):
+            ids += row
+        elif isinstance(row, str):
+            text = separator + row[: 64 * num_tokens]  # no token is nearly that long
+            ids += tokenizer.encode(text, add_special_tokens=False)
+        else:
+            ids += renderer.encode(row, separator)
         if len(ids) >= num_tokens:
             break
     return ids[:num_tokens]
-
-
-def _render(row: Row, tokenizer: Tokenizer) -> str:
-    if isinstance(row, str):
-        return row
-    if not tokenizer.has_chat_template:
-        return "\n\n".join(message["content"] for message in row)
-    try:
-        return tokenizer.render_chat(row)
-    except NybbleError:
-        if row[0]["role"] != "system" or len(row) == 1:
-            raise
-        # Some templates have no system role. Their models are given it as part of the first turn.
-        system, first, *rest = row
-        merged = first | {"content": f"{system['content']}\n\n{first['content']}"}
-        return tokenizer.render_chat([merged, *rest])

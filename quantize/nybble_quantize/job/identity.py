@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nybble_model import __version__
+from nybble_model.opening import Content
 from nybble_model.storage.companions import deciding_files, is_tokenizer_file, list_model_files
-from nybble_model.storage.content import ModelContent
 from nybble_model.storage.digests import meaning_digest, text_digest
 from nybble_model.storage.manifest import FORMAT_VERSION
 from nybble_quantize.data.corpora import Row
@@ -18,7 +18,7 @@ _VERSION = "nybble's version"
 _UNSET = "not given"
 
 
-def run_identity(source: ModelContent, recipe: Recipe, calibration: list[Row] | None = None) -> Identity:
+def run_identity(source: Content, recipe: Recipe, calibration: list[Row] | None = None) -> Identity:
     """The facts of a run. The device is not among them, so a run may be finished on another."""
     fit = recipe.fit
     flags = {

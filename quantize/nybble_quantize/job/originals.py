@@ -22,6 +22,9 @@ def remember_place(digest: str, folder: Path) -> None:
 
 def find_original(checkpoint: Path, source: SourceRecord) -> tuple[Path, ModelContent]:
     """The folder that holds what `source` records. Raises NybbleError if there is none."""
+    if source.in_memory:
+        cause = f"The checkpoint was made from {source.model} as it was in memory, which no folder is known to hold."
+        raise NybbleError(cause, "Give that model with --against.")
     cause = f"The checkpoint's source, {source.model}, is not here."
     for folder in _places(checkpoint, source):
         if not os.path.isfile(folder / "config.json"):  # noqa: PTH113 (Path's raises for a folder that we may not read)

@@ -16,8 +16,9 @@ from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
+from nybble_model.opening import AssembledModel, Content, content_of, source_of
 from nybble_model.planning.sizes import SizedModel
-from nybble_model.storage.content import ModelContent
+from nybble_model.progress import reporting, stage
 from nybble_model.storage.file_checks import record_files
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import (
@@ -63,19 +64,25 @@ def quantize_model(
     output: Path,
     recipe: Recipe,
     *,
-    content: ModelContent | None = None,
+    content: Content | None = None,
     rows: list[Row] | None = None,
     private: bool = False,
+    overwrite: bool = False,
     threads: int | None = None,
     quiet: bool = False,
 ) -> Manifest:
     """Write a checkpoint of `source` to `output`, which only its owner may read if it is `private`.
 
     `content` is the source's, and `rows` are the calibration text's, if the caller has read them.
+    With `overwrite`, an earlier checkpoint in `output` is replaced.
     """
-    with computing(threads, "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."):
-        job = _Job(source, content or ModelContent(source.path), recipe, rows)
-        with staged_folder(output, resumable=True, private=private) as folder, show_progress(quiet=quiet) as progress:
+    remedy = "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."
+    with reporting("Quantizing", quiet=quiet), computing(threads, remedy):
+        job = _Job(source, content or content_of(source), recipe, rows)
+        with (
+            staged_folder(output, resumable=True, private=private, overwrite=overwrite) as folder,
+            show_progress(quiet=quiet) as progress,
+        ):
             return job.run(folder, progress)
 
 
@@ -94,11 +101,11 @@ _HEAD = _Step("head")
 class _Job:
     """One run. Making it reads the texts and refuses what cannot work, before anything is written."""
 
-    def __init__(self, source: ModelFolder, content: ModelContent, recipe: Recipe, rows: list[Row] | None) -> None:
+    def __init__(self, source: ModelFolder, content: Content, recipe: Recipe, rows: list[Row] | None) -> None:
         self._started_s = time.monotonic()
         self._source = source
         self._content = content
-        self._checkpoint = Checkpoint(source.path)
+        self._checkpoint = Checkpoint(source_of(source))
         if self._checkpoint.format != "dense":
             raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
         self._recipe = recipe.resolved(self._checkpoint.spec)
@@ -106,11 +113,13 @@ class _Job:
         self._allocator = Allocator(self._checkpoint, self._recipe)
         tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
         if rows is None and self._recipe.reads_text:
-            rows = corpora.read_rows(recipe.calibration or corpora.CALIBRATION)
+            text = recipe.calibration or corpora.CALIBRATION
+            rows = corpora.read_rows(text, recipe.text_column, argument="calibration", num_tokens=recipe.num_tokens)
         self._rows = rows
-        self._texts, self._calibration_record, self._notes = preflight.read_texts(
-            self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
-        )
+        with stage("Tokenizing the text"):
+            self._texts, self._calibration_record, self._notes = preflight.read_texts(
+                self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
+            )
         check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
 
     def run(self, folder: Path, progress: Progress) -> Manifest:
@@ -155,8 +164,9 @@ class _Job:
         self._content.check_unchanged()
         write_reports(folder, manifest, sizes, checkpoint)
         write_manifest(folder, manifest)
-        if self._source.revision is None:
-            remember_place(self._content.digest, self._source.path)
+        origin = _origin_of(self._source)
+        if origin is not None and self._source.revision is None:
+            remember_place(self._content.digest, origin)
         return manifest
 
     def _keep_dense(self, notes: dict[str, str]) -> None:
@@ -187,7 +197,8 @@ class _Job:
         if self._recipe.allocation == "uniform":
             journal.schemes = self._allocator.uniform()
         else:
-            journal.schemes = self._allocator.allocated(journal.sensitivities)
+            with stage("Choosing each matrix's format"):
+                journal.schemes = self._allocator.allocated(journal.sensitivities)
         return table_inputs
 
     def _record(self, journal: Journal, entry: JournalEntry, folder: Path) -> None:
@@ -206,13 +217,11 @@ class _Job:
         checksums: dict[str, str],
         files: dict[str, FileRecord],
     ) -> Manifest:
-        source = self._source
         recipe = self._recipe
-        published_name = source.name if source.revision else source.path.name
         evidence, probe = quantizer.evidence()
         return Manifest(
             format_version=FORMAT_VERSION,
-            source=SourceRecord(model=published_name, revision=source.revision, digest=self._content.digest),
+            source=_source_record(self._source, self._content),
             recipe=RecipeRecord(
                 method=recipe.method,
                 bits=recipe.bits,
@@ -238,6 +247,19 @@ class _Job:
             checksums=checksums,
             files=files,
         )
+
+
+def _origin_of(source: ModelFolder) -> Path | None:
+    """The folder in which the source can be found again. A model that was changed in memory has none."""
+    return source.origin if isinstance(source, AssembledModel) else source.path
+
+
+def _source_record(source: ModelFolder, content: Content) -> SourceRecord:
+    """What a checkpoint says of its source. It names no path of this machine."""
+    name = source.name if source.revision or isinstance(source, AssembledModel) else source.path.name
+    if _origin_of(source) is None:
+        return SourceRecord(model=name, revision=source.revision, digest=None, in_memory=True)
+    return SourceRecord(model=name, revision=source.revision, digest=content.digest)
 
 
 def _spread(windows: list[list[int]], num_tokens: int) -> list[list[int]]:

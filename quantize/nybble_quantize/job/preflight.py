@@ -5,8 +5,10 @@ import logging
 import torch
 
 from nybble_kernels.packing import ceil_div, row_chunks
+from nybble_kernels.weights import DenseWeight
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.progress import tracked
 from nybble_model.storage.manifest import CalibrationRecord
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.data import corpora
@@ -69,9 +71,10 @@ def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
     for name, vector in checkpoint.vectors.items():
         check_finite(name, vector.read())
     notes = {}
-    for module, matrix in checkpoint.matrices.items():
+    for module, matrix in tracked("Checking the weights", checkpoint.matrices.items()):
         for rows in row_chunks(matrix.shape):
-            values = matrix.read(rows).dequantize()
+            weight = matrix.read(rows)
+            values = weight.values if isinstance(weight, DenseWeight) else weight.dequantize()
             check_finite(f"{module}.weight", values)
             note = oversize_note(module, values)
             if note is not None and module != checkpoint.layout.names.position_embedding:  # that is never packed

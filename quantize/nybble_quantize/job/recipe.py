@@ -14,7 +14,10 @@ from nybble_quantize.methods.steps import Steps
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]
 
-TEXT_FORMS = "Text, JSON lines, JSON, CSV, Parquet, or dataset:NAME[:CONFIG[:SPLIT]]."
+TEXT_FORMS = "Text, JSON lines, JSON, CSV or Parquet, a folder of them, or dataset:NAME[:CONFIG[:SPLIT]]."
+
+_SAMPLES = 64
+_SEQ_LEN = 512
 
 METHODS: dict[Method, Steps] = {
     "auto": Steps(rounding="gptq", scales="balanced", rotate=True, carry=True),
@@ -46,7 +49,7 @@ class Recipe:
     method: Method = setting("auto", "auto loses least. rtn, hqq and higgs read no text.")
     bits: float | None = setting(
         None,
-        "The size, from 2 to 8, such as 3.5. Default: 4.",
+        "Average bits per weight, before scales, from 2 to 8, such as 3.5. Default: 4.",
         check=number(lambda bits: 2 <= bits <= 8, "Use a number from 2 to 8, such as 4 or 3.5."),
     )
     fit: Fit | None = None  # in place of `bits`
@@ -63,6 +66,9 @@ class Recipe:
     )
     target: Target = setting("nybble", "Keep to what `nybble export` can write in that format.")
     calibration: str | None = setting(None, f"{TEXT_FORMS} Default: a built-in corpus.", convert=str)
+    text_column: str | None = setting(
+        None, "The column or field that holds the text, if it has no usual name.", aliases=("--calibration-column",)
+    )
     samples: int | None = setting(
         None, "Calibration windows. Default: 64. With 0, auto reads no text.", check=_check_samples
     )
@@ -76,6 +82,8 @@ class Recipe:
         check_settings(self)
         for text in self.overrides:
             Override.parse(text)
+        if self.text_column is not None and self.calibration is None:
+            raise NybbleError("--text-column names a column of --calibration.", "Add that, or leave it out.")
         self._check_size()
         self._check_method()
 
@@ -96,6 +104,11 @@ class Recipe:
         """Whether the run needs calibration text."""
         return self.steps.calibrates or self.allocation == "measured"
 
+    @property
+    def num_tokens(self) -> int:
+        """The most calibration tokens that the run uses."""
+        return (self.samples or _SAMPLES) * (self.seq_len or _SEQ_LEN)
+
     def resolved(self, spec: ModelSpec) -> "Recipe":
         """A copy with a size and an allocation chosen, and the calibration windows too if it reads text."""
         bits = self.bits
@@ -107,7 +120,7 @@ class Recipe:
         context = spec.max_position_embeddings
         if self.seq_len and self.seq_len > context:
             raise NybbleError(f"--seq-len {self.seq_len} exceeds the model's context.", f"Use {context} or less.")
-        return replace(recipe, samples=self.samples or 64, seq_len=self.seq_len or min(512, context))
+        return replace(recipe, samples=self.samples or _SAMPLES, seq_len=self.seq_len or min(_SEQ_LEN, context))
 
     def _choose_allocation(self, bits: float | None) -> Allocation:
         if self.allocation != "auto":

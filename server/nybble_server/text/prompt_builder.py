@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from nybble_model.errors import NybbleError
 from nybble_model.text.chat_template import TemplateFault
+from nybble_model.text.control_tokens import ControlTokens, Mask
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.text import tool_prompt, turns
-from nybble_server.text.control_tokens import ControlTokens, Mask
 from nybble_server.text.conventions import Conventions
 from nybble_server.text.conversation import Conversation, EarlierCall, Message, Tool
 from nybble_server.text.dialects import DEFAULT_DIALECT

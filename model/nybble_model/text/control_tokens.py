@@ -16,9 +16,9 @@ from typing import Any
 import regex  # it lets other threads run during a search
 import tokenizers
 
+from nybble_model.errors import NybbleError
 from nybble_model.text.long_text import encode_in_pieces
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.engine.sampling_params import RequestError
 
 _BARS = "|｜"
 _FIRST_STAND_IN = 0x20000  # rare ideographs, which no template's filter changes: they are printable and have no case
@@ -35,7 +35,7 @@ class Mask:
         unused = (char for char in candidates if char not in used and _escaped(char) not in used)
         self._stand_ins = dict(zip([_NOTHING, *pieces], unused, strict=False))
         if len(self._stand_ins) <= len(pieces):
-            raise RequestError("The messages use every character of Unicode.", "Send text.", "messages")
+            raise NybbleError("The messages use every character of Unicode.", "Send text.")
         self._pieces = pieces
         self._token_names = token_names
 
