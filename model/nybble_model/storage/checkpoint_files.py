@@ -25,7 +25,7 @@ def checkpoint_entries(folder: Path) -> set[str]:
         shards = filter(_SHARD.fullmatch, weight_files(folder, index))
     except NybbleError:
         return set()
-    copied = companion_files(available)
+    copied = companion_files(available if manifest.copied_files is None else manifest.copied_files)
     written = {*_WRITTEN, index, *shards, *copied}
 
     def is_written(path: Path) -> bool:

@@ -47,8 +47,10 @@ def is_read(name: object, column: str | None) -> bool:
 
 
 def rows_of(record: object, column: str | None, where: str) -> Iterator[Row]:
-    """The rows in a record, which may be blank. There are several in a batch. Errors call the record `where`."""
+    """The rows in a record: none if it is blank, and several if it is a batch. Errors call the record `where`."""
     record = _as_plain(record)
+    if is_blank(record):
+        return
     if isinstance(record, Mapping):
         yield from _rows_of_fields(record, column, where)
     elif column is not None and not _is_list_of_records(record):
@@ -57,9 +59,9 @@ def rows_of(record: object, column: str | None, where: str) -> Iterator[Row]:
         yield record
     elif not isinstance(record, list | tuple):
         raise NybbleError(f"{where} is {reprlib.repr(record)}, and not a text, a conversation or token ids.", FORMS)
-    elif record and column is None and is_message(record[0]):
+    elif column is None and is_message(record[0]):
         yield read_conversation(record, where)
-    elif record and isinstance(_as_plain(record[0]), int | float):
+    elif isinstance(_as_plain(record[0]), int | float) and not is_blank(record[0]):
         yield _token_ids(record, where)
     else:
         for number, item in enumerate(record, 1):
@@ -126,6 +128,8 @@ def _exchange(fields: dict[str, Any], where: str) -> list[Row]:
 
     messages = []
     for role, part in (("user", request), ("assistant", answer)):
+        if _looks_like_messages(part):
+            part = json.loads(part)
         if isinstance(part, list | tuple) and is_message(part[0]):
             messages += part
         else:

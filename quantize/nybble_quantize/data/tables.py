@@ -3,7 +3,6 @@
 import csv
 import io
 import logging
-import reprlib
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
@@ -65,10 +64,8 @@ def _find_header(lines: list[str], path: Path, column: str | None) -> tuple[int,
             if has_row_fields(names, column):
                 return index, separator if len(names) > 1 else _NO_SEPARATOR
     wanted = "a column that nybble knows of" if column is None else f"the column {column!r}"
-    first_line = next((line for line in lines if line.strip()), "")
-    shown = reprlib.Repr()
-    shown.maxstring = 200
-    raise NybbleError(f"No line at the top of {path} names {wanted}. The first is {shown.repr(first_line)}.", FORMS)
+    start = "\n".join(filter(str.strip, lines[:4]))[:200]
+    raise NybbleError(f"No line at the top of {path} names {wanted}. It starts with {start!r}.", FORMS)
 
 
 def _read_tsv(table: str, separator: str) -> list[_Line]:

@@ -19,6 +19,7 @@ from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.opening import AssembledModel, Content, content_of, source_of
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.progress import reporting, stage
+from nybble_model.storage.companions import companion_files, list_model_files
 from nybble_model.storage.file_checks import record_files
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import (
@@ -246,6 +247,7 @@ class _Job:
             layers={name: record for entry in journal.entries for name, record in entry.layers.items()},
             checksums=checksums,
             files=files,
+            copied_files=companion_files(list_model_files(self._source.path)),
         )
 
 

@@ -73,7 +73,7 @@ def test_no_other_column_hides_the_separator(tmp_path, separator, quoting, other
         ("a.jsonl", b"{", "line 1 is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n{"text": "c"}', "line 3 is not valid JSON"),
         ("a.json", b'[{"text": 1}]', 'line 1, item 1, field "text" is 1'),
-        ("a.csv", b"body,label\na,b", "names a column.*'body,label'.*--text-column"),
+        ("a.csv", b"body,label\na,b", "names a column.*'body,label.*--text-column"),
         ("a.csv", b'id,text\n1,"open', "line 2 is not a row"),
         ("a.csv", b"id,text\n1,a,b", "3 cells"),
         ("a.parquet", b"PAR1", "Cannot read"),
