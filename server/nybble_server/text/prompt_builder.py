@@ -1,8 +1,9 @@
 """Turns a conversation into a prompt's token ids, so that the chat template loses none of it."""
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nybble_model.errors import NybbleError
 from nybble_model.text.chat_template import TemplateFault
@@ -31,7 +32,14 @@ class PromptBuilder:
     A conversation that the template takes whole is rendered as transformers renders it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, conventions: Conventions, max_model_len: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        conventions: Conventions,
+        max_model_len: int,
+        template_defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._template_defaults = template_defaults or {}  # variables that a conversation may replace
         self._tokenizer = tokenizer
         self._conventions = conventions
         self._dialect = conventions.dialect or DEFAULT_DIALECT
@@ -56,7 +64,7 @@ class PromptBuilder:
         return Prompt(text, self._control_tokens.encode(text, render_masked, add_special_tokens=add_special_tokens))
 
     def _render(self, conversation: Conversation) -> str:
-        variables = dict(conversation.template_variables)
+        variables = {**self._template_defaults, **conversation.template_variables}
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         messages = conversation.messages
         if not messages:
