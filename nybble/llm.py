@@ -14,12 +14,13 @@ from nybble.engine_thread import EngineThread, Inbox
 from nybble.locate import locate_model
 from nybble.options import parse_chat_keywords, parse_options, parse_stream_options
 from nybble.prompts import Batch, Prompt, read_conversations, read_prompts
+from nybble.vllm.keywords import with_vllm_keywords
 from nybble_model.errors import NybbleError
 from nybble_model.progress import reporting, stage
-from nybble_model.settings import build_config, settings_of, with_keywords
+from nybble_model.settings import build_config, settings_of
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_server.config import EngineConfig, HttpConfig, ModelConfig
+from nybble_server.config import EngineConfig, GenerationConfig, HttpConfig, ModelConfig
 from nybble_server.engine.messages import Ready
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.answer_parser import AnswerParser
@@ -40,6 +41,7 @@ _CHAT_KEYWORDS = ("tools", "tool_choice", "parallel_tool_calls", *_STREAM_KEYWOR
 
 class LLM:
     """A model that runs in this process. Its keywords are the flags of `nybble serve` that need no HTTP server.
+    It takes those of vLLM's `LLM` as that command takes vLLM's flags.
 
     The `options` of `generate` and `chat` mirror a request's fields: `max_tokens`, `temperature`, `stop`,
     `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context.
@@ -48,9 +50,10 @@ class LLM:
     As a context manager, it is closed at the end of the `with` block.
     """
 
-    @with_keywords(
+    @with_vllm_keywords(
         *settings_of(ModelConfig),
         *settings_of(EngineConfig),
+        *settings_of(GenerationConfig),
         *settings_of(HttpConfig, "tool_call_parser", "reasoning_parser"),
     )
     def __init__(self, model: str | Path, *, progress: bool = True, **settings: Any) -> None:
@@ -70,7 +73,7 @@ class LLM:
             ready = self._start_engine(folder, engine_config)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._model = ServedModel(folder, self.tokenizer, ready)
+            self._model = ServedModel(folder, self.tokenizer, ready, build_config(GenerationConfig, settings))
             self._chat_processor = ChatProcessor(self._model, conventions)
             on_failure.pop_all()
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,30 +9,20 @@ from typing import Any
 
 import msgspec
 
-from nybble_model.errors import NybbleError
 from nybble_model.text.long_text import WINDOW_CHARS
 from nybble_model.text.tokenizer import Tokenizer
-from nybble_model.textfiles import read_json_object
+from nybble_server.config import GenerationConfig
 from nybble_server.engine.messages import Ready, Request
 from nybble_server.engine.sampling_params import MAX_LOGPROBS, RequestError, SamplingParams, check_between
 from nybble_server.text import grammars
 from nybble_server.text.detokenizer import Choice, Echo, TextOptions
+from nybble_server.text.generation_defaults import SAMPLING_FIELDS, SeedSource, read_defaults
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_SALT_LENGTH = 1024
 # Real text has far fewer characters to a token than this, so a longer prompt is refused untokenized.
 _MAX_CHARS_PER_TOKEN = 64
 _USUAL_CHARS_PER_TOKEN = 6  # at most. A longer prompt is first tokenized only as far as the context goes.
-
-_FILE_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 class ContextOverflowError(RequestError):
@@ -80,36 +69,6 @@ class GenerationOptions:
         return grammars.AnswerFormat(rule=grammars.from_response_format(self.response_format))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _ModelDefaults:
-    """What a model's generation_config.json sets."""
-
-    sampling: dict[str, Any]
-    max_tokens: int | None
-    eos_ids: list[int | None]
-
-
-def _read_defaults(folder: Path) -> _ModelDefaults:
-    path = folder / "generation_config.json"
-    fields = read_json_object(path) if path.is_file() else {}
-    sampling = {name: fields[name] for name in _FILE_DEFAULTS if fields.get(name) is not None}
-    if fields.get("do_sample") is False:
-        sampling["temperature"] = 0.0
-    eos_ids = fields.get("eos_token_id")
-    if eos_ids is None:
-        eos_ids = read_json_object(folder / "config.json").get("eos_token_id")
-    if not isinstance(eos_ids, list):
-        eos_ids = [eos_ids]
-    try:
-        msgspec.convert(sampling, SamplingParams)  # checks their types and ranges
-        max_tokens = msgspec.convert(fields.get("max_new_tokens"), int | None)
-        check_between("max_new_tokens", max_tokens or 1, 1, 2**31)
-        eos_ids = msgspec.convert(eos_ids, list[int | None])
-    except (msgspec.ValidationError, RequestError) as error:
-        raise NybbleError(f"{path} has a bad setting: {str(error).rstrip('.')}.", "Correct the file.") from None
-    return _ModelDefaults(sampling=sampling, max_tokens=max_tokens, eos_ids=eos_ids)
-
-
 def _larger(*counts: int | None) -> int | None:
     return max((count for count in counts if count is not None), default=None)
 
@@ -117,14 +76,19 @@ def _larger(*counts: int | None) -> int | None:
 class ServedModel:
     """A loaded model as its callers see it: the tokenizer, the context length and the default options."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, ready: Ready) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, ready: Ready, config: GenerationConfig | None = None
+    ) -> None:
+        config = config or GenerationConfig()
         self.tokenizer = tokenizer
         self.max_model_len = ready.limits.max_model_len
         self.labels = ready.labels  # those of the info metric
         self._vocab_size = ready.vocab_size
         self._request_ids = itertools.count()
-        self._defaults = _read_defaults(folder)
-        eos_ids = [*self._defaults.eos_ids, tokenizer.eos_token_id]
+        self.defaults = read_defaults(folder, config)
+        self.template_defaults = config.default_chat_template_kwargs or {}
+        self._seeds = SeedSource(config.seed)
+        eos_ids = [*self.defaults.eos_ids, tokenizer.eos_token_id]
         self._eos_ids = {id_ for id_ in eos_ids if id_ is not None and 0 <= id_ < self._vocab_size}
 
     def make_choices(
@@ -169,7 +133,7 @@ class ServedModel:
         choices: list[Choice] = []
         for (prompt, echo), sample in itertools.product(zip(encoded, echoes, strict=True), range(options.n)):
             is_seeded = options.seed not in (None, -1)
-            seed = (params.seed + sample) % 2**64 if is_seeded else secrets.randbits(64)
+            seed = (params.seed + sample) % 2**64 if is_seeded else self._seeds.draw()
             max_tokens = min(params.max_tokens, self.max_model_len - len(prompt))
             min_tokens = min(params.min_tokens, max_tokens)
             # Scoring bypasses the prefix cache, so the other samples of a prompt leave it to the first.
@@ -217,8 +181,8 @@ class ServedModel:
         if any(math.isnan(bias) for bias in options.logit_bias.values()):
             raise RequestError("logit_bias holds NaN.", "Use values from -100 to 100.", "logit_bias")
         self.check_ids(options.stop_token_ids, "stop_token_ids")
-        sampling = dict(self._defaults.sampling)
-        for name in _FILE_DEFAULTS:
+        sampling = dict(self.defaults.sampling)
+        for name in SAMPLING_FIELDS:
             if getattr(options, name) is not None:
                 sampling[name] = getattr(options, name)
         stop_token_ids = set(options.stop_token_ids)
@@ -240,9 +204,9 @@ class ServedModel:
 
     def _max_tokens(self, options: GenerationOptions, default_max_tokens: int) -> int:
         if options.max_tokens is not None:
-            return options.max_tokens
-        default = self._defaults.max_tokens or default_max_tokens
-        return max(default, min(options.min_tokens, self.max_model_len))
+            return min(options.max_tokens, self.defaults.max_tokens_limit or options.max_tokens)
+        default = self.defaults.max_tokens or default_max_tokens
+        return self.defaults.max_tokens_limit or max(default, min(options.min_tokens, self.max_model_len))
 
     def _encode(self, prompt: str | Sequence[int], options: GenerationOptions, add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
