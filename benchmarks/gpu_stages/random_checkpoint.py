@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from gpu_stages.random_model import RandomModel
-from nybble.bench.prompts import random_prompts
+from nybble.bench.words import WORDS
 from nybble_kernels.doctor.shapes import Mix
 from nybble_model.architecture.families import read_layout
 from nybble_model.formats.dense import dense_tensors
@@ -106,8 +106,7 @@ def _finish(writer: ShardWriter, config: dict[str, Any], index_stem: str) -> Non
 
 def _write_tokenizer(folder: Path, vocab_size: int) -> None:
     """Each word of `nybble bench` is one token, and nearly every token is a word, which a stream sends at once."""
-    prompts = random_prompts(random.Random(0), input_len=10_000, prefix_len=0, num_prefixes=1)
-    bench_words = sorted(set(next(prompts).split()))
+    bench_words = sorted(WORDS)
     filler = ("".join(letters) for letters in itertools.product(string.ascii_uppercase, repeat=4))
     words = (f"Ġ{word}" for word in itertools.chain(bench_words, filler))  # byte-level BPE's spelling of a space
     tokens = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
