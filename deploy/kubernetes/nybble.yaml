@@ -87,6 +87,11 @@ spec:
           emptyDir:
             medium: Memory
             sizeLimit: 8Gi
+        # As a file, and not a variable, a key can change while the pod runs.
+        - name: nybble-api-keys
+          secret:
+            secretName: "nybble"
+            items: [{key: "api-key", path: keys}]
       containers:
         - name: nybble
           image: "nybble:0.1.0-cuda"
@@ -107,12 +112,11 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            - {name: nybble-api-keys, mountPath: /secrets/api, readOnly: true}
           env:
             - {name: HF_HOME, value: /cache/huggingface}
             - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
-            - name: NYBBLE_API_KEY
-              valueFrom:
-                secretKeyRef: {name: "nybble", key: "api-key"}
+            - {name: NYBBLE_API_KEY_FILE, value: /secrets/api/keys}
           command: [nybble]
           args:
             - serve

@@ -29,13 +29,14 @@ def container_process(pod, folder, **injected):
     (container,) = pod["spec"]["containers"]
     image = re.search(r"^ENV (HOME=.*)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1]
     env = dict(pair.split("=") for pair in image.split()) | injected
-    env |= {each["name"]: each.get("value", KEY) for each in container["env"]}
+    env |= {each["name"]: each["value"] for each in container["env"]}
     command = [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], word) for word in container["command"]]
-    for name in ("cache", "tmp"):
+    for name in ("cache", "tmp", "secrets/api"):
         (folder / name).mkdir(parents=True, exist_ok=True)
+    (folder / "secrets/api/keys").write_text(KEY)
 
     def mounted(text):
-        return re.sub(r"^/cache\b|^/tmp$", lambda found: f"{folder}{found[0]}", text)
+        return re.sub(r"^/cache\b|^/tmp$|^/secrets\b", lambda found: f"{folder}{found[0]}", text)
 
     env = {name: mounted(value) for name, value in env.items()}
     env |= {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "TMPDIR": str(folder / "tmp")}
@@ -171,6 +172,7 @@ def test_each_alert_fires_on_its_fault_and_not_on_a_healthy_server(tmp_path):
         "nybble_requests_running{}": "3x40",
         "nybble_requests_waiting{}": "1x40",
         "nybble_info{}": "1x40",
+        "nybble_api_key_file_ok{}": "1x40",
         "process_start_time_seconds{}": "7x40",
         'nybble_requests_total{finish_reason="stop"}': "0+100x40",
         'nybble_requests_total{finish_reason="error"}': "0x40",
@@ -184,6 +186,7 @@ def test_each_alert_fires_on_its_fault_and_not_on_a_healthy_server(tmp_path):
         "NybbleDown": {"nybble_info{}": "1x10 stale"},
         "NybbleRestarting": {"process_start_time_seconds{}": "0+60x40"},
         "NybbleRequestsFailing": {'nybble_requests_total{finish_reason="error"}': "0+5x40"},
+        "NybbleKeyFileUnusable": {"nybble_api_key_file_ok{}": "0x40"},
         "NybbleOverloaded": {'nybble_request_refusals_total{status="429"}': "0+5x40"},
         "NybbleQueueLong": {"nybble_requests_waiting{}": "30x40"},
         "NybbleKvCacheFull": {"nybble_preemptions_total{}": "0+2x40"},

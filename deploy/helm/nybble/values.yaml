@@ -50,7 +50,7 @@ sharedMemory: 8Gi
 apiKey:
   # An empty name is refused, since it is usually a variable that was never set.
   secretName: null
-  key: api-key
+  key: api-key # the Secret's entry, with one key on each line
 hubToken:
   secretName: ""
   key: hub-token

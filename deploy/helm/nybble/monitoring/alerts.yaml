@@ -23,6 +23,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.job }} end in an error."
+      - alert: NybbleKeyFileUnusable
+        expr: nybble_api_key_file_ok == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its key file, so it still accepts the earlier keys."
       - alert: NybbleOverloaded
         expr: sum by (namespace, job) (rate(nybble_request_refusals_total{status=~"429|503"}[5m])) > 0
         for: 10m

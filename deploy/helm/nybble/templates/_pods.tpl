@@ -2,7 +2,7 @@
 {{- define "nybble.pod" -}}
 {{- $v := .root.Values -}}
 {{- $isJob := eq .component "quantize" -}}
-{{- $isServer := eq .component "server" -}}
+{{- $hasKey := and $v.apiKey.secretName (eq .component "server") -}}
 {{- /* The Job is placed as the servers are, except where it has values of its own. */ -}}
 {{- $placement := pick $v "resources" "nodeSelector" "tolerations" "affinity" | deepCopy -}}
 {{- range $field := list "resources" "nodeSelector" "tolerations" "affinity" }}
@@ -66,6 +66,13 @@ spec:
       emptyDir:
         medium: Memory
         sizeLimit: {{ $v.sharedMemory }}
+    {{- if $hasKey }}
+    # As a file, and not a variable, a key can change while the pod runs.
+    - name: nybble-api-keys
+      secret:
+        secretName: {{ quote $v.apiKey.secretName }}
+        items: [{key: {{ quote $v.apiKey.key }}, path: keys}]
+    {{- end }}
     {{- if and ($v.tls).secretName (not $isJob) }}
     - name: nybble-tls
       secret: {secretName: {{ quote ($v.tls).secretName }}}
@@ -90,6 +97,9 @@ spec:
         - {name: cache, mountPath: /cache}
         - {name: tmp, mountPath: /tmp}
         - {name: shm, mountPath: /dev/shm}
+        {{- if $hasKey }}
+        - {name: nybble-api-keys, mountPath: /secrets/api, readOnly: true}
+        {{- end }}
         {{- if and ($v.tls).secretName (not $isJob) }}
         - {name: nybble-tls, mountPath: /secrets/tls, readOnly: true}
         {{- end }}
@@ -100,10 +110,8 @@ spec:
       env:
         - {name: HF_HOME, value: /cache/huggingface}
         - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
-        {{- if and $v.apiKey.secretName $isServer }}
-        - name: NYBBLE_API_KEY
-          valueFrom:
-            secretKeyRef: {name: {{ quote $v.apiKey.secretName }}, key: {{ quote $v.apiKey.key }}}
+        {{- if $hasKey }}
+        - {name: NYBBLE_API_KEY_FILE, value: /secrets/api/keys}
         {{- end }}
         {{- if $v.hubToken.secretName }}
         - name: HF_TOKEN
