@@ -1,5 +1,6 @@
 """The rules of a generation_config.json that hold for every answer: tokens that it must not have, and stop strings."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,6 +9,15 @@ import msgspec
 
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.text.detokenizer import MAX_STOP_LENGTH, MAX_STOPS
+
+log = logging.getLogger(__name__)
+
+# Fields that change what transformers generates and that are not implemented, with the value that asks for nothing.
+_UNAPPLIED = {
+    **dict.fromkeys(("begin_suppress_tokens", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"), None),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("num_beams", "typical_p"), 1),
+}
 
 _TokenId = Annotated[int, msgspec.Meta(ge=0)]
 _StopString = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -19,14 +29,13 @@ class _Stated(msgspec.Struct):
     stop_strings: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOPS)] = []
 
 
-RULE_FIELDS = _Stated.__struct_fields__
+def check_rules(fields: Mapping[str, Any]) -> None:
+    """Raise msgspec.ValidationError if one of a generation config's rules is malformed."""
+    _read(fields)
 
 
-def parse_rules(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a generation config's fields that are rules. Raises msgspec.ValidationError if one is malformed."""
-    rules = {name: fields[name] for name in RULE_FIELDS if fields.get(name) is not None}
-    msgspec.convert(rules, _Stated)
-    return rules
+def _read(fields: Mapping[str, Any]) -> _Stated:
+    return msgspec.convert({name: value for name, value in fields.items() if value is not None}, _Stated)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,9 +48,10 @@ class ModelRules:
     stop_ids: frozenset[int]  # of the stop strings that are special tokens, and so would never show in the text
 
     @staticmethod
-    def of(rules: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, eos_ids: set[int]) -> "ModelRules":
-        """Those of `parse_rules`, for a model. A token outside its vocabulary cannot be drawn, so it needs no ban."""
-        stated = msgspec.convert(rules, _Stated)
+    def of(fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, eos_ids: set[int]) -> "ModelRules":
+        """Those of a checked generation config. A token outside the vocabulary is never drawn, so it needs no ban."""
+        stated = _read(fields)
+        _warn_of_unapplied(fields)
         banned_ids = {id_ for id_ in stated.suppress_tokens if id_ < vocab_size}
         words = [word for word in stated.bad_words_ids if max(word) < vocab_size]
         # As in transformers, the end of an answer is never a bad word.
@@ -55,3 +65,9 @@ class ModelRules:
             stop_strings=tuple(stops),
             stop_ids=frozenset(id_ for id_ in added_ids & tokenizer.special_ids if id_ < vocab_size),
         )
+
+
+def _warn_of_unapplied(fields: Mapping[str, Any]) -> None:
+    names = [name for name, neutral in _UNAPPLIED.items() if fields.get(name) not in (None, [], neutral)]
+    if names:
+        log.warning("nybble does not apply these settings of the generation config: %s.", ", ".join(names))
