@@ -9,7 +9,8 @@ from nybble_model.formats.gptq import GptqReader
 from nybble_model.formats.higgs import HiggsReader
 from nybble_model.formats.hqq import HqqReader
 from nybble_model.formats.reader import FormatReader
-from nybble_model.storage.quantization_config import QuantizationSettings
+from nybble_model.formats.save_pretrained import SavePretrainedReader
+from nybble_model.storage.quantization_config import SAVE_PRETRAINED, QuantizationSettings
 
 _READERS: dict[str, type[FormatReader]] = {
     "gptq": GptqReader,
@@ -19,12 +20,13 @@ _READERS: dict[str, type[FormatReader]] = {
     "hqq": HqqReader,
     "bitsandbytes": BitsandbytesReader,
     "higgs": HiggsReader,
+    SAVE_PRETRAINED: SavePretrainedReader,
 }
 PACKED_FIELDS = [field for reader in _READERS.values() for field in reader.packed_fields]
 
 
 def reader_for(quantization: QuantizationSettings, layout: Layout) -> FormatReader | None:
-    """The reader of the format that the settings name, or None for a dense model or one of nybble's own."""
+    """The reader of the format that the settings name, or None for a dense model or one with a manifest."""
     if quantization.method not in _READERS:
         return None
     return _READERS[quantization.method](quantization.config, layout)

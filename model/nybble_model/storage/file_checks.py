@@ -22,7 +22,7 @@ def check_files(folder: Path, manifest: Manifest, *, uses_tokenizer: bool = True
     """Raise NybbleError if such a file was changed, removed or added. Those that are not used do not count."""
     if manifest.files is None:
         return
-    _check_layers(folder / MANIFEST)
+    check_layers(folder / MANIFEST)
     available = list_model_files(folder)
     for name in sorted({*manifest.files, *deciding_files(available)}):
         if (not uses_tokenizer and is_tokenizer_file(name)) or (not uses_template and is_template(name)):
@@ -41,8 +41,8 @@ def check_files(folder: Path, manifest: Manifest, *, uses_tokenizer: bool = True
             raise NybbleError(cause, f"Restore it. {_deliberate_way(name)}")
 
 
-def _check_layers(path: Path) -> None:
-    """The manifest decides the answers too: a wrong size of rotation fits every tensor's shape."""
+def check_layers(path: Path) -> None:
+    """Raise NybbleError if a manifest's layers were changed: a wrong size of rotation fits every tensor's shape."""
     fields = read_json_object(path)
     if fields.get(LAYERS_DIGEST) != json_digest(fields.get("layers")):
         raise NybbleError(f"The layers in {path} were changed after it was made.", "Copy or quantize the model again.")

@@ -16,6 +16,9 @@ HQQ_PICKLE = "qmodel.pt"
 # transformers ignores a quant_method that it does not know, and fills the matrices that it misses at random.
 # It finds no weights at all if their index has a name of our own.
 NYBBLE_INDEX_STEM = "nybble"
+# What transformers saves of our packed layers has our quant_method too, and this key in place of a manifest.
+PACKED_MODULES = "packed_modules"
+SAVE_PRETRAINED = "nybble-transformers"  # the name of that format
 CT_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
 
 # By method, the values that we read of each setting that changes the layout. A missing or null one is fine.
@@ -52,7 +55,7 @@ _MUST_AGREE = ("quant_method", "bits", "group_size", "checkpoint_format", "pack_
 class QuantizationSettings:
     """The format that a model was quantized in, and the settings of the tool that did it."""
 
-    method: str  # a `quant_method`, or "dense"
+    method: str  # a `quant_method`, `SAVE_PRETRAINED` or "dense"
     config: Config
 
     def weight_stems(self) -> list[str]:
@@ -71,6 +74,8 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Quantization
     """Read a folder's quantization settings. `has_hqq_pickle` tells of a qmodel.pt that is not downloaded yet."""
     config = Config(read_json_object(folder / "config.json")).child("quantization_config")
     method = config.get("quant_method", str, None)
+    if method == "nybble" and PACKED_MODULES in config.fields:
+        return QuantizationSettings(SAVE_PRETRAINED, config)
     if method is None and (config.fields.get("load_in_4bit") or config.fields.get("load_in_8bit")):
         method = "bitsandbytes"
     elif method is None and (has_hqq_pickle or (folder / HQQ_PICKLE).exists()):

@@ -9,9 +9,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nybble_model.storage.companions import companion_files, list_model_files
-from nybble_model.storage.file_errors import reading, writing
+from nybble_model.storage.file_errors import writing
+from nybble_model.storage.local_paths import read_for_publishing, without_local_paths
+from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM
 from nybble_model.storage.tensor_store import checksum
 from nybble_model.textfiles import write_json
+
+# transformers refuses a `transformers_weights` that names no weight file, and quotes it. nybble.hf replaces it.
+_IMPORT_HINT = "nybble quantized this model. To load it, first run `import nybble.hf`."
 
 
 class ShardWriter:
@@ -42,14 +47,15 @@ class ShardWriter:
     def finish(self, config: Mapping[str, Any], source: Path, *, index_stem: str = "model") -> None:
         """Add the index, `config`, and the tokenizer, generation settings and licence of the folder `source`."""
         index = {"metadata": {"total_size": self._nbytes}, "weight_map": self._weight_map}
-        # The one is a path on the machine that saved the source, and the other names the source's own weights.
-        config = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_weights")}
+        config = without_local_paths(dict(config))
+        config.pop("transformers_weights", None)  # it names the source's own weights
+        if index_stem == NYBBLE_INDEX_STEM:
+            config["transformers_weights"] = _IMPORT_HINT
         with writing(self._folder):
             write_json(self._folder / f"{index_stem}.safetensors.index.json", index)
             write_json(self._folder / "config.json", config)
         for name in companion_files(list_model_files(source)):
-            with reading(source / name):
-                data = (source / name).read_bytes()
+            data = read_for_publishing(source / name)
             with writing(self._folder / name):
                 (self._folder / name).parent.mkdir(exist_ok=True)
                 (self._folder / name).write_bytes(data)

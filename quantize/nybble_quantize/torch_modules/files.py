@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import cast, get_args
+from typing import cast
 
 import msgspec
 import torch
@@ -12,12 +12,17 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from nybble_model.compute import Activations
-from nybble_model.errors import NybbleError, check_choice, first_line
+from nybble_model.declared_types import check_declared_type
+from nybble_model.errors import NybbleError, check_path, first_line
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed
 from nybble_model.storage.file_errors import reading, writing
 from nybble_model.storage.manifest import FORMAT_VERSION, READABLE_VERSIONS, MatrixRecord
+from nybble_quantize.torch_modules.embedding import PackedEmbedding
+from nybble_quantize.torch_modules.layer import PackedLayer, packed_records
 from nybble_quantize.torch_modules.linear import PackedLinear
+from nybble_quantize.torch_modules.matrix import PackedMatrix
+from nybble_quantize.torch_modules.recipe import rounds_activations
 from nybble_quantize.torch_modules.swap import M, swapping
 
 _METADATA_KEY = "nybble"
@@ -31,10 +36,12 @@ class _Header(msgspec.Struct):
 
 def save_module(model: nn.Module, path: str | Path) -> None:
     """Save all of a quantized model's state. It replaces an earlier file from `save_module`, and no other."""
-    path = Path(path)
+    check_declared_type("model", model, nn.Module)
+    path = Path(check_path("path", path))
+    if any(isinstance(layer, PackedEmbedding) for layer in model.modules()):
+        raise NybbleError("The model has a packed embedding, which load_module cannot restore.", "Use save_pretrained.")
     _refuse_foreign_file(path)
-    layers = {name: layer.record for name, layer in model.named_modules() if isinstance(layer, PackedLinear)}
-    header = msgspec.json.encode(_Header(FORMAT_VERSION, layers)).decode()
+    header = msgspec.json.encode(_Header(FORMAT_VERSION, packed_records(model))).decode()
     # Copies, because safetensors refuses tensors that share memory.
     tensors = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in _stored_state(model).items()}
     with writing(path), tempfile.TemporaryDirectory(prefix=".nybble-", dir=path.parent) as scratch:
@@ -58,8 +65,9 @@ def _refuse_foreign_file(path: Path) -> None:
 
 def load_module(model: M, path: str | Path, *, activations: Activations = "auto") -> M:
     """Fill `model`, a dense one of the same architecture, from what `save_module` wrote, and return it."""
-    check_choice("activations", activations, get_args(Activations))
-    header, tensors = _read(path)
+    check_declared_type("model", model, nn.Module)
+    int8 = rounds_activations(activations)
+    header, tensors = _read(check_path("path", path))
     with swapping(model) as swapper:
         linears = swapper.linears()
         for name, record in header.layers.items():
@@ -69,7 +77,8 @@ def load_module(model: M, path: str | Path, *, activations: Activations = "auto"
                 cause = f"The model has no linear layer like {name!r} of {path}."
                 raise NybbleError(cause, _SAME_ARCHITECTURE) from None
             dense = linears[name]
-            swapper.replace(dense, PackedLinear(packed, dense.bias, dense.weight, int8=activations != "float"))
+            matrix = PackedMatrix(packed, dense.in_features, dense.weight, int8=int8)
+            swapper.replace(dense, PackedLinear(matrix, dense.bias))
         wanted = {(name, tensor.shape) for name, tensor in _stored_state(swapper.root).items()}
         saved = {(name, tensor.shape) for name, tensor in tensors.items()}
         if wanted != saved:
@@ -83,7 +92,7 @@ def _stored_state(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, less the placeholders of the packed layers' dense weights."""
     state = model.state_dict()
     for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, PackedLinear):
+        if isinstance(layer, PackedLayer) and not layer.is_tied:
             del state[_weight_name(name)]
     return state
 
@@ -108,8 +117,6 @@ def _read(path: str | Path) -> tuple[_Header, dict[str, Tensor]]:
 
 def _restore_weight(name: str, dense: nn.Linear, record: MatrixRecord, tensors: dict[str, Tensor]) -> InMemoryWeight:
     """Raises KeyError or ValueError if what was saved does not fit the layer."""
-    if record.type != "affine":
-        raise ValueError("a PackedLinear holds only affine weights")
     packed = restore_packed(_weight_name(name), record, tensors, dense.in_features)
     if packed.shape != dense.weight.shape:
         raise ValueError("the shapes differ")

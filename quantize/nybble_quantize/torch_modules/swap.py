@@ -4,28 +4,28 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from nybble_kernels.weights import DenseWeight
 from nybble_model.compute import Activations
-from nybble_model.errors import NybbleError, check_choice
-from nybble_model.formats.in_memory import InMemoryWeight
-from nybble_quantize.allocation.schemes import SchemeOptions
-from nybble_quantize.allocation.settings import WHOLE_BITS
-from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
-from nybble_quantize.job.recipe import Recipe
-from nybble_quantize.methods.solver import check_finite, oversize_note, quantize_matrices
+from nybble_model.declared_types import check_declared_type
+from nybble_model.errors import NybbleError
+from nybble_model.progress import reporting, stage, tracked
+from nybble_quantize.calibration.statistics import StatisticsAccumulator
+from nybble_quantize.job.recipe import Method
 from nybble_quantize.torch_modules.attention import UnfusedAttention, plain_linear
 from nybble_quantize.torch_modules.linear import PackedLinear
+from nybble_quantize.torch_modules.matrix import PackedMatrix
+from nybble_quantize.torch_modules.recipe import ModuleRecipe, fits_packing, rounds_activations
 
 log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 
 _CONV1D = "transformers.pytorch_utils.Conv1D"  # by name, since importing it is slow
+_GIVE_BATCHES = "Give a list of the model's inputs, such as [tokenizer(text, return_tensors='pt') for text in texts]."
 
 
 @torch.no_grad()
@@ -34,44 +34,46 @@ def quantize_module(
     bits: int = 4,
     *,
     group_size: int = 64,
+    method: Method = "auto",
     overrides: Sequence[str] = (),
     calibration: Iterable[Any] | None = None,
     activations: Activations = "auto",
+    progress: bool = True,
 ) -> M:
     """Swap the model's linear layers for packed ones, in place, and return it. On an error it is left as it was.
 
-    `overrides` are written as for `quantize`. Each batch of `calibration` is the model's one argument, a tuple
-    of its arguments or a mapping of its keywords. With them, layers are rounded by GPTQ.
+    `method` and `overrides` are written as for `quantize`. Each batch of `calibration` is the model's one argument,
+    a tuple of its arguments or a mapping of its keywords. `gptq` and `awq` need them, and `auto` loses less with them.
     """
-    check_choice("bits", bits, WHOLE_BITS)
-    check_choice("activations", activations, get_args(Activations))
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    recipe = Recipe(group_size=group_size, overrides=tuple(overrides))
-    with swapping(model) as swapper:
+    check_declared_type("model", model, nn.Module)
+    check_declared_type("progress", progress, bool)
+    recipe = ModuleRecipe.from_arguments(bits=bits, group_size=group_size, method=method, overrides=overrides)
+    int8 = rounds_activations(activations)
+    _check_calibration(calibration, recipe)
+    with reporting("Quantizing", quiet=not progress), swapping(model) as swapper:
         linears = swapper.linears()
         if not linears:
             raise NybbleError("The model has no dense linear layers.", "Give a model that has not been quantized.")
-        options = SchemeOptions(recipe, 0, [])
-        formats = dict.fromkeys(linears, options.plain(bits)) | options.overridden(list(linears))
-        chosen = {name: layer for name, layer in linears.items() if formats[name] is not None}
-        for name, layer in list(chosen.items()):
-            check_finite(f"{name}.weight", layer.weight)
-            note = oversize_note(name, layer.weight)
-            if note is not None:
-                log.warning(note)
-                del chosen[name]
+        formats = recipe.formats(list(linears))
+        chosen = {name: linears[name] for name in formats if fits_packing(name, linears[name].weight)}
         accumulators = {} if calibration is None else _calibrate(swapper.root, chosen, calibration)
 
-        for name, layer in chosen.items():
-            if name in accumulators:
-                inputs = accumulators.pop(name).finish()
-            else:
-                inputs = InputStatistics(energy=torch.ones(layer.in_features, device=layer.weight.device))
-            dense = InMemoryWeight(DenseWeight(layer.weight))
-            packed, _, _ = quantize_matrices({name: dense}, formats, inputs, recipe.steps)
-            swapper.replace(layer, PackedLinear(packed[name], layer.bias, layer.weight, int8=activations != "float"))
+        for name, layer in tracked("Quantizing layers", chosen.items()):
+            inputs = accumulators.pop(name).finish() if name in accumulators else None
+            packed = recipe.quantize(layer.weight, formats[name], inputs)
+            matrix = PackedMatrix(packed, layer.in_features, layer.weight, int8=int8)
+            swapper.replace(layer, PackedLinear(matrix, layer.bias))
     return cast(M, swapper.root)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether a module is an nn.Linear and no more. A subclass with its own forward does more."""
+    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether a module is transformers' Conv1D: a linear layer whose weight is [K, N]."""
+    return f"{type(module).__module__}.{type(module).__name__}" == _CONV1D
 
 
 class ModuleSwapper:
@@ -82,12 +84,8 @@ class ModuleSwapper:
         self._undo = undo
 
     def linears(self) -> dict[str, nn.Linear]:
-        """The plain linear layers, by name. A subclass with its own forward does more, and is left out."""
-        return {
-            name: module
-            for name, module in self.root.named_modules()
-            if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
-        }
+        """The plain linear layers, by name."""
+        return {name: cast(nn.Linear, module) for name, module in self.root.named_modules() if is_plain_linear(module)}
 
     def replace(self, old: nn.Module, new: nn.Module) -> None:
         """Put `new` in every place that holds `old`, which may be the root."""
@@ -123,10 +121,22 @@ def swapping(model: nn.Module) -> Iterator[ModuleSwapper]:
                     log.warning("%s has its own forward, so its input projections stay dense.", module_type.__name__)
             elif isinstance(module, nn.TransformerEncoder):
                 swapper.set(module, "use_nested_tensor", False)  # that path needs dense weights
-            elif f"{module_type.__module__}.{module_type.__name__}" == _CONV1D:
+            elif is_conv1d(module):
                 swapper.replace(module, plain_linear(module.get_parameter("weight").T, module.get_parameter("bias")))
         yield swapper
         undo.pop_all()
+
+
+def _check_calibration(calibration: object, recipe: ModuleRecipe) -> None:
+    if calibration is None:
+        if recipe.needs_calibration:
+            raise NybbleError(f"method={recipe.method!r} needs calibration.", "Give some batches, or use 'auto'.")
+        return
+    if not recipe.takes_calibration:
+        raise NybbleError(f"method={recipe.method!r} uses no calibration.", "Leave it out, or use 'auto'.")
+    is_iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")  # as a torch Dataset is
+    if not is_iterable or isinstance(calibration, str | bytes | Mapping):
+        raise NybbleError(f"calibration cannot be a {type(calibration).__name__}.", _GIVE_BATCHES)
 
 
 def _calibrate(
@@ -144,7 +154,7 @@ def _calibrate(
             accumulators[name] = StatisticsAccumulator(width, x.device)
         accumulators[name].add(x)
 
-    with ExitStack() as cleanup:
+    with stage("Calibrating"), ExitStack() as cleanup:
         for module in model.modules():
             cleanup.callback(setattr, module, "training", module.training)
         model.eval()
@@ -155,6 +165,8 @@ def _calibrate(
                 model(**batch)
             elif isinstance(batch, tuple | list):
                 model(*batch)
+            elif isinstance(batch, str) and hasattr(model, "get_input_embeddings"):
+                raise NybbleError("calibration holds text, and this model takes token ids.", _GIVE_BATCHES)
             else:
                 model(batch)
     if not accumulators:

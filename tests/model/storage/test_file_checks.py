@@ -15,6 +15,7 @@ from nybble_model.storage.digests import meaning_digest
 from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.manifest import read_manifest
 from tests.models import TEMPLATE, edit_json
+from tests.plug_in import forget_plug_in
 
 OTHER_ROPE = {"rope_type": "default", "rope_theta": 20000.0}
 COMPANIONS = {
@@ -134,9 +135,13 @@ def test_only_a_listings_top_folder_and_its_templates_hold_companions():
 
 @pytest.mark.parametrize("options", [{}, {"ignore_mismatched_sizes": True}])
 @pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "AutoModel", "LlamaForSequenceClassification"])
-def test_transformers_refuses_a_checkpoint_that_it_would_fill_at_random(packed, loader, options):
+def test_transformers_refuses_a_checkpoint_that_it_would_fill_at_random(packed_copy, loader, options, monkeypatch):
+    forget_plug_in(monkeypatch)
+    with pytest.raises(ValueError, match="first run `import nybble.hf`"):
+        getattr(transformers, loader).from_pretrained(packed_copy, **options)
+    edit_json(packed_copy / "config.json", transformers_weights=...)  # as saving the config again does
     with pytest.raises(OSError, match="no file named model.safetensors"):
-        getattr(transformers, loader).from_pretrained(packed, **options)
+        getattr(transformers, loader).from_pretrained(packed_copy, **options)
 
 
 def test_nothing_in_a_checkpoint_names_a_local_path(tiny, tmp_path):

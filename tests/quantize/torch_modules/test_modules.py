@@ -4,12 +4,16 @@ import itertools
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
 import nybble
 from nybble import NybbleError
 from nybble_quantize.torch_modules.attention import UnfusedAttention
+from nybble_quantize.torch_modules.layer import PackedLayer
 from nybble_quantize.torch_modules.linear import PackedLinear
 from tests.builders import randn
 from tests.models import save_model
@@ -101,7 +105,7 @@ def test_torchs_encoder_runs_on_packed_attention_and_never_reads_a_dense_weight(
     x, padding = randn(2, 9, 64), torch.arange(9).expand(2, 9) > 7
     expected = model(x, src_key_padding_mask=padding)[:, :8]
     assert len(packed_layers(nybble.quantize_module(model, 8))) == 12
-    monkeypatch.delattr(PackedLinear, "weight")
+    monkeypatch.delattr(PackedLayer, "weight")
     assert 0 < error(model(x, src_key_padding_mask=padding)[:, :8], expected) < 0.02
 
 
@@ -176,3 +180,57 @@ def test_saving_replaces_only_a_file_that_it_wrote(tmp_path):
     for _ in range(2):
         nybble.save_module(model, tmp_path / "m")
     assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != "m"} == before
+
+
+@pytest.mark.parametrize("method", ["auto", "rtn", "hqq", "higgs", "gptq", "awq"])
+def test_each_method_has_its_own_format_and_comes_back_from_its_file(method, tmp_path):
+    dense, x = mlp(), randn(300, 100)
+    calibration = [x] if method in ("gptq", "awq") else None
+    model = nybble.quantize_module(copy.deepcopy(dense), 4, method=method, calibration=calibration)
+    record = model[0].record
+    assert (record.type == "codebook") == (method == "higgs")
+    assert (record.transform is not None) == (method in ("auto", "higgs", "awq"))
+    assert 0 < error(model(x), dense(x)) < 0.2
+    nybble.save_module(model, tmp_path / "m")
+    assert torch.equal(nybble.load_module(mlp(), tmp_path / "m")(x), model(x))
+
+
+@hypothesis_settings(max_examples=25)
+@given(st.sampled_from(["auto", "hqq", "higgs"]), st.sampled_from([2, 3, 4, 8]), st.integers(1, 150), st.integers(2, 9))
+def test_running_a_layer_changes_none_of_the_values_that_it_saves(method, bits, num_inputs, num_outputs):
+    source = nn.Linear(num_inputs, num_outputs)
+    source.weight.data[0] = 0
+    layer = nybble.quantize_module(source, bits, method=method)
+    before = layer.matrix.packed_weight().weight.dequantize()
+    layer(randn(1, num_inputs))
+    assert torch.equal(layer.matrix.packed_weight().weight.dequantize(), before)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"model": "org/name"},
+        {"bits": "4"},
+        {"group_size": None},
+        {"method": "best"},
+        {"method": "gptq"},
+        {"overrides": [8]},
+        {"activations": 8},
+        {"progress": "no"},
+        {"calibration": 5},
+        {"calibration": "some text"},
+        {"calibration": {"input": torch.zeros(100)}},
+        {"calibration": [torch.zeros(100)], "method": "hqq"},
+    ],
+)
+def test_a_wrong_argument_is_named(arguments):
+    with pytest.raises(NybbleError, match=next(iter(arguments))):
+        nybble.quantize_module(**{"model": mlp()} | arguments)
+
+
+@pytest.mark.parametrize("function", [nybble.save_module, nybble.load_module])
+def test_a_wrong_argument_of_saving_and_loading_is_named(function, tmp_path):
+    with pytest.raises(NybbleError, match="^model cannot be"):
+        function(tmp_path / "m", mlp())
+    with pytest.raises(NybbleError, match="^path cannot be"):
+        function(mlp(), 5)
