@@ -1,5 +1,6 @@
 """Where a model that nybble wrote came from. An export has no manifest, and keeps this in nybble_origin.json."""
 
+import json
 from pathlib import Path, PurePath
 
 import msgspec
@@ -16,7 +17,7 @@ from nybble_model.storage.manifest import (
     SensitivityKind,
     SourceRecord,
 )
-from nybble_model.textfiles import read_json_object, write_json
+from nybble_model.textfiles import read_json_object
 
 ORIGIN = "nybble_origin.json"
 
@@ -67,7 +68,12 @@ def read_origin(folder: Path) -> Origin:
         raise NybbleError(f"{folder / ORIGIN} is damaged: {error}.", "Copy or export the model again.") from None
 
 
+def encode_origin(origin: Origin) -> bytes:
+    """The contents of nybble_origin.json."""
+    return json.dumps(msgspec.to_builtins(origin), indent=2).encode() + b"\n"
+
+
 def write_origin(folder: Path, origin: Origin) -> None:
     """Write an export's record."""
     with writing(folder / ORIGIN):
-        write_json(folder / ORIGIN, msgspec.to_builtins(origin))
+        (folder / ORIGIN).write_bytes(encode_origin(origin))
