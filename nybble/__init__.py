@@ -8,6 +8,7 @@ from nybble.evaluating import evaluate
 from nybble.exporting import export
 from nybble.inspecting import inspect
 from nybble.llm import LLM
+from nybble.pushing import push
 from nybble.quantizing import quantize
 from nybble_model.errors import NybbleError
 from nybble_server.text.prompt_logprobs import Logprob
@@ -26,6 +27,7 @@ __all__ = [
     "export",
     "inspect",
     "load_module",
+    "push",
     "quantize",
     "quantize_module",
     "save_module",

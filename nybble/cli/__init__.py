@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nybble.cli import bench, chat, doctor, evaluate, export, inspect, quantize, serve
+from nybble.cli import bench, chat, doctor, evaluate, export, inspect, push, quantize, serve
 from nybble_model import __version__
 from nybble_model.errors import NybbleError
 from nybble_model.settings import check_not_blank
@@ -17,6 +17,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(cls=serve.ServeCommand)(serve.serve)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
+app.command()(push.push)
 app.command()(chat.chat)
 app.command()(inspect.inspect)
 app.command()(export.export)
