@@ -56,11 +56,11 @@ async def tokens_per_s(url: str, workload: Workload, prompts: list[list[int]]) -
     """One server's rate on a workload. Raises NybbleError if it did less than the whole work."""
     target = Target(url=api_root(url), endpoint="completions", timeout_s=900, extra_body={"temperature": 0})
     async with open_session(target) as session:
-        client = Client(session, target, workload.answer)
+        client = Client(session, target)
         await client.find_model()
         await asyncio.sleep(REST_S)
         start_s = time.perf_counter()
-        samples = await asyncio.gather(*(client.send(prompt, start_s) for prompt in prompts))
+        samples = await asyncio.gather(*(client.send(prompt, workload.answer, start_s) for prompt in prompts))
     for sample in samples:
         if sample.failure and sample.failure.kind != "empty answer":  # a lone token may be half a character
             raise NybbleError(f"{url} failed: {sample.failure.kind} ({sample.failure.detail}).", "See its log.")

@@ -35,9 +35,9 @@ class Failure:
     detail: str
 
     def as_error(self, url: str) -> NybbleError:
-        """The error that ends a run whose first request failed so."""
+        """The error that ends a run in which a request failed so before the first stage."""
         remedy = _REMEDIES.get(self.kind, "See the server's log, and check that --url is an OpenAI-compatible API.")
-        return NybbleError(f"{url} failed its first request: {self.kind} ({self.detail}).", remedy)
+        return NybbleError(f"{url} failed a request before the test: {self.kind} ({self.detail}).", remedy)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -50,6 +50,12 @@ class Sample:
     text_times_s: list[float] = field(default_factory=list)  # of each chunk that held text
     usage: "Usage | None" = None
     failure: Failure | None = None
+    expected_prompt_tokens: int | None = None  # of a random prompt, with the chat template
+
+    @property
+    def num_prompt_tokens(self) -> int | None:
+        """As the server counts them, if it does. Some report 0 in place of no usage."""
+        return self.usage.prompt_tokens if self.usage and self.usage.prompt_tokens > 0 else None
 
     @property
     def num_output_tokens(self) -> int:
@@ -107,10 +113,9 @@ def open_session(target: Target) -> aiohttp.ClientSession:
 class Client:
     """A streaming client for an OpenAI-compatible server."""
 
-    def __init__(self, session: aiohttp.ClientSession, target: Target, max_tokens: int) -> None:
+    def __init__(self, session: aiohttp.ClientSession, target: Target) -> None:
         self._session = session
         self._target = target
-        self._max_tokens = max_tokens
         self._headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
         self.model = target.model
 
@@ -129,13 +134,16 @@ class Client:
                 raise NybbleError(f"{url} lists no model.", "Check --url, or name one with --model.") from None
         return self.model
 
-    async def send(self, prompt: Row, due_s: float) -> Sample:
+    async def send(self, prompt: Row, max_tokens: int, due_s: float) -> Sample:
         """Send one request and time its answer. A failure does not raise; the sample says what it was."""
         sample = Sample(due_s=due_s, sent_s=time.perf_counter())
         route = "chat/completions" if self._target.endpoint == "chat" else "completions"
         try:
             async with self._session.post(
-                f"{self._target.url}/{route}", json=self._body(prompt), headers=self._headers, allow_redirects=False
+                f"{self._target.url}/{route}",
+                json=self._body(prompt, max_tokens),
+                headers=self._headers,
+                allow_redirects=False,
             ) as response:
                 await _check_status(response)
                 await _read_stream(response, sample)
@@ -144,14 +152,22 @@ class Client:
         sample.ended_s = time.perf_counter()
         return sample
 
-    def _body(self, prompt: Row) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": self.model, "max_tokens": self._max_tokens, "ignore_eos": True, "stream": True}
+    async def count_tokens(self, text: str) -> int | None:
+        """The tokens that the server counts in a prompt, or None if it sends no usage."""
+        sample = await self.send(text, 1, time.perf_counter())
+        if sample.failure and sample.failure.kind != "empty answer":  # one token need not be text
+            raise sample.failure.as_error(self._target.url)
+        return sample.num_prompt_tokens
+
+    def _body(self, prompt: Row, max_tokens: int) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self.model, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
         if self._target.endpoint == "completions":
             body["prompt"] = prompt
         elif isinstance(prompt, str):
             body["messages"] = [{"role": "user", "content": prompt}]
         else:
             body["messages"] = prompt
+            body["tools"] = getattr(prompt, "tools", None)
         body["stream_options"] = {"include_usage": True}
         body.update(self._target.extra_body or {})
         return {name: value for name, value in body.items() if value is not None}

@@ -3,36 +3,116 @@
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
-from nybble.bench.settings import Endpoint
+from nybble.bench.client import Client
+from nybble.bench.settings import Endpoint, LengthRange, PromptConfig
+from nybble.bench.words import LEAD, Count, Pieces, measure_pieces, usual_pieces
 from nybble_model.errors import NybbleError
+from nybble_quantize.data.conversations import Conversation
 from nybble_quantize.data.corpora import Row, is_plain_text, read_rows
 
-# With a space before it, each is one token in the usual vocabularies, so that lengths need no tokenizer.
-_WORDS = """
-the of and to in is you that it he was for on are as with his they at be this have from or one had by word but not
-what all were we when your can said there use an each which she do how their if will up other about out many then them
-these so some her would make like him into time has look two more write go see number no way could people my than first
-water been call who oil its now find long down day did get come made may part over new sound take only little work know
-place year live me back give most very after thing our just name good man think say great where help through much
-before line right too mean old any same tell boy follow came want show also around form three small set put end does
-"""
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tokenization:
+    """What is known of how a server tokenizes random prompts."""
+
+    pieces: Pieces
+    num_lead_tokens: int  # what `LEAD` adds to a prompt's length; in a completion, with any special tokens
+    num_template_tokens: int | None  # what the server counts on top of that length. None: it sends no usage.
+    is_measured: bool
 
 
-def random_prompts(rng: random.Random, *, input_len: int, prefix_len: int, num_prefixes: int) -> Iterator[Row]:
-    """Prompts of random words: one of the shared prefixes in turn, and then `input_len` words of its own."""
-    words = _WORDS.split()
-    seed = rng.getrandbits(64)
-    for index in itertools.count():
-        shared = random.Random(seed + index % num_prefixes).choices(words, k=prefix_len)
-        yield " ".join(shared + rng.choices(words, k=input_len))
+async def measure_tokenization(client: Client, endpoint: Endpoint, count_locally: Count | None) -> Tokenization:
+    """Find how many tokens each word takes, from a local tokenizer or else from the usage that the server reports."""
+    served_base = await client.count_tokens(LEAD)
+    if count_locally is not None:
+        num_lead_tokens = await count_locally(LEAD)
+        pieces = await measure_pieces(count_locally, num_lead_tokens)
+    elif served_base is not None:
+        num_lead_tokens = served_base if endpoint == "completions" else 1
+        pieces = await measure_pieces(partial(_count_on_server, client), served_base)
+    else:
+        return Tokenization(pieces=usual_pieces(), num_lead_tokens=1, num_template_tokens=None, is_measured=False)
+    return Tokenization(
+        pieces=pieces,
+        num_lead_tokens=num_lead_tokens,
+        num_template_tokens=None if served_base is None else served_base - num_lead_tokens,
+        is_measured=True,
+    )
 
 
-def file_prompts(source: str, endpoint: Endpoint) -> Iterator[Row]:
+async def _count_on_server(client: Client, text: str) -> int:
+    num_tokens = await client.count_tokens(text)
+    if num_tokens is None:
+        raise NybbleError("The server reports the usage of only some requests.", "Name its tokenizer with --tokenizer.")
+    return num_tokens
+
+
+def local_counter(name: str, endpoint: Endpoint) -> Count:
+    """Counts with the tokenizer in a folder or on the Hub."""
+    from nybble_model.storage.hub import resolve_tokenizer  # few runs need these, and they are slow to import
+    from nybble_model.text.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(resolve_tokenizer(name))
+
+    async def count(text: str) -> int:
+        return len(tokenizer.encode(text, add_special_tokens=endpoint == "completions"))
+
+    return count
+
+
+class RandomPrompts:
+    """Prompts of random words: one of the shared prefixes in turn, and then words of its own."""
+
+    def __init__(self, rng: random.Random, config: PromptConfig, tokenization: Tokenization) -> None:
+        self._rng = rng
+        self._config = config
+        self._tokenization = tokenization
+        self._numbers = itertools.count()
+        self._seed = rng.getrandbits(64)
+
+    def draw(self, lengths: LengthRange) -> tuple[str, int | None]:
+        """A prompt whose own part has one of those lengths, and the count that the server should report for it."""
+        known = self._tokenization
+        prefix_len = self._config.prefix_len or 0
+        length = prefix_len + lengths.draw(self._rng)
+        prefix_rng = random.Random(self._seed + next(self._numbers) % (self._config.num_prefixes or 1))
+        prefix, num_shared = known.pieces.draw(prefix_rng, prefix_len - known.num_lead_tokens)
+        own, _ = known.pieces.draw(self._rng, length - known.num_lead_tokens - num_shared)
+        expected = None if known.num_template_tokens is None else known.num_template_tokens + length
+        return LEAD + prefix + own, expected
+
+
+def file_prompts(source: str, column: str | None, endpoint: Endpoint) -> Iterator[Row]:
     """The prompts of a file, in its order and then again. Plain text has one on each line."""
-    rows = read_rows(source)
+    rows = read_rows(source, column, argument="--prompts", num_tokens=0)
     if is_plain_text(source):
         rows = [line for line in str(rows[0]).split("\n") if line.strip()]
-    if endpoint == "completions" and not all(isinstance(row, str) for row in rows):
+    prompts = [prompt for prompt in map(_without_answer, rows) if prompt]
+    if not prompts:
+        raise NybbleError(f"{source} holds only answers.", "Give conversations with a user's message.")
+    if endpoint == "completions":
+        return itertools.cycle([_as_completion(prompt, source) for prompt in prompts])
+    if any(isinstance(prompt, tuple) for prompt in prompts):
+        raise NybbleError(f"{source} holds token ids, which a chat cannot take.", "Use --endpoint completions.")
+    return itertools.cycle(prompts)
+
+
+def _without_answer(row: Row) -> Row:
+    """A published conversation ends with the answer, which the server is to write."""
+    if not isinstance(row, Conversation):
+        return row
+    messages = list(row)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Conversation(messages, row.tools)
+
+
+def _as_completion(row: Row, source: str) -> Row:
+    if not isinstance(row, Conversation):
+        return row
+    if [message["role"] for message in row] != ["user"] or row.tools:
         raise NybbleError(f"{source} holds conversations, which completions cannot take.", "Use --endpoint chat.")
-    return itertools.cycle(rows)
+    return str(row[0]["content"])

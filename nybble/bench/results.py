@@ -31,6 +31,7 @@ class Stage:
     output_tokens_per_s: float
     prompt_tokens_per_s: float | None  # None: the server sends no usage
     mean_prompt_tokens: float | None
+    num_off_length: int  # random prompts in which the server counted another length than was asked for
     mean_cached_tokens: float | None
     mean_output_tokens: float | None
     latency_ms: dict[str, dict[str, float] | None]  # None: nothing to measure
@@ -58,6 +59,8 @@ class Report:
     model: str | None = None
     settings: dict[str, Any]
     goals: list[Goal]
+    has_measured_words: bool | None = None  # false if each random word had to be taken for a token
+    num_template_tokens: int | None = None  # that the server adds to each random prompt
     stages: list[Stage] = field(default_factory=list)
     highest_rate: float | None = None  # of a sweep
 
@@ -101,6 +104,7 @@ def summarize(load: Load, samples: list[Sample], seconds: float, goals: Sequence
         output_tokens_per_s=sum(sample.num_output_tokens for sample in good) / seconds,
         prompt_tokens_per_s=sum(usage.prompt_tokens for usage in usages) / seconds if usages else None,
         mean_prompt_tokens=_mean([usage.prompt_tokens for usage in usages]),
+        num_off_length=sum(map(_is_off_length, good)),
         mean_cached_tokens=_mean([detail.cached_tokens or 0 for detail in details]),
         mean_output_tokens=_mean([sample.num_output_tokens for sample in good]),
         latency_ms=latency_ms,
@@ -122,6 +126,10 @@ def _latencies(samples: list[Sample]) -> dict[str, list[float]]:
             latencies_s["tpot"].append((times_s[-1] - times_s[0]) / (sample.num_output_tokens - 1))
         latencies_s["e2e"].append(sample.ended_s - sample.due_s)
     return latencies_s
+
+
+def _is_off_length(sample: Sample) -> bool:
+    return sample.expected_prompt_tokens is not None and sample.num_prompt_tokens != sample.expected_prompt_tokens
 
 
 def _count_errors(samples: list[Sample]) -> dict[str, dict[str, Any]]:

@@ -4,12 +4,14 @@ import contextlib
 import json
 import math
 import os
+import random
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from nybble_model.errors import NybbleError, check_positive
@@ -19,10 +21,12 @@ Endpoint = Literal["chat", "completions"]
 
 MAX_REQUESTS = 1_000_000  # in a stage; every token's time is kept
 MAX_CONCURRENCY = 50_000  # a client has about that many ports
-MAX_WORDS = 2_000_000
+MAX_TOKENS = 2_000_000
 
 _DURATION_S = 30
 _INPUT_LEN = 128
+_OUTPUT_LEN = 64
+_LENGTHS = re.compile(r"(?P<low>\d{1,9})(?:\s*(?:-|:|\.\.)\s*(?P<high>\d{1,9}))?")
 _GOAL = re.compile(r"(ttft|itl|tpot|e2e):(p50|p95|p99)=(\d*\.?\d+)(ms|s)")
 
 _check_above_zero = number(lambda value: 0 < value < math.inf, "Use a number above 0.")
@@ -85,35 +89,100 @@ class Target:
         check_settings(self)
 
 
+class LengthRange(NamedTuple):
+    """Lengths in tokens, from `low` to `high` inclusive."""
+
+    low: int
+    high: int
+
+    @property
+    def longest(self) -> "LengthRange":
+        """The range of only its longest length."""
+        return LengthRange(self.high, self.high)
+
+    def draw(self, rng: random.Random) -> int:
+        """One of them. Each is as likely as any other."""
+        return rng.randint(self.low, self.high)
+
+    def widened(self, ratio: float) -> "LengthRange":
+        """The range that vLLM's --random-range-ratio gives."""
+        share = Fraction(str(ratio))  # in floats, 100 * 1.1 would round up to 111
+        return LengthRange(max(1, math.floor(self.low * (1 - share))), math.ceil(self.high * (1 + share)))
+
+    def to_json(self) -> int | list[int]:
+        """A fixed length as a number, and a range as its two ends."""
+        return self.low if self.low == self.high else list(self)
+
+
+def _parse_lengths(flag: str, lengths: str | LengthRange) -> LengthRange:
+    if isinstance(lengths, LengthRange):
+        return lengths
+    found = _LENGTHS.fullmatch(str(lengths).strip())
+    if found:
+        parsed = LengthRange(int(found["low"]), int(found["high"] or found["low"]))
+        if 1 <= parsed.low <= parsed.high <= MAX_TOKENS:
+            return parsed
+    raise NybbleError(f"{flag} cannot be {lengths}.", f"Use 1 to {MAX_TOKENS} tokens, or a range such as 64-256.")
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PromptConfig:
     """What each request holds: random words or a row of a file, and the length of its answer."""
 
-    input_len: int | None = setting(
-        None, f"Random words, of about a token each. Default: {_INPUT_LEN}.", check=_between(1, MAX_WORDS)
+    input_len: LengthRange | None = setting(
+        None,
+        f"Tokens of random words in a prompt, or a range such as 64-256. Default: {_INPUT_LEN}.",
+        convert=partial(_parse_lengths, "--input-len"),
+        aliases=("--random-input-len",),
+        metavar="N[-M]",
     )
-    output_len: int = setting(64, "Tokens in each answer.", check=check_positive)
-    prefix_len: int | None = setting(None, "Shared words before each prompt's own.", check=_between(0, MAX_WORDS))
+    output_len: LengthRange | None = setting(
+        None,
+        f"Tokens in an answer, or a range. Default: {_OUTPUT_LEN}.",
+        convert=partial(_parse_lengths, "--output-len"),
+        aliases=("--random-output-len",),
+        metavar="N[-M]",
+    )
+    random_range_ratio: float = setting(
+        0.0,
+        "Vary both lengths by up to this share, either way.",
+        check=number(lambda ratio: 0 <= ratio < 1, "Use at least 0, which keeps the lengths fixed, and less than 1."),
+    )
+    prefix_len: int | None = setting(
+        None, "Shared tokens before each prompt's own.", check=_between(0, MAX_TOKENS), aliases=("--random-prefix-len",)
+    )
     num_prefixes: int | None = setting(None, "How many such prefixes there are. Default: 1.", check=check_positive)
+    tokenizer: str | None = setting(
+        None, "A folder or Hub id to count tokens with. Default: ask the server.", metavar="MODEL"
+    )
     prompts: str | None = setting(
         None, "In place of random words: lines of text, JSON lines, CSV or Parquet.", metavar="FILE"
     )
+    text_column: str | None = setting(None, "The field of --prompts that holds them.", metavar="NAME")
 
     def __post_init__(self) -> None:
         check_settings(self)
-        if self.prompts is not None and (self.input_len, self.prefix_len, self.num_prefixes) != (None, None, None):
-            raise NybbleError("--input-len and the prefix flags shape random prompts.", "Drop them, or drop --prompts.")
+        shape = (self.input_len, self.prefix_len, self.num_prefixes, self.tokenizer)
+        if self.prompts is not None and any(value is not None for value in shape):
+            cause = "--input-len, --tokenizer and the prefix flags shape random prompts."
+            raise NybbleError(cause, "Drop them, or drop --prompts.")
+        if self.text_column is not None and self.prompts is None:
+            raise NybbleError("--text-column names a field of a file.", "Add --prompts FILE.")
         if self.num_prefixes and not self.prefix_len:
             raise NybbleError("--num-prefixes needs their length.", "Add --prefix-len.")
+        has_range = any(lengths and lengths.low < lengths.high for lengths in (self.input_len, self.output_len))
+        if has_range and self.random_range_ratio:
+            raise NybbleError("--random-range-ratio and a range both vary the lengths.", "Use one of them.")
 
     @property
-    def random_shape(self) -> dict[str, int]:
-        """The lengths and the number of prefixes of random prompts, with the defaults filled in."""
-        return {
-            "input_len": self.input_len or _INPUT_LEN,
-            "prefix_len": self.prefix_len or 0,
-            "num_prefixes": self.num_prefixes or 1,
-        }
+    def input_lengths(self) -> LengthRange:
+        """The lengths of a random prompt's own part."""
+        return (self.input_len or LengthRange(_INPUT_LEN, _INPUT_LEN)).widened(self.random_range_ratio)
+
+    @property
+    def output_lengths(self) -> LengthRange:
+        """The lengths of an answer."""
+        return (self.output_len or LengthRange(_OUTPUT_LEN, _OUTPUT_LEN)).widened(self.random_range_ratio)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

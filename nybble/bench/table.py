@@ -36,12 +36,21 @@ def notes(report: Report) -> Iterator[str]:
     """The lines under the table: the mean lengths, what went wrong in each stage, and a sweep's verdict."""
     answered = [stage for stage in report.stages if stage.succeeded]
     if answered:
-        yield _mean_lengths(answered[-1])
+        yield _mean_lengths(answered[-1], report.num_template_tokens)
+        if report.has_measured_words is False:
+            yield "Each word of a prompt was taken for one token. For exact lengths, give --tokenizer."
         if list(answered[-1].peak_memory_bytes) == [PROCESS]:
             yield "Memory is that of the server's HTTP process. It reports none for its devices."
     for stage in report.stages:
         for kind, error in stage.errors.items():
             yield f"At {stage.label}, {error['count']} FAILED: {kind} ({error['example']})."
+        if stage.num_off_length:
+            remedy = (
+                "Leave out or correct --tokenizer."
+                if report.settings["tokenizer"]
+                else "Try --tokenizer, or longer ones."
+            )
+            yield f"At {stage.label}, the server counted another length in {stage.num_off_length} prompts. {remedy}"
         if stage.missed:
             yield f"At {stage.label}, the goal was missed: {', '.join(stage.missed)}."
         elif not stage.kept_up:
@@ -63,11 +72,13 @@ def sweep_verdict(report: Report) -> str:
     return verdict
 
 
-def _mean_lengths(stage: Stage) -> str:
+def _mean_lengths(stage: Stage, num_template_tokens: int | None) -> str:
     answers = f"answers {_figure(stage.mean_output_tokens)}"
     if stage.mean_prompt_tokens is None:
         return f"The server sends no usage, so a chunk counts as a token. On average, {answers}."
-    prompts = f"prompts {_figure(stage.mean_prompt_tokens)}"
+    prompts = f"prompts {_figure(stage.mean_prompt_tokens - (num_template_tokens or 0))}"
+    if num_template_tokens:
+        prompts += f" plus {num_template_tokens} of the chat template"
     if stage.mean_cached_tokens:
         prompts += f" ({_figure(stage.mean_cached_tokens)} cached)"
     return f"Mean tokens at {stage.label}: {prompts}, {answers}."

@@ -22,7 +22,7 @@ red wind rock fire king road map box
 
 _NUM_MEASURED = 24  # words, where some take several tokens. Each takes a request.
 _NUM_AT_ONCE = 16  # pieces in one check, so that it fits a small context
-_NUM_REPEATS = 2  # of a piece that is measured. It must add the same each time.
+_NUM_REPEATS = 4  # of a piece that is measured. It must add the same each time.
 
 
 class Pieces:

@@ -42,9 +42,21 @@ def svg_text(path):
     return "".join(ElementTree.parse(path).getroot().itertext())
 
 
+def text_of(body):
+    return body["prompt"] if "prompt" in body else body["messages"][0]["content"]
+
+
+def usage_chunk(count, body):
+    usage = {"prompt_tokens": count(text_of(body)), "completion_tokens": 1} if count else None
+    return b"data: %b\n\n" % json.dumps({"usage": usage}).encode()
+
+
 @contextlib.contextmanager
-def mock(answer, model="mock"):
-    """`answer(number)` gives a status, or the pieces of a stream, of which None cuts the connection."""
+def mock(answer, model="mock", count=None):
+    """`answer(number)` gives a status, or the pieces of a stream, of which None cuts the connection.
+
+    Requests for one token, which measure the tokenizer, are answered apart: with the usage of `count(text)`, if any.
+    """
     bodies, lock = [], threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -54,10 +66,15 @@ def mock(answer, model="mock"):
             self.whole(200 if self.path == "/v1/models" else 404, {"data": [{"id": model}]})
 
         def do_POST(self):
-            with lock:
-                bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
-                number = len(bodies) - 1
-            if isinstance(pieces := answer(number), int):
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            if body["max_tokens"] == 1:
+                pieces = [usage_chunk(count, body), END]
+            else:
+                with lock:
+                    bodies.append(body)
+                    number = len(bodies) - 1
+                pieces = answer(number)
+            if isinstance(pieces, int):
                 return self.whole(pieces, {"error": {"message": "no\x1b[2J"}})
             self.start(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
             with contextlib.suppress(OSError):
@@ -109,7 +126,14 @@ def test_counts_agree_with_the_real_servers_own(server, tmp_path):
     stages = json.loads(done.stdout)["stages"]
     assert [(stage["level"], stage["succeeded"], stage["failed"]) for stage in stages] == [(1, 8, 0), (4, 8, 0)]
     counted = sum(stage["output_tokens_per_s"] * stage["seconds"] for stage in stages)
-    assert counted + 16 == pytest.approx(server.metric("nybble_generation_tokens_total") - before)  # one warms up
+    num_measuring = server.metric("vllm:request_params_max_tokens_bucket", le="1.0")
+    generated = server.metric("nybble_generation_tokens_total") - before
+    assert counted + 16 + num_measuring == pytest.approx(generated)  # one warms up
+    num_template_tokens = json.loads(done.stdout)["num_template_tokens"]
+    assert [(stage["mean_prompt_tokens"], stage["num_off_length"]) for stage in stages] == [
+        (48 + num_template_tokens, 0)
+    ] * 2
+    assert f"prompts 48.0 plus {num_template_tokens} of the chat template" in done.stderr
     assert stages[1]["mean_cached_tokens"] >= 32
     assert stages[1]["peak_memory_bytes"]["rank 0 (cpu)"] == pytest.approx(server.metric("nybble_memory_bytes"), 0.2)
     assert "4 at once" in done.stderr and "secret" not in done.stdout + done.stderr
@@ -341,6 +365,12 @@ def test_any_form_of_the_address_is_taken(ending):
         ("--prompts=absent.txt", "Cannot read absent.txt"),
         ("--prompts=absent.txt --input-len=3", "shape random prompts"),
         ("--num-prefixes=2", "--prefix-len"),
+        ("--input-len=0", "--input-len cannot be 0"),
+        ("--input-len=9-3", "--input-len cannot be 9-3"),
+        ("--output-len=1.5", "a range such as 64-256"),
+        ("--random-range-ratio=1", "less than 1"),
+        ("--random-range-ratio=0.5 --output-len=3-9", "both vary the lengths"),
+        ("--text-column=a", "Add --prompts"),
         ("--extra-body=[]", "not a JSON object"),
         ("--plot=absent/plot.svg", "Cannot write the plot"),
     ],
