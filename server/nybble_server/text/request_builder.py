@@ -13,10 +13,12 @@ from nybble_model.text.long_text import WINDOW_CHARS
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import GenerationConfig
 from nybble_server.engine.messages import Ready, Request
+from nybble_server.engine.penalties import FORBIDDING_BIAS
 from nybble_server.engine.sampling_params import MAX_LOGPROBS, RequestError, SamplingParams, check_between
 from nybble_server.text import grammars
 from nybble_server.text.detokenizer import Choice, Echo, TextOptions
 from nybble_server.text.generation_defaults import SAMPLING_FIELDS, SeedSource, read_defaults
+from nybble_server.text.model_rules import ModelRules
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_SALT_LENGTH = 1024
@@ -90,6 +92,7 @@ class ServedModel:
         self._seeds = SeedSource(config.seed)
         eos_ids = [*self.defaults.eos_ids, tokenizer.eos_token_id]
         self._eos_ids = {id_ for id_ in eos_ids if id_ is not None and 0 <= id_ < self._vocab_size}
+        self._rules = ModelRules.of(self.defaults.fields, tokenizer, self._vocab_size, self._eos_ids)
 
     def make_choices(
         self,
@@ -123,6 +126,7 @@ class ServedModel:
         params = self._params(options, default_max_tokens or self.max_model_len)
         text_options = TextOptions(
             stop=(options.stop,) if isinstance(options.stop, str) else tuple(options.stop),
+            model_stop=() if options.ignore_eos else self._rules.stop_strings,
             include_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
             kept_ids=kept_ids,
@@ -187,7 +191,9 @@ class ServedModel:
                 sampling[name] = getattr(options, name)
         stop_token_ids = set(options.stop_token_ids)
         if not options.ignore_eos:
-            stop_token_ids |= self._eos_ids
+            stop_token_ids |= self._eos_ids | self._rules.stop_ids
+        logit_bias = {id_: min(max(float(bias), -100.0), 100.0) for id_, bias in options.logit_bias.items()}
+        logit_bias |= dict.fromkeys(self._rules.banned_ids, FORBIDDING_BIAS)
         grammar = options.answer_format().grammar
         if grammar is not None:
             grammars.check_size(grammar)
@@ -196,7 +202,8 @@ class ServedModel:
             max_tokens=max_tokens,
             min_tokens=options.min_tokens,
             seed=seed % 2**64,
-            logit_bias={id_: min(max(float(bias), -100.0), 100.0) for id_, bias in options.logit_bias.items()},
+            logit_bias=logit_bias,
+            bad_words_ids=self._rules.bad_words_ids,
             stop_token_ids=sorted(stop_token_ids),
             logprobs=options.logprobs,
             grammar=grammar,
