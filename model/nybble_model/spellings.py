@@ -31,13 +31,18 @@ def parse_count(flag: str, value: Any) -> Any:
     raise NybbleError(f"{flag} cannot be {reprlib.repr(value)}.", remedy)
 
 
-def parse_words(value: str | Iterable[str]) -> tuple[str, ...]:
-    """One text or several, each once."""
-    return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
+def parse_words(flag: str, value: object) -> tuple[str, ...]:
+    """One text or several, each once. The error does not quote them, since they may be keys."""
+    words = [value] if isinstance(value, str) else value
+    if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
+        raise NybbleError(f"{flag} is neither a text nor a list of texts.", "Give one or more words.")
+    return tuple(dict.fromkeys(words))
 
 
 def parse_list(value: str | Iterable[object]) -> list[str]:
     """The items of a JSON list, or of a text with commas between them."""
+    if isinstance(value, Mapping):
+        raise TypeError("a mapping is no list")
     items = value
     if isinstance(value, str):
         items = value.split(",")

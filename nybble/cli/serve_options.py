@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -27,7 +28,8 @@ from nybble_server.config import EngineConfig, HttpConfig, ModelConfig
 def _serve_settings() -> Iterator[Setting]:
     for setting in (*settings_of(HttpConfig), *settings_of(ModelConfig), *settings_of(EngineConfig)):
         if setting.name == "served_model_name":  # one flag gives the name and its aliases
-            yield replace(setting, type=tuple[str, ...], default=(), convert=parse_words, metavar="NAME...")
+            convert = partial(parse_words, setting.flag)
+            yield replace(setting, type=tuple[str, ...], default=(), convert=convert, metavar="NAME...")
         else:
             yield setting
 
@@ -88,7 +90,7 @@ class ServeOptions:
             if setting.type is bool:
                 arguments.append(setting.flag if value else negated(setting.flag))
             elif is_repeatable(setting):
-                arguments += [f"{setting.flag}={word}" for word in parse_words(value)]
+                arguments += [f"{setting.flag}={word}" for word in parse_words(setting.flag, value)]
             else:
                 arguments.append(f"{setting.flag}={value if isinstance(value, str) else json.dumps(value)}")
         return arguments
@@ -152,7 +154,9 @@ class ServeOptions:
 
 def _with_keys_joined(flags: list[tuple[Spelling, Any]]) -> list[tuple[Spelling, Any]]:
     """`--api-key a --api-key b` means both keys, and not only the last."""
-    keys = [key for spelling, value in flags if spelling.flag == "--api-key" for key in parse_words(value)]
+    keys = [
+        key for spelling, value in flags if spelling.flag == "--api-key" for key in parse_words(spelling.flag, value)
+    ]
     return [(spelling, keys if spelling.flag == "--api-key" else value) for spelling, value in flags]
 
 

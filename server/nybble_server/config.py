@@ -201,7 +201,7 @@ class EngineConfig:
 
 
 def _parse_keys(keys: str | Collection[str]) -> tuple[str, ...] | None:
-    return parse_words(keys) or None
+    return parse_words("--api-key", keys) or None
 
 
 def _parse_origins(origins: str | Collection[str]) -> frozenset[str]:

@@ -35,7 +35,7 @@ class ChatProcessor:
 
     def __init__(self, model: ServedModel, conventions: Conventions) -> None:
         self.model = model
-        self.prompts = PromptBuilder(model.tokenizer, conventions, model.max_model_len)
+        self.prompts = PromptBuilder(model.tokenizer, conventions, model.max_model_len, model.template_defaults)
         self._conventions = conventions
         self._dialect = conventions.dialect or DEFAULT_DIALECT
 

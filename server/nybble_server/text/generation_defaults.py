@@ -14,6 +14,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.textfiles import read_json_object
 from nybble_server.config import GenerationConfig
 from nybble_server.engine.sampling_params import RequestError, SamplingParams, check_between
+from nybble_server.text.model_rules import check_rules
 
 SAMPLING_FIELDS = (
     "temperature",
@@ -33,7 +34,7 @@ _OVERRIDABLE = (*SAMPLING_FIELDS, "do_sample", "max_new_tokens", "suppress_token
 class GenerationDefaults:
     """A served model's sampling defaults, limits on an answer, and end-of-sequence tokens."""
 
-    fields: dict[str, Any]  # all of the generation config that is in force, unchecked
+    fields: dict[str, Any]  # all of the generation config that is in force
     sampling: dict[str, Any]
     max_tokens: int | None  # for a request that gives none
     max_tokens_limit: int | None  # for every request
@@ -92,6 +93,7 @@ def _parse(fields: dict[str, Any], source: str) -> dict[str, Any]:
         if msgspec.convert(fields.get("do_sample"), bool | None) is False:
             defaults["temperature"] = 0.0
         msgspec.convert(defaults, SamplingParams)  # checks their types and ranges
+        check_rules(fields)
         if max_tokens := msgspec.convert(fields.get("max_new_tokens"), int | None):
             check_between("max_new_tokens", max_tokens, 1, 2**31)
             defaults["max_new_tokens"] = max_tokens
