@@ -152,7 +152,10 @@ def _json_values(text: str, line_number: int, path: Path) -> Iterator[Record]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+            reason = first_line(error)
+            if isinstance(error, json.JSONDecodeError):  # whose own line number counts from the start of `text`
+                fault_line = line_number + text.count("\n", start, error.pos)
+                reason = f"{error.msg}: line {fault_line}, column {error.colno}"
             cause = f"In {path}, what begins on line {line_number} is not valid JSON ({reason})."
             raise NybbleError(cause, FORMS) from None
         yield f"{path}, line {line_number}", value

@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+from itertools import zip_longest
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
@@ -58,14 +59,24 @@ def _find_header(lines: list[str], path: Path, column: str | None) -> tuple[int,
 
     Only the header decides the separator, because prose is full of every one.
     """
-    for index, line in enumerate(lines):
-        for separator in _SEPARATORS:
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if has_row_fields(names, column):
-                return index, separator if len(names) > 1 else _NO_SEPARATOR
+    filled = [index for index, line in enumerate(lines) if line.strip(f" {_SEPARATORS}")]
+    for index, next_index in zip_longest(filled, filled[1:]):
+        separator, names = _as_header(lines[index], column)
+        next_names = [] if next_index is None else _as_header(lines[next_index], column)[1]
+        if names and len(names) >= len(next_names):  # or it is a title such as "Conversations", above the header
+            return index, separator
     wanted = "a column that nybble knows of" if column is None else f"the column {column!r}"
     start = "\n".join(filter(str.strip, lines[:4]))[:200]
     raise NybbleError(f"No line at the top of {path} names {wanted}. It starts with {start!r}.", FORMS)
+
+
+def _as_header(line: str, column: str | None) -> tuple[str, list[str]]:
+    """A line's separator and the names in it, or no names if it has no column to read."""
+    for separator in _SEPARATORS:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        if has_row_fields(cells, column):
+            return separator if len(cells) > 1 else _NO_SEPARATOR, list(filter(str.strip, cells))
+    return _NO_SEPARATOR, []
 
 
 def _read_tsv(table: str, separator: str) -> list[_Line]:

@@ -123,6 +123,7 @@ def test_a_folder_gives_its_data_and_not_its_paperwork(tmp_path):
         ("a.tsv", 'id\ttext\n1\t"Open\n2\tmiddle\n3\tclosed"\n', ['"Open', "middle", 'closed"']),
         ("a.tsv", 'id\ttext\n1\t"Two\nlines"\n2\t"""Hi,"" he said"\n', ["Two\nlines", '"Hi," he said']),
         ("a.csv", "Our samples, of March;;\n;;\nid;Text;note\n1;a, b;c\n", ["a, b"]),
+        ("a.csv", "Conversations\n\nid,text\n1,a\n", ["a"]),
         ("a.csv", 'The "best" text\n\ntext\na, b\n', ["a, b"]),
     ],
 )
