@@ -1,7 +1,6 @@
 """`quantize`, which makes a checkpoint. It imports torch only when called."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,26 +59,26 @@ QUANTIZE_SETTINGS = [
 ]
 
 
-@with_keywords(*(each for each in QUANTIZE_SETTINGS if each.name != "calibration"))
-def quantize(
-    model: Any,
-    output: str | Path,
-    *,
-    tokenizer: Any = None,
-    calibration: corpora.Text | None = None,
-    progress: bool = True,
-    **settings: Any,
-) -> Path:
+(_CALIBRATION,) = settings_of(Recipe, "calibration")
+# In Python, it also takes the rows themselves, which `read_rows` checks.
+_CALIBRATION_KEYWORD = replace(
+    _CALIBRATION,
+    type=Any | None,
+    convert=None,
+    help="A file, a folder, a `dataset:` name or a datasets.Dataset; or a list or any iterable of strings, "
+    "conversations or token ids. Default: a built-in corpus.",
+)
+
+
+@with_keywords(*(_CALIBRATION_KEYWORD if each == _CALIBRATION else each for each in QUANTIZE_SETTINGS))
+def quantize(model: Any, output: str | Path, *, tokenizer: Any = None, progress: bool = True, **settings: Any) -> Path:
     """Write a packed checkpoint to `output`, which must be absent or empty unless `overwrite`, and return its path.
 
     model: A folder, a Hub id, or a loaded transformers model, which is left as it is.
     tokenizer: A loaded tokenizer, a folder or a Hub id. A loaded model needs one, and any other has its own replaced.
-    calibration: A file, a folder, a `dataset:` name or a datasets.Dataset; or a list or any iterable of strings,
-        conversations or token ids. Default: a built-in corpus.
     """
     output = Path(check_path("output", output)).expanduser()
-    if isinstance(calibration, str | os.PathLike):
-        check_path("calibration", calibration)
+    calibration = settings["calibration"]
     calibration_name = None if calibration is None else corpora.short_name(calibration)
     recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load, calibration=calibration_name)
     check_output(output, overwrite=settings["overwrite"])

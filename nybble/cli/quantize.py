@@ -1,17 +1,23 @@
 """`nybble quantize`."""
 
 import shlex
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from nybble import inspecting, quantizing
 from nybble.cli.flags import ModelArgument, OutputOption, with_flags
 from nybble.cli.summary import print_summary
 
+TokenizerOption = Annotated[
+    str | None, Option("--tokenizer", help="A folder or a Hub id whose tokenizer replaces the model's own.")
+]
+
 
 @with_flags(*quantizing.QUANTIZE_SETTINGS)
-def quantize(model: ModelArgument, output: OutputOption, **settings: Any) -> None:
+def quantize(model: ModelArgument, output: OutputOption, *, tokenizer: TokenizerOption = None, **settings: Any) -> None:
     """Turn a model into a packed low-bit checkpoint. After an interruption, the same command resumes."""
-    quantizing.quantize(model, output, **settings)
+    quantizing.quantize(model, output, tokenizer=tokenizer, **settings)
     summary = inspecting.inspect(output)
     print_summary(summary)
     serve_flags = summary["recipe"]["serve_flags"] or ""

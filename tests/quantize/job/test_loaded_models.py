@@ -193,6 +193,7 @@ def test_a_folder_takes_another_tokenizer_and_no_local_path_is_published(tiny, t
     output = nybble.quantize(tiny_copy, tmp_path / "out", tokenizer=other, **QUICK)
 
     assert Tokenizer(output).render_chat([{"role": "user", "content": "a"}]) == "a?"
+    assert [path.name for path in output.iterdir() if b"/home/me" in path.read_bytes()] == []
     assert nybble.evaluate(output, windows=1, seq_len=16, progress=False)["kl"] > 0
 
 
