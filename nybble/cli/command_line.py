@@ -65,7 +65,7 @@ class Vocabulary:
     def unknown(self, flag: str) -> NybbleError:
         """The error for a flag that nothing is known of. Only a slip of the fingers gets a suggestion."""
         similar = difflib.get_close_matches(flag, self._spellings, n=1, cutoff=0.8 if len(flag) < 10 else 0.9)
-        remedy = f"Did you mean {similar[0]}?" if similar else "`nybble serve --help` lists the flags."
+        remedy = f"Did you mean {similar[0]}?" if similar else "Leave it out. `nybble serve --help` lists the flags."
         return NybbleError(f"No such option: {flag}.", remedy)
 
 

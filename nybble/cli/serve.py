@@ -49,8 +49,8 @@ class ServeCommand(TyperCommand):
 
         settings = {setting.name: setting.accept(ctx.params[setting.name]) for setting in SETTINGS}
         _check_together(translation, settings)
-        if options.model is not None and options.quantization is not None:
-            translation.confirm_quantization(options.quantization, options.model, settings)
+        if options.model is not None:
+            translation.confirm_quantization(options.model, settings)
         translation.raise_problems()
         ctx.meta[_NOTES] = translation.notes
         return rest

@@ -15,7 +15,6 @@ from typing import Any, get_args
 from nybble.cli.command_line import Arity, Spelling, Vocabulary, split_arguments, switch_position, with_dotted_value
 from nybble.cli.config_file import read_config_file
 from nybble.cli.flags import is_repeatable
-from nybble.vllm import quantization
 from nybble.vllm.rules import negated
 from nybble.vllm.table import ENGINE_RULES, SERVER_RULES, SHORT_FLAGS, family_rule
 from nybble.vllm.translation import Translation
@@ -47,7 +46,7 @@ _RULES = ENGINE_RULES | SERVER_RULES
 _ARITIES: dict[str, Arity] = {
     **{flag: "switch" if rule.is_switch else "one" for flag, rule in _RULES.items()},
     **{flag: _arity(setting) for flag, setting in _BY_FLAG.items()},
-    **dict.fromkeys(["--model", "--config", quantization.FLAG], "one"),
+    **dict.fromkeys(["--model", "--config"], "one"),
     "--help": "switch",
 }
 _OWN_SHORT_FLAGS = {alias: setting.flag for setting in SETTINGS for alias in setting.aliases}
@@ -76,7 +75,6 @@ class ServeOptions:
 
         for flag in ("--model", "--config", "--help"):
             self._given.pop(flag, None)
-        self.quantization = self._given.pop(quantization.FLAG, None)
         for flag, value in self._given.items():
             self._translate(flag, value)
 

@@ -42,7 +42,6 @@ def _translate(model: str | Path, keywords: dict[str, Any], settings: tuple[Sett
     by_name = {setting.name: setting for setting in settings}
     translation = Translation(Setting.accept_keyword)
     unknown = {}
-    asked_quantization = keywords.pop("quantization", None)
     for name, value in keywords.items():
         flag = "--" + name.replace("_", "-")
         rule = ENGINE_RULES.get(flag) or family_rule(flag)
@@ -59,8 +58,7 @@ def _translate(model: str | Path, keywords: dict[str, Any], settings: tuple[Sett
     accepted = {name: by_name[name].accept(value) for name, value in translation.settings.items()}
     with translation.noting_problems():
         read_chosen_defaults(build_config(GenerationConfig, accepted))
-    if asked_quantization is not None:
-        translation.confirm_quantization(asked_quantization, model, accepted)
+    translation.confirm_quantization(model, accepted)
     try:
         translation.raise_problems()
     except NybbleError as error:

@@ -8,7 +8,7 @@ from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.quantization_config import read_settings
 from nybble_server.config import ModelConfig
 
-FLAG = "--quantization"
+_FLAG = "--quantization"
 
 # vLLM names a kernel where a checkpoint names a format.
 _FORMATS = {
@@ -24,17 +24,15 @@ _FORMATS = {
 def confirm_quantization(asked: object, model: str | Path, config: ModelConfig) -> Outcome:
     """Raise NybbleError unless the model is in the format that was asked for. No weights are downloaded."""
     if not isinstance(asked, str):
-        raise NybbleError(f"{FLAG} cannot be {asked!r}.", "Give the name of a format, such as awq.")
+        raise NybbleError(f"{_FLAG} cannot be {asked!r}.", "Give the name of a format, such as awq.")
     name = asked.lower().replace("_", "-")
     folder = resolve_model(model, config.revision, config_only=True, overrides=config.hf_overrides)
     found = read_settings(folder.path).method
-    if name in ("none", "auto"):  # vLLM then reads it from the checkpoint too
-        return already(f"{FLAG} {asked}", "the format is read from the checkpoint")
     if _FORMATS.get(name, name) == found:
-        return already(f"{FLAG} {asked}", f"the checkpoint is in the {found} format")
+        return already(f"{_FLAG} {asked}", f"the checkpoint is in the {found} format")
     if found != "dense":
-        cause = f"{FLAG} {asked} does not match the checkpoint, which is in the {found} format."
+        cause = f"{_FLAG} {asked} does not match the checkpoint, which is in the {found} format."
         raise NybbleError(cause, "Leave it out: the format is read from the checkpoint.")
     bits = 8 if "8" in name else 4
-    cause = f"{FLAG} {asked} does not match the checkpoint, which is not quantized."
+    cause = f"{_FLAG} {asked} does not match the checkpoint, which is not quantized."
     raise NybbleError(cause, f"Use --bits {bits} in its place to quantize it at load, or run `nybble quantize`.")

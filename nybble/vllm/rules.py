@@ -16,6 +16,7 @@ class Outcome:
 
     settings: dict[str, Any] = field(default_factory=dict)
     note: str | None = None
+    quantization: object = None  # a format that the checkpoint must have, which is checked once the model is known
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,12 +33,24 @@ _NO_COMPILER = "nybble has its own kernels and no torch.compile. Leave it out; -
 _REPLICAS = "Run one server for each replica, behind a load balancer."
 _TORCHRUN = "For several machines, start nybble under torchrun."
 _HF_FILES = "Use a repository with config.json and tokenizer.json, and leave it out."
-_NEVER_TEXT = "prompts and answers are never logged"
+_FORMAT_IS_READ = "the format is read from the checkpoint"
 _PROBES = {"/health", "/ping", "/livez", "/readyz", "/metrics", "/v1/models", "/version"}
 
 
 def _remote_code(flag: str, is_trusted: bool) -> Outcome:
     return already(flag, "a model's own code is never run") if is_trusted else Outcome()
+
+
+def _quantization(flag: str, name: Any) -> Outcome:
+    if str(name).lower() in ("none", "auto"):
+        return already(f"{flag} {name}", _FORMAT_IS_READ)
+    return Outcome(quantization=name)
+
+
+def _load_format(flag: str, name: Any) -> Outcome:
+    if name == "bitsandbytes":  # to vLLM, this implies the quantization of that name
+        return Outcome(quantization=name, note=already(f"{flag} {name}", _FORMAT_IS_READ).note)
+    return only(["auto", "hf", "safetensors"], _FORMAT_IS_READ).apply(flag, name)
 
 
 def _rope_scaling(flag: str, value: Any) -> Outcome:
@@ -78,11 +90,6 @@ def _structured_outputs(flag: str, value: Any) -> Outcome:
     return Outcome(settings=settings, note=f"{flag}: structured output uses llguidance.")
 
 
-def _max_logprobs(flag: str, value: Any) -> Outcome:
-    fact = f"a request may ask for up to {MAX_LOGPROBS} log-probabilities"
-    return only([MAX_LOGPROBS], fact).apply(flag, value)
-
-
 def _quiet_endpoints(flag: str, value: Any) -> Outcome:
     if not {path.strip() for path in str(value).split(",")} <= _PROBES:
         raise unsupported(
@@ -91,13 +98,14 @@ def _quiet_endpoints(flag: str, value: Any) -> Outcome:
     return already(flag, "probes and scrapes are not logged")
 
 
-# The options that vLLM's `LLM` takes too. `--quantization` depends on the checkpoint: see quantization.py.
+# The options that vLLM's `LLM` takes too.
 ENGINE_RULES: dict[str, Rule] = {
     # The model and its files
     "--trust-remote-code": Rule(_remote_code, is_switch=True),
     "--rope-scaling": Rule(_rope_scaling),
     "--rope-theta": Rule(_rope_theta),
-    "--load-format": only(["auto", "hf", "safetensors"], "the format is read from the checkpoint"),
+    "--load-format": Rule(_load_format),
+    "--quantization": Rule(_quantization),
     "--config-format": only(["auto", "hf"], "nybble reads Hugging Face's files", _HF_FILES),
     "--tokenizer-mode": only(["auto", "hf"], "nybble reads Hugging Face's files", _HF_FILES),
     "--model-impl": only(["auto", "vllm"], "models run on nybble's own decoder"),
@@ -134,7 +142,7 @@ ENGINE_RULES: dict[str, Rule] = {
     "--structured-outputs-config": Rule(_structured_outputs),
     "--guided-decoding-backend": only(["auto", "guidance"], "structured output always uses llguidance"),
     "--enable-reasoning": always_on("reasoning is detected from the chat template", "Use --reasoning-parser none."),
-    "--max-logprobs": Rule(_max_logprobs),
+    "--max-logprobs": only([MAX_LOGPROBS], f"a request may ask for up to {MAX_LOGPROBS} log-probabilities"),
     "--logprobs-mode": only(["raw_logprobs"], "log-probabilities are from before sampling's changes"),
     # Several devices
     "--distributed-executor-backend": only(["mp", "uni"], "ranks are plain processes", f"Leave it out. {_TORCHRUN}"),
@@ -169,7 +177,7 @@ SERVER_RULES: dict[str, Rule] = {
     "--disable-log-requests": opposite_of("enable_log_requests"),
     "--disable-uvicorn-access-log": opposite_of("enable_log_requests"),
     "--disable-access-log-for-endpoints": Rule(_quiet_endpoints),
-    "--max-log-len": any_value(_NEVER_TEXT),
+    "--max-log-len": any_value("prompts and answers are never logged"),
     "--enable-log-outputs": always_off("Prompts and answers are never logged. Leave it out."),
     "--log-config-file": refused("Use --log-level and --log-format."),
     "--logging-config": refused("Use --log-level and --log-format."),
@@ -179,12 +187,12 @@ SERVER_RULES: dict[str, Rule] = {
 _FAMILIES = {
     r"\bloras?\b": _NO_LORA,
     r"\b(mm|media|video)\b": _TEXT_ONLY,
-    r"\b(experts?|moe|eplb|all2all|dbo)\b": _NO_EXPERTS,
+    r"\b(experts?|moe|ep|eplb|all2all|dbo)\b": _NO_EXPERTS,
     r"^--data-parallel-": _REPLICAS,
     r"^--(node-rank|master-addr|master-port|headless)$|\bray\b": _TORCHRUN,
     r"\bcontext-parallel\b": "Use --tensor-parallel-size or --pipeline-parallel-size.",
     r"^--kv-(transfer|events|offloading)-": "The KV cache stays in one server's memory. Leave it out.",
-    r"\boffload\b": _NO_OFFLOAD,
+    r"^--(cpu-)?offload-": _NO_OFFLOAD,
     r"^--(spec|speculative|ngram)-": _NO_DRAFT_MODELS,
     r"\b(compilation|cudagraph|cuda-graph|optimization-level|seq-len-to-capture)\b": _NO_COMPILER,
     r"^--(attention|linear|kernel)-(backend|config)$|\bflashinfer\b": "nybble chooses its own kernels. Leave it out.",

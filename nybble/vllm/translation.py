@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nybble.vllm import quantization
+from nybble.vllm.quantization import confirm_quantization
 from nybble.vllm.rules import Outcome, Rule
 from nybble_model.errors import NybbleError
 from nybble_model.settings import Setting, build_config
@@ -19,6 +19,7 @@ class Translation:
         self._accept = accept  # raises NybbleError for a value that a setting cannot have
         self.settings: dict[str, Any] = {}  # checked, but as they were given
         self.has_lost_settings = False  # whether a wrong value is missing from them
+        self._quantization: object = None
         self.notes: list[str] = []
         self.problems: list[NybbleError] = []
 
@@ -34,7 +35,9 @@ class Translation:
         """Take one of vLLM's options. `settings` are those that it may stand for."""
         with self.noting_problems():
             outcome = rule.apply(flag, value)
-            self.note(outcome)
+            self._note(outcome)
+            if outcome.quantization is not None:
+                self._quantization = outcome.quantization
             for setting in settings:
                 if setting.name in outcome.settings:
                     self.set(setting, outcome.settings[setting.name])
@@ -52,15 +55,12 @@ class Translation:
             value = earlier | (accepted or {}) if earlier else accepted
         self.settings[setting.name] = value
 
-    def note(self, outcome: Outcome) -> None:
-        """Keep an outcome's line for the log."""
-        if outcome.note is not None:
-            self.notes.append(outcome.note)
-
-    def confirm_quantization(self, asked: object, model: str | Path, settings: Mapping[str, Any]) -> None:
-        """Take `--quantization`, for the model that these settings load."""
+    def confirm_quantization(self, model: str | Path, settings: Mapping[str, Any]) -> None:
+        """Compare `--quantization`, if it was given, with the model that these settings load."""
+        if self._quantization is None:
+            return
         with self.noting_problems():
-            self.note(quantization.confirm_quantization(asked, model, build_config(ModelConfig, settings)))
+            self._note(confirm_quantization(self._quantization, model, build_config(ModelConfig, settings)))
 
     def raise_problems(self) -> None:
         """Raise one NybbleError that lists every problem, if there is any."""
@@ -70,3 +70,7 @@ class Translation:
         if messages:
             lines = "".join(f"\n- {message}" for message in messages)
             raise NybbleError(f"{len(messages)} options cannot be used:", lines)
+
+    def _note(self, outcome: Outcome) -> None:
+        if outcome.note is not None:
+            self.notes.append(outcome.note)

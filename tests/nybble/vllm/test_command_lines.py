@@ -210,6 +210,7 @@ def test_quantization_must_match_the_checkpoint(serve, tiny, tiny_copy):
     (note,) = serve(f"{tiny_copy} -q awq_marlin")["notes"]
     assert "changes nothing: the checkpoint is in the awq format" in note
     assert "which is in the awq format" in refusal(serve, f"{tiny_copy} --quantization gptq")
+    assert "Use --bits 4" in refusal(serve, f"{tiny} --load-format bitsandbytes")
     message = refusal(serve, f"{tiny} --quantization fp8 --enable-lora")
     assert "Use --bits 8" in message and "--enable-lora" in message
 
