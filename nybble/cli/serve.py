@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any
 
@@ -58,7 +58,7 @@ class ServeCommand(TyperCommand):
 
 def _check_together(translation: Translation, settings: Mapping[str, Any]) -> None:
     """Try the rules between settings and the files that they name, now and not after a long download."""
-    checks = [
+    checks: list[Callable[[], object]] = [
         lambda: check_parser_names(settings["tool_call_parser"], "auto"),
         lambda: check_parser_names("auto", settings["reasoning_parser"]),
         lambda: settings["chat_template"] and read_text(settings["chat_template"]),
