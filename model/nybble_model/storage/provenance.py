@@ -1,19 +1,22 @@
 """What tells one served model from another: the Hub commit that it came from, and a fingerprint of its content."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from nybble_model.errors import NybbleError
 from nybble_model.storage.companions import deciding_files, list_model_files
-from nybble_model.storage.content import ModelContent
-from nybble_model.storage.digests import bytes_digest, json_digest
+from nybble_model.storage.digests import bytes_digest, json_digest, remembered_digest
+from nybble_model.storage.folder import read_config, weight_entry, weight_files
 from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
 from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _FINGERPRINT_DIGITS = 16
+_NUM_READERS = 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,12 +39,26 @@ def read_provenance(folder: Path) -> Provenance:
     files = {name: bytes_digest(folder / name) for name in names}
     revision = folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else None
     weights: object
-    if read_settings(folder).method == QUANT_METHOD:
+    settings = read_settings(folder)
+    if settings.method == QUANT_METHOD:
         # Not the whole manifest: it also holds the time taken, in which two replicas that quantize at load differ.
         manifest = read_manifest(folder)
         weights = {"checksums": manifest.checksums, "layers": msgspec.to_builtins(manifest.layers)}
         revision = revision or manifest.source.revision
     else:
-        weights = ModelContent(folder).digest
+        entry = weight_entry(available, folder, read_config(folder), settings)
+        with ThreadPoolExecutor(_NUM_READERS) as pool:
+            weights = list(pool.map(_weights_digest, [folder / name for name in weight_files(folder, entry)]))
     fingerprint = json_digest({"files": files, "weights": weights})[:_FINGERPRINT_DIGITS]
     return Provenance(revision=revision, fingerprint=fingerprint)
+
+
+def _weights_digest(path: Path) -> str:
+    """Kubernetes changes the ctimes on a shared volume whenever a pod mounts it, which must not stop this replica.
+
+    The cache then refuses the digest. A change to the bytes is for the loader to report.
+    """
+    try:
+        return remembered_digest(path, bytes_digest)
+    except NybbleError:
+        return bytes_digest(path)

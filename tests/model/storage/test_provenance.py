@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from nybble_model.storage import digests, provenance
 from nybble_model.storage.provenance import read_provenance
 from tests.models import edit_json
 
@@ -37,6 +38,19 @@ def test_one_bit_of_one_weight_changes_it(tiny, tiny_copy):
     data[len(data) // 2] ^= 1
     (tiny_copy / "model.safetensors").write_bytes(data)
     assert fingerprint(tiny_copy) != fingerprint(tiny)
+
+
+def test_a_change_of_mode_while_the_weights_are_hashed_does_no_harm(tiny, tiny_copy, monkeypatch):
+    expected = fingerprint(tiny)
+
+    def digest_during_a_mount(path):
+        path.chmod(0o660)
+        return digests.bytes_digest(path)
+
+    monkeypatch.setattr(digests, "_SETTLED_NS", -1)
+    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(provenance, "bytes_digest", digest_during_a_mount)
+    assert fingerprint(tiny_copy) == expected
 
 
 def test_a_checkpoints_checksums_stand_for_its_weights(packed, packed_copy):
