@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nybble.bench.client import Sample
 from nybble.bench.settings import Goal, Load
@@ -108,11 +109,19 @@ def summarize(load: Load, samples: list[Sample], seconds: float, goals: Sequence
         mean_cached_tokens=_mean([detail.cached_tokens or 0 for detail in details]),
         mean_output_tokens=_mean([sample.num_output_tokens for sample in good]),
         latency_ms=latency_ms,
-        send_lag_p99_ms=1000 * float(np.percentile([sample.sent_s - sample.due_s for sample in samples], 99)),
+        send_lag_p99_ms=1000 * percentile([sample.sent_s - sample.due_s for sample in samples], 99),
         kept_up=kept_up,
         peak_memory_bytes=peaks,
         missed=missed,
     )
+
+
+def percentile(values: ArrayLike, percent: float) -> float:
+    """The nearest rank: the least of the values that at least so many percent of them do not exceed.
+
+    Interpolating would give a latency that no request had, and would meet a goal that too many requests miss.
+    """
+    return float(np.percentile(np.asarray(values), percent, method="inverted_cdf"))
 
 
 def _latencies(samples: list[Sample]) -> dict[str, list[float]]:
@@ -168,5 +177,5 @@ def _distribution(values_s: list[float]) -> dict[str, float] | None:
     if not values_s:
         return None
     values_ms = 1000 * np.array(values_s)
-    percentiles = {name: float(np.percentile(values_ms, int(name[1:]))) for name in PERCENTILES}
+    percentiles = {name: percentile(values_ms, int(name[1:])) for name in PERCENTILES}
     return {"mean": float(values_ms.mean()), **percentiles, "max": float(values_ms.max())}

@@ -39,6 +39,8 @@ def notes(report: Report) -> Iterator[str]:
         yield _mean_lengths(answered[-1], report.num_template_tokens)
         if report.has_measured_words is False:
             yield "Each word of a prompt was taken for one token. For exact lengths, give --tokenizer."
+        if min(stage.succeeded for stage in answered) < 100:
+            yield "With fewer than 100 requests in a stage, p99 is the slowest one, and p95 varies from run to run."
         if list(answered[-1].peak_memory_bytes) == [PROCESS]:
             yield "Memory is that of the server's HTTP process. It reports none for its devices."
     for stage in report.stages:

@@ -340,6 +340,13 @@ def test_figures_are_those_of_a_worked_example():
     assert stage.missed == ["1 failed", "the queue grew", "ttft:p95 was 47500.0ms"] and stage.client_lagged
 
 
+def test_a_goal_is_missed_if_more_requests_than_its_percentile_allows_are_slow():
+    samples = [Sample(due_s=0, sent_s=0, text_times_s=[wait_s], ended_s=wait_s) for wait_s in [0.5] * 39 + [1]]
+    goals = [Goal.parse("ttft:p95=500ms"), Goal.parse("ttft:p99=900ms")]
+    stage = summarize(Load(kind="concurrency", level=1), samples, 21, goals, {})
+    assert stage.missed == ["ttft:p99 was 1000.0ms"]  # as guidellm has it
+
+
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"])
 def test_any_form_of_the_address_is_taken(ending):
     assert api_root(f"http://127.0.0.1:1/proxy{ending}") == "http://127.0.0.1:1/proxy/v1"
