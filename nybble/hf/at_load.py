@@ -19,6 +19,8 @@ from nybble_quantize.torch_modules.recipe import ModuleRecipe, fits_packing
 
 log = logging.getLogger(__name__)
 
+_NOTABLE_SHARE = 0.2  # of a model's weights
+
 
 class QuantizedAtLoad(ConversionOps):  # type: ignore[misc]
     """The packed matrices that a recipe makes of a dense model. transformers hands it each weight to `convert`."""
@@ -34,9 +36,10 @@ class QuantizedAtLoad(ConversionOps):  # type: ignore[misc]
         """Choose the layers to pack. Returns, for each of them, the layers that are tied to it."""
         ties = layers.tied_layers(model)
         candidates = _candidates(model)
-        if not candidates:
-            raise NybbleError(f"A {type(model).__name__} has no linear layers.", "Leave out quantization_config.")
-        formats = self._recipe.formats(candidates, only_if_named=_usually_dense(model, candidates))
+        formats = self._recipe.formats(candidates, _usually_dense(model, candidates)) if candidates else {}
+        if not formats:
+            cause = f"These settings would pack no layer of a {type(model).__name__}."
+            raise NybbleError(cause, "Leave out quantization_config, or name a linear layer in its overrides.")
         self._formats = {ties.get(name, name): weight_format for name, weight_format in formats.items()}
 
         followers = {name: [target for target, source in ties.items() if source == name] for name in self._formats}
@@ -45,7 +48,7 @@ class QuantizedAtLoad(ConversionOps):  # type: ignore[misc]
                 layers.check_packable(model, name)
         self._streamed = {name for name, tied in followers.items() if not tied}
         self._dense = {name: model.get_submodule(name) for name in followers}
-        _warn_of_stacked_weights(model)
+        _warn_of_other_weights(model)
         return followers
 
     def takes(self, parameter: str) -> bool:
@@ -112,11 +115,13 @@ def _usually_dense(model: Any, names: list[str]) -> list[str]:
     return [name for name in names if not should_convert_module(name, patterns)]
 
 
-def _warn_of_stacked_weights(model: Any) -> None:
-    """A mixture of experts may keep most of its weights in stacks, which are no linear layers."""
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    stacked = [name for name, parameter in model.named_parameters() if parameter.dim() > 2]
-    share = sum(sizes[name] for name in stacked) / sum(sizes.values())
-    if share > 0.25:
-        largest = max(stacked, key=sizes.__getitem__)
-        log.warning("%.0f%% of the weights, such as %s, are in no linear layer and stay dense.", 100 * share, largest)
+def _warn_of_other_weights(model: nn.Module) -> None:
+    """Much of a model may be in layers of other kinds: stacked experts, convolutions, or its own linear class."""
+    others = {}
+    for name, layer in model.named_modules():
+        if not layers.is_linear(layer) and not isinstance(layer, nn.Embedding):
+            others[name] = sum(parameter.numel() for parameter in layer.parameters(recurse=False))
+    share = sum(others.values()) / sum(parameter.numel() for parameter in model.parameters())
+    if share > _NOTABLE_SHARE:
+        largest = max(others, key=others.__getitem__)
+        log.warning("%.0f%% of the weights stay dense, in layers of other kinds such as %s.", 100 * share, largest)

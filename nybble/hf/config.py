@@ -53,7 +53,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         """Settings with a `format_version` describe stored weights, and are kept as they are."""
         if "format_version" in config_dict:
             config = cls.__new__(cls)
-            vars(config).update({"activations": "float", **config_dict})
+            config.__dict__.update({"activations": "float", **config_dict})
         else:
             config = cls(**{key: value for key, value in config_dict.items() if key != "quant_method"})
         unused = config.update(**kwargs)

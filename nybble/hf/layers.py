@@ -93,7 +93,7 @@ def install(model: nn.Module, names: list[str], packed: InMemoryWeight, *, int8:
         if device not in matrices:
             like = torch.empty(0, dtype=weight.dtype, device=device)
             matrices[device] = PackedMatrix(packed, weight.shape[1], like, int8=int8)
-            matrices[device].repack()
+            matrices[device].move_to_gpu()
         layer = _packed_layer(dense, matrices[device], is_tied=name != names[0])
         layer.train(dense.training)
         _move_hook(dense, layer)
@@ -111,7 +111,7 @@ def _move_hook(old: nn.Module, new: nn.Module) -> None:
     """In a model on several devices, accelerate's hook brings each layer's input to that layer's device."""
     hook: Any = getattr(old, "_hf_hook", None)
     if hook is not None:
-        from accelerate.hooks import add_hook_to_module
+        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
         add_hook_to_module(new, hook)
 

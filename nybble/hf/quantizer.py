@@ -45,7 +45,8 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
     @property
     def _settings(self) -> dict[str, Any]:
         """The keys of the `quantization_config`. Changing them changes it."""
-        return vars(self.quantization_config)
+        settings: dict[str, Any] = self.quantization_config.__dict__
+        return settings
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         """Refuse offloading, for which accelerate would have to move packed weights at each step."""

@@ -9,6 +9,8 @@ from nybble_kernels.weights import AffineWeight, CodebookWeight
 from nybble_quantize.methods.grid import AffineGrid
 
 _CHUNK_CODES = 4096  # whose distances to a whole table are held at once
+_DIRECTION = (1.0, 0.618034)  # an irrational slope, along which two entries seldom coincide
+_TOLERANCE = 1e-6  # what multiplying an entry by its scale and dividing again may change
 
 
 def recover_codes(values: Tensor, weight: AffineWeight | CodebookWeight) -> Tensor:
@@ -26,19 +28,22 @@ def _table_codes(values: Tensor, weight: CodebookWeight) -> Tensor:
     entries = values / _nonzero(weight.scales)[:, group_of_input]
     num_whole = weight.num_inputs // weight.weights_per_code
     whole_width = num_whole * weight.weights_per_code
-    codes = _nearest(entries[:, :whole_width].reshape(-1, weight.weights_per_code), weight.table)
+    codes = _find(entries[:, :whole_width].reshape(-1, weight.weights_per_code), weight.table)
     codes = pad(codes.view(len(values), num_whole), (0, weight.num_codes - num_whole))
     if num_whole < weight.num_codes:  # a row of odd width ends in half a pair
-        codes[:, -1] = _nearest(entries[:, -1:], weight.table[:, :1])
+        codes[:, -1] = _find(entries[:, -1:], weight.table[:, :1])
     return codes.to(torch.uint8)
 
 
-def _nearest(points: Tensor, table: Tensor) -> Tensor:
-    """The index of each point's entry. Distances by matrix products would be too coarse to tell close entries apart."""
-    indices = []
-    for chunk in points.split(_CHUNK_CODES):
-        indices.append(torch.cdist(chunk, table, compute_mode="donot_use_mm_for_euclid_dist").argmin(1))
-    return torch.cat(indices)
+def _find(points: Tensor, table: Tensor) -> Tensor:
+    """The index of each point's entry: by a binary search along one direction, and by distance where that misses."""
+    direction = torch.tensor(_DIRECTION[: table.shape[1]])
+    keys, order = (table @ direction).sort()
+    indices = order[torch.bucketize(points @ direction, (keys[1:] + keys[:-1]) / 2)]
+    is_missed = (table[indices] - points).abs().amax(1) > _TOLERANCE
+    for chunk in is_missed.nonzero().flatten().split(_CHUNK_CODES):
+        indices[chunk] = (points[chunk, None] - table).square().sum(2).argmin(1)
+    return indices
 
 
 def _nonzero(scales: Tensor) -> Tensor:

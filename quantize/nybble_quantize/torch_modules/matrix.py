@@ -1,5 +1,6 @@
 """A packed weight matrix inside a torch model, repacked for the kernels of the device that it is on."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
@@ -17,9 +18,11 @@ from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import fold, folding_steps
 from nybble_model.formats.nybble import store_packed
-from nybble_model.host import usable_cpus
+from nybble_model.host import release_freed_memory, usable_cpus
 from nybble_model.storage.manifest import MatrixRecord
 from nybble_quantize.torch_modules.codes import recover_codes
+
+_repacking = threading.Lock()  # several threads may bring a layer its first input
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +84,10 @@ class PackedMatrix(nn.Module):
         codes = [recover_codes(self._stored_rows(rows), weight.rows(rows)) for rows in row_chunks(weight.shape)]
         return replace(self._packed, weight=replace(weight, codes=torch.cat(codes)))
 
-    def repack(self) -> None:
-        """Put the weight on its device now, and not when its first input arrives."""
-        self._load_for(self._like)
+    def move_to_gpu(self) -> None:
+        """Repack the weight now if it belongs on a GPU. A CPU waits for an input, since `.to()` may come first."""
+        if self._like.is_cuda:
+            self._load_for(self._like)
 
     def multiply(self, x: Tensor) -> Tensor:
         """[..., K] -> [..., N], on the device of `x` and in its type, without a gradient."""
@@ -97,12 +101,12 @@ class PackedMatrix(nn.Module):
 
     def look_up(self, ids: Tensor) -> Tensor:
         """[...] -> [..., K]: rows of the matrix, in the model's type."""
-        loaded = self._load_for(self._like)
+        loaded = self._loaded or self._load_for(self._like)  # a tied head may have chosen the type
         backend = loaded.backend
         rows = backend.embed(ids.reshape(-1).to(backend.device, torch.int32).contiguous(), loaded.weight)
         for step in folding_steps(loaded.transform):  # the table holds transformed rows
             rows = backend.prepare(rows, step)
-        return rows.to(self._like.dtype).contiguous().view(*ids.shape, self.shape[1])
+        return rows.to(self._like).contiguous().view(*ids.shape, self.shape[1])
 
     def dense(self) -> Tensor:
         """A dense copy [N, K], with the model's type and device."""
@@ -124,24 +128,29 @@ class PackedMatrix(nn.Module):
         return self.__dict__ | {"_packed": self.packed_weight(), "_loaded": None, "_buffers": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._list_buffers()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `.to()`, `.cuda()` and `.half()` call."""
         earlier_device = self._like.device
         self._like = fn(self._like)
-        if self._like.is_cuda:
-            self.repack()
-        elif self._like.device != earlier_device:
-            self.set_weight(self.packed_weight())  # which frees the GPU's copy
+        if self._like.device != earlier_device:
+            self.set_weight(self.packed_weight())  # which frees the copy on that device
+        self.move_to_gpu()
         return self
 
     def _load_for(self, like: Tensor) -> _LoadedWeight:
         """The weight on the back end that suits such activations. It is repacked only when that changes."""
         backend = _backend_for(like, self._int8)
-        if self._loaded is not None and self._loaded.backend is backend:
-            return self._loaded
+        with _repacking:
+            if self._loaded is not None and self._loaded.backend is backend:
+                return self._loaded
+            loaded = self._repack(backend)
+        release_freed_memory()
+        return loaded
+
+    def _repack(self, backend: Backend[Any]) -> _LoadedWeight:
         self.set_weight(self.packed_weight())
         weight, transform = self._packed.weight, self._packed.transform
         assert not isinstance(weight, DenseWeight)

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 
-_CONV1D = "transformers.pytorch_utils.Conv1D"  # by name, since importing it is slow
+# By name, since importing them is slow.
+_CONV1D = "transformers.pytorch_utils.Conv1D"
+_FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"  # its own forward computes the same
 _GIVE_BATCHES = "Give a list of the model's inputs, such as [tokenizer(text, return_tensors='pt') for text in texts]."
 
 
@@ -68,12 +70,14 @@ def quantize_module(
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether a module is an nn.Linear and no more. A subclass with its own forward does more."""
-    return isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    if not isinstance(module, nn.Linear):
+        return False
+    return type(module).forward is nn.Linear.forward or _class_name(module) == _FALCON_LINEAR
 
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether a module is transformers' Conv1D: a linear layer whose weight is [K, N]."""
-    return f"{type(module).__module__}.{type(module).__name__}" == _CONV1D
+    return _class_name(module) == _CONV1D
 
 
 class ModuleSwapper:
@@ -125,6 +129,10 @@ def swapping(model: nn.Module) -> Iterator[ModuleSwapper]:
                 swapper.replace(module, plain_linear(module.get_parameter("weight").T, module.get_parameter("bias")))
         yield swapper
         undo.pop_all()
+
+
+def _class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 def _check_calibration(calibration: object, recipe: ModuleRecipe) -> None:

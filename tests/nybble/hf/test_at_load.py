@@ -28,6 +28,7 @@ OTHERS = {
     "ViTForImageClassification": (VISION, PIXELS),
     "CLIPModel": ({"text_config": TEXT, "vision_config": VISION}, TOKENS | PIXELS),
     "SiglipVisionModel": (VISION, PIXELS),
+    "FalconForCausalLM": ({key: TEXT[key] for key in TEXT if key != "intermediate_size"}, TOKENS),
     "BertForMaskedLM": (TEXT, TOKENS),
     "T5ForConditionalGeneration": (T5, TOKENS | {"decoder_input_ids": TOKENS["input_ids"]}),
     "MixtralForCausalLM": (TEXT | {"num_key_value_heads": 1, "num_local_experts": 4}, TOKENS),
@@ -35,7 +36,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("architecture", OTHERS)
-def test_any_architecture_is_quantized_and_comes_back_the_same(architecture, tmp_path):
+def test_any_architecture_is_quantized_and_comes_back_the_same(architecture, tmp_path, caplog):
     settings, inputs = OTHERS[architecture]
     loader = getattr(transformers, architecture)
     torch.manual_seed(0)
@@ -44,6 +45,7 @@ def test_any_architecture_is_quantized_and_comes_back_the_same(architecture, tmp
     model = load(tmp_path / "dense", loader, quantization_config=NybbleConfig(bits=8))
     expected, actual = dense(**inputs)[0], model(**inputs)[0]
     assert len(packed_names(model)) >= 4 and 0 < (actual - expected).norm() / expected.norm() < 0.05
+    assert ("mlp.experts" in caplog.text) == (architecture == "MixtralForCausalLM")
 
     model.save_pretrained(tmp_path / "packed")
     again = load(tmp_path / "packed", loader)
@@ -114,6 +116,8 @@ def test_a_huge_weight_stays_dense_and_a_faulty_one_is_refused(tiny_copy, caplog
         load_with(torch.ones(168, 64))
     with pytest.raises(NybbleError, match="matches no matrix"):
         load(tiny_copy, quantization_config=NybbleConfig(overrides=["nowhere=8"]))
+    with pytest.raises(NybbleError, match="would pack no layer"):
+        load(tiny_copy, quantization_config=NybbleConfig(overrides=["*=dense"]))
 
 
 @pytest.mark.parametrize(

@@ -204,6 +204,19 @@ def test_offloading_is_refused(packed, options):
         load(packed, **options)
 
 
+@pytest.mark.parametrize("quantizes_at_load", [False, True])
+def test_a_model_spread_over_devices_keeps_accelerates_hooks(tiny, packed, quantizes_at_load, monkeypatch):
+    """To accelerate, two spellings of the CPU are two devices."""
+    monkeypatch.setattr("accelerate.utils.modeling.check_device_same", lambda *devices: True)  # tensors say just "cpu"
+    options = {"quantization_config": nybble.hf.NybbleConfig(overrides="lm_head=8")} if quantizes_at_load else {}
+    folder = tiny if quantizes_at_load else packed
+    device_map = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], "cpu:0")
+    device_map |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "cpu:1")
+    model = load(folder, device_map=device_map, **options)
+    assert "lm_head" in packed_names(model) and model.lm_head._hf_hook.execution_device == "cpu:1"
+    assert logprobs(model) == logprobs(load(folder, **options))
+
+
 def test_saving_over_the_checkpoints_own_folder_loses_nothing(packed_copy):
     model = load(packed_copy)
     model.save_pretrained(packed_copy)
