@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 Initializer = Callable[..., None]
 
-_FLAG = re.compile(r"`[^`]*`|--(?P<off>no-)?(?P<name>[a-z][a-z-]*)")  # a command in backquotes stays as it is
+# A command in backquotes stays as it is, and so does a path such as models--owner--name.
+_FLAG = re.compile(r"`[^`]*`|(?<!\S)--(?P<off>no-)?(?P<name>[a-z][a-z0-9-]*)")
 
 
 def with_vllm_keywords(*settings: Setting) -> Callable[[Initializer], Initializer]:

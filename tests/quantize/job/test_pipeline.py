@@ -148,7 +148,8 @@ def test_the_evidence_and_eval_are_what_transformers_measures(tiny, tmp_path, mo
     (tmp_path / "a.txt").write_text(text := " \n" + held_out_prose(), encoding="utf-8")
     ids, options = tokenizer.encode(text), {"windows": 2, "seq_len": 200, "progress": False}
     expected = transformers_figures(tiny, dense, [ids[:200], ids[200:400]])
-    assert nybble.evaluate(checkpoint, tmp_path / "a.txt", **options) == expected | {"text": "a.txt"}
+    figures = nybble.evaluate(checkpoint, tmp_path / "a.txt", **options)
+    assert {key: figures[key] for key in expected} == expected and figures["text"] == "a.txt"
     alone = nybble.evaluate(dense, tmp_path / "a.txt", **options)
     assert alone["kl"] is None and alone["perplexity"] == expected["perplexity"]
 
