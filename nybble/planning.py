@@ -4,27 +4,27 @@ from typing import Any
 
 from nybble_kernels.batch import KV_BLOCK
 from nybble_model.architecture.spec import ModelSpec
-from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
-from nybble_model.outline import Outline
 from nybble_model.planning.devices import parse_devices, usable_on
 from nybble_model.planning.kv_cache import KVBudget, usual_kv_bytes
 from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_model.planning.sharding import check_split
+from nybble_model.planning.sizes import SizedModel
 from nybble_server.config import EngineConfig
 
 _UNLIMITED = 1 << 60
 
 
 def describe_plan(
-    model: Checkpoint | Outline, serving: EngineConfig, device_memory: str | None, *, on_gpu: bool
+    model: SizedModel, serving: EngineConfig, device_memory: str | None, *, on_gpu: bool
 ) -> dict[str, Any]:
     """The memory plan as plain data. With no `device_memory`, whatever depends on a device's size is None."""
+    spec = model.layout.spec
     sizes = [] if device_memory is None else parse_devices("--device-memory", device_memory)
     num_stages = serving.pipeline_parallel_size
     tensor_size = serving.tensor_parallel_size or max(1, len(sizes) // (num_stages or 1))
     num_stages = num_stages or max(1, len(sizes) // tensor_size)
-    check_split(model.spec, tensor_size, num_stages)
+    check_split(spec, tensor_size, num_stages)
     if len(sizes) not in (0, 1, tensor_size * num_stages):
         raise NybbleError(
             f"--device-memory gives {len(sizes)} devices, which the parallel sizes do not multiply to.",
@@ -34,12 +34,12 @@ def describe_plan(
     workload = Workload(
         on_gpu=on_gpu,
         activation_bytes=2 if on_gpu else 4,
-        kv_bytes=1 if serving.compute.kv_cache_dtype == "int8" else usual_kv_bytes(model.spec, on_gpu=on_gpu),
+        kv_bytes=1 if serving.compute.kv_cache_dtype == "int8" else usual_kv_bytes(spec, on_gpu=on_gpu),
         max_model_len=serving.max_model_len,
         max_num_seqs=serving.max_num_seqs,
     )
     plan = plan_memory(model, workload, tensor_size, [usable] * (tensor_size * num_stages))
-    wanted = serving.max_model_len or model.spec.max_position_embeddings
+    wanted = serving.max_model_len or spec.max_position_embeddings
     longest = plan.kv.longest_context(wanted)
     context = serving.max_model_len or longest or wanted
     fits = longest >= context
@@ -52,11 +52,9 @@ def describe_plan(
         "usable_bytes": usable if sizes else None,
         "max_model_len": context,
         "kv_tokens": kv_tokens if sizes else None,
-        "kv_window": model.spec.cache_groups[0].window,
+        "kv_window": spec.cache_groups[0].window,
         "fits": fits if sizes else None,
-        "ranks": [
-            _describe_rank(model.spec, plan, index, context, is_sized=bool(sizes)) for index in range(len(plan.ranks))
-        ],
+        "ranks": [_describe_rank(spec, plan, index, context, is_sized=bool(sizes)) for index in range(len(plan.ranks))],
     }
 
 

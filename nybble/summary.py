@@ -1,6 +1,7 @@
 """What `inspect` reports of a checkpoint."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedMatrix
 from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import list_files, weight_candidates
+from nybble_model.storage.manifest import QUANT_METHOD
+from nybble_quantize.job.forecast import Forecast
 
 
 def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:
@@ -58,10 +61,38 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
         "max_model_len": spec.max_position_embeddings,
         "bits_per_weight": 8 * model.nbytes / model.num_parameters,
         "memory": {"weights_bytes": model.nbytes, **_kv_sizes(spec)},
-        **dict.fromkeys(("format_version", "source", "recipe", "cost", "evidence")),
+        **dict.fromkeys(("format_version", "source", "recipe", "cost", "evidence", "quantizer")),
         **recorded,
         "warnings": model.notes,
         "layers": layers,
+    }
+
+
+def summarize_forecast(model: Checkpoint | Outline, name: str, forecast: Forecast) -> dict[str, Any]:
+    """The summary of the checkpoint that `quantize` would make of a model, with the quantizer's memory."""
+    summary = summarize(model, name)
+    for module, scheme in forecast.schemes.items():
+        if scheme is not None:
+            layer = summary["layers"][module]
+            layer |= asdict(scheme)
+            layer["bits_per_weight"] = 8 * forecast.sizes.matrices[module].nbytes / math.prod(layer["shape"])
+    recipe = forecast.recipe
+    notes = ["This is a forecast. Nothing was quantized."]
+    if recipe.allocation != "uniform":
+        notes.append("quantize will share about the same bytes out differently, by each matrix's sensitivity.")
+    return summary | {
+        "format": QUANT_METHOD,
+        "bits_per_weight": 8 * forecast.nbytes / model.num_parameters,
+        "memory": summary["memory"] | {"weights_bytes": forecast.nbytes, "original_weights_bytes": model.nbytes},
+        "quantizer": {
+            "method": recipe.method,
+            "bits": recipe.bits,
+            "num_calibration_tokens": (recipe.samples or 0) * (recipe.seq_len or 0),
+            "cpu_bytes": forecast.cpu_bytes,
+            "gpu_bytes": forecast.gpu_bytes,
+            "gpu_host_bytes": forecast.gpu_host_bytes,
+        },
+        "warnings": [*notes, *model.notes],
     }
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from nybble.tables import printable
 from nybble_model.errors import format_bytes
 from nybble_quantize.quality.summary_lines import record_lines
 
@@ -19,12 +20,25 @@ def print_summary(summary: dict[str, Any]) -> None:
         ("Matrices", ", ".join(f"{count} x {kind}" for kind, count in kinds.most_common())),
         ("KV cache", f"{format_bytes(memory['kv_bytes_per_context'])} for a full context of {context} tokens"),
         *record_lines(summary),
+        *_quantizer_lines(summary["quantizer"]),
         *(("Note", note) for note in summary["warnings"]),
     ]
     if summary["plan"]:
         lines += _plan_lines(summary["plan"], context)
     for label, value in lines:
-        print(f"{label:10}{value}")
+        print(f"{label:10}{printable(value)}")
+
+
+def _quantizer_lines(quantizer: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if quantizer is None:
+        return []
+    num_tokens = quantizer["num_calibration_tokens"]
+    calibration = f"calibrated on {num_tokens} tokens" if num_tokens else "not calibrated"
+    cpu, gpu, gpu_host = (format_bytes(quantizer[key]) for key in ("cpu_bytes", "gpu_bytes", "gpu_host_bytes"))
+    return [
+        ("Quantizer", f"{quantizer['method']} at --bits {quantizer['bits']:g}, {calibration}"),
+        ("", f"needs about {cpu} of RAM on a CPU, or {gpu} on a GPU with {gpu_host} of RAM"),
+    ]
 
 
 def _kind(layer: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.weights import WeightFormat
+from nybble_model.architecture.layout import Layout
 from nybble_model.formats.lazy import read_rows
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.progress import tracked
@@ -62,33 +63,38 @@ def measured_sensitivities(
 def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, steps: Steps) -> dict[str, float]:
     """Each matrix's sensitivity without text, in no unit: its relative error under the reference, times a prior."""
     layout = weights.layout
+    priors = prior_sensitivities(layout)
     sensitivities: dict[str, float] = {}
 
-    def add_site(priors: dict[str, float], energy: Tensor) -> None:
+    def add_site(modules: list[str], energy: Tensor) -> None:
         inputs = InputStatistics(energy=energy)
-        samples = [sample_rows(weights.matrices[module], energy.device) for module in priors]
+        samples = [sample_rows(weights.matrices[module], energy.device) for module in modules]
         transform = choose_transform(samples, reference, inputs, steps)
         inputs = inputs.transformed(transform)
-        for (module, prior), sample in zip(priors.items(), samples, strict=True):
+        for module, sample in zip(modules, samples, strict=True):
             stride = max(1, len(sample) // _TRIED_ROWS)
             weight = transform_weights(sample[::stride], transform)
             loss = _rounding_loss(weight, reference, inputs, steps).sum()
             total = inputs.output_energy(weight).sum().clamp_min(1e-30)
-            sensitivities[module] = prior * float(loss / total)
+            sensitivities[module] = priors[module] * float(loss / total)
 
-    table_priors = {layout.names.embedding: _EMBEDDING_PRIOR}
-    table_priors[layout.head] = table_priors.get(layout.head, 0) + _HEAD_PRIOR
-    for module, prior in table_priors.items():
-        add_site({module: prior}, estimate_table_energy(weights, module))
+    for module in dict.fromkeys([layout.names.embedding, layout.head]):
+        add_site([module], estimate_table_energy(weights, module))
     for layer in tracked("Estimating sensitivities", layout.spec.layers):
         for sublayer in layer.sublayers:
             for site in sublayer.sites:
-                priors = {
-                    module: sum(projection.sensitivity_prior for projection in projections) / layout.spec.num_layers
-                    for module, projections in site.modules.items()
-                }
-                add_site(priors, estimate_energy(weights, sublayer, site))
+                add_site(list(site.modules), estimate_energy(weights, sublayer, site))
     return sensitivities
+
+
+def prior_sensitivities(layout: Layout) -> dict[str, float]:
+    """What a given relative error in each matrix costs, going by its role alone, in no unit."""
+    priors = {layout.names.embedding: _EMBEDDING_PRIOR}
+    priors[layout.head] = priors.get(layout.head, 0) + _HEAD_PRIOR
+    for site in layout.spec.sites():
+        for module, projections in site.modules.items():
+            priors[module] = sum(projection.sensitivity_prior for projection in projections) / layout.spec.num_layers
+    return priors
 
 
 @cache

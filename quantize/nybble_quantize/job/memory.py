@@ -12,9 +12,9 @@ import torch
 from nybble_kernels.packing import CHUNK_WEIGHTS
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.architecture.splits import HeadSplit
-from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
+from nybble_model.planning.sizes import SizedModel
 from nybble_quantize.calibration.stream import BATCH_TOKENS
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.recipe import Recipe
@@ -41,7 +41,7 @@ class MemoryNeeds:
     device_bytes: int
 
 
-def check_memory(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, device: torch.device) -> None:
+def check_memory(model: SizedModel, recipe: Recipe, texts: Texts, device: torch.device) -> None:
     """Refuse a run for which the host or the GPU has too little memory."""
 
     def check(kind: str, needed_bytes: int, free_bytes: int, remedy: str) -> None:
@@ -50,7 +50,7 @@ def check_memory(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, device: t
             raise NybbleError(f"{cause}, but {format_bytes(free_bytes)} is free.", remedy)
 
     on_gpu = device.type != "cpu"
-    needs = memory_needs(checkpoint, recipe, texts, on_gpu=on_gpu)
+    needs = memory_needs(model, recipe, texts, on_gpu=on_gpu)
     calibrates = recipe.steps.calibrates
     host_bytes = needs.host_bytes if on_gpu else needs.host_bytes + needs.device_bytes
     remedy = "Free some, or use fewer --samples, or --samples 0." if calibrates else "Free some."
@@ -60,10 +60,10 @@ def check_memory(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, device: t
         check("GPU memory", needs.device_bytes, torch.cuda.mem_get_info(device)[0], remedy)
 
 
-def memory_needs(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, *, on_gpu: bool) -> MemoryNeeds:
+def memory_needs(model: SizedModel, recipe: Recipe, texts: Texts, *, on_gpu: bool) -> MemoryNeeds:
     """An upper estimate of the tensors that a run holds at once."""
-    spec = checkpoint.spec
-    layout = checkpoint.layout
+    layout = model.layout
+    spec = layout.spec
     num_calibration_streams = 2 if recipe.steps.carry else 1
     calibration_width = num_calibration_streams * spec.hidden_size + spec.widest_input
     stream_floats = calibration_width * _num_tokens(texts.calibration)
@@ -71,9 +71,9 @@ def memory_needs(checkpoint: Checkpoint, recipe: Recipe, texts: Texts, *, on_gpu
     # A finished part waits on the host, in at most 8 bits a weight, and is copied once to be written.
     part_bytes = 2 * max(sum(map(math.prod, layout.matrices(part).values())) for part in layout.parts())
 
-    phases = [_VOCABULARY_SCAN_BYTES + _solving_bytes(checkpoint.matrices[layout.head].shape, recipe, on_gpu=on_gpu)]
+    phases = [_VOCABULARY_SCAN_BYTES + _solving_bytes(model.matrices[layout.head].shape, recipe, on_gpu=on_gpu)]
     for index, layer in enumerate(spec.layers):
-        matrices = [checkpoint.matrices[module] for module in layout.matrices(index)]
+        matrices = [model.matrices[module] for module in layout.matrices(index)]
         loaded_bytes = sum(matrix.nbytes for matrix in matrices)
         phases.append(loaded_bytes + _layer_bytes(layer, recipe, texts, on_gpu=on_gpu))
     return MemoryNeeds(host_bytes=_FP32_BYTES * stream_floats + part_bytes, device_bytes=max(phases))
