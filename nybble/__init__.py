@@ -8,6 +8,7 @@ from nybble.evaluating import evaluate
 from nybble.exporting import export
 from nybble.inspecting import inspect
 from nybble.llm import LLM
+from nybble.measuring import sensitivity
 from nybble.pushing import push
 from nybble.quantizing import quantize
 from nybble_model.errors import NybbleError
@@ -31,6 +32,7 @@ __all__ = [
     "quantize",
     "quantize_module",
     "save_module",
+    "sensitivity",
 ]
 
 # These import torch, so each is imported from its module when it is first used.
