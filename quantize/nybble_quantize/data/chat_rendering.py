@@ -1,6 +1,7 @@
 """Turns a conversation into text with a model's chat template, so that none of it is refused or lost."""
 
 import json
+from functools import cached_property
 from typing import Any
 
 from nybble_model.errors import NybbleError
@@ -15,7 +16,10 @@ class ChatRenderer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._control_tokens = ControlTokens(tokenizer, markers=())
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer, markers=())
 
     def encode(self, conversation: list[Message], prefix: str) -> list[int]:
         """The token ids of `prefix` and then the conversation."""

@@ -23,6 +23,8 @@ _ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
+_SPEAKER_FIELDS = ("role", "from")
+_CONTENT_FIELDS = ("content", "value", "tool_calls", "function_call", "refusal")
 _KEPT_TEXTS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")  # which templates may read
 _REMEDY = 'Write each as {"role": ..., "content": ...}, or as {"from": ..., "value": ...}.'
 
@@ -40,9 +42,13 @@ class Conversation(list[Message]):
 
 
 def is_message(value: object) -> bool:
-    """Whether a value names a speaker, as a message does."""
-    fields = _fields_of(value)
-    return "role" in fields or ("from" in fields and "value" in fields)
+    """Whether a value has a speaker and content, which may be null."""
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    if not isinstance(value, Mapping):
+        return False
+    names = {str(name).strip().lower() for name in value}
+    return not names.isdisjoint(_SPEAKER_FIELDS) and not names.isdisjoint(_CONTENT_FIELDS)
 
 
 def read_conversation(messages: Iterable[object], where: str) -> Conversation:
@@ -55,9 +61,7 @@ def read_conversation(messages: Iterable[object], where: str) -> Conversation:
 def _read_message(value: object, where: str) -> Message:
     fields = _fields_of(value)
     speaker = fields.get("role", fields.get("from"))
-    has_content = not fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call", "refusal"))
-    is_null = isinstance(value, Mapping) and "content" in value
-    if not isinstance(speaker, str) or not (has_content or is_null):
+    if not is_message(value) or not isinstance(speaker, str):
         raise NybbleError(f"{where} lacks a role or its content: {reprlib.repr(value)}.", _REMEDY)
     role = speaker.strip().lower()
     content = fields.get("content", fields.get("value", fields.get("refusal", "")))

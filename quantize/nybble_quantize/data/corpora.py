@@ -3,7 +3,7 @@
 import logging
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -149,6 +149,8 @@ def _object_records(source: Any, argument: str) -> Iterator[Record]:
         source = source.to_pylist()
     elif hasattr(source, "itertuples"):
         source = source.to_dict("records")
+    elif getattr(source, "ndim", None) == 1:  # a tensor gives its numbers far more slowly one by one
+        source = source.tolist()
     try:
         if isinstance(source, bytes | bytearray):
             raise TypeError
@@ -159,7 +161,8 @@ def _object_records(source: Any, argument: str) -> Iterator[Record]:
 
     first = list(islice(items, 1))
     if first and (is_message(first[0]) or _is_integer(first[0])):
-        yield argument, [*first, *islice(items, _STREAM_CHARACTERS // _TOKEN_CHARACTERS)]
+        num_items = None if isinstance(source, Sized) else _STREAM_CHARACTERS // _TOKEN_CHARACTERS
+        yield argument, [*first, *islice(items, num_items)]
         return
     for index, item in enumerate(chain(first, items)):
         yield f"{argument}[{index}]", item

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 
 import nybble
 from nybble import NybbleError
@@ -109,7 +110,7 @@ def test_a_hub_model_keeps_its_name_and_licence(tiny, tokenizer, tmp_path, monke
     model = fine_tune(load(tiny))
     model.name_or_path = "some/model"
     output = nybble.quantize(model, tmp_path / "out", tokenizer=tokenizer, **QUICK)
-    assert 'base_model: "some/model"' in (output / "README.md").read_text().replace(": some/model", ': "some/model"')
+    assert ModelCard.load(output / "README.md").data.base_model == "some/model"
     assert read_manifest(output).source.revision == "a" * 40
     assert (output / "LICENSE").read_text() == "Terms"
 
