@@ -28,6 +28,7 @@ def run_identity(source: Content, recipe: Recipe, calibration: list[Row] | None 
         "--max-model-len": fit.max_model_len if fit else None,
         "--max-num-seqs": fit.max_num_seqs if fit else None,
         "--group-size": recipe.group_size,
+        "--hadamard-size": recipe.hadamard_size,
         "--allocation": recipe.allocation,
         "--override": " ".join(recipe.overrides) or None,
         "--target": recipe.target,

@@ -38,9 +38,10 @@ from nybble_model.storage.writer import ShardWriter
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.allocation.allocator import Allocator
 from nybble_quantize.allocation.fit import serving_flags
-from nybble_quantize.allocation.sensitivity import estimated_sensitivities, measured_sensitivities
+from nybble_quantize.allocation.sensitivity import estimated_sensitivities, measured_sensitivities, survey_windows
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.gradients import measure_curvatures
+from nybble_quantize.calibration.rotation import smaller_block_notes
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.data import corpora
 from nybble_quantize.data.corpora import Row
@@ -56,8 +57,6 @@ from nybble_quantize.job.resources import computing
 from nybble_quantize.quality.report import write_reports
 
 log = logging.getLogger(__name__)
-
-_SURVEY_TOKENS = 4096  # of the calibration text, for the backward pass
 
 
 def quantize_model(
@@ -121,6 +120,9 @@ class _Job:
             self._texts, self._calibration_record, self._notes = preflight.read_texts(
                 self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
             )
+        for note in smaller_block_notes(self._checkpoint.spec, self._recipe.hadamard_size):
+            log.warning(note)
+            self._notes.append(note)
         check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
 
     def run(self, folder: Path, progress: Progress) -> Manifest:
@@ -187,7 +189,7 @@ class _Job:
         table_inputs = None
         if self._recipe.allocation == "measured":
             progress.begin("Measuring sensitivities", 2 * checkpoint.spec.num_layers)
-            windows = _spread(self._texts.calibration, _SURVEY_TOKENS)
+            windows = survey_windows(self._texts.calibration)
             curvatures = measure_curvatures(checkpoint, windows, self._ops, folder, progress.tick)
             sensitivities, table_inputs = measured_sensitivities(checkpoint, curvatures, reference, self._recipe.steps)
         else:
@@ -227,6 +229,7 @@ class _Job:
                 method=recipe.method,
                 bits=recipe.bits,
                 group_size=recipe.group_size,
+                hadamard_size=recipe.hadamard_size,
                 allocation=recipe.allocation,
                 overrides=list(recipe.overrides),
                 target=recipe.target,
@@ -262,13 +265,6 @@ def _source_record(source: ModelFolder, content: Content) -> SourceRecord:
     if _origin_of(source) is None:
         return SourceRecord(model=name, revision=source.revision, digest=None, in_memory=True)
     return SourceRecord(model=name, revision=source.revision, digest=content.digest)
-
-
-def _spread(windows: list[list[int]], num_tokens: int) -> list[list[int]]:
-    """Evenly spaced windows that hold about `num_tokens`."""
-    count = max(1, num_tokens // len(windows[0]))
-    stride = max(1, len(windows) // count)
-    return windows[::stride][:count]
 
 
 def _write(writer: ShardWriter, checkpoint: Checkpoint, step: _Step, result: StepResult) -> JournalEntry:

@@ -9,7 +9,7 @@ from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
 from nybble_model.settings import check_settings, number, setting
 from nybble_quantize.allocation.settings import GROUP_SIZES, WHOLE_BITS, Fit, Override, Target
-from nybble_quantize.methods.steps import Steps
+from nybble_quantize.methods.steps import HADAMARD_SIZES, Steps
 
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]
@@ -37,6 +37,10 @@ def _check_group_size(flag: str, group_size: int) -> None:
     check_choice(flag, group_size, GROUP_SIZES)
 
 
+def _check_hadamard_size(flag: str, size: int) -> None:
+    check_choice(flag, size, HADAMARD_SIZES)
+
+
 def _check_samples(flag: str, samples: int) -> None:
     if samples != 0:
         check_positive(flag, samples)
@@ -55,6 +59,9 @@ class Recipe:
     fit: Fit | None = None  # in place of `bits`
     group_size: int | None = setting(
         None, "Weights that share a scale. With whole --bits, all layers get that width.", check=_check_group_size
+    )
+    hadamard_size: int | None = setting(
+        None, "For higgs and auto: inputs that are rotated together. Default: 128.", check=_check_hadamard_size
     )
     allocation: Allocation = setting("auto", "How widths are shared out among the layers.")
     overrides: tuple[str, ...] = setting(
@@ -96,7 +103,9 @@ class Recipe:
         if self.method == "auto" and self.target != "nybble":
             steps = replace(steps, scales="none", rotate=False)
         if self.target != "nybble":
-            steps = replace(steps, signed_scales=False)
+            steps = replace(steps, signed_scales=False, foldable_scales=True)
+        if self.hadamard_size is not None:
+            steps = replace(steps, hadamard_size=self.hadamard_size)
         return steps
 
     @property
@@ -147,12 +156,15 @@ class Recipe:
                 f"{chosen} uses no calibration text.",
                 "Leave out --calibration, --samples and --seq-len, or use a method that calibrates.",
             )
-        if self.target != "nybble" and self.method not in ("auto", "rtn", "gptq"):
-            needs = "fractional zero points" if self.method == "hqq" else "a transform of each layer's input"
+        if self.target != "nybble" and self.method not in ("auto", "rtn", "gptq", "awq"):
+            needs = "fractional zero points" if self.method == "hqq" else "a rotation of each layer's input"
             raise NybbleError(
                 f"--method {self.method} needs {needs}, which the {self.target} format cannot hold.",
-                "Use auto, gptq or rtn with this --target.",
+                "Use auto, gptq, awq or rtn with this --target.",
             )
+        if self.hadamard_size is not None and not self.steps.rotate:
+            chosen = f"--method {self.method}" if self.target == "nybble" else f"--target {self.target}"
+            raise NybbleError(f"{chosen} has no Hadamard rotation.", "Leave out --hadamard-size.")
         if self.method == "higgs" and self.group_size in (16, 32):
             raise NybbleError(
                 f"--method higgs cannot have groups of {self.group_size}.", "Use --group-size 64 or more."
