@@ -134,6 +134,9 @@ def _check_tensors(model: Any, state_dict: dict[str, Tensor], argument: str) -> 
         if type(tensor) is not Tensor:
             cause = f"{argument} holds {name} as a {type(tensor).__name__}, and not as a plain tensor."
             raise NybbleError(cause, "Load it without sharding or quantizing, or give its folder or Hub id.")
+        if name.endswith(".weight_orig") or ".parametrizations." in name:
+            cause = f"{argument} computes a weight from {name} at each call, by pruning or a parametrization."
+            raise NybbleError(cause, "Make that permanent with torch's prune.remove or remove_parametrizations.")
         if tensor.is_meta:
             cause = f"{argument} has no values for {name}: it is on the meta device, or offloaded by a device_map."
             raise NybbleError(cause, "Load it without offloading, or give its folder or Hub id.")

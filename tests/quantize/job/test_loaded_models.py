@@ -1,6 +1,7 @@
 """`quantize` takes a transformers model as it is in memory."""
 
 import copy
+import itertools
 import json
 import pickle
 import shutil
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from torch.nn.utils import prune
 
 import nybble
 from nybble import NybbleError
@@ -140,6 +142,11 @@ def with_adapter(model):
     return model
 
 
+def pruned(model):
+    prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
+    return model
+
+
 def quantized(model):
     nybble.quantize_module(model.model.layers[0].mlp)
     return model
@@ -149,6 +156,7 @@ def quantized(model):
     ("change", "message"),
     [
         (with_adapter, "model has PEFT adapters.*merge_and_unload"),
+        (pruned, "prune.remove"),
         (quantized, "model is already quantized"),
         (lambda model: model.to("meta"), "meta device, or offloaded"),
         (lambda model: model.model, "LlamaModel, which does not generate text"),
@@ -196,6 +204,18 @@ def test_a_folder_takes_another_tokenizer_and_no_local_path_is_published(tiny, t
     assert Tokenizer(output).render_chat([{"role": "user", "content": "a"}]) == "a?"
     assert [path.name for path in output.iterdir() if b"/home/me" in path.read_bytes()] == []
     assert nybble.evaluate(output, windows=1, seq_len=16, progress=False)["kl"] > 0
+
+
+def test_an_endless_generator_calibrates_as_the_file_of_its_rows_does(tiny, tmp_path):
+    def rows():
+        return ({"body": f"Row {number}."} for number in itertools.count())
+
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, itertools.islice(rows(), 10_000))))
+    options = QUICK | {"method": "gptq", "samples": 2, "seq_len": 32, "text_column": "body"}
+    ours = read_manifest(nybble.quantize(tiny, tmp_path / "ours", calibration=rows(), **options))
+    theirs = read_manifest(nybble.quantize(tiny, tmp_path / "theirs", calibration=tmp_path / "a.jsonl", **options))
+    assert ours.checksums == theirs.checksums
+    assert (ours.recipe.calibration.text, theirs.recipe.calibration.text) == ("a Python generator", "a.jsonl")
 
 
 def test_threads_are_set_for_the_run_and_given_back(tiny, tmp_path, monkeypatch):
