@@ -51,6 +51,12 @@ def tied_layers(model: Any) -> dict[str, str]:
     }
 
 
+def with_own_layout(model: nn.Module) -> set[str]:
+    """The layers that do a linear layer's work but store their weights in another way."""
+    modules = model.named_modules()
+    return {name for name, layer in modules if is_conv1d(layer) or isinstance(layer, nn.MultiheadAttention)}
+
+
 def check_packable(model: nn.Module, name: str) -> None:
     """Raise NybbleError unless a packed layer can stand in for that one."""
     layer = model.get_submodule(name)

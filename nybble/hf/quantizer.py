@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer
 from transformers.utils.logging import is_progress_bar_enabled
 
@@ -37,6 +38,7 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
         self._int8 = rounds_activations(self._settings["activations"])
         self._source: StoredWeights | QuantizedAtLoad | None = None  # of the packed weights, while the model loads
         self._followers: dict[str, list[str]] = {}  # for each layer to pack, those that are tied to it
+        self._kept_layers: set[str] = set()  # dense ones that must be saved in their own layout
         if self.pre_quantized:
             check_format_version(self._settings)
         else:
@@ -84,8 +86,12 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
             self._followers = self._source.prepare(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        """A folder from `save_pretrained` has the model's own names and layout, so nothing in it is converted."""
-        return [] if self.pre_quantized and PACKED_MODULES in self._settings else weight_conversions
+        """A folder from `save_pretrained` has its class's own names and layout. Another class may need other names."""
+        if not self.pre_quantized or PACKED_MODULES not in self._settings:
+            return weight_conversions
+        if model.config.architectures == [type(model).__name__]:
+            return []
+        return [step for step in weight_conversions if isinstance(step, WeightRenaming)]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return isinstance(self._source, QuantizedAtLoad) and self._source.takes(param_name)
@@ -108,7 +114,10 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
                 layers.untie(model, names)
                 layers.install(model, names, packed, int8=self._int8)
                 packing.advance()
+        if isinstance(source, QuantizedAtLoad):
+            _let_go_of_files(model)
         release_freed_memory()
+        self._kept_layers = layers.with_own_layout(model)
 
         if isinstance(source, StoredWeights) and source.manifest is not None:
             recipe = source.manifest.recipe
@@ -124,8 +133,13 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """What `save_pretrained` writes. It saves the config next, so the packed layers are listed there now."""
+        records = packed_records(model)
+        replaced = self._kept_layers - layers.with_own_layout(model) - records.keys()
+        if replaced:  # as quantize_module does
+            cause = f"{min(replaced)} was replaced after loading, and from_pretrained could not restore it."
+            raise NybbleError(cause, "Choose all the layers to pack in NybbleConfig, or use nybble.save_module.")
         self._settings["format_version"] = FORMAT_VERSION
-        self._settings[PACKED_MODULES] = list_packed_modules(packed_records(model))
+        self._settings[PACKED_MODULES] = list_packed_modules(records)
         model.config.quantization_config = self.quantization_config
         return model.state_dict() | {IMPORT_HINT: torch.empty(0)}, {}
 
@@ -135,6 +149,13 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> NoReturn:
         raise NybbleError("nybble does not unpack a loaded model.", "Use `nybble export --format dense` on its folder.")
+
+
+def _let_go_of_files(model: nn.Module) -> None:
+    """transformers maps the weight files. While any tensor points into one, all that was read of it stays resident."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _reporting() -> AbstractContextManager[object]:

@@ -92,7 +92,27 @@ def test_it_holds_one_dense_matrix_at_a_time_and_plans_with_the_packed_size(tiny
     monkeypatch.setattr(ModuleRecipe, "quantize", watched)
     budget = int(0.8 * (tiny / "model.safetensors").stat().st_size)
     model = load(tiny, quantization_config=NybbleConfig(), device_map="auto", max_memory={"cpu": budget})
+    assert all(parameter.untyped_storage().resizable() for parameter in model.parameters())  # none is in a mapped file
     assert num_alive == [1] * 14 and model.get_memory_footprint() < budget
+
+
+def test_a_saved_classifier_opens_as_its_encoder_alone(tmp_path):
+    loader = transformers.ViTForImageClassification
+    loader(transformers.ViTConfig(**VISION)).save_pretrained(tmp_path / "dense")
+    classifier = load(tmp_path / "dense", loader, quantization_config=NybbleConfig())
+    classifier.save_pretrained(tmp_path / "packed")
+    encoder = transformers.AutoModel.from_pretrained(tmp_path / "packed", add_pooling_layer=False)
+    assert torch.equal(encoder(**PIXELS)[0], classifier.vit(**PIXELS)[0])
+
+
+def test_quantize_module_can_pack_more_but_not_save_a_layer_that_it_only_transposed(tmp_path):
+    dense, config = save_model(tmp_path / "dense", "gpt2"), NybbleConfig(overrides="attn.c_proj=dense")
+    model = nybble.quantize_module(load(dense, quantization_config=config), 8, activations="float")
+    model.save_pretrained(tmp_path / "packed")
+    assert logprobs(load(tmp_path / "packed")) == logprobs(model)
+    model = nybble.quantize_module(load(dense, quantization_config=config), overrides="c_proj=dense")
+    with pytest.raises(NybbleError, match=r"attn\.c_proj was replaced"):
+        model.save_pretrained(tmp_path / "other")
 
 
 def test_a_pipeline_takes_it(tiny):
