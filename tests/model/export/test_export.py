@@ -35,6 +35,7 @@ def check_round_trip(source, output, format):
     [
         *(("gptq", name) for name in [*BOTH, "gptq-3-act-order", "ct-act-order"]),
         *(("compressed-tensors", name) for name in [*BOTH, "ct-5", "awq-gemm-rows"]),
+        *(("awq", name) for name in ["gptq-v2", "gptq-short-last-group", "awq-gemv", "ct-16"]),
     ],
 )
 def test_an_export_holds_the_same_weights(format, name, tmp_path):
@@ -74,6 +75,8 @@ def test_an_export_gives_back_the_real_tools_tensors(format, name, tmp_path):
         ("gptq", "ct-5", "has 5 bits"),
         ("gptq", "awq-gemm-rows", "multiples of 32"),
         ("gptq", "gptq-40", "padded groups"),
+        ("awq", "ct-8", "has 8 bits"),
+        ("awq", "gptq-4-act-order", "act-order"),
         ("compressed-tensors", "gptq-4-act-order", "act-order"),
         ("compressed-tensors", "hqq-axis-0", "not quantized"),
     ],
@@ -85,11 +88,12 @@ def test_what_a_format_cannot_hold_is_refused(format, name, reason, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-def test_transposed_matrices_go_to_gptq_but_not_to_compressed_tensors(tmp_path):
+def test_transposed_matrices_go_only_to_gptq(tmp_path):
     write_sample(tmp_path / "source", s.gptq_settings(), s.gptq, None, "gpt2", **s.GPT2_SIZES)
     check_round_trip(tmp_path / "source", tmp_path / "gptq", "gptq")
-    with pytest.raises(NybbleError, match="c_attn is a Conv1D"):
-        nybble.export(tmp_path / "source", tmp_path / "out", format="compressed-tensors")
+    for format in ("awq", "compressed-tensors"):
+        with pytest.raises(NybbleError, match="c_attn is a Conv1D"):
+            nybble.export(tmp_path / "source", tmp_path / "out", format=format)
 
 
 @pytest.fixture(autouse=True)
