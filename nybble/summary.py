@@ -13,6 +13,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
+from nybble_model.formats.save_pretrained import saved_records
 from nybble_model.outline import Outline
 from nybble_model.planning.kv_cache import blocks_needed, kv_bytes_per_token, usual_kv_bytes
 from nybble_model.planning.memory import Workload
@@ -43,9 +44,11 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
     spec = model.spec
     recorded = msgspec.to_builtins(model.manifest) or {}
     errors = recorded.get("cost", {}).pop("errors", {})
+    settings = model.config.get("quantization_config") or {}
+    records = recorded.get("layers") or msgspec.to_builtins(saved_records(settings, model.layout))
     layers = {
         module: {
-            **(recorded.get("layers", {}).get(module) or _kind(matrix)),
+            **(records.get(module) or _kind(matrix)),
             "shape": list(matrix.shape),
             "bits_per_weight": 8 * matrix.nbytes / math.prod(matrix.shape),
             "error": errors.get(module),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import transformers
 import typer
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
@@ -251,3 +252,13 @@ def test_a_format_1_checkpoint_gets_a_new_card_and_loses_its_local_paths(hub, tm
         push(folder, "me/q")
     assert not any(b"/home/ann" in data for data in hub.repos["me/q"].files.values())
     assert "nybble serve .`" not in card_of(hub).text and nybble.inspect("me/q")["source"]["model"] == "llama"
+
+
+def test_a_packed_model_that_transformers_saved_is_pushed_too(hub, packed, tmp_path):
+    import nybble.hf
+
+    transformers.AutoModelForCausalLM.from_pretrained(packed).save_pretrained(tmp_path / "saved")
+    for _ in range(2):
+        push(tmp_path / "saved", "me/q", base_model="org/tiny")
+    assert "import nybble.hf" in card_of(hub).text and "Its loss was not measured" in card_of(hub).text
+    assert nybble.inspect("me/q")["layers"]["model.layers.0.mlp.up_proj"]["bits"] == 4

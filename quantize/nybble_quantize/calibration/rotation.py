@@ -14,7 +14,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_model.architecture.spec import ModelSpec
 
 
-def block_size(width: int, hadamard_size: int = 128) -> int:
+def block_size(width: int, hadamard_size: int) -> int:
     """The size of the Hadamard blocks for an input of that width: the largest up to `hadamard_size` that divides it."""
     return math.gcd(width, hadamard_size)
 
