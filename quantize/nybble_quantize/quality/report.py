@@ -13,7 +13,7 @@ from nybble_model.errors import format_bytes
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.storage.file_errors import writing
 from nybble_model.storage.manifest import Manifest
-from nybble_model.storage.model_card import ModelCard, read_source_card, write_card
+from nybble_model.storage.model_card import LICENCE_KEYS, ModelCard, read_source_card, write_card
 from nybble_model.storage.origin import origin_of
 from nybble_quantize.allocation.schemes import matrix_kinds
 from nybble_quantize.quality.card import make_card, title_of
@@ -21,6 +21,7 @@ from nybble_quantize.quality.pages import render_page
 from nybble_quantize.quality.summary_lines import record_lines
 
 REPORT = "report.html"
+_SOURCE_KEYS = ("base_model", "base_model_relation", *LICENCE_KEYS)  # of a card; the source may be another now
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,8 +36,13 @@ class _MatrixRow:
     sensitivity: float
 
 
-def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: Checkpoint) -> None:
-    """Write README.md and report.html into a checkpoint's folder."""
+def write_reports(
+    folder: Path, manifest: Manifest, sizes: SizedModel, source: Checkpoint, earlier: ModelCard | None = None
+) -> None:
+    """Write README.md and report.html into a checkpoint's folder.
+
+    `earlier` is the card of a checkpoint that this one replaces. What its owner wrote there is kept.
+    """
     layout = sizes.layout
     kinds = matrix_kinds(layout)
     matrices = {name: _describe(name, manifest, sizes) for name in kinds}
@@ -54,7 +60,10 @@ def write_reports(folder: Path, manifest: Manifest, sizes: SizedModel, source: C
     }
     with writing(folder / REPORT):
         (folder / REPORT).write_text(render_page(REPORT, facts), encoding="utf-8", errors="replace")
-    write_card(folder, make_card(origin, ModelCard(read_source_card(source.folder).licence)))
+    earlier = earlier or ModelCard()
+    own_metadata = {key: value for key, value in earlier.metadata.items() if key not in _SOURCE_KEYS}
+    draft = ModelCard(own_metadata | read_source_card(source.folder).licence, earlier.text)
+    write_card(folder, make_card(origin, draft))
 
 
 def _describe(name: str, manifest: Manifest, sizes: SizedModel) -> _MatrixRow:
