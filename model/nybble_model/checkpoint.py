@@ -17,6 +17,7 @@ from nybble_model.formats.nybble import LazyPacked
 from nybble_model.formats.reader import FormatReader
 from nybble_model.formats.registry import PACKED_FIELDS, reader_for
 from nybble_model.formats.repack import Repacked
+from nybble_model.formats.save_pretrained import SavePretrainedReader
 from nybble_model.source import Source, as_source
 from nybble_model.storage.quantization_config import SIDE_FILES
 from nybble_model.storage.tensor_store import CHECK_SAME_MODEL, StoredTensor
@@ -204,6 +205,9 @@ class Checkpoint:
     def _unexplained_packing(self, module: str, shape: tuple[int, int]) -> NybbleError:
         """The error for a quantized module that the settings do not account for."""
         found = f"{self.source.path} holds quantized tensors such as {module}.{self._packed_field(module)}"
+        if self.format == "dense" and self._packed_field(module) in SavePretrainedReader.packed_fields:
+            cause = f"{found}, which config.json does not list, as when save_pretrained follows quantize_module."
+            return NybbleError(cause, "Quantize with `nybble quantize`, or with nybble.hf.NybbleConfig and save that.")
         if self.format != "dense":
             cause = f"{found}, which the {self.format} format that its settings name does not have."
             return NybbleError(cause, CHECK_SAME_MODEL)

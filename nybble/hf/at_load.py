@@ -72,7 +72,8 @@ class QuantizedAtLoad(ConversionOps):  # type: ignore[misc]
                 left[parameter] = weight
                 continue
             layer = self._dense[name]
-            self._packed[name] = self._recipe.quantize(layers.as_rows(layer, weight), self._formats[name])
+            with torch.device("cpu"):  # the caller may have made a GPU the default device
+                self._packed[name] = self._recipe.quantize(layers.as_rows(layer, weight), self._formats[name])
             layers.hollow(layer, 0, weight.device)
             missing_keys.discard(parameter)
         return left

@@ -59,6 +59,10 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """As a dict's. transformers calls it when a loaded model's config is passed to `from_pretrained`."""
+        return getattr(self, key, default)
+
     def recipe(self) -> ModuleRecipe:
         """The settings for quantizing at load, checked."""
         return _checked_recipe(**{key: getattr(self, key, None) for key in _RECIPE_KEYS})

@@ -108,7 +108,7 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         source, self._source = self._source, None
         assert source is not None
-        with _reporting(), stage("Packing the layers", len(self._followers)) as packing:
+        with _reporting(), torch.device("cpu"), stage("Packing the layers", len(self._followers)) as packing:
             for name, packed in source.weights():
                 names = [name, *self._followers[name]]
                 layers.untie(model, names)

@@ -127,6 +127,12 @@ def test_the_config_can_turn_on_8_bit_activations(packed):
     assert 0 < gaps.abs().mean() < 0.05
 
 
+def test_a_loaded_models_config_opens_its_checkpoint_again(packed):
+    model = load(packed)
+    assert (model.config.quantization_config.method, model.config.quantization_config.bits) == ("gptq", 4)
+    assert logprobs(load(packed, config=model.config)) == logprobs(model)
+
+
 def test_a_token_outside_the_vocabulary_is_an_error(packed):
     with pytest.raises(IndexError, match="0 to 399"):
         load(packed)(torch.tensor([[VOCAB]]))

@@ -157,6 +157,8 @@ def test_transformers_refuses_what_save_pretrained_wrote_of_a_packed_model(tmp_p
     nybble.quantize_module(model, overrides=overrides).save_pretrained(tmp_path / "packed")
     with pytest.raises(RuntimeError, match="mismatch"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    with pytest.raises(NybbleError, match="save_pretrained follows quantize_module|same model"):
+        nybble.inspect(tmp_path / "packed")
 
 
 def test_packed_and_dense_state_dicts_are_not_taken_for_each_other():
