@@ -235,6 +235,7 @@ def test_a_saved_folder_is_inspected_and_exported_and_refused_without_the_import
     save_tokenizer(saved)
     summary = nybble.inspect(saved)
     assert summary["bits_per_weight"] == nybble.inspect(packed)["bits_per_weight"] and not summary["warnings"]
+    assert summary["layers"]["lm_head"]["type"] == "affine"
     dense = load(nybble.export(saved, tmp_path / "dense"))
     assert not packed_names(dense) and logprobs(dense) == pytest.approx(logprobs(model), abs=1e-3)
 
