@@ -9,15 +9,26 @@ from nybble_model.textfiles import read_json_object
 
 _SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json")
 # transformers ignores the stored value of each, and works it out again when it loads the folder.
-_PATH_KEYS = ("_name_or_path", "name_or_path", "cache_dir")
-_PATH_ENDING = "_file"  # tokenizer_file, vocab_file, special_tokens_map_file and their like
+_PATH_KEYS = (
+    "_name_or_path",
+    "added_tokens_file",
+    "cache_dir",
+    "chat_template_file",
+    "gguf_file",
+    "merges_file",
+    "name_or_path",
+    "special_tokens_map_file",
+    "tokenizer_config_file",
+    "tokenizer_file",
+    "vocab_file",
+)
 
 
 def without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """A config without the keys in which transformers notes where it was loaded from, in nested configs too."""
     kept = {}
     for key, value in settings.items():
-        if isinstance(value, str) and (key in _PATH_KEYS or key.endswith(_PATH_ENDING)):
+        if isinstance(value, str) and key in _PATH_KEYS:
             continue
         kept[key] = without_local_paths(value) if isinstance(value, dict) else value
     return kept

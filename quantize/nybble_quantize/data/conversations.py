@@ -91,10 +91,11 @@ def _text_of(content: Any, where: str) -> str:
     texts = []
     for part in content:
         fields = _fields_of(part)
+        text = fields.get("text", fields.get("refusal"))
         if "type" not in fields and "text" not in fields:
             texts.append(part if isinstance(part, str) else _as_json(part, where))
-        elif isinstance(fields.get("text", fields.get("refusal")), str):
-            texts.append(fields.get("text", fields.get("refusal")))
+        elif isinstance(text, str):
+            texts.append(text)
     return "\n".join(texts)
 
 

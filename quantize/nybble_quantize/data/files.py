@@ -61,7 +61,8 @@ def file_records(path: Path, column: str | None, max_characters: int) -> Iterato
     kind = _kind_of(path)
     if kind in _ARCHIVES:
         raise NybbleError(f"{path} is an archive or a workbook.", "Give the folder that it unpacks to, or a CSV file.")
-    refuse_lfs_pointer(path)
+    if path.is_file():  # looking into a pipe would use up its start
+        refuse_lfs_pointer(path)
     if kind in _COLUMNAR:
         yield from _columnar_records(path, column)
         return

@@ -126,7 +126,7 @@ def _exchange(fields: dict[str, Any], where: str) -> list[Row]:
         records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         return list(rows_of(records, None, where))
 
-    messages = []
+    messages: list[object] = []
     for role, part in (("user", request), ("assistant", answer)):
         if _looks_like_messages(part):
             part = json.loads(part)

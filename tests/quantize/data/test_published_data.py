@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import lzma
+import os
 import pickle
 
 import datasets
@@ -105,6 +106,14 @@ def test_a_compressed_file_is_read_and_a_cut_one_refused(tmp_path, suffix, encod
         path.write_bytes(path.read_bytes()[:-6])
         with pytest.raises(NybbleError, match="Cannot read"):
             read_rows(path)
+
+
+def test_a_pipe_is_read_from_its_start():
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as file:
+        file.write("Piped text")
+        file.close()
+        assert read_rows(f"/dev/fd/{reader}") == ["Piped text"]
 
 
 def test_a_folder_gives_its_data_and_not_its_paperwork(tmp_path):
