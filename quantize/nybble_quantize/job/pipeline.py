@@ -32,6 +32,7 @@ from nybble_model.storage.manifest import (
     SourceRecord,
     write_manifest,
 )
+from nybble_model.storage.model_card import read_card
 from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM
 from nybble_model.storage.staging import staged_folder
 from nybble_model.storage.writer import ShardWriter
@@ -83,7 +84,7 @@ def quantize_model(
             staged_folder(output, resumable=True, private=private, overwrite=overwrite) as folder,
             show_progress(quiet=quiet) as progress,
         ):
-            return job.run(folder, progress)
+            return job.run(folder, progress, replaced=output if overwrite else None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,8 +126,11 @@ class _Job:
             self._notes.append(note)
         check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
 
-    def run(self, folder: Path, progress: Progress) -> Manifest:
-        """Fill the folder, going on from whatever an earlier run left in it."""
+    def run(self, folder: Path, progress: Progress, *, replaced: Path | None) -> Manifest:
+        """Fill the folder, going on from whatever an earlier run left in it.
+
+        `replaced` is the folder that it will overwrite, whose model card may hold its owner's text.
+        """
         checkpoint = self._checkpoint
         journal = open_journal(folder, run_identity(self._content, self._recipe, self._rows))
         self._keep_dense(preflight.check_weights(checkpoint))
@@ -165,7 +169,7 @@ class _Job:
         sizes = self._allocator.paper(journal.schemes)
         manifest = self._manifest(journal, quantizer, sizes, writer.checksums, record_files(folder))
         self._content.check_unchanged()
-        write_reports(folder, manifest, sizes, checkpoint)
+        write_reports(folder, manifest, sizes, checkpoint, None if replaced is None else read_card(replaced))
         write_manifest(folder, manifest)
         origin = _origin_of(self._source)
         if origin is not None and self._source.revision is None:

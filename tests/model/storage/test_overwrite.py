@@ -33,8 +33,11 @@ def test_quantize_replaces_its_checkpoint_only_when_asked(tiny_copy, packed_copy
         nybble.quantize(tiny_copy, tiny_copy, overwrite=True, **options)
 
     (tiny_copy / "LICENSE-MODEL").write_text("Terms")
+    card = packed_copy / "README.md"
+    card.write_text(card.read_text() + "My own words")
     nybble.quantize(tiny_copy, packed_copy, overwrite=True, **options)
     assert read_manifest(packed_copy).recipe.bits == 3
+    assert "My own words" in card.read_text() and "gptq" not in card.read_text()
     assert not list(packed_copy.glob(".*"))
     with staged_folder(packed_copy, overwrite=True) as folder:
         fill(folder)

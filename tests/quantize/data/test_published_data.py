@@ -110,7 +110,7 @@ def test_a_compressed_file_is_read_and_a_cut_one_refused(tmp_path, suffix, encod
 
 def test_a_pipe_is_read_from_its_start():
     reader, writer = os.pipe()
-    with open(reader), open(writer, "w") as file:
+    with os.fdopen(reader), os.fdopen(writer, "w") as file:
         file.write("Piped text")
         file.close()
         assert read_rows(f"/dev/fd/{reader}") == ["Piped text"]
