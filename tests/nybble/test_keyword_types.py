@@ -9,7 +9,15 @@ from nybble_model.errors import NybbleError
 from nybble_model.settings import settings_of, with_keywords
 from nybble_server.config import EngineConfig, ModelConfig
 
-CALLS = {nybble.LLM: [], nybble.quantize: ["out"], nybble.evaluate: [], nybble.inspect: [], nybble.export: ["out"]}
+CALLS = {
+    nybble.LLM: [],
+    nybble.quantize: ["out"],
+    nybble.evaluate: [],
+    nybble.inspect: [],
+    nybble.export: ["out"],
+    nybble.sensitivity: [],
+    nybble.push: ["owner/repo"],
+}
 
 
 def wrong_values(annotation):

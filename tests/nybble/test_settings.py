@@ -97,7 +97,7 @@ def test_every_empty_argument_is_refused():
         for flag in set(flags) - {"--api-key-file", "--plot", "--goal", "--override"}:  # these have words of their own
             result = CliRunner().invoke(app, [name, *arguments, flag, ""])
             refusal = result.output + str(result.exception)
-            assert re.search(f"Invalid value|{flag} is empty|Is a directory", refusal), (
+            assert re.search(f"Invalid value|{flag[2:]} is empty|Is a directory", refusal), (
                 name,
                 flag,
             )
@@ -133,7 +133,7 @@ def test_only_serve_reads_its_flags_from_the_environment():
         ("quantize", nybble.quantize, {"progress"}),
         ("eval", nybble.evaluate, {"progress"}),
         ("inspect", nybble.inspect, set()),
-        ("export", nybble.export, set()),
+        ("export", nybble.export, {"progress"}),
     ],
 )
 def test_each_keyword_is_a_flag_with_the_same_default(command, function, only_keywords):
