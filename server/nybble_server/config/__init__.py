@@ -1,0 +1,19 @@
+"""The settings of `nybble serve`. All but those of HTTP itself are also the keywords of `nybble.LLM`."""
+
+from nybble_server.config.engine import EngineConfig, Torchrun
+from nybble_server.config.generation import GenerationConfig
+from nybble_server.config.http import HttpConfig
+from nybble_server.config.log_settings import LogFormat, LogLevel
+from nybble_server.config.model import ModelConfig
+from nybble_server.config.tls import TlsConfig
+
+__all__ = [
+    "EngineConfig",
+    "GenerationConfig",
+    "HttpConfig",
+    "LogFormat",
+    "LogLevel",
+    "ModelConfig",
+    "TlsConfig",
+    "Torchrun",
+]

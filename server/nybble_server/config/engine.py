@@ -1,0 +1,115 @@
+"""The settings of the engine's processes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from nybble_model.architecture.overrides import Overrides
+from nybble_model.compute import ComputeConfig
+from nybble_model.errors import NybbleError, check_positive
+from nybble_model.settings import check_settings, number, setting
+from nybble_model.spellings import parse_count
+from nybble_server.config.log_settings import LogFormat, LogLevel
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Torchrun:
+    """This process's place in a job that torchrun started."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    master_addr: str
+
+    @staticmethod
+    def from_environment(variables: Mapping[str, str]) -> "Torchrun | None":
+        """Read torchrun's variables. None outside a job of several processes."""
+        if "TORCHELASTIC_RUN_ID" not in variables or variables.get("WORLD_SIZE", "1") == "1":
+            return None
+        return Torchrun(
+            rank=int(variables["RANK"]),
+            world_size=int(variables["WORLD_SIZE"]),
+            local_rank=int(variables["LOCAL_RANK"]),
+            local_world_size=int(variables["LOCAL_WORLD_SIZE"]),
+            master_addr=variables["MASTER_ADDR"],
+        )
+
+
+def _parse_context(length: int | str) -> int | None:
+    """vLLM's -1 and auto ask for the longest context that fits, which is our default."""
+    if str(length).strip().lower() in ("-1", "auto"):
+        return None
+    count: int = parse_count("--max-model-len", length)
+    return count
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig:
+    """The settings of the scheduler, the KV cache and the workers."""
+
+    compute: ComputeConfig = field(default_factory=ComputeConfig)
+    max_model_len: int | None = setting(
+        None,
+        "The context, as 4096, 32k or 32K. Default: the model's own, or the longest that fits.",
+        check=check_positive,
+        convert=_parse_context,
+        metavar="TOKENS",
+    )
+    max_num_seqs: int = setting(64, "Sequences that run at once. More wait in a queue.", check=check_positive)
+    max_num_batched_tokens: int | None = setting(
+        None,
+        "Tokens in a step. Default: 512, or 2048 on a GPU.",
+        check=check_positive,
+        convert=partial(parse_count, "--max-num-batched-tokens"),
+        metavar="TOKENS",
+    )
+    gpu_memory_utilization: float = setting(
+        0.9,
+        "The share of a GPU, or of a CPU's free memory, to use.",
+        check=number(lambda share: 0 < share <= 1, "Use a fraction such as 0.9."),
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None,
+        "The most that each rank's KV cache takes. Default: what the weights leave.",
+        check=check_positive,
+        convert=partial(parse_count, "--kv-cache-memory-bytes"),
+        metavar="BYTES",
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV cache of what earlier requests began with.")
+    prefix_cache_tokens: int | None = setting(
+        None,
+        "Tokens that the prefix cache keeps. Default: 16384, or all that fit on a GPU.",
+        check=check_positive,
+        convert=partial(parse_count, "--prefix-cache-tokens"),
+        metavar="TOKENS",
+    )
+    num_speculative_tokens: int = setting(
+        7,
+        "The most draft tokens taken from the context in a step. 0: none.",
+        check=number(lambda count: count >= 0, "Use 1 or more, or 0 for no speculation."),
+    )
+    tensor_parallel_size: int | None = setting(  # with neither size: the fewest GPUs that fit
+        None, "Ranks that share each layer.", check=check_positive, aliases=("-tp",)
+    )
+    pipeline_parallel_size: int | None = setting(
+        None, "Stages that take whole layers.", check=check_positive, aliases=("-pp",)
+    )
+    verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe, and a GPU's kernels, at the start.")
+
+    hf_overrides: Overrides | None = None  # ModelConfig's
+    log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
+    log_level: LogLevel = "info"  # likewise
+    torchrun: Torchrun | None = None
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if self.prefix_cache_tokens and not self.enable_prefix_caching:
+            raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")
+        if self.max_model_len == 1:
+            raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
+        if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:
+            raise NybbleError(
+                f"--max-num-batched-tokens {self.max_num_batched_tokens} is less than a token for each sequence.",
+                f"Raise it to {self.max_num_seqs}, or lower --max-num-seqs.",
+            )
