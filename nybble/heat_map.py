@@ -36,9 +36,9 @@ def draw_heat_map(shares: Mapping[str, Sequence[float | None]], title: str, foot
         colorbar = figure.colorbar(mesh, ticks=ticks, format="{x:g}%", pad=0.01)
         colorbar.ax.yaxis.set_minor_formatter(NullFormatter())
         if num_layers <= _MOST_LABELLED_LAYERS:
-            for (row, layer), percent in np.ma.ndenumerate(percents):
+            for row, layer in np.argwhere(~np.ma.getmaskarray(percents)):
                 color = "black" if norm(shown[row, layer]) > 0.6 else "white"
-                axes.text(layer, row, _label(percent), color=color, fontsize=7, ha="center", va="center")
+                axes.text(layer, row, _label(percents[row, layer]), color=color, fontsize=7, ha="center", va="center")
     return figure
 
 

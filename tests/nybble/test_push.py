@@ -158,7 +158,8 @@ def test_a_second_push_removes_the_first_ones_files_and_keeps_the_owners(hub, pa
 
 @pytest.mark.parametrize("holds", ["the original", "another source", "another format", "GGUF"])
 def test_another_model_is_replaced_only_with_overwrite(hub, tiny, packed, packed_copy, tmp_path, holds):
-    edit_json(packed_copy / "nybble.json", source={"model": "other", "revision": None, "digest": None})
+    namesake = nybble.inspect(packed)["source"] | {"digest": "sha256:" + "0" * 64}
+    edit_json(packed_copy / "nybble.json", source=namesake)
     contents = {"the original": tiny, "another source": packed_copy, "GGUF": {"q4/model.gguf": b"x"}}
     repo = hub.add_repo("me/q", contents.get(holds) or nybble.export(packed, tmp_path / "dense", progress=False))
     repo.files["README.md"] = BASE_CARD
@@ -183,6 +184,7 @@ def test_a_failed_or_overtaken_push_leaves_the_repository_as_it_was(hub, packed_
         with pytest.raises(NybbleError, match=message):
             push(packed_copy, "me/q")
         assert set(repo.files) <= {"theirs"}
+    repo.files[".gitignore"] = b"nybble.json"
     repo.ignored = {"nybble.json"}
     with pytest.raises(NybbleError, match="did not keep nybble.json"):
         push(packed_copy, "me/q")

@@ -16,7 +16,7 @@ FileContent = Path | bytes
 
 def check_repo_id(name: str, repo_id: object) -> None:
     """Raise NybbleError unless an argument is a Hub id with an owner."""
-    from huggingface_hub.utils import validate_repo_id
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     if isinstance(repo_id, str) and "/" in repo_id:
         with contextlib.suppress(ValueError):
@@ -73,23 +73,26 @@ class HubRepository:
 
         Until that commit the repository is as it was. It fails if another has come in between.
         """
-        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+        from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete
 
         sizes = {name: len(data) if isinstance(data, bytes) else data.stat().st_size for name, data in files.items()}
-        additions = []
+        operations: list[CommitOperation] = []
         with self._explained("upload to"), stage("Uploading", sum(sizes.values()), "bytes") as upload:
             for name, data in files.items():
                 addition = CommitOperationAdd(name, data)
                 self._api.preupload_lfs_files(self.id, [addition], free_memory=False)
-                additions.append(addition)
+                operations.append(addition)
                 upload.advance(sizes[name])
         yield
-        operations = [*additions, *(CommitOperationDelete(name) for name in sorted(deleted))]
+        operations += [CommitOperationDelete(name) for name in sorted(deleted)]
         with self._explained("commit to"), stage("Committing"):
             self._api.create_commit(self.id, operations, commit_message=message, parent_commit=self._commit)
+        if ".gitignore" in self.files:  # the client leaves out what that matches, and does not say so
+            self._check_has(files)
 
+    def _check_has(self, names: Collection[str]) -> None:
         self._look()
-        missing = files.keys() - self.files
+        missing = set(names) - self.files
         if missing:
             cause = f"The Hub did not keep {min(missing)} in {self.id}."
             raise NybbleError(cause, "Remove what matches it from the repository's .gitignore, and push again.")
@@ -107,7 +110,7 @@ class HubRepository:
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         """A block that calls the Hub, without the client's own progress bars."""
-        from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+        from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
         had_bars = not are_progress_bars_disabled()
         if had_bars:

@@ -35,7 +35,7 @@ class ModelCard:
     def strings(self, key: str) -> list[str]:
         """A value that may be one string or a list of them. Anything else gives none."""
         value = self.metadata.get(key)
-        values = value if isinstance(value, list) else [value]
+        values: list[Any] = value if isinstance(value, list) else [value]
         return values if all(isinstance(each, str) and each for each in values) else []
 
     def to_bytes(self) -> bytes:

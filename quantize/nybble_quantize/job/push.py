@@ -17,7 +17,7 @@ from nybble_model.storage.folder import (
     weight_files,
 )
 from nybble_model.storage.hub_repository import HubRepository
-from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
+from nybble_model.storage.manifest import QUANT_METHOD, SourceRecord, read_manifest
 from nybble_model.storage.model_card import CARD, LICENCE_KEYS, ModelCard, read_source_card
 from nybble_model.storage.origin import ORIGIN, Origin, read_origin, without_path
 from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
@@ -113,8 +113,15 @@ def _entry_of_earlier_push(files: Collection[str], settings_folder: Path, ours: 
         entry = weight_entry(files, settings_folder, config, settings)
     except NybbleError:  # so nybble did not write it
         return None
-    has_same_digest = source.digest is not None and source.digest == ours.source.digest
-    return entry if has_same_digest or source.model == ours.source.model else None
+    return entry if _is_same_model(source, ours.source) else None
+
+
+def _is_same_model(first: SourceRecord, second: SourceRecord) -> bool:
+    """By content where that is known, as two folders may have one name. A Hub model's commits all count as one."""
+    if first.digest is None or second.digest is None:
+        return first.model == second.model
+    are_published = all(source.revision is not None and not source.in_memory for source in (first, second))
+    return first.digest == second.digest or (are_published and first.model == second.model)
 
 
 def _merge_cards(local: ModelCard, remote: ModelCard) -> ModelCard:

@@ -17,8 +17,8 @@ from nybble_quantize.quality.summary_lines import record_lines
 _BEGIN = "<!-- nybble writes this part again at each push. Put your own text above or below it. -->"
 _END = "<!-- The end of nybble's part. -->"
 _MARKED = f"{re.escape(_BEGIN)}.*?{re.escape(_END)}"
-_UNMARKED = r"# [^\n]*\n\nA checkpoint made by nybble\..*?model of these weights\."  # as format 1 has it
-_GENERATED = re.compile(f"{_MARKED}|{_UNMARKED}", re.DOTALL)
+_UNMARKED = r"^# [^\n]*\n\nA checkpoint made by nybble\..*?model of these weights\."  # as format 1 has it
+_GENERATED = re.compile(f"{_MARKED}|{_UNMARKED}", re.DOTALL | re.MULTILINE)
 
 _FORMAT_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "compressed-tensors": "compressed-tensors", "dense": "dense"}
 
