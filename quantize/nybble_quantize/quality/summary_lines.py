@@ -18,17 +18,17 @@ def record_lines(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     recipe = manifest.get("recipe")
     if not recipe:
         return []
-    source = manifest["source"]
     text = recipe["calibration"]
     cost = manifest["cost"]
-    size = f"to fit {recipe['fit']}" if recipe["fit"] else f"at --bits {recipe['bits']:g}"
     lines = [
-        ("Source", f"{source['model']} at {source['revision']}" if source["revision"] else Path(source["model"]).name),
-        ("Method", f"{recipe['method']} {size}, {_WIDTHS[recipe['allocation']]}"),
+        ("Source", _describe_source(manifest["source"])),
+        ("Method", _describe_method(recipe)),
         ("", f"calibrated on {text['num_tokens']} tokens ({text['text']})" if text else "not calibrated"),
     ]
     if recipe["overrides"]:
         lines.append(("Overrides", ", ".join(recipe["overrides"])))
+    if recipe["hadamard_size"]:
+        lines.append(("Rotation", f"Hadamard blocks of up to {recipe['hadamard_size']} inputs"))
     if recipe["serve_flags"]:
         lines.append(("Fits", recipe["serve_flags"]))
     lines.append(("Cost", f"{cost['seconds']:.0f} s, {format_bytes(cost['peak_memory_bytes'])} at peak"))
@@ -37,13 +37,38 @@ def record_lines(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     return lines
 
 
-def quality_lines(evidence: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Labelled lines, from the evidence as plain data."""
-    first = ("Quality", f"on {evidence['num_tokens']} tokens of {evidence['text']}:")
-    if evidence["kl"] is None:
-        return [first, ("", f"perplexity {evidence['perplexity']:.2f}; pass --against for the rest")]
+def quality_lines(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Labelled lines, from a manifest's evidence or from the result of `evaluate`, which has more."""
+    heading = f"on {figures['num_tokens']} tokens of {figures['text']}"
+    if figures.get("activations", "float32") != "float32":
+        heading += f", with {figures['activations']} activations"
+    first = ("Quality", f"{heading}:")
+    if figures["kl"] is None:
+        return [first, ("", f"perplexity {figures['perplexity']:.2f}; pass --against for the rest")]
+    divergence = f"KL divergence {figures['kl']:.4f}"
+    if figures.get("kl_stderr") is not None:
+        divergence += f" (standard error {figures['kl_stderr']:.4f})"
     return [
         first,
-        ("", f"KL divergence {evidence['kl']:.4f}, top-1 agreement {evidence['top1']:.1%}"),
-        ("", f"perplexity {evidence['perplexity']:.2f} (original {evidence['original_perplexity']:.2f})"),
+        ("", f"{divergence}, top-1 agreement {figures['top1']:.1%}"),
+        ("", f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})"),
     ]
+
+
+def _describe_source(source: Mapping[str, Any]) -> str:
+    name: str = source["model"]
+    if source["revision"]:
+        name += f" at {source['revision']}"
+    elif not source["in_memory"]:
+        name = Path(name).name  # format 1 recorded a whole path
+    return f"{name}, as it was in memory" if source["in_memory"] else name
+
+
+def _describe_method(recipe: Mapping[str, Any]) -> str:
+    size = f"to fit {recipe['fit']}" if recipe["fit"] else f"at --bits {recipe['bits']:g}"
+    parts = [f"{recipe['method']} {size}", _WIDTHS[recipe["allocation"]]]
+    if recipe["group_size"]:
+        parts.append(f"groups of {recipe['group_size']}")
+    if recipe["target"] != "nybble":
+        parts.append(f"for export as {recipe['target']}")
+    return ", ".join(parts)
