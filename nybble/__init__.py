@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from nybble.comparing import compare
+from nybble.comparison.table import Comparison
 from nybble.completion import Completion, ToolCall
 from nybble.evaluating import evaluate
 from nybble.exporting import export
@@ -20,10 +22,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "Comparison",
     "Completion",
     "Logprob",
     "NybbleError",
     "ToolCall",
+    "compare",
     "evaluate",
     "export",
     "inspect",

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nybble.cli import bench, chat, doctor, evaluate, export, inspect, push, quantize, sensitivity, serve
+from nybble.cli import bench, chat, compare, doctor, evaluate, export, inspect, push, quantize, sensitivity, serve
 from nybble_model import __version__
 from nybble_model.errors import NybbleError
 from nybble_model.settings import check_not_blank
@@ -19,6 +19,7 @@ app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
 app.command()(push.push)
 app.command()(sensitivity.sensitivity)
+app.command()(compare.compare)
 app.command()(chat.chat)
 app.command()(inspect.inspect)
 app.command()(export.export)
