@@ -63,6 +63,7 @@ def test_the_command_downloads_no_weights(tiny, tmp_path, monkeypatch):
 def test_what_cannot_be_forecast_is_refused(tiny, packed):
     for model, settings, message in [
         (packed, {"bits": 4}, "already quantized"),
+        (tiny, {"bits": 4, "samples": 10**12}, "--samples cannot be"),
         (tiny, {"bits": 9}, "from 2 to 8"),
         (tiny, {"method": "rtn"}, "--method describes a quantization.*Add --bits"),
     ]:

@@ -15,6 +15,7 @@ from nybble_quantize.quality.evidence import MAX_TOKENS
 
 _PROCESS_BYTES = 500_000_000  # Python, a CPU build of torch, the tokenizer and what the allocator keeps
 _HELD_OUT_WINDOW = 256
+_MOST_SAMPLES = 1_000_000  # each takes a place in a list
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +35,8 @@ def forecast(model: Checkpoint | Outline, recipe: Recipe) -> Forecast:
     """Reads no weights and no text. The size does not hang on them, since an allocation fills a fixed budget."""
     if model.format != "dense":
         raise NybbleError("The model is already quantized.", "Leave out --bits, or inspect the unquantized model.")
+    if (recipe.samples or 0) > _MOST_SAMPLES:
+        raise NybbleError(f"--samples cannot be {recipe.samples}.", f"Use {_MOST_SAMPLES} or fewer.")
     recipe = recipe.resolved(model.spec)
     allocator = Allocator(model, recipe)
     if recipe.allocation == "uniform":
