@@ -219,10 +219,18 @@ class _PackedWeight:
     def _specs(self) -> dict[str, TensorSpec]:
         return self.format.tensor_specs(self.shape)
 
-    def _per_input(self, per_group: Tensor) -> Tensor:
-        """[N, G] -> [N, K] fp32."""
-        repeats = min(self.group_size, self.num_inputs)
-        return per_group.float().repeat_interleave(repeats, dim=1)[:, : self.num_inputs]
+    def _by_group(self, per_input: Tensor) -> Tensor:
+        """[N, K] as [N, G, group_size], with a short last group padded."""
+        group_size = min(self.group_size, self.num_inputs)
+        num_missing = -self.num_inputs % group_size
+        if num_missing:
+            per_input = torch.nn.functional.pad(per_input, (0, num_missing))
+        return torch.unflatten(per_input, 1, (-1, group_size))
+
+    def _scaled(self, groups: Tensor) -> Tensor:
+        """[N, K] fp32: the result of `_by_group`, which is used up, times the scales."""
+        values = groups.mul_(self.scales.float()[..., None])
+        return values.flatten(1)[:, : self.num_inputs].contiguous()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -245,12 +253,12 @@ class AffineWeight(_PackedWeight):
 
     def dequantize(self) -> Tensor:
         """The values, as [N, K] fp32."""
-        values = self.unpack().float()
+        groups = self._by_group(self.unpack()).float()
         if self.zeros is None:
-            values -= 2 ** (self.bits - 1)
+            groups -= 2 ** (self.bits - 1)
         else:
-            values -= self._per_input(self.zeros)
-        return values.mul_(self._per_input(self.scales))
+            groups -= self.zeros.float()[..., None]
+        return self._scaled(groups)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -280,7 +288,7 @@ class CodebookWeight(_PackedWeight):
     def dequantize(self) -> Tensor:
         """The values, as [N, K] fp32."""
         entries = self.table[self.unpack().int()]  # [N, num_codes, p]
-        return entries.flatten(1)[:, : self.num_inputs] * self._per_input(self.scales)
+        return self._scaled(self._by_group(entries.flatten(1)[:, : self.num_inputs]))
 
 
 Weight = DenseWeight | AffineWeight | CodebookWeight

@@ -17,7 +17,10 @@ from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight
 
-_CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
+# Weights that are dequantized at a time, which bounds the scratch memory of a large head. A host's allocator reuses
+# the memory of a small chunk. It would take a large one from the OS each time, at a page fault for each 4 KiB.
+_CHUNK_WEIGHTS = 1 << 24
+_HOST_CHUNK_WEIGHTS = 1 << 21
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +108,8 @@ class ReferenceBackend(Backend[PlainLayer]):
             if rounded is not None:
                 x = round_to_int8(x)
                 weight = replace(weight, table=rounded.values().to(self.device))
-        parts = [x @ weight.rows(rows).dequantize().T for rows in row_chunks(weight.shape, _CHUNK_WEIGHTS)]
+        chunks = row_chunks(weight.shape, _HOST_CHUNK_WEIGHTS if x.is_cpu else _CHUNK_WEIGHTS)
+        parts = [x @ weight.rows(rows).dequantize().T for rows in chunks]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if layer.bias is not None:
             y += layer.bias

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nybble_kernels.cpu.quantizing import kernels_for
 from nybble_kernels.packing import pack_codes
 from nybble_kernels.weights import AffineWeight, WeightFormat
 
@@ -36,13 +37,24 @@ class AffineGrid:
 
     def pack(self, codes: Tensor) -> AffineWeight:
         """The packed weight that has these [N, K] codes on this grid."""
+        return self._weight(pack_codes(codes.to(torch.uint8), self.weight_format.bits), codes.shape[1])
+
+    def nearest_weight(self, weight: Tensor) -> AffineWeight:
+        """The packed weight on this grid that is nearest to [N, K] weights."""
+        kernels = kernels_for(weight)
+        if kernels is None:
+            return self.pack(self.nearest_codes(weight))
+        packed = kernels.round_and_pack(weight, self.scales, self.zeros, self.weight_format)
+        return self._weight(packed, weight.shape[1])
+
+    def _weight(self, packed: Tensor, num_inputs: int) -> AffineWeight:
         return AffineWeight(
-            codes=pack_codes(codes.to(torch.uint8), self.weight_format.bits),
+            codes=packed,
             scales=self.scales.half(),
             zeros=self.zeros.half() if self.weight_format.has_zeros else None,
             bits=self.weight_format.bits,
             group_size=self.weight_format.group_size,
-            num_inputs=codes.shape[1],
+            num_inputs=num_inputs,
         )
 
 
@@ -52,9 +64,19 @@ def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *,
     relative = grouped(relative, weight_format.group_size)
     shares = relative / _group_sum(relative)
 
+    if weight_format.has_zeros and not signed_scales:  # for another tool's format
+        return grid_by_chunks(
+            weight, weight_format, lambda groups: _search_whole_zeros(groups, shares, weight_format.bits)
+        )
+
+    kernels = kernels_for(weight)
+    if kernels is not None:
+        padded = grouped(weight, weight_format.group_size).flatten(1)
+        clips = _clip_ratios(weight_format.bits)
+        scales, zeros = kernels.search_grid(padded, shares.flatten(), weight_format, clips, signed_scales=signed_scales)
+        return _rounded_grid(weight_format, scales, zeros)
+
     def search(groups: Tensor) -> tuple[Tensor, Tensor]:
-        if weight_format.has_zeros and not signed_scales:  # for another tool's format
-            return _search_whole_zeros(groups, shares, weight_format.bits)
         if weight_format.has_zeros:
             return _search_asymmetric(groups, shares, weight_format.bits)
         return _search_symmetric(groups, shares, weight_format.bits, signed_scales)
@@ -70,6 +92,10 @@ def grid_by_chunks(weight: Tensor, weight_format: WeightFormat, fit: GroupFit) -
     fits = [fit(chunk) for chunk in grouped(weight, weight_format.group_size).split(chunk_rows)]
     scales = torch.cat([chunk_scales for chunk_scales, _ in fits]).squeeze(-1)
     zeros = torch.cat([chunk_zeros for _, chunk_zeros in fits]).squeeze(-1)
+    return _rounded_grid(weight_format, scales, zeros)
+
+
+def _rounded_grid(weight_format: WeightFormat, scales: Tensor, zeros: Tensor) -> AffineGrid:
     scales = scales.abs().clamp_min(SMALLEST_SCALE).copysign(scales)
     return AffineGrid(weight_format, scales.half().float(), zeros.half().float())
 

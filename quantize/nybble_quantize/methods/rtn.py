@@ -12,4 +12,4 @@ def rtn(
 ) -> AffineWeight:
     """Quantize [N, K] fp32 weights one by one. The grid favours the channels whose activations are large."""
     grid = fit_grid(weight, weight_format, inputs.energy, signed_scales=signed_scales)
-    return grid.pack(grid.nearest_codes(weight))
+    return grid.nearest_weight(weight)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from nybble_kernels.cpu.quantizing import kernels_for
 from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import WeightFormat, stack_rows
@@ -126,7 +127,7 @@ def _quantize_matrix(
     error_energy = output_energy = 0.0
     for rows in row_chunks(matrix.shape, chunk_weights):
         weight = matrix.read(rows).to(inputs.energy.device).dequantize()
-        weight = transform_weights(weight, transform)
+        weight = _transformed(weight, transform)
         weight = inputs.carried(weight, rows)
         rounded = round_weights(weight, weight_format, inputs, steps)
         chunks.append(rounded.to(CPU))
@@ -136,6 +137,15 @@ def _quantize_matrix(
         del weight, rounded  # the next chunk needs the room
     result = InMemoryWeight(stack_rows(chunks), None if transform is None else transform.to(CPU))
     return result, math.sqrt(error_energy / (output_energy or 1))
+
+
+def _transformed(weight: Tensor, transform: InputTransform | None) -> Tensor:
+    """`transform_weights`, by the CPU's kernel where that applies."""
+    kernels = kernels_for(weight)
+    if transform is None or kernels is None:
+        return transform_weights(weight, transform)
+    factors = None if transform.scale is None else transform.scale.reciprocal()
+    return kernels.scale_and_rotate(weight, factors, transform.hadamard)
 
 
 def _sampled_rows(matrix: LazyWeight) -> slice:

@@ -1,0 +1,93 @@
+"""The CPU's kernels for the quantizer, from csrc/quantizing.h. The quantizer's own torch code is their reference."""
+
+from functools import cache
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.cpu.native import address, load_module, supported_isas
+from nybble_kernels.packing import ceil_div, packed_bytes
+from nybble_kernels.weights import WeightFormat
+
+_WEIGHTS_PER_THREAD = 1 << 18  # fewer are done before a thread has started
+
+
+class QuantizingKernels:
+    """Works on [N, K] fp32 weights, on as many threads as torch has. The results do not depend on their number."""
+
+    def __init__(self, native: ModuleType) -> None:
+        self._native = native
+
+    def search_grid(
+        self, weight: Tensor, shares: Tensor, weight_format: WeightFormat, clips: list[float], *, signed_scales: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The [N, G] scales and zeros of the best of the `clips`, for rows of whole groups.
+
+        `shares` [K] is how much each input's error counts, and adds up to 1 in each group.
+        """
+        group_size = weight_format.group_size
+        assert weight.shape[1] == len(shares) and len(shares) % group_size == 0
+        weight = weight.contiguous()
+        scales = weight.new_empty(len(weight), len(shares) // group_size)
+        zeros = torch.empty_like(scales)
+        self._native.search_grid(
+            *self._job(weight),
+            address(shares, torch.float32),
+            group_size,
+            weight_format.bits,
+            weight_format.has_zeros,
+            signed_scales,
+            clips,
+            self._rows(scales),
+            self._rows(zeros),
+        )
+        return scales, zeros
+
+    def round_and_pack(self, weight: Tensor, scales: Tensor, zeros: Tensor, weight_format: WeightFormat) -> Tensor:
+        """The packed codes of the nearest levels, for [N, G] fp32 scales and zeros."""
+        num_rows, num_inputs = weight.shape
+        group_size = weight_format.group_size
+        assert scales.shape == zeros.shape == (num_rows, ceil_div(num_inputs, group_size))
+        weight = weight.contiguous()
+        packed = weight.new_empty(num_rows, packed_bytes(num_inputs, weight_format.bits), dtype=torch.uint8)
+        self._native.round_and_pack(
+            *self._job(weight),
+            self._rows(scales),
+            self._rows(zeros),
+            group_size,
+            weight_format.bits,
+            address(packed, torch.uint8),
+            packed.shape[1],
+        )
+        return packed
+
+    def scale_and_rotate(self, weight: Tensor, factors: Tensor | None, hadamard: int) -> Tensor:
+        """The weights times [K] `factors`, with each run of `hadamard` columns rotated."""
+        assert weight.shape[1] % hadamard == 0 and (factors is None or len(factors) == weight.shape[1])
+        weight = weight.contiguous()
+        out = torch.empty_like(weight)
+        self._native.scale_and_rotate(*self._job(weight), address(factors, torch.float32), hadamard, self._rows(out))
+        return out
+
+    def _job(self, weight: Tensor) -> tuple[Any, Any, int]:
+        """Every kernel's first arguments. The pool ends with the call, so no idle thread competes with torch's."""
+        num_threads = min(torch.get_num_threads(), 1 + weight.numel() // _WEIGHTS_PER_THREAD)
+        return self._native.Pool(num_threads), self._rows(weight), len(weight)
+
+    def _rows(self, matrix: Tensor) -> Any:
+        return self._native.Rows(address(matrix, torch.float32), matrix.shape[1], matrix.shape[1])
+
+
+def kernels_for(weight: Tensor) -> QuantizingKernels | None:
+    """The kernels for these weights, or None where torch does the same work: on a GPU, and without the kernels."""
+    return _best_kernels() if weight.is_cpu else None
+
+
+@cache
+def _best_kernels() -> QuantizingKernels | None:
+    if find_spec("nybble_kernels.cpu._portable") is None:  # a GPU runs from a checkout that was never built
+        return None
+    return QuantizingKernels(load_module(supported_isas()[0]))
