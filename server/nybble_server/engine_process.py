@@ -12,10 +12,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nybble_model.errors import NybbleError
+from nybble_model.storage.provenance import read_provenance
 from nybble_server.config import EngineConfig
 from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.messages import Failed, Located, ToEngine, Update, Vocabulary
@@ -43,12 +45,14 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
         try:
             folder = locate()
             link.sendall(frame(Located(str(folder))))
+            provenance = ThreadPoolExecutor(1).submit(read_provenance, folder)  # it may hash all of the weights
             gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
             from nybble_server.worker.startup.loader import start_engine  # imports torch, which the parent must not
 
             engine, ready = start_engine(folder, config, lambda: _receive_vocabulary(link))
             with contextlib.closing(engine.workers):
                 engine.grammars.index_if_large()
+                ready.labels |= provenance.result().labels
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
                 gc.enable()

@@ -14,6 +14,8 @@ from nybble_model.storage.file_errors import changed_while_read, reading
 from nybble_model.textfiles import read_json_object, read_text
 
 _REMEMBERED_BYTES = 1 << 20  # a smaller file is not worth an entry in the cache
+# A thread waits up to 5 ms for the GIL after each read. `hashlib.file_digest` reads too little at a time for that.
+_CHUNK_BYTES = 16 << 20
 _SETTLED_NS = 3_000_000_000  # some file systems keep times in steps of two seconds
 
 
@@ -36,8 +38,11 @@ class FileStamp(NamedTuple):
 
 def bytes_digest(path: Path) -> str:
     """The SHA-256 of a file, in hex."""
+    digest = hashlib.sha256()
     with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def meaning_digest(path: Path) -> str:

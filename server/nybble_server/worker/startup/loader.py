@@ -89,6 +89,7 @@ def start_engine(
         "hardware": numerics.hardware,
         "activations": numerics.activations,
         "format": checkpoint.format,
+        "bits_per_weight": f"{8 * checkpoint.nbytes / checkpoint.num_parameters:.2f}",
         "kv_cache_dtype": numerics.kv_dtype,
     }
     ready = Ready(
