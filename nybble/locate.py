@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True) -> Path:
     """The folder to load, downloaded and quantized first if need be. With `verify`, its files are checked."""
     if config.bits is None:
-        folder = resolve_model(model, config.revision, overrides=config.hf_overrides).path
+        folder = resolve_model(
+            model, config.revision, overrides=config.hf_overrides, download_dir=config.download_dir
+        ).path
     else:
         folder = _quantized_copy(model, config.bits, config, compute)
     if verify and read_settings(folder).method == QUANT_METHOD:
@@ -39,9 +41,9 @@ def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig,
 
 
 def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:
-    tokenizer = str(resolve_tokenizer(config.tokenizer)) if config.tokenizer else None
+    tokenizer = str(resolve_tokenizer(config.tokenizer, download_dir=config.download_dir)) if config.tokenizer else None
     recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
-    source = resolve_model(model, config.revision)
+    source = resolve_model(model, config.revision, download_dir=config.download_dir)
     read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
     if read_settings(source.path).method != "dense":
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")

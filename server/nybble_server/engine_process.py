@@ -36,7 +36,7 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
 
     `locate` gives the model's folder, and may take long to download or quantize it.
     """
-    configure_logging(config.log_format)
+    configure_logging(config.log_format, config.log_level)
     # Ctrl-C reaches the whole process group, but it is the HTTP process that decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinding removes a half-written checkpoint

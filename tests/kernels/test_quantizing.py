@@ -1,5 +1,7 @@
 """The quantizer's CPU kernels on each instruction set, against its torch code."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -43,8 +45,8 @@ def test_the_search_finds_the_grid_that_torch_finds(run_both, bits, has_zeros, s
         weight, importance = awkward_weights(width, seed=bits)
         weight_format = WeightFormat(bits=bits, group_size=group_size, has_zeros=has_zeros)
         ours, reference = run_both(
-            lambda: grid.fit_grid(weight, weight_format, importance, signed_scales=signed_scales)
-        )  # noqa: B023
+            partial(grid.fit_grid, weight, weight_format, importance, signed_scales=signed_scales)
+        )
         assert ours.scales.isfinite().all() and ours.zeros.isfinite().all()
         assert signed_scales or (ours.scales > 0).all()
         # Sums in another order may break a near tie between two clips the other way, which costs next to nothing.

@@ -1,14 +1,12 @@
 """The CPU's kernels for the quantizer, from csrc/quantizing.h. The quantizer's own torch code is their reference."""
 
-from functools import cache
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.cpu.native import address, load_module, supported_isas
+from nybble_kernels.cpu.native import address
 from nybble_kernels.packing import ceil_div, packed_bytes
 from nybble_kernels.weights import WeightFormat
 
@@ -79,15 +77,3 @@ class QuantizingKernels:
 
     def _rows(self, matrix: Tensor) -> Any:
         return self._native.Rows(address(matrix, torch.float32), matrix.shape[1], matrix.shape[1])
-
-
-def kernels_for(weight: Tensor) -> QuantizingKernels | None:
-    """The kernels for these weights, or None where torch does the same work: on a GPU, and without the kernels."""
-    return _best_kernels() if weight.is_cpu else None
-
-
-@cache
-def _best_kernels() -> QuantizingKernels | None:
-    if find_spec("nybble_kernels.cpu._portable") is None:  # a GPU runs from a checkout that was never built
-        return None
-    return QuantizingKernels(load_module(supported_isas()[0]))

@@ -23,17 +23,24 @@ from nybble_model.storage.staging import refuse_unfinished
 
 
 def resolve_model(
-    model: str | Path, revision: str | None = None, *, config_only: bool = False, overrides: Overrides | None = None
+    model: str | Path,
+    revision: str | None = None,
+    *,
+    config_only: bool = False,
+    overrides: Overrides | None = None,
+    download_dir: Path | None = None,
 ) -> ModelFolder:
     """The local folder of a model. With `config_only`, no weights are downloaded.
 
     A model that is unsupported, with `overrides` applied to its config, is refused before its weights are downloaded.
+    `download_dir` takes the place of huggingface_hub's cache.
     """
     name = check_path("model", model)
     path = _local_folder(name)
     if path is None:
+        fetch_files = partial(_fetch_model, config_only=config_only, overrides=overrides)
         try:
-            path = whole_snapshot(name, revision, partial(_fetch_model, config_only=config_only, overrides=overrides))
+            path = whole_snapshot(name, revision, fetch_files, download_dir)
         except NybbleError:
             refuse_unfinished(Path(name).expanduser())  # only now, since an output may be named as its source is
             raise
@@ -49,11 +56,11 @@ def resolve_model(
     return ModelFolder(path=path, name=name)
 
 
-def resolve_tokenizer(name: str | Path) -> Path:
+def resolve_tokenizer(name: str | Path, *, download_dir: Path | None = None) -> Path:
     """The local folder of a tokenizer."""
     path = _local_folder(str(name))
     if path is None:
-        return whole_snapshot(str(name), None, _fetch_tokenizer)
+        return whole_snapshot(str(name), None, _fetch_tokenizer, download_dir)
     refuse_broken_links(path)
     return path
 

@@ -17,12 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError, first_line
+from nybble_model.progress import Stage, reporting, stage
+from nybble_model.progress.downloads import byte_counter
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 10
 _NUM_DOWNLOADS = 8  # at once, as in snapshot_download
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -33,17 +36,22 @@ class _FetchError(Exception):
 class Snapshot:
     """One commit of a Hub repository. huggingface_hub judges what its folder in the cache lacks."""
 
-    def __init__(self, name: str, commit: str, files: set[str] | None = None) -> None:
+    def __init__(self, cache: Path, name: str, commit: str, files: set[str] | None = None) -> None:
         """`files` is the Hub's listing of the commit. Without it, only the cache is used."""
         import huggingface_hub as hub
 
         self.name = name
-        self.path = _cache_folder(name) / "snapshots" / commit
-        self._commit = commit
+        self.path = _cache_folder(cache, name) / "snapshots" / commit
         self.is_offline = files is None
+        self._options: dict[str, Any] = {
+            "revision": commit,
+            "cache_dir": cache,
+            "local_files_only": self.is_offline,
+            "etag_timeout": _TIMEOUT_S,
+        }
         if files is None:
             with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
-                files = {file.path for file in hub.get_cached_repo_tree(name, revision=commit)}
+                files = {file.path for file in hub.get_cached_repo_tree(name, revision=commit, cache_dir=cache)}
         self._is_listed = files is not None
         if files is None:  # transformers and older clients keep no listing
             files = {str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir()}
@@ -54,36 +62,43 @@ class Snapshot:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
-        no_progress_bar: Any = partial(tqdm, disable=True)  # it would draw three even with nothing to download
         # One by one, because snapshot_download needs the commit's tree, which some mirrors of the Hub do not give.
-        self._download(sorted(self.files.intersection(names)), no_progress_bar)
+        with stage("Downloading the model's settings and tokenizer", unit="bytes") as download:
+            self._download(sorted(self.files.intersection(names)), download)
+        no_progress_bar: Any = partial(tqdm, disable=True)  # it would draw three even with nothing to download
         try:  # this keeps the tree, if there is one, by which an offline start knows what it lacks
             snapshot_download(
                 self.name,
-                revision=self._commit,
                 allow_patterns=[glob.escape(name) for name in names],
-                local_files_only=self.is_offline,
-                etag_timeout=_TIMEOUT_S,
                 tqdm_class=no_progress_bar,
+                **self._options,
             )
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             raise _FetchError(error) from None
 
     def fetch_weights(self, names: list[str]) -> None:
-        """Make sure that the folder holds all of these files. Each that must be downloaded shows its progress."""
-        self._download(names, None)
+        """Make sure that the folder holds all of these files, and show the bytes that have come."""
+        missing = [name for name in names if not (self.path / name).is_file()]
+        if not missing:
+            return
+        title = "Downloading the weights"
+        with reporting(title), stage(title, self._bytes_to_download(missing), unit="bytes") as download:
+            self._download(missing, download)
 
-    def _download(self, names: list[str], progress_bar: Any) -> None:
+    def _bytes_to_download(self, names: list[str]) -> int | None:
+        """None if the Hub does not say. The download then reports why."""
         from huggingface_hub import hf_hub_download
 
-        fetch_file = partial(
-            hf_hub_download,
-            self.name,
-            revision=self._commit,
-            local_files_only=self.is_offline,
-            etag_timeout=_TIMEOUT_S,
-            tqdm_class=progress_bar,
-        )
+        look_up = partial(hf_hub_download, self.name, dry_run=True, **self._options)
+        with contextlib.suppress(Exception), ThreadPoolExecutor(_NUM_DOWNLOADS) as pool:
+            files: list[Any] = list(pool.map(look_up, names))
+            return sum(file.file_size for file in files if file.will_download)
+        return None
+
+    def _download(self, names: list[str], download: Stage) -> None:
+        from huggingface_hub import hf_hub_download
+
+        fetch_file = partial(hf_hub_download, self.name, tqdm_class=byte_counter(download), **self._options)
         try:
             with ThreadPoolExecutor(_NUM_DOWNLOADS) as pool:
                 list(pool.map(fetch_file, names))
@@ -97,39 +112,49 @@ class Snapshot:
         return _FetchError(FileNotFoundError(what))
 
 
-def whole_snapshot(name: str, revision: str | None, fetch_files: Callable[[Snapshot], None]) -> Path:
+def whole_snapshot(
+    name: str, revision: str | None, fetch_files: Callable[[Snapshot], None], download_dir: Path | None
+) -> Path:
     """The folder of a snapshot of that revision on which `fetch_files` has succeeded."""
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
+    cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     try:
         # Unlike snapshot_download, this call takes a timeout, which a network that drops packets needs.
-        listing = hub.model_info(name, revision=revision, timeout=_TIMEOUT_S)
+        with stage("Looking the model up on the Hub"):
+            listing = hub.model_info(name, revision=revision, timeout=_TIMEOUT_S)
     except hub.errors.HFValidationError:
         remedy = "Give a model's folder, or a Hub id like owner/name."
         raise NybbleError(f"There is no folder {name}.", remedy) from None
     except Exception as error:
-        return _cached_snapshot(name, revision, fetch_files, error, newest=None)
+        return _cached_snapshot(cache, name, revision, fetch_files, error, newest=None)
 
     assert listing.sha is not None
-    snapshot = Snapshot(name, listing.sha, {file.rfilename for file in listing.siblings or []})
+    snapshot = Snapshot(cache, name, listing.sha, {file.rfilename for file in listing.siblings or []})
     try:
         fetch_files(snapshot)
     except _FetchError as error:
-        return _cached_snapshot(name, revision, fetch_files, error.args[0], newest=listing.sha)
-    if _cached_commits(name, revision)[:1] != [listing.sha]:
-        _move_ref(name, revision, listing.sha)
+        return _cached_snapshot(cache, name, revision, fetch_files, error.args[0], newest=listing.sha)
+    if _cached_commits(cache, name, revision)[:1] != [listing.sha]:
+        _move_ref(cache, name, revision, listing.sha)
     return snapshot.path
 
 
 def _cached_snapshot(
-    name: str, revision: str | None, fetch_files: Callable[[Snapshot], None], reason: Exception, newest: str | None
+    cache: Path,
+    name: str,
+    revision: str | None,
+    fetch_files: Callable[[Snapshot], None],
+    reason: Exception,
+    newest: str | None,
 ) -> Path:
     """The last whole snapshot in the cache. `reason` is why the Hub's is not used, and `newest` is its commit."""
-    commits = _cached_commits(name, revision)
+    commits = _cached_commits(cache, name, revision)
     if newest is None and commits:
         newest = commits[0]
     for commit in commits:
-        snapshot = Snapshot(name, commit)
+        snapshot = Snapshot(cache, name, commit)
         try:
             fetch_files(snapshot)
         except _FetchError:
@@ -144,21 +169,20 @@ def _cached_snapshot(
             message = "Using the earlier commit %s of %s, as commit %s could not be downloaded in full (%s)."
             log.warning(message, commit, name, newest, first_line(reason))
         return snapshot.path
-    raise _explain(name, revision, reason) from None
+    raise _explain(cache, name, revision, reason) from None
 
 
-def _cache_folder(name: str) -> Path:
-    from huggingface_hub import constants
+def _cache_folder(cache: Path, name: str) -> Path:
     from huggingface_hub.file_download import repo_folder_name
 
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=name, repo_type="model")
+    return cache / repo_folder_name(repo_id=name, repo_type="model")
 
 
-def _cached_commits(name: str, revision: str | None) -> list[str]:
+def _cached_commits(cache: Path, name: str, revision: str | None) -> list[str]:
     """The commits that the revision has stood for, newest first."""
     if revision is not None and _COMMIT.fullmatch(revision):
         return [revision]
-    folder = _cache_folder(name)
+    folder = _cache_folder(cache, name)
     refs = [path for path in (folder / "refs").rglob("*") if path.is_file()]
     own_ref = folder / "refs" / (revision or "main")
     if own_ref not in refs:
@@ -172,10 +196,10 @@ def _cached_commits(name: str, revision: str | None) -> list[str]:
     return [commit for commit in dict.fromkeys(commits) if _COMMIT.fullmatch(commit)]
 
 
-def _move_ref(name: str, revision: str | None, commit: str) -> None:
+def _move_ref(cache: Path, name: str, revision: str | None, commit: str) -> None:
     """Record the commit as the revision's. The client's own way asks the Hub again, whose branch may have moved."""
-    ref = _cache_folder(name) / "refs" / (revision or "main")
-    draft = _cache_folder(name) / f".ref-{os.urandom(8).hex()}"
+    ref = _cache_folder(cache, name) / "refs" / (revision or "main")
+    draft = _cache_folder(cache, name) / f".ref-{os.urandom(8).hex()}"
     try:
         ref.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(commit)
@@ -189,16 +213,20 @@ def _is_disk_full(error: Exception) -> bool:
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
-def _explain(name: str, revision: str | None, error: Exception) -> NybbleError:
+def _explain(cache: Path, name: str, revision: str | None, error: Exception) -> NybbleError:
     """Put an error of huggingface_hub in words that name its remedy."""
     import huggingface_hub as hub
     from huggingface_hub import errors as hub_errors
 
     if _is_disk_full(error):
         return NybbleError(
-            f"{name} could not be downloaded, as the disk of {hub.constants.HF_HUB_CACHE} is full "
-            f"({first_line(error)}).",
-            "Free some space there, or set HF_HOME to a folder on a larger disk.",
+            f"{name} could not be downloaded, as the disk of {cache} is full ({first_line(error)}).",
+            "Free some space there, or set HF_HOME or --download-dir to a folder on a larger disk.",
+        )
+    if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+        return NybbleError(
+            f"{name} could not be downloaded, as {cache} cannot be written ({first_line(error)}).",
+            "Set HF_HOME or --download-dir to a folder that can.",
         )
     has_token = hub.get_token() is not None
     if isinstance(error, hub_errors.GatedRepoError):

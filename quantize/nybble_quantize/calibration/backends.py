@@ -1,5 +1,6 @@
 """The back ends on which the quantizer runs the decoder's layers, in fp32."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend
 from nybble_kernels.cpu.backend import CpuBackend
-from nybble_kernels.cpu.native import supported_isas
+from nybble_kernels.cpu.native import load_module, supported_isas
+from nybble_kernels.cpu.quantizing import QuantizingKernels
 from nybble_kernels.reference.backend import PlainLayer, ReferenceBackend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import DenseWeight, Weight
@@ -42,3 +44,11 @@ def fastest_backend(exact: ExactBackend) -> Backend[Any]:
     if exact.device.type == "cpu" and supported_isas()[0] != "portable":
         return _NativeBackend(num_threads=torch.get_num_threads(), kv_dtype=torch.float32)
     return exact
+
+
+def kernels_for(weight: Tensor) -> QuantizingKernels | None:
+    """The CPU's kernels for rounding these weights. None where torch does the same work, as on a GPU."""
+    if not weight.is_cpu or find_spec("nybble_kernels.cpu._portable") is None:  # a GPU needs no built checkout
+        return None
+    isa = supported_isas()[0]
+    return None if isa == "portable" else QuantizingKernels(load_module(isa))

@@ -20,7 +20,7 @@ def computing(threads: int | None, remedy: str) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads or usable_cpus())
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _in_float32():
             yield
     except (MemoryError, RuntimeError, OSError) as error:
         if not is_out_of_memory(error):
@@ -29,6 +29,18 @@ def computing(threads: int | None, remedy: str) -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
         _release_memory()
+
+
+@contextmanager
+def _in_float32() -> Iterator[None]:
+    """Set aside the autocast and the default dtype of a notebook that trains, which would change the result."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _release_memory() -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nybble_kernels.cpu.quantizing import kernels_for
 from nybble_kernels.packing import pack_codes
 from nybble_kernels.weights import AffineWeight, WeightFormat
+from nybble_quantize.calibration.backends import kernels_for
 
 SMALLEST_SCALE = 2.0**-24  # fp16's least positive value, so that all-zero groups divide safely
 _CHUNK_WEIGHTS = 1 << 16  # for each thread: on a CPU a search then runs inside the cache

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nybble_kernels.cpu.quantizing import kernels_for
 from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import WeightFormat, stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import LazyWeight
+from nybble_quantize.calibration.backends import kernels_for
 from nybble_quantize.calibration.rotation import (
     balanced_scales,
     block_size,

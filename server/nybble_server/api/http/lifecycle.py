@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import Request
 
@@ -34,6 +34,9 @@ from nybble_server.text.chat_processor import ChatProcessor
 from nybble_server.text.conventions import choose_conventions
 from nybble_server.text.request_builder import ServedModel
 
+if TYPE_CHECKING:
+    from nybble_server.api.http.tracing import RequestTracer
+
 log = logging.getLogger(__name__)
 
 _STUCK_GRACE_S = 5  # for which /livez shows a stuck engine before the server gives it up
@@ -53,6 +56,7 @@ class ServerState:
         self.config = config
         self._url = url
         self.metrics = Metrics(_public_name(config))
+        self.tracer = _open_tracer(config)
         self.client = EngineClient(self.metrics)
         self.version = __version__
         self.started = int(time.time())
@@ -103,7 +107,7 @@ class ServerState:
     def check_model_name(self, name: object) -> None:
         """Raise a 404 if a request names another model."""
         served = self.config.served_model_name
-        if name and isinstance(name, str) and name != served:
+        if name and isinstance(name, str) and name not in self.config.served_model_names:
             message = f"The model {name[:200]!r} is not served here. Use {served!r}, or leave it out."
             raise ApiError(404, message, param="model", code="model_not_found")
 
@@ -164,7 +168,7 @@ class ServerState:
                         tokenizer = await _in_daemon_thread(partial(self._load_tokenizer, folder))
                         self.client.send_vocabulary(await asyncio.to_thread(tokenizer.to_json))
                     case Ready():
-                        self._turn_ready(ServedModel(folder, tokenizer, message), message)
+                        self._turn_ready(ServedModel(folder, tokenizer, message, self.config.generation), message)
                     case Failed():
                         raise NybbleError(message.cause, message.remedy)
                     case Exception():
@@ -190,7 +194,7 @@ class ServerState:
 
     def _load_tokenizer(self, folder: Path) -> Tokenizer:
         if self.config.tokenizer:
-            folder = resolve_tokenizer(self.config.tokenizer)
+            folder = resolve_tokenizer(self.config.tokenizer, download_dir=self.config.download_dir)
         return Tokenizer(folder, self.config.chat_template)
 
     def _turn_ready(self, model: ServedModel, ready: Ready) -> None:
@@ -225,11 +229,19 @@ async def _in_daemon_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
+def _open_tracer(config: HttpConfig) -> "RequestTracer | None":
+    if config.otlp_traces_endpoint is None:
+        return None
+    from nybble_server.api.http.tracing import RequestTracer  # it needs an extra
+
+    return RequestTracer(config.otlp_traces_endpoint, config.served_model_name)
+
+
 def _public_name(config: HttpConfig) -> str:
     """The model's name in /metrics. That needs no key, so a server with a key gives only the last part of a path."""
     name = config.served_model_name
     is_path = name.startswith(("/", "~", ".")) or os.path.isdir(name)  # noqa: PTH112 (Path's raises for a long name)
-    if config.api_key is None or not is_path:
+    if not config.needs_key or not is_path:
         return name
     return Path(name).name or "model"
 

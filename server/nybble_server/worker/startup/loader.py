@@ -219,6 +219,7 @@ def _setup(
         memory_share=config.gpu_memory_utilization,
         verify=config.verify,
         log_format=config.log_format,
+        log_level=config.log_level,
         rank=seat.rank,
         world_size=seat.world_size,
         local_rank=seat.local_rank,
