@@ -218,6 +218,18 @@ def test_an_endless_generator_calibrates_as_the_file_of_its_rows_does(tiny, tmp_
     assert (ours.recipe.calibration.text, theirs.recipe.calibration.text) == ("a Python generator", "a.jsonl")
 
 
+def test_autocast_and_the_default_dtype_do_not_change_the_result(tiny, packed, tmp_path):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"):
+            options = {"method": "gptq", "group_size": 64, "samples": 8, "seq_len": 128, "progress": False}
+            output = nybble.quantize(tiny, tmp_path, **options)
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert read_manifest(output).checksums == read_manifest(packed).checksums
+
+
 def test_threads_are_set_for_the_run_and_given_back(tiny, tmp_path, monkeypatch):
     before = torch.get_num_threads()
     seen = []
