@@ -9,10 +9,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import row_chunks
 from nybble_model.errors import NybbleError
-from nybble_model.host import release_freed_memory
 from nybble_model.progress import stage
+from nybble_quantize.calibration.vocabulary import logit_chunks
 
 Windows = list[list[int]]  # token ids; each token but a window's first is predicted
 
@@ -94,7 +93,7 @@ def score_tokens(windows: Windows, original: Logits, candidate: Logits, device: 
 
     mean_gap = torch.zeros_like(p.log_normalizer)  # E_p[logit_p - logit_q] over the vocabulary so far
     with stage("Comparing predictions", original.vocab_size) as scanned:
-        for token_ids in row_chunks((original.vocab_size, max(original.row_cost, candidate.row_cost)), 1 << 21):
+        for token_ids in logit_chunks(original.vocab_size, max(original.row_cost, candidate.row_cost)):
             p_logits, p_log_mass = p.scan(token_ids)
             if q is not p:
                 q_logits, _ = q.scan(token_ids)
@@ -102,7 +101,6 @@ def score_tokens(windows: Windows, original: Logits, candidate: Logits, device: 
                 chunk_share = (p_log_mass - p.log_normalizer).exp()
                 mean_gap = mean_gap.lerp(chunk_gap.double(), chunk_share)
             scanned.advance(token_ids.stop - token_ids.start)
-            release_freed_memory()
     return TokenScores(
         kl=(mean_gap - p.log_normalizer + q.log_normalizer).cpu(),
         agreement=(p.top_ids == q.top_ids).double().cpu(),
