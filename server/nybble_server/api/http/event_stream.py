@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 from nybble_server.api.errors import ApiError
 from nybble_server.api.http.engine_client import Generation
 from nybble_server.api.http.memory_budget import Claim
-from nybble_server.api.http.middleware import RequestRecord
+from nybble_server.api.http.request_record import RequestRecord
 from nybble_server.api.protocols.reply import Reply
 
 KEEP_ALIVE_S = 15.0

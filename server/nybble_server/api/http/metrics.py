@@ -7,6 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from nybble_server.api.http.api_keys import ApiKeys, KeyFault
 from nybble_server.engine.messages import Load, Output, Ready, Request, Update
 from nybble_server.engine.plan import Memory
 from nybble_server.text.detokenizer import Choice
@@ -15,6 +16,8 @@ from nybble_server.text.detokenizer import Choice
 _FIRST_TOKEN_S = ".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640"
 _BETWEEN_TOKENS_S = ".001 .0025 .005 .0075 .01 .015 .025 .05 .075 .1 .15 .25 .5 1 2.5 5 10 40"
 _REQUEST_S = ".01 .05 .1 .3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 60 120 240 480 960 1920"
+# Ours have these too: ten to a decade, since `histogram_quantile` assumes an even spread within a bucket.
+_FINE_S = " ".join(f"{step}e{power}" for power in range(-3, 2) for step in (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8))
 _VLLM_TOKEN_S = ".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80"
 _VLLM_REQUEST_S = ".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680"
 _STEP_TOKENS = "1 8 16 32 64 128 256 512 1024 2048 4096 8192 16384"
@@ -56,6 +59,8 @@ class Metrics(Collector):
         self._num_generated = 0
         self._ends = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._rejections = dict.fromkeys(_REJECTIONS, 0)
+        self._keys: ApiKeys | None = None
+        self._key_refusals: dict[KeyFault, int] = {"missing": 0, "wrong": 0}
         self._step_sizes: list[int] = []
         self._gaps_s: list[float] = []
         self._live.register(self)
@@ -65,7 +70,8 @@ class Metrics(Collector):
         self._refusals = prometheus.Counter("nybble_request_refusals", text, ["status"], registry=self._live)
 
         def both(name: str, text: str, ours: str, theirs: str) -> Observe:
-            return self._histograms(text, {f"nybble_{name}_seconds": ours, f"vllm:{name}_seconds": theirs})
+            bounds = {f"nybble_{name}_seconds": f"{ours} {_FINE_S}", f"vllm:{name}_seconds": theirs}
+            return self._histograms(text, bounds)
 
         def vllm(name: str, text: str, bounds: str = _VLLM_REQUEST_S) -> Observe:
             return self._histograms(text, {f"vllm:{name}": bounds})
@@ -80,7 +86,7 @@ class Metrics(Collector):
         self._per_token = vllm("request_time_per_output_token_seconds", "The mean gap of a sequence.", _VLLM_TOKEN_S)
         self._samples = vllm("request_params_n", "Samples asked of each prompt.", "1 2 5 10 20")
         gaps = {
-            "nybble_inter_token_latency_seconds": _BETWEEN_TOKENS_S,
+            "nybble_inter_token_latency_seconds": f"{_BETWEEN_TOKENS_S} {_FINE_S}",
             "vllm:inter_token_latency_seconds": _VLLM_TOKEN_S,
             "vllm:time_per_output_token_seconds": _VLLM_TOKEN_S,
         }
@@ -97,6 +103,14 @@ class Metrics(Collector):
         self._prompt_size = self._histograms("Tokens in a prompt.", {"vllm:request_prompt_tokens": bounds})
         self._answer_size = self._histograms("Tokens in an answer.", {"vllm:request_generation_tokens": bounds})
         self._max_tokens = self._histograms("Tokens allowed in an answer.", {"vllm:request_params_max_tokens": bounds})
+
+    def set_keys(self, keys: ApiKeys | None) -> None:
+        """Report on these keys from now on."""
+        self._keys = keys
+
+    def record_key_refusal(self, fault: KeyFault) -> None:
+        """Count a request that got a 401."""
+        self._key_refusals[fault] += 1
 
     def record_request(self, num_samples: int) -> None:
         """Count a request that goes to the engine."""
@@ -201,6 +215,7 @@ class Metrics(Collector):
         model = {"model_name": self._vllm_labels["model_name"]}
         rejections = [(model | {"reason": reason}, count) for reason, count in self._rejections.items()]
         yield _family("vllm:admission_rejections_total", "Requests turned away for load or shutdown.", rejections)
+        yield from self._collect_keys()
         yield from self._collect_memory()
         if self._ready and limits:
             settings = {
@@ -221,6 +236,15 @@ class Metrics(Collector):
         self._step_sizes = []
         self._gaps_s = []
 
+    def _collect_keys(self) -> Iterator[Metric]:
+        refusals = [({"reason": str(fault)}, count) for fault, count in self._key_refusals.items()]
+        yield _family("nybble_api_key_refusals_total", "Requests refused for a missing or wrong key.", refusals)
+        num_keys = len(self._keys.digests) if self._keys else 0
+        yield _family("nybble_api_keys", "API keys that are valid now.", [({}, num_keys)])
+        if self._keys and self._keys.file:
+            is_usable = self._keys.file.fault is None
+            yield _family("nybble_api_key_file_ok", "0 while the key file is unusable.", [({}, int(is_usable))])
+
     def _collect_memory(self) -> Iterator[Metric]:
         uses = []
         peaks = []
@@ -240,7 +264,8 @@ class Metrics(Collector):
         for name, bounds in bounds_by_name.items():
             labels = self._labels(name)
             registry = self._live if is_live else self._cached
-            histogram = prometheus.Histogram(name, text, labels, buckets=bounds.split(), registry=registry)
+            buckets = sorted({float(bound) for bound in bounds.split()})
+            histogram = prometheus.Histogram(name, text, labels, buckets=buckets, registry=registry)
             if labels:
                 histogram = histogram.labels(**labels)
             observers.append(histogram.observe)

@@ -1,17 +1,14 @@
-"""What every request passes through: its id, the check of its key or its origin, and its line in the log.
+"""What every request passes through: its id, the check of its key or its origin, its span and its line in the log.
 
 This is plain ASGI, since Starlette's middleware class hides a client's hanging up from the routes.
 """
 
-import hashlib
-import hmac
 import logging
 import re
 import time
 import traceback
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
@@ -19,7 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nybble_server.api.errors import ApiError
 from nybble_server.api.http import markdown
+from nybble_server.api.http.api_keys import load_keys
+from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.origins import OriginPolicy
+from nybble_server.api.http.request_record import RequestRecord
 from nybble_server.api.protocols import messages_reply
 
 log = logging.getLogger(__name__)
@@ -28,35 +28,21 @@ _SAFE_ID = re.compile(r"[\w.:@/+-]{1,128}", re.ASCII)  # it goes into a header a
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-@dataclass(slots=True)
-class RequestRecord:
-    """One request's entry in the log. It must hold nothing that the client wrote, other than its id."""
-
-    request_id: str
-    arrived_s: float
-    send: Send  # the server's own, without the layers around it
-    fields: dict[str, object] = field(default_factory=dict)
-
-    @staticmethod
-    def of(scope: Scope) -> "RequestRecord":
-        """The record of the request that has this ASGI scope."""
-        record: RequestRecord = scope["nybble.record"]
-        return record
-
-
 def error_response(scope: Scope, error: ApiError) -> Response:
     """The reply to a failed request, in the shape of the API that was asked."""
     if error.code:
         RequestRecord.of(scope).fields["error"] = error.code
     body = messages_reply.error_body(error) if scope["path"].startswith("/v1/messages") else error.body
     headers = dict(_HEADERS.get(error.status, {}))
+    if error.retry_after_s is not None:
+        headers["Retry-After"] = str(error.retry_after_s)
     if error.code == "shutting_down":
         headers["Connection"] = "close"  # so that the retry may reach another replica
     return JSONResponse(body, error.status, headers)
 
 
 class AuthMiddleware:
-    """Gives each request an id, refuses it unless it may pass, and logs it.
+    """Gives each request an id, refuses it unless it may pass, and logs and traces it.
 
     A server with a key asks for that, except on `open_paths`. One without a key asks `origins`.
     """
@@ -64,17 +50,21 @@ class AuthMiddleware:
     def __init__(
         self,
         app: ASGIApp,
+        state: ServerState | None = None,
         *,
-        api_key: str | None,
+        api_key: str | None = None,  # until app.py passes the state, which has the keys
         origins: OriginPolicy,
         paths: Collection[str],
         open_paths: Collection[str],
     ) -> None:
+        state = state or app.state.server  # type: ignore[attr-defined]
         self._app = app
+        self._state = state
         self._origins = origins
         self._paths = paths  # any other is a client's text, and stays out of the log
         self._open_paths = open_paths
-        self._key_digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
+        self._keys = load_keys(state.config)
+        state.metrics.set_keys(self._keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "HEAD":  # FastAPI routes only GET. uvicorn, which keeps its own scope, drops the body.
@@ -107,35 +97,35 @@ class AuthMiddleware:
             log.error(
                 "Traceback of a %s:\n%s", type(error).__name__, frames, extra={"fields": {"request_id": request_id}}
             )
+        if self._state.tracer is not None and scope["method"] == "POST":
+            trace_id = self._state.tracer.record(record, scope["path"], status, headers)
+            if trace_id is not None:
+                record.fields["trace_id"] = trace_id
         is_polling = (scope["method"] != "POST" or scope["path"] == markdown.PATH) and status in (200, 503)
         if refusal or not (is_open or is_polling):
             self._log(record, scope["path"], status)
 
     def _log(self, record: RequestRecord, path: str, status: int) -> None:
+        durations = {
+            "seconds": time.monotonic() - record.arrived_s,
+            "queue_seconds": record.latencies.queue_s,
+            "first_token_seconds": record.latencies.first_token_s,
+        }
         fields = {
             "request_id": record.request_id,
             "path": path if path in self._paths else "unknown",
             "status": status,
-            "seconds": round(time.monotonic() - record.arrived_s, 4),
+            **{name: round(seconds, 4) for name, seconds in durations.items() if seconds is not None},
             **record.fields,
         }
         log.info("Request", extra={"fields": fields})
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
-        if self._key_digest is None:
+        if self._keys is None:
             return self._origins.refusal(path, headers)
-        if path in self._open_paths or _has_key(headers, self._key_digest):
+        fault = None if path in self._open_paths else self._keys.find_fault(headers)
+        if fault is None:
             return None
+        self._state.metrics.record_key_refusal(fault)
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or in x-api-key."
         return ApiError(401, message, code="invalid_api_key")
-
-
-def _has_key(headers: Headers, key_digest: bytes) -> bool:
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return any(hmac.compare_digest(_digest(key.encode("latin-1")), key_digest) for key in offered)
-
-
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them does not give away the key's."""
-    return hashlib.sha256(key.strip()).digest()

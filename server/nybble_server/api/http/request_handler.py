@@ -14,8 +14,8 @@ from nybble_server.api.http.event_stream import ReplyStream
 from nybble_server.api.http.interruption import Interruption
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.memory_budget import Claim
-from nybble_server.api.http.middleware import RequestRecord
 from nybble_server.api.http.preparation import Job, Preparer
+from nybble_server.api.http.request_record import RequestRecord, Submission
 from nybble_server.api.http.whole_response import WholeResponse
 from nybble_server.api.protocols.reply import Reply
 from nybble_server.api.protocols.route import JsonRoute, RequestContext
@@ -59,8 +59,10 @@ class RequestHandler:
             watcher.add_done_callback(self._watchers.discard)
             watcher.add_done_callback(lambda _: interruption.interrupt(hung_up()))
             with state.admit(interruption) as chat:
-                request_id = RequestRecord.of(request.scope).request_id
-                context = RequestContext(request_id=request_id, model_name=state.config.served_model_name, chat=chat)
+                record = RequestRecord.of(request.scope)
+                record.fingerprint = chat.model.labels["fingerprint"]
+                name = state.config.served_model_name
+                context = RequestContext(request_id=record.request_id, model_name=name, chat=chat)
                 job = Job(route=route, data=data, context=context, check_model_name=state.check_model_name)
                 return await self._preparer.prepare(job, partial(state.reserve, claim)), watcher
         finally:
@@ -70,11 +72,16 @@ class RequestHandler:
         record = RequestRecord.of(request.scope)
         generation = Generation(reply, record.arrived_s, claim)
         self._state.submit(generation, reply.num_samples)
+        record.submission = Submission.of(reply)
         watcher.add_done_callback(lambda _: self._abandon(generation))
         claim.on_evicted = partial(self._evict, request, generation)
 
         # Whatever is refused by now has its own status. A stream that waits longer must begin, to be kept alive.
-        await generation.wait_for_start(event_stream.KEEP_ALIVE_S if reply.is_streamed else None)
+        try:
+            await generation.wait_for_start(event_stream.KEEP_ALIVE_S if reply.is_streamed else None)
+        except ApiError:
+            record.note_latencies(generation)
+            raise
         if reply.is_streamed:
             return ReplyStream(reply, generation, claim, on_end=partial(self._end, record, reply, generation))
         try:
@@ -97,6 +104,7 @@ class RequestHandler:
     def _end(self, record: RequestRecord, reply: Reply, generation: Generation) -> None:
         """Nobody reads the generation any longer. Stop what is left of it, and note its outcome for the log."""
         self._abandon(generation)
+        record.note_latencies(generation)
         record.fields["prompt_tokens"] = reply.num_prompt_tokens
         record.fields["cached_tokens"] = reply.num_cached_tokens
         record.fields["completion_tokens"] = sum(choice.num_generated for choice in reply.choices)
@@ -104,7 +112,7 @@ class RequestHandler:
         if error is None:
             record.fields["finish_reason"] = ",".join(sorted(set(generation.finish_reasons)))
             return
-        record.fields["error"] = error.code
+        record.fields["error"] = error.code or str(error.status)
         if not generation.has_started and error.code == "queue_timeout":  # a stream that had to begin in the queue
             self._state.metrics.record_refusal(error.status, error.code)
 

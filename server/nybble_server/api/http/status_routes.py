@@ -24,17 +24,24 @@ class ProbeStatus(TypedDict):
 
 
 class ModelCard(TypedDict):
-    """The served model. `created` is when the server started."""
+    """The served model under one of its names. `created` is when the server started.
+
+    `revision` is its commit on the Hub, if that is known. `bits_per_weight` counts scales and zero points too.
+    `fingerprint` is the same wherever the same files are served, and differs for other weights.
+    """
 
     id: str
     object: Literal["model"]
     created: int
     owned_by: Literal["nybble"]
     max_model_len: int
+    revision: str | None
+    bits_per_weight: float
+    fingerprint: str
 
 
 class ModelList(TypedDict):
-    """The served models. There is one."""
+    """The served model, once for each of its names."""
 
     object: Literal["list"]
     data: list[ModelCard]
@@ -80,8 +87,10 @@ async def readiness(request: Request) -> Response:
 
 @router.get("/v1/models", response_model=ModelList, responses=_ERRORS)
 async def list_models(request: Request) -> Response:
-    """List the served model."""
-    return JSONResponse(ModelList(object="list", data=[_model_card(ServerState.of(request))]))
+    """List the served model under each of its names."""
+    state = ServerState.of(request)
+    cards = [_model_card(state, name) for name in state.config.served_model_names]
+    return JSONResponse(ModelList(object="list", data=cards))
 
 
 @router.get("/v1/models/{name:path}", response_model=ModelCard, responses=_ERRORS)
@@ -90,9 +99,11 @@ async def get_model(request: Request, name: str) -> Response:
     if not name:  # the list's path with a slash after it
         return await list_models(request)
     state = ServerState.of(request)
-    card = _model_card(state)
-    if name != f"{card['id']}/":  # a trailing slash changes nothing
-        state.check_model_name(name)
+    names = state.config.served_model_names
+    if name not in names and name.removesuffix("/") in names:  # a trailing slash changes nothing
+        name = name.removesuffix("/")
+    card = _model_card(state, name)
+    state.check_model_name(name)
     return JSONResponse(card)
 
 
@@ -111,11 +122,15 @@ async def version(request: Request) -> Response:
     return JSONResponse(Version(version=ServerState.of(request).version))
 
 
-def _model_card(state: ServerState) -> ModelCard:
+def _model_card(state: ServerState, name: str) -> ModelCard:
+    model = state.ready_chat().model
     return {
-        "id": state.config.served_model_name,
+        "id": name,
         "object": "model",
         "created": state.started,
         "owned_by": "nybble",
-        "max_model_len": state.ready_chat().model.max_model_len,
+        "max_model_len": model.max_model_len,
+        "revision": model.labels["revision"] or None,
+        "bits_per_weight": float(model.labels["bits_per_weight"]),
+        "fingerprint": model.labels["fingerprint"],
     }
