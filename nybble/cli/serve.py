@@ -16,7 +16,9 @@ from nybble.vllm.translation import Translation
 from nybble_model.errors import NybbleError
 from nybble_model.settings import build_config
 from nybble_model.textfiles import read_text
+from nybble_server.api.http.api_keys import KeyFile
 from nybble_server.api.http.launch import serve as run_server
+from nybble_server.api.http.otlp import find_collector
 from nybble_server.api.http.tls import create_tls_context
 from nybble_server.config import EngineConfig, GenerationConfig, HttpConfig, ModelConfig, TlsConfig, Torchrun
 from nybble_server.logs import configure_http_logging
@@ -62,6 +64,8 @@ def _check_together(translation: Translation, settings: Mapping[str, Any]) -> No
         lambda: check_parser_names(settings["tool_call_parser"], "auto"),
         lambda: check_parser_names("auto", settings["reasoning_parser"]),
         lambda: settings["chat_template"] and read_text(settings["chat_template"]),
+        lambda: settings["api_key_file"] and KeyFile(settings["api_key_file"]),
+        lambda: settings["otlp_traces_endpoint"] and find_collector(settings["otlp_traces_endpoint"]),
         lambda: read_chosen_defaults(build_config(GenerationConfig, settings)),
     ]
     if not translation.has_lost_settings:  # without its partner, a flag would be blamed wrongly

@@ -26,7 +26,9 @@ def confirm_quantization(asked: object, model: str | Path, config: ModelConfig) 
     if not isinstance(asked, str):
         raise NybbleError(f"{_FLAG} cannot be {asked!r}.", "Give the name of a format, such as awq.")
     name = asked.lower().replace("_", "-")
-    folder = resolve_model(model, config.revision, config_only=True, overrides=config.hf_overrides)
+    folder = resolve_model(
+        model, config.revision, config_only=True, overrides=config.hf_overrides, download_dir=config.download_dir
+    )
     found = read_settings(folder.path).method
     if _FORMATS.get(name, name) == found:
         return already(f"{_FLAG} {asked}", f"the checkpoint is in the {found} format")

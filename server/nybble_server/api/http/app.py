@@ -11,9 +11,10 @@ from nybble_model.errors import NybbleError
 from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
 from nybble_server.api.http import markdown, openapi, pages, status_routes
 from nybble_server.api.http.lifecycle import ServerState
-from nybble_server.api.http.middleware import AuthMiddleware, RequestRecord, error_response
+from nybble_server.api.http.middleware import AuthMiddleware, error_response
 from nybble_server.api.http.origins import OriginPolicy
 from nybble_server.api.http.request_handler import RequestHandler
+from nybble_server.api.http.request_record import RequestRecord
 from nybble_server.api.http.root_path import RootPathMiddleware
 from nybble_server.api.protocols import chat, completions, messages, responses, tokenizer
 from nybble_server.config import HttpConfig
@@ -58,10 +59,7 @@ def make_app(state: ServerState) -> ASGIApp:
     known_paths = {route.path for route in app.routes if isinstance(route, fastapi.routing.APIRoute)}
     allowed_origins = state.config.allowed_origins or frozenset()
     origins = OriginPolicy(state.config.host, allowed_origins, _PROBE_PATHS)
-    api_key, *more_keys = state.config.api_key or (None,)
-    if more_keys or state.config.api_key_file:
-        raise NybbleError("This server checks only one key.", "Give one in --api-key.")
-    guarded = AuthMiddleware(app, api_key=api_key, origins=origins, paths=known_paths, open_paths=_OPEN_PATHS)
+    guarded = AuthMiddleware(app, state, origins=origins, paths=known_paths, open_paths=_OPEN_PATHS)
     outermost = _with_cors(guarded, state.config)
     if state.config.root_path:
         return RootPathMiddleware(outermost, state.config.root_path, known_paths | _OPEN_PATHS)

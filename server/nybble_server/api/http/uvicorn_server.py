@@ -121,5 +121,9 @@ def run_http(
         if following.done():
             following.result()
 
-    uvloop.run(main())
+    try:
+        uvloop.run(main())
+    finally:
+        if state.tracer is not None:
+            state.tracer.close()
     return state.draining
