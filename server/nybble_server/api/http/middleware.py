@@ -50,14 +50,12 @@ class AuthMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        state: ServerState | None = None,
+        state: ServerState,
         *,
-        api_key: str | None = None,  # until app.py passes the state, which has the keys
         origins: OriginPolicy,
         paths: Collection[str],
         open_paths: Collection[str],
     ) -> None:
-        state = state or app.state.server  # type: ignore[attr-defined]
         self._app = app
         self._state = state
         self._origins = origins
