@@ -1,7 +1,6 @@
 """The prompts of `nybble bench` have the lengths that were asked for, whatever the server's tokenizer."""
 
 import asyncio
-import functools
 import json
 import random
 
@@ -14,7 +13,6 @@ from tests.models import held_out_prose
 from tests.nybble.bench.test_bench import END, TOKEN, bench, mock, text_of, usage_chunk
 
 
-@functools.cache
 def trained(kind):
     tokenizer = Tokenizer(models.Unigram() if kind == "unigram" else models.BPE())
     if kind == "across spaces":
