@@ -67,7 +67,9 @@ class LLM:
         check_parser_names(*parser_names)
         with reporting("Loading the model", quiet=not progress):
             folder = locate_model(model, model_config, engine_config.compute, verify=engine_config.verify)
-            tokenizer_folder = resolve_tokenizer(model_config.tokenizer) if model_config.tokenizer else folder
+            tokenizer_folder = folder
+            if model_config.tokenizer:
+                tokenizer_folder = resolve_tokenizer(model_config.tokenizer, download_dir=model_config.download_dir)
             self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
             conventions = choose_conventions(self.tokenizer, *parser_names)
             ready = self._start_engine(folder, engine_config)
