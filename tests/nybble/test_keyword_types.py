@@ -16,6 +16,7 @@ CALLS = {
     nybble.inspect: [],
     nybble.export: ["out"],
     nybble.sensitivity: [],
+    nybble.compare: [],
     nybble.push: ["owner/repo"],
 }
 
