@@ -4,12 +4,16 @@ import logging
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
+from importlib import import_module
 from pathlib import Path
 
 from nybble_kernels.cache import NoCacheError, cache_root
 from nybble_model.architecture.families import read_layout
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
+from nybble_model.progress import stage
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.digests import text_digest
 from nybble_model.storage.file_checks import check_files
@@ -23,6 +27,9 @@ from nybble_quantize.job.recipe import Recipe
 from nybble_server.config import ModelConfig
 
 log = logging.getLogger(__name__)
+
+_EVIDENCE_TOKENS = 128  # each goes through both models in float32. They hold the probe, which is what a start needs.
+_QUICK_HASH_S = 0.25
 
 
 def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True) -> Path:
@@ -42,26 +49,40 @@ def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig,
 
 def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:
     tokenizer = str(resolve_tokenizer(config.tokenizer, download_dir=config.download_dir)) if config.tokenizer else None
-    recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=256)
+    recipe = Recipe(
+        samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=_EVIDENCE_TOKENS
+    )
     source = resolve_model(model, config.revision, download_dir=config.download_dir)
     read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
     if read_settings(source.path).method != "dense":
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
 
     content = ModelContent(source.path)
+    _hash_weights(content)
     folder = _cache_folder(source, content, recipe)
     message = "Using %g bits without calibration, cached in %s. `nybble quantize` loses less quality."
     log.info(message, bits, folder)
     while not (folder / MANIFEST).is_file():
-        from nybble_quantize.job.pipeline import quantize_model
+        with stage("Importing torch"):
+            from nybble_quantize.job.pipeline import quantize_model
 
         try:
             quantize_model(source, folder, recipe, content=content, private=True, threads=compute.threads)
         except OutputTakenError:  # replicas that share a cache start together, and one of them does the work
             if folder.exists() and not (folder / MANIFEST).is_file():
                 raise NybbleError(f"The cached copy {folder} is incomplete.", "Remove it.") from None
-            time.sleep(1)
+            with stage("Waiting for another process to quantize the model"):
+                time.sleep(1)
     return folder
+
+
+def _hash_weights(content: ModelContent) -> None:
+    """Have `content` find its digest. If the cache does not remember that, torch is imported meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(copy_context().run, lambda: content.digest)  # the context holds the progress display
+        if wait([hashing], _QUICK_HASH_S).not_done:
+            import_module("nybble_quantize.job.pipeline")
+        hashing.result()
 
 
 def _cache_folder(source: ModelFolder, content: ModelContent, recipe: Recipe) -> Path:

@@ -12,6 +12,8 @@ from torch import Tensor
 BLOCK = 32  # codes that are packed, padded and decoded together
 WIDTHS = (2, 3, 4, 5, 6, 8)  # the bits of a code that every back end takes
 CHUNK_WEIGHTS = 1 << 22
+# glibc reuses the memory of a few chunks of this size. Larger ones go back to the OS, and cost page faults each time.
+HOST_CHUNK_WEIGHTS = 1 << 21
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,7 +26,7 @@ def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 
 
-def row_chunks(shape: tuple[int, int], max_weights: int = CHUNK_WEIGHTS) -> Iterator[slice]:
+def row_chunks(shape: tuple[int, int], max_weights: int = HOST_CHUNK_WEIGHTS) -> Iterator[slice]:
     """Runs of a matrix's rows, which bound the scratch memory of working on a large one."""
     step = max(1, max_weights // shape[1])
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import math
 import multiprocessing
 import os
@@ -17,14 +18,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nybble_model.errors import NybbleError
+from nybble_model.progress import Status, reporting_to, stage
 from nybble_model.storage.provenance import read_provenance
 from nybble_server.config import EngineConfig
 from nybble_server.engine.framing import FrameDecoder, frame
-from nybble_server.engine.messages import Failed, Located, ToEngine, Update, Vocabulary
+from nybble_server.engine.messages import Failed, Located, Ready, Starting, ToEngine, Update, Vocabulary
 from nybble_server.logs import configure_logging
 
 if TYPE_CHECKING:  # the HTTP process imports this file before it can start the engine's
     from nybble_server.engine.core import Engine
+
+log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1.0
 _MAX_READ_S = 0.05  # between two steps
@@ -43,16 +47,9 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
         try:
-            folder = locate()
-            link.sendall(frame(Located(str(folder))))
-            provenance = ThreadPoolExecutor(1).submit(read_provenance, folder)  # it may hash all of the weights
-            gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
-            from nybble_server.worker.startup.loader import start_engine  # imports torch, which the parent must not
-
-            engine, ready = start_engine(folder, config, lambda: _receive_vocabulary(link))
-            with contextlib.closing(engine.workers):
-                engine.grammars.index_if_large()
-                ready.labels |= provenance.result().labels
+            with contextlib.ExitStack() as stack:
+                with reporting_to(_LinkDisplay(link), "Starting the engine"):
+                    engine, ready = _start(link, locate(), config, stack)
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
                 gc.enable()
@@ -62,6 +59,39 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
         except NybbleError as error:
             link.sendall(frame(Failed(error.cause, error.remedy)))
             sys.exit(1)
+
+
+class _LinkDisplay:
+    """Sends the progress of the start to the HTTP process, which repeats it in the log and to clients."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+
+    def show(self, status: Status) -> None:
+        with contextlib.suppress(OSError):  # the HTTP process has gone, and this one is about to be ended
+            self._link.sendall(frame(Starting(status)))
+
+    def say(self, line: str) -> None:
+        log.info("%s", line)
+
+
+def _start(
+    link: socket.socket, folder: Path, config: EngineConfig, cleanup: contextlib.ExitStack
+) -> tuple["Engine", Ready]:
+    """Load the model in `folder`. `cleanup` will close its workers."""
+    link.sendall(frame(Located(str(folder))))
+    provenance = ThreadPoolExecutor(1).submit(read_provenance, folder)  # it may hash all of the weights
+    gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
+    with stage("Importing torch"):  # which the parent must not
+        from nybble_server.worker.startup.loader import start_engine
+
+    engine, ready = start_engine(folder, config, lambda: _receive_vocabulary(link))
+    cleanup.callback(engine.workers.close)
+    with stage("Indexing the vocabulary"):
+        engine.grammars.index_if_large()
+    with stage("Hashing the weights"):
+        ready.labels |= provenance.result().labels
+    return engine, ready
 
 
 def _receive_vocabulary(link: socket.socket) -> str:

@@ -10,17 +10,14 @@ from torch import Tensor
 
 from nybble_kernels.backend import Activation, Backend, BackendSettings, Draw, KVCache
 from nybble_kernels.batch import Batch
-from nybble_kernels.packing import BLOCK, row_chunks
+from nybble_kernels.packing import BLOCK, HOST_CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.reference.attention import new_kv_cache, paged_attention
 from nybble_kernels.reference.sampling import sample
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight
 
-# Weights that are dequantized at a time, which bounds the scratch memory of a large head. A host's allocator reuses
-# the memory of a small chunk. It would take a large one from the OS each time, at a page fault for each 4 KiB.
-_CHUNK_WEIGHTS = 1 << 24
-_HOST_CHUNK_WEIGHTS = 1 << 21
+_CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +105,10 @@ class ReferenceBackend(Backend[PlainLayer]):
             if rounded is not None:
                 x = round_to_int8(x)
                 weight = replace(weight, table=rounded.values().to(self.device))
-        chunks = row_chunks(weight.shape, _HOST_CHUNK_WEIGHTS if x.is_cpu else _CHUNK_WEIGHTS)
+        chunk_weights = _CHUNK_WEIGHTS
+        if x.is_cpu:  # small chunks cost no page faults, but each reads all of x again
+            chunk_weights = min(chunk_weights, max(HOST_CHUNK_WEIGHTS // 2, x.numel()))
+        chunks = row_chunks(weight.shape, chunk_weights)
         parts = [x @ weight.rows(rows).dequantize().T for rows in chunks]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if layer.bias is not None:

@@ -21,6 +21,7 @@ from nybble_model.nn.parallel import AllReduce, TensorGroup
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.sharding import Shard
+from nybble_model.progress import stage, tracked
 
 
 class Decoder:
@@ -36,7 +37,8 @@ class Decoder:
         group = TensorGroup(shard.rank, all_reduce)
 
         # The largest matrices go first, so that their temporary copies come while little else is resident.
-        tables = _load_tables(ops, weights, shard)
+        with stage("Loading the embedding"):
+            tables = _load_tables(ops, weights, shard)
         self.nbytes = sum(table.nbytes for table in tables.values())
         if shard.has_embedding:
             self._embedding = Embedding(ops, weights, tables[layout.names.embedding], shard.vocab.start, group)
@@ -45,7 +47,8 @@ class Decoder:
             self._head = Head(ops, weights)
             self._head_rows = tables[layout.head]
             self.nbytes += self._head.nbytes
-        self._layers = [DecoderLayer(ops, weights, self.spec.layers[index], group) for index in shard.layers]
+        indices = tracked("Loading the layers", shard.layers)
+        self._layers = [DecoderLayer(ops, weights, self.spec.layers[index], group) for index in indices]
         self.nbytes += sum(layer.nbytes for layer in self._layers)
 
     def new_kv_caches(self, num_blocks: Sequence[int], dtype: torch.dtype | None = None) -> dict[str, KVCache]:

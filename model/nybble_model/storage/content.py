@@ -1,9 +1,10 @@
 """Knows a model by the content of its files, and notices if they change during a job."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from nybble_model.progress import Stage, stage
 from nybble_model.storage.companions import deciding_files, list_model_files
 from nybble_model.storage.digests import FileStamp, bytes_digest, meaning_digest, remembered_digest, text_digest
 from nybble_model.storage.file_errors import changed_while_read
@@ -29,8 +30,9 @@ class ModelContent:
     @cached_property
     def digest(self) -> str:
         """The digest of the weights and config.json, which decide what the model computes."""
-        with ThreadPoolExecutor(_NUM_READERS) as pool:
-            digests = list(pool.map(self._digest_of, ["config.json", *self._weight_files]))
+        nbytes = sum(self._stamps[name].size for name in self._weight_files)
+        with stage("Hashing the weights", nbytes, "bytes") as hashing, ThreadPoolExecutor(_NUM_READERS) as pool:
+            digests = list(pool.map(partial(self._digest_of, hashing=hashing), ["config.json", *self._weight_files]))
         self.check_unchanged()
         return "sha256:" + text_digest("\n".join(digests))
 
@@ -54,13 +56,15 @@ class ModelContent:
                 raise changed_while_read(self._folder / name)
             self._stamps[name] = stamp
 
-    def _digest_of(self, name: str) -> str:
+    def _digest_of(self, name: str, hashing: Stage | None = None) -> str:
         if name not in self._digests:
-            digest = self._hash(name)
+            digest = self._hash(name, hashing)
             if FileStamp.of(self._folder / name) != self._stamps[name]:
                 raise changed_while_read(self._folder / name)
             self._digests[name] = digest
         return self._digests[name]
 
-    def _hash(self, name: str) -> str:
-        return remembered_digest(self._folder / name, bytes_digest if name in self._weight_files else meaning_digest)
+    def _hash(self, name: str, hashing: Stage | None = None) -> str:
+        if name in self._weight_files:
+            return remembered_digest(self._folder / name, bytes_digest, hashing)
+        return remembered_digest(self._folder / name, meaning_digest)

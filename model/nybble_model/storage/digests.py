@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nybble_kernels.cache import cache_root
 from nybble_model.errors import NybbleError
+from nybble_model.progress import Stage
 from nybble_model.storage.file_errors import changed_while_read, reading
 from nybble_model.textfiles import read_json_object, read_text
 
@@ -36,12 +37,14 @@ class FileStamp(NamedTuple):
         return FileStamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def bytes_digest(path: Path) -> str:
-    """The SHA-256 of a file, in hex."""
+def bytes_digest(path: Path, hashing: Stage | None = None) -> str:
+    """The SHA-256 of a file, in hex. `hashing` counts its bytes."""
     digest = hashlib.sha256()
     with reading(path), path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
+            if hashing is not None:
+                hashing.advance(len(chunk))
     return digest.hexdigest()
 
 
@@ -66,19 +69,22 @@ def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
-def remembered_digest(path: Path, digest_of: Callable[[Path], str]) -> str:
-    """A digest of a file that may take minutes to read. The cache keeps it while the file's stamp stays the same."""
+def remembered_digest(path: Path, digest_of: Callable[..., str], *arguments: object) -> str:
+    """A digest of a file that may take minutes to read. The cache keeps it while the file's stamp stays the same.
+
+    `digest_of` is given the path and the `arguments`, which must not change its result.
+    """
     stamp = FileStamp.of(path)
     is_settled = time.time_ns() - stamp.ctime_ns > _SETTLED_NS  # or another write could leave the same stamp
     if stamp.size < _REMEMBERED_BYTES or not is_settled:
-        return digest_of(path)
+        return digest_of(path, *arguments)
 
     name = Path("digests", text_digest(repr((digest_of.__name__, str(path.resolve()), tuple(stamp)))))
     with contextlib.suppress(OSError, ValueError):
         remembered = (cache_root() / name).read_text()
         if len(bytes.fromhex(remembered)) == hashlib.sha256().digest_size:  # another process may be writing it
             return remembered
-    digest = digest_of(path)
+    digest = digest_of(path, *arguments)
     if FileStamp.of(path) != stamp:
         raise changed_while_read(path)
     with contextlib.suppress(OSError):  # without a cache, the file is read each time

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
 from nybble_model.errors import NybbleError
+from nybble_model.progress import tracked
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
@@ -133,7 +134,7 @@ class TensorStore:
 
     def verify(self, checksums: Mapping[str, str]) -> None:
         """Read the named tensors, and raise an error unless each has its checksum."""
-        for name, expected in checksums.items():
+        for name, expected in tracked("Verifying checksums", checksums.items()):
             tensor = self._tensors.get(name)
             if tensor is None:
                 raise self._missing(name)

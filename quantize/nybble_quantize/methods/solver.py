@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import CHUNK_WEIGHTS, row_chunks
+from nybble_kernels.packing import CHUNK_WEIGHTS, HOST_CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import WeightFormat, stack_rows
 from nybble_model.errors import NybbleError
@@ -119,7 +119,7 @@ def _quantize_matrix(
     steps: Steps,
 ) -> tuple[InMemoryWeight, float]:
     """The result and its relative RMS error. `inputs` are those behind the transform."""
-    chunk_weights = CHUNK_WEIGHTS
+    chunk_weights = HOST_CHUNK_WEIGHTS if inputs.energy.is_cpu else CHUNK_WEIGHTS
     if uses_hessian(inputs, steps):
         chunk_weights = max(CHUNK_WEIGHTS, GPTQ_ROWS * matrix.shape[1])
     sampled = _sampled_rows(matrix)

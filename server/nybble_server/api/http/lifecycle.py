@@ -27,8 +27,9 @@ from nybble_server.api.http.interruption import Interruption
 from nybble_server.api.http.memory_budget import Claim, MemoryBudget
 from nybble_server.api.http.metrics import Metrics
 from nybble_server.api.http.request_size import MAX_REQUEST_BYTES
+from nybble_server.api.http.start_progress import StartProgress
 from nybble_server.config import HttpConfig
-from nybble_server.engine.messages import Failed, Located, Ready
+from nybble_server.engine.messages import Failed, Located, Ready, Starting
 from nybble_server.process_watch import ProcessWatch
 from nybble_server.text.chat_processor import ChatProcessor
 from nybble_server.text.conventions import choose_conventions
@@ -66,6 +67,7 @@ class ServerState:
         max_connections = allow_connections(config.max_queued_requests + _NUM_SPARE_CONNECTIONS)
         self.connection_limits = ConnectionLimits(max_connections, self.incoming_memory)
         self._chat: ChatProcessor | None = None
+        self._start = StartProgress()
         self._max_open = 0
         self._preparing: set[Interruption] = set()
         self._stopped = False  # the engine has gone
@@ -95,7 +97,7 @@ class ServerState:
         if self.draining:
             raise _shutting_down()
         if self._chat is None:
-            raise ApiError(503, "The model is still loading. Try again when /readyz answers 200.", code="loading")
+            raise self._start.still_loading()
         return self._chat
 
     def check_room(self) -> None:
@@ -155,20 +157,27 @@ class ServerState:
         loop = asyncio.get_running_loop()
         transport, _ = await loop.create_unix_connection(lambda: self.client, sock=link)
         reason = "The engine stopped before this request was finished."
-        is_located = False
+        tokenizer: asyncio.Task[Tokenizer] | None = None
+        starting = contextlib.ExitStack()
         try:
+            starting.enter_context(self._start.running())
             while True:
-                message = await self._next_notice(watch, may_idle=not is_located)
+                message = await self._next_notice(watch, may_idle=tokenizer is None or not tokenizer.done())
                 match message:
                     case None:
                         return
+                    case Starting():
+                        self._start.show(message.status)
                     case Located():
-                        is_located = True
                         folder = Path(message.folder)
-                        tokenizer = await _in_daemon_thread(partial(self._load_tokenizer, folder))
-                        self.client.send_vocabulary(await asyncio.to_thread(tokenizer.to_json))
+                        tokenizer = asyncio.create_task(self._share_tokenizer(folder))
+                        tokenizer.add_done_callback(self._report_failure)
+                        starting.callback(tokenizer.cancel)
                     case Ready():
-                        self._turn_ready(ServedModel(folder, tokenizer, message, self.config.generation), message)
+                        assert tokenizer is not None
+                        model = ServedModel(folder, await tokenizer, message, self.config.generation)
+                        starting.close()
+                        self._turn_ready(model, message)
                     case Failed():
                         raise NybbleError(message.cause, message.remedy)
                     case Exception():
@@ -177,6 +186,7 @@ class ServerState:
             reason = error.cause
             raise
         finally:
+            starting.close()
             self._stopped = True
             transport.close()
             self.client.cancel_all(ApiError(500, reason, code="engine_stopped"))
@@ -191,6 +201,17 @@ class ServerState:
                 raise NybbleError(f"The engine hangs: {hang}.", "Check the model's disk, and start the server again.")
         cause = f"The engine hangs: it has finished no step for {self.config.step_timeout_s:g} seconds."
         raise NybbleError(cause, "If a step can really take that long, raise --step-timeout.")
+
+    async def _share_tokenizer(self, folder: Path) -> Tokenizer:
+        """Load the tokenizer while the engine loads the weights, and send it there."""
+        tokenizer = await _in_daemon_thread(partial(self._load_tokenizer, folder))
+        self.client.send_vocabulary(await asyncio.to_thread(tokenizer.to_json))
+        return tokenizer
+
+    def _report_failure(self, task: asyncio.Task[Tokenizer]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception):
+            self.client.notices.put_nowait(error)
 
     def _load_tokenizer(self, folder: Path) -> Tokenizer:
         if self.config.tokenizer:

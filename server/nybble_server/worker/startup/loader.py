@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.out_of_memory import explaining
 from nybble_model.planning.sharding import check_split
+from nybble_model.progress import reporting_to, stage
+from nybble_model.progress.displays import LineDisplay
 from nybble_model.source import FolderSource
 from nybble_model.storage.folder import read_config
 from nybble_server.config import EngineConfig
@@ -69,18 +72,21 @@ def start_engine(
         else:
             workers, numerics = _start_local(checkpoint, config, gpus[0])
         policy = choose_policy(config, workers.limits, numerics)
-        vocabulary = get_vocabulary() if get_vocabulary else checkpoint.source.tokenizer().to_json()
-        grammars = GrammarCompiler(vocabulary, checkpoint.spec.vocab_size)
+        with stage("Loading the tokenizer"):
+            vocabulary = get_vocabulary() if get_vocabulary else checkpoint.source.tokenizer().to_json()
+            grammars = GrammarCompiler(vocabulary, checkpoint.spec.vocab_size)
         if numerics.has_decode_graphs and config.verify:
             # An engine of its own, so that the check leaves nothing in the prefix cache or the metrics.
             trial_engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
-            check_decoding(trial_engine, checkpoint.spec.vocab_size)
+            with stage("Checking the decode steps"):
+                check_decoding(trial_engine, checkpoint.spec.vocab_size)
         engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
         if checkpoint.manifest and config.verify:
             if config.hf_overrides and _is_changed_by_overrides(checkpoint):
                 log.info("Checksums match. --hf-overrides changes the model, so its probe is not replayed.")
             else:
-                replay_probe(engine, checkpoint.manifest.probe, numerics)
+                with stage("Replaying the probe"):
+                    replay_probe(engine, checkpoint.manifest.probe, numerics)
         on_failure.pop_all()
 
     _log_sizes(workers, checkpoint, config)
@@ -103,7 +109,15 @@ def start_engine(
 
 def join_torchrun(locate: Callable[[], Path], config: EngineConfig) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
-    run_torchrun_rank(_torchrun_setup(None, config, None), locate)
+    run_torchrun_rank(_torchrun_setup(None, config, None), partial(_locate_with_progress, locate))
+
+
+def _locate_with_progress(locate: Callable[[], Path]) -> Path:
+    """Only the first process of a job has an HTTP process, so the others log their own progress."""
+    title = "Finding the model"
+    display = LineDisplay(title)
+    with display.running(), reporting_to(display, title):
+        return locate()
 
 
 def _is_changed_by_overrides(checkpoint: Checkpoint) -> bool:
@@ -144,10 +158,13 @@ def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) 
     if config.verify:
         checkpoint.verify_checksums()
     runner = ModelRunner(ops, checkpoint, placement, verify=config.verify)
-    rounding = runner.survey_rounding(checkpoint, config.compute)
-    loaded = Loaded(rank=0, kv_room_bytes=runner.measure_kv_room(config.gpu_memory_utilization), rounding=rounding)
+    with stage("Warming up"):
+        rounding = runner.survey_rounding(checkpoint, config.compute)
+        kv_room_bytes = runner.measure_kv_room(config.gpu_memory_utilization)
+    loaded = Loaded(rank=0, kv_room_bytes=kv_room_bytes, rounding=rounding)
     numerics, limits = _settle(checkpoint, config, numerics, placement, [usable_bytes], [loaded])
-    runner.allocate(limits)
+    with stage("Making the KV cache"):
+        runner.allocate(limits)
     return LocalWorker(runner), numerics
 
 
@@ -159,14 +176,18 @@ def _start_ranks(
     for rank, gpu in enumerate(gpus):
         seat = _Seat(rank=rank, world_size=len(gpus), local_rank=rank, local_world_size=len(gpus))
         ranks.spawn(_setup(checkpoint.folder, config, seat, gpu, ranks.rendezvous, ranks.address))
-    hellos = ranks.greet()
+    with stage("Waiting for the ranks"):
+        hellos = ranks.greet()
     _check_alike(hellos)
     numerics, usable_bytes = hellos[0].numerics, [hello.usable_bytes for hello in hellos]
     placement = place(checkpoint, config, numerics, tensor_size, usable_bytes)
     counts = [last - first for first, last in pairwise(placement.boundaries)]
     log.info("Tensor size %d, pipeline size %d. Layers by stage: %s.", tensor_size, len(counts), counts)
-    numerics, limits = _settle(checkpoint, config, numerics, placement, usable_bytes, ranks.load(placement))
-    ranks.allocate(limits)
+    with stage("Loading the weights on each rank"):
+        loaded = ranks.load(placement)
+    numerics, limits = _settle(checkpoint, config, numerics, placement, usable_bytes, loaded)
+    with stage("Making the KV cache"):
+        ranks.allocate(limits)
     return numerics
 
 

@@ -18,6 +18,12 @@ function showError(message) {
   $("error").hidden = !message;
 }
 
+// The server's word on its start, without the advice to programs that ends it. Null when it is not starting.
+function showProgress(message) {
+  $("progress").textContent = message?.split(" Try again")[0] ?? "";
+  $("progress").hidden = !message;
+}
+
 // The tab's own storage outlives a reload. No other tab sees the key, and it goes when the tab is closed.
 function save() {
   const state = { turns, apiKey, draft: $("message").value, temperature: $("temperature").value };
@@ -96,6 +102,11 @@ function handleFailure(turn, error) {
     takeBack(turn);
     askForKey();
     showError("This server needs its API key.");
+  } else if (error.code === "loading") {
+    turn.end("failed");
+    takeBack(turn);
+    model = null; // `connect` goes on showing the stage
+    showProgress(error.message);
   } else if (error.code !== "context_length_exceeded") {
     turn.end("failed");
     showError(error.message);
@@ -146,9 +157,11 @@ async function connect() {
   try {
     model = (await (await call("v1/models")).json()).data[0];
     $("model").textContent = model.id;
+    showProgress(null);
     for (const turn of turns) turn.draw();
   } catch (error) {
     $("model").textContent = error.code === "loading" ? "loading…" : "not available";
+    showProgress(error.code === "loading" ? error.message : null);
     if (error.status === 401) askForKey();
     if (error.status === 401 && apiKey) showError("That key is wrong.");
     if (error.status === 403) showError(error.message);
