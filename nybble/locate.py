@@ -81,7 +81,8 @@ def _hash_weights(content: ModelContent) -> None:
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(copy_context().run, lambda: content.digest)  # the context holds the progress display
         if wait([hashing], _QUICK_HASH_S).not_done:
-            import_module("nybble_quantize.job.pipeline")
+            with stage("Importing torch"):
+                import_module("nybble_quantize.job.pipeline")
         hashing.result()
 
 

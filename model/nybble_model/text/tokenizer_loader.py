@@ -16,6 +16,7 @@ import msgspec
 
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, first_line
+from nybble_model.progress import stage
 from nybble_model.storage.companions import is_tokenizer_file, list_model_files
 from nybble_model.textfiles import read_json_object, read_text, refuse_lfs_pointer
 
@@ -53,7 +54,7 @@ def load_tokenizer(folder: Path) -> Any:
     try:
         if vocabulary == "tokenizer.model":
             _check_sentencepiece(folder / vocabulary)
-        with _in_utf8(folder, files) as readable:
+        with stage("Loading the tokenizer"), _in_utf8(folder, files) as readable:
             tokenizer = _load_as(class_name, readable)
             if class_name != _GENERIC and vocabulary == "tokenizer.json" and _is_mislabelled(tokenizer, readable):
                 tokenizer = _load_as(_GENERIC, readable)

@@ -106,6 +106,21 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
     assert "not in the cache" in hub.resolve("org/other")
 
 
+def test_the_download_of_the_weights_counts_the_bytes_of_all_that_are_missing(hub):
+    prelude = (
+        "import sys; from nybble_model.progress import reporting_to\n"
+        "class Display:\n"
+        "    def show(self, status): print(*(f'{s.name} {s.done}/{s.total}' for s in status.stages), file=sys.stderr)\n"
+        "job = reporting_to(Display(), 'Job'); job.__enter__()\n"
+    )
+    hub.resolve("org/model", prelude=prelude)
+    nbytes = sum(len(data) for name, data in hub.wanted.items() if name.endswith(".safetensors"))
+    counts = [int(done) for done in re.findall(rf"Downloading the weights (\d+)/{nbytes}", hub.log)]
+    assert counts[0] == 0 and len(counts) > 2 and counts == sorted(counts)
+    hub.resolve("org/model", prelude=prelude)
+    assert "Downloading the weights" not in hub.log
+
+
 def test_a_mirror_that_gives_no_tree_of_a_commit_will_do(hub):
     assert hub.resolve("org/mirrored") == COMMITS["main"]
     assert hub.fetched == set(hub.wanted)

@@ -160,6 +160,7 @@ class ServerState:
         tokenizer: asyncio.Task[Tokenizer] | None = None
         starting = contextlib.ExitStack()
         try:
+            self._start.say(f"Listening at {self._url}, and loading the model.")
             starting.enter_context(self._start.running())
             while True:
                 message = await self._next_notice(watch, may_idle=tokenizer is None or not tokenizer.done())
