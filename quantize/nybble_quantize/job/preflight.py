@@ -31,6 +31,7 @@ def read_texts(
     length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
     evidence_tokens = recipe.evidence_tokens or affordable_tokens(checkpoint.num_parameters, device)
     held_out = held_out_windows(spec, tokenizer, num_predicted=evidence_tokens // length * (length - 1))
+    held_out = [window[:evidence_tokens] for window in held_out]  # a first start asks for less than one window
     if not recipe.reads_text:
         return Texts(held_out=held_out, calibration=[]), None, []
 
@@ -75,8 +76,9 @@ def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
         for rows in row_chunks(matrix.shape):
             weight = matrix.read(rows)
             values = weight.values if isinstance(weight, DenseWeight) else weight.dequantize()
-            check_finite(f"{module}.weight", values)
-            note = oversize_note(module, values)
+            extremes = torch.stack(values.aminmax())  # a NaN shows in them too
+            check_finite(f"{module}.weight", extremes)
+            note = oversize_note(module, extremes)
             if note is not None and module != checkpoint.layout.names.position_embedding:  # that is never packed
                 notes[module] = note
     return notes
