@@ -18,6 +18,7 @@ import urllib.error
 import urllib.request
 from collections import defaultdict
 from itertools import pairwise
+from pathlib import Path
 from typing import IO
 
 import harness  # noqa: F401 (makes the checkout importable)
@@ -77,10 +78,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--bits", default="4")
+    parser.add_argument("--cache-dir", type=Path, help="a new folder for nybble's cache, which is then kept")
     arguments = parser.parse_args()
+    if arguments.cache_dir and arguments.cache_dir.exists():
+        parser.error(f"{arguments.cache_dir} exists, so this might not be a first start.")
 
     resolve_model(arguments.model)
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = str(arguments.cache_dir or scratch)
         stage_seconds, silence_s = time_start(arguments.model, arguments.bits, cache)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     print("| Stage | Seconds |\n| --- | --- |")

@@ -5,7 +5,7 @@ import math
 import os
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 
 import psutil
@@ -27,6 +27,17 @@ def usable_cpus(cgroup_root: Path = _CGROUP_ROOT) -> int:
             quota_us, period_us = map(int, words)
             limits.append(math.ceil(quota_us / period_us))
     return max(1, min(limits))
+
+
+def limit_spinning(environment: MutableMapping[str, str] = os.environ) -> None:
+    """Have torch's threads sleep soon when they wait, unless the user has chosen. torch must not be imported yet.
+
+    By default they spin for milliseconds after each op. Where other processes use the cores too, that takes the time
+    from the very thread that they wait for, and the quantizer's many small ops become several times slower.
+    """
+    if "OMP_WAIT_POLICY" not in environment:
+        # What GNU OpenMP spins at most when it knows that threads outnumber cores. It bridges the gap between two ops.
+        environment.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def free_memory_bytes(cgroup_root: Path = _CGROUP_ROOT) -> int:

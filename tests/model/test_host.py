@@ -1,6 +1,6 @@
 import pytest
 
-from nybble_model.host import free_memory_bytes, usable_cpus
+from nybble_model.host import free_memory_bytes, limit_spinning, usable_cpus
 
 
 def cgroup(root, files):
@@ -36,3 +36,11 @@ def test_an_unlimited_group_limits_nothing(tmp_path):
     unlimited = usable_cpus(tmp_path)
     cgroup(tmp_path, {"cpu.max": "max 100000", "memory.max": "max", "memory.current": "5"})
     assert usable_cpus(tmp_path) == unlimited and free_memory_bytes(tmp_path) > 1 << 20
+
+
+def test_spinning_is_limited_unless_the_user_has_chosen():
+    limit_spinning(environment := {})
+    assert environment == {"GOMP_SPINCOUNT": "1000"}
+    for chosen in ({"OMP_WAIT_POLICY": "active"}, {"GOMP_SPINCOUNT": "infinite"}):
+        limit_spinning(environment := dict(chosen))
+        assert environment == chosen
