@@ -10,6 +10,7 @@ import typer
 from nybble.cli import bench, chat, compare, doctor, evaluate, export, inspect, push, quantize, sensitivity, serve
 from nybble_model import __version__
 from nybble_model.errors import NybbleError
+from nybble_model.host import limit_spinning
 from nybble_model.settings import check_not_blank
 from nybble_server.logs import configure_logging
 
@@ -43,6 +44,7 @@ def _root(
 
 def main() -> None:
     """Run the command. A NybbleError ends it with one line and no traceback."""
+    limit_spinning()  # before torch is imported
     configure_logging()
     # Kubernetes sets this for any Service named nybble. It is that Service's address, not a setting.
     if "://" in os.environ.get("NYBBLE_PORT", ""):
