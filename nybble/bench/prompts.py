@@ -89,7 +89,7 @@ def file_prompts(source: str, column: str | None, endpoint: Endpoint) -> Iterato
     """The prompts of a file, in its order and then again. Plain text has one on each line."""
     rows = read_rows(source, column, argument="--prompts", num_tokens=0)
     if is_plain_text(source):
-        rows = [line for line in str(rows[0]).split("\n") if line.strip()]
+        rows = [line.rstrip() for line in str(rows[0]).split("\n") if line.strip()]
     prompts = [prompt for prompt in map(_without_answer, rows) if prompt]
     if not prompts:
         raise NybbleError(f"{source} holds only answers.", "Give conversations with a user's message.")

@@ -91,6 +91,11 @@ def test_lengths_that_come_out_wrong_are_reported(tiny):
     assert "another length in 2 prompts. Leave out or correct" in run(len, "--requests=2", "--tokenizer", tiny)[2]
 
 
+def test_a_line_of_text_is_sent_without_the_spaces_at_its_end(tmp_path):
+    (tmp_path / "prompts.txt").write_text("One \t\n")
+    assert text_of(run(words, "--prompts", tmp_path / "prompts.txt", "--requests=1")[0][0]) == "One"
+
+
 def test_a_published_conversation_is_sent_without_its_answer(tmp_path):
     path = tmp_path / "alpaca.jsonl"
     path.write_text(json.dumps({"instruction": "Name a river.", "input": "", "output": "The Nile.", "topic": "Maps"}))
