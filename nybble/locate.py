@@ -28,7 +28,7 @@ from nybble_server.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-_EVIDENCE_TOKENS = 128  # each goes through both models in float32. They hold the probe, which is what a start needs.
+_EVIDENCE_TOKENS = 64  # each goes through both models in float32. They hold the probe, which is what a start needs.
 _QUICK_HASH_S = 0.25
 
 
@@ -77,12 +77,14 @@ def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute
 
 
 def _hash_weights(content: ModelContent) -> None:
-    """Have `content` find its digest. If the cache does not remember that, torch is imported meanwhile."""
+    """Have `content` find its digest. If the cache does not remember that, the libraries are imported meanwhile."""
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(copy_context().run, lambda: content.digest)  # the context holds the progress display
         if wait([hashing], _QUICK_HASH_S).not_done:
             with stage("Importing torch"):
                 import_module("nybble_quantize.job.pipeline")
+            with stage("Importing transformers"):  # for the tokenizer
+                import_module("transformers")
         hashing.result()
 
 

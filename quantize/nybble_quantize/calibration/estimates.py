@@ -3,6 +3,8 @@
 A norm's outputs are taken to be as large as its weights, and unrelated to each other.
 """
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
@@ -14,13 +16,19 @@ from nybble_model.nn.norm import read_norm
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import stored_rows
 
+# By model and site. Each takes a pass over whole matrices, and a run needs it twice: to allocate, and to round.
+_source_energies: WeakKeyDictionary[ModelWeights, dict[Site, Tensor]] = WeakKeyDictionary()
+
 
 def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -> Tensor:
     """[K]: of the input of one of the sublayer's sites."""
     if not site.made_from:
         return _norm_energy(weights, sublayer.norm_before)
-    factors = [_output_energy(weights, sublayer, projection) for projection in site.made_from]
-    energy = torch.stack(factors).prod(0)
+    known = _source_energies.setdefault(weights, {})
+    if site not in known:
+        factors = [_output_energy(weights, sublayer, projection) for projection in site.made_from]
+        known[site] = torch.stack(factors).prod(0)
+    energy = known[site]
     # A narrower source is shared by neighbours, as a KV head is by query heads.
     unit_width = 1 if site.input_split is None else site.input_split.unit_width
     return energy.view(-1, unit_width).repeat_interleave(site.num_inputs // len(energy), dim=0).flatten()
