@@ -14,7 +14,7 @@ from typing import Any
 
 import nybble
 from nybble.comparison.table import Comparison
-from nybble.figures import save_figure
+from nybble.display.figures import save_figure
 from nybble_quantize.job.recipe import METHODS
 from nybble_quantize.methods.steps import Steps
 

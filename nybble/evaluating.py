@@ -95,7 +95,7 @@ def evaluate(
 
     model: A folder, a Hub id or a loaded causal language model.
     text: A path, a `dataset:` name, a datasets.Dataset, or an iterable of strings, conversations or token ids.
-    against: The original, in any form that `model` may have. Default: a nybble checkpoint's source.
+    against: The original, in any form that `model` may have. Default: the source that nybble recorded.
     tokenizer: A loaded one, a folder or a Hub id. Default: the original's, or else the model's.
     """
     config = build_config(ScoringConfig, settings)

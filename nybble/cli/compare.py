@@ -9,7 +9,7 @@ from nybble import comparing
 from nybble.cli.evaluate import TextOption, TokenizerOption
 from nybble.cli.flags import JsonOption, ModelArgument, with_flags
 from nybble.comparison.plan import USUAL_BITS, USUAL_METHODS
-from nybble.tables import printable
+from nybble.display.tables import printable
 from nybble_model.settings import check_not_blank
 from nybble_quantize.job.recipe import METHODS, TEXT_FORMS
 

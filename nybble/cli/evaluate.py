@@ -19,7 +19,7 @@ TokenizerOption = Annotated[str | None, Option(help="A folder or a Hub id. Defau
 def evaluate(
     model: ModelArgument,
     text: TextOption = None,
-    against: Annotated[str | None, Option(help="The original. Default: a nybble checkpoint's source.")] = None,
+    against: Annotated[str | None, Option(help="The original. Default: the source that nybble recorded.")] = None,
     tokenizer: TokenizerOption = None,
     as_json: JsonOption = False,
     **settings: Any,

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from nybble import measuring
 from nybble.cli.flags import JsonOption, ModelArgument, with_flags
+from nybble.sensitivities import measure
 from nybble_model.errors import NybbleError, check_path
 
 
-@with_flags(*measuring.SENSITIVITY_SETTINGS)
+@with_flags(*measure.SENSITIVITY_SETTINGS)
 def sensitivity(
     model: ModelArgument,
     csv: Annotated[str | None, Option(metavar="FILE", help="Write a row for each matrix.")] = None,
@@ -21,14 +21,16 @@ def sensitivity(
 ) -> None:
     """Measure how much quantizing each matrix would cost, without quantizing."""
     csv_path = None if csv is None else _output_file("--csv", csv)
+    if csv_path is not None and settings["calibration"] is not None:
+        _check_is_not_read(csv_path, Path(settings["calibration"]).expanduser())
     plot_path = None if plot is None else _output_file("--plot", plot)
     if plot_path is not None:
-        from nybble.figures import picture_format  # imports matplotlib
+        from nybble.display.figures import picture_format  # imports matplotlib
 
         picture_format(plot_path)
         if plot_path == csv_path:
             raise NybbleError("--csv and --plot name the same file.", "Give each its own.")
-    result = measuring.sensitivity(model, **settings)
+    result = measure.sensitivity(model, **settings)
     print(json.dumps(result.to_dict()) if as_json else result)
     if csv_path is not None:
         result.to_csv(csv_path)
@@ -42,3 +44,9 @@ def _output_file(flag: str, name: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise NybbleError(f"{flag} cannot be {name!r}.", "Name a file in a folder that exists.")
     return path
+
+
+def _check_is_not_read(csv: Path, calibration: Path) -> None:
+    """Calibration text may be a CSV file too, which the result would replace."""
+    if csv.exists() and calibration.exists() and csv.samefile(calibration):
+        raise NybbleError("--csv names the file of --calibration.", "Choose another name for the result.")

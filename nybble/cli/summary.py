@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from nybble.tables import printable
+from nybble.display.tables import printable
 from nybble_model.errors import format_bytes
 from nybble_quantize.quality.summary_lines import record_lines
 

@@ -1,5 +1,7 @@
 """What is measured in a row's own process: the cost of quantizing, and the speed of decoding."""
 
+import platform
+import re
 import statistics
 import time
 from pathlib import Path
@@ -34,6 +36,14 @@ class Speed(msgspec.Struct, frozen=True):
     """How fast one sequence is decoded."""
 
     tokens_per_s: float
+
+
+def device_name(device: torch.device) -> str:
+    """The processor's make. Times that were measured on another one do not belong in the same table."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"CPU ({found[1] if found else platform.machine()})"  # Linux names no Arm processor
 
 
 def measure_cost(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row] | None, threads: int) -> Cost:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from nybble.tables import printable
+from nybble.display.tables import printable
 from nybble_model.declared_types import plain_scalar
 from nybble_model.errors import NybbleError, check_choice, check_path
 from nybble_model.settings import check_keywords, settings_of
@@ -61,13 +61,16 @@ def parse_methods(methods: Any) -> dict[str, dict[str, Any]]:
 
 
 def parse_bits(bits: Any) -> list[float]:
-    """The widths, each once."""
+    """The widths, each once, and rounded as in a row's name: numpy.arange gives such as 4.000000000000001."""
     (setting,) = settings_of(Recipe, "bits")
     bits = plain_scalar(bits)
     widths = []
     for width in [bits] if isinstance(bits, int | float) else _as_list("bits", bits, example="[3, 4]"):
         try:
-            widths.append(float(setting.accept_keyword(float(width) if isinstance(width, str) else width)))
+            number = float(width) if isinstance(width, str) else width
+            if isinstance(number, float):
+                number = float(f"{number:g}")
+            widths.append(float(setting.accept_keyword(number)))
         except (TypeError, ValueError):
             raise NybbleError(f"bits cannot hold {reprlib.repr(width)}.", "Give numbers, such as 3,3.5,4.") from None
     return list(dict.fromkeys(widths))
@@ -124,6 +127,10 @@ def _own_settings(name: str, own: Any) -> dict[str, Any]:
     if not isinstance(own, Mapping):
         cause = f"methods[{name!r}] cannot be {reprlib.repr(own)}."
         raise NybbleError(cause, 'Give keywords of quantize, such as {"method": "gptq", "group_size": 32}.')
+    for keyword in _SAME_FOR_ALL:
+        if keyword in own:
+            cause = f"methods[{name!r}] cannot set {keyword}, as all the methods are compared on equal terms."
+            raise NybbleError(cause, "Use compare's own keywords, or quantize it yourself and add it to checkpoints.")
     allowed = [field.name for field in fields(Recipe) if field.name not in _SAME_FOR_ALL]
     check_keywords(f"methods[{name!r}] = dict", map(str, own), allowed)
     if "method" not in own and name not in METHODS:

@@ -1,7 +1,6 @@
 """A comparison as a picture: KL divergence against size."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import matplotlib
@@ -9,22 +8,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from nybble.figures import STYLE
-from nybble.tables import printable
+from nybble.display.figures import STYLE
+from nybble.display.tables import printable
 
 if TYPE_CHECKING:
     from nybble.comparison.table import ComparisonRow
 
-_LEAST_LOG_KL = 1e-7  # below it lies only the noise of float32, which a log scale would spread over the picture
+_NOISE_KL = 1e-7  # that of float32
 _MARKERS = "os^Dv<>p"  # they tell the lines apart without colour too
 
 
 def draw(rows: Sequence["ComparisonRow"], model: str) -> Figure:
-    """A line for each method and a named cross for each existing checkpoint, with bars of one standard error."""
+    """A line for each method and a named cross for each existing checkpoint, with bars of one standard error.
+
+    A row that loses nothing, such as the original, has no place on a log scale. A dotted line marks its size.
+    """
     by_method: dict[str, list[ComparisonRow]] = {}
     existing = []
+    lossless = []
     for row in sorted(rows, key=lambda row: row["size_bytes"]):
-        if row["quantize_seconds"] is None:
+        if row["kl"] <= _NOISE_KL:
+            lossless.append(row)
+        elif row["quantize_seconds"] is None:
             existing.append(row)
         else:
             by_method.setdefault(row["method"], []).append(row)
@@ -42,9 +47,11 @@ def draw(rows: Sequence["ComparisonRow"], model: str) -> Figure:
             _draw_points(axes, [row], marker="x", color="dimgray")
             point = row["size_bytes"] / 1e6, row["kl"]
             axes.annotate(printable(row["name"]), point, xytext=(6, -3), textcoords="offset points", fontsize=8)
+        for row in lossless:
+            _mark_size(axes, row["size_bytes"] / 1e6, f"{printable(row['name'])} (no loss)")
 
-        axes.set(xlabel="Size (MB)", ylabel="KL divergence (lower is better)", title=printable(Path(model).name))
-        if min(row["kl"] for row in rows) > _LEAST_LOG_KL:
+        axes.set(xlabel="Size (MB)", ylabel="KL divergence (lower is better)", title=model)
+        if by_method or existing:
             axes.set_yscale("log")
             _label_log_axis(axes)
     return figure
@@ -54,6 +61,12 @@ def _draw_points(axes: Axes, rows: Sequence["ComparisonRow"], **style: Any) -> A
     sizes_mb = [row["size_bytes"] / 1e6 for row in rows]
     errors = [row["kl_stderr"] or 0 for row in rows]
     return axes.errorbar(sizes_mb, [row["kl"] for row in rows], yerr=errors, capsize=2, **style)
+
+
+def _mark_size(axes: Axes, size_mb: float, label: str) -> None:
+    axes.axvline(size_mb, color="dimgray", linestyle=":", linewidth=1)
+    at_bottom = axes.get_xaxis_transform()  # x is a size, and y a share of the height
+    axes.text(size_mb, 0.02, label, transform=at_bottom, rotation=90, ha="right", va="bottom", fontsize=8)
 
 
 def _label_log_axis(axes: Axes) -> None:

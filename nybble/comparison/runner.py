@@ -9,11 +9,12 @@ import torch
 
 from nybble.comparison import preflight
 from nybble.comparison.folder import ComparisonFolder, Facts
-from nybble.comparison.measurements import Cost, Speed, measure_cost, measure_speed
+from nybble.comparison.measurements import Cost, Speed, device_name, measure_cost, measure_speed
+from nybble.comparison.overlap import warn_if_scored_on_calibration
 from nybble.comparison.plan import Pair, RowFaults
 from nybble.comparison.row_process import RowProcess
 from nybble.comparison.table import Comparison, ComparisonRow, Conditions
-from nybble.tables import printable
+from nybble.display.tables import printable
 from nybble_model.backends import pick_device
 from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, format_bytes
@@ -27,10 +28,12 @@ from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.data.corpora import Row
 from nybble_quantize.job.evaluation import Serving, choose_predictor
 from nybble_quantize.job.identity import run_identity
+from nybble_quantize.job.provenance import recorded_origin
 from nybble_quantize.job.scored_models import ReadModel
 from nybble_quantize.job.scored_text import ScoredText
 from nybble_quantize.quality.predictors import Predictor, score_model
 from nybble_quantize.quality.scoring import Scores
+from nybble_quantize.quality.summary_lines import format_kl
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +59,7 @@ class ComparisonRunner:
         self._tokenizer = Tokenizer(source.path)
         self._windows = text.windows(self._tokenizer, [self._original])
         self._threads = torch.get_num_threads()
-        self._on_gpu = self._ops.device.type == "cuda"
-        self._device_name = torch.cuda.get_device_name(self._ops.device) if self._on_gpu else "CPU"
+        self._device_name = device_name(self._ops.device)
         self._warnings: set[str] = set()
 
     def run(self, pairs: list[Pair], checkpoints: Mapping[str, str]) -> Comparison:
@@ -74,7 +76,8 @@ class ComparisonRunner:
                 except NybbleError as error:
                     kept = f"The finished rows are kept in {self._folder.path}."
                     raise NybbleError(f"{printable(name)}: {error.cause}", f"{error.remedy} {kept}") from None
-                say(f"{printable(name)}: {format_bytes(rows[-1]['size_bytes'])}, KL divergence {rows[-1]['kl']:.4f}")
+                row = rows[-1]
+                say(f"{printable(name)}: {format_bytes(row['size_bytes'])}, KL divergence {format_kl(row['kl'])}")
             comparison = Comparison(rows, self._conditions(pairs))
             comparison.to_csv(self._folder.csv)
             comparison.to_json(self._folder.json)
@@ -99,6 +102,7 @@ class ComparisonRunner:
         seq_len = len(self._windows[0])
         existing = preflight.open_checkpoints(checkpoints, self._original, self._tokenizer, seq_len, self._ops, faults)
         faults.raise_if_any()
+        warn_if_scored_on_calibration(pairs, source, self._tokenizer, self._calibration, self._windows)
         return existing
 
     def _measure(self, name: str, subject: Pair | ReadModel, reference: Predictor) -> ComparisonRow:
@@ -113,7 +117,8 @@ class ComparisonRunner:
         scores = self._scores(model, reference)
 
         checkpoint = model.checkpoint
-        recipe = checkpoint.manifest.recipe if checkpoint.manifest else None
+        origin = recorded_origin(checkpoint)
+        recipe = origin.recipe if origin else None
         method = recipe.method if recipe else checkpoint.format
         return ComparisonRow(
             name=name,

@@ -1,13 +1,12 @@
 """The result of `compare`: a table that prints, shows in a notebook, and goes into files and pandas."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, overload
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from nybble.tables import html_table, html_text, printable, text_table, write_csv
-from nybble_model.errors import check_path, format_bytes
-from nybble_model.storage.file_errors import writing
-from nybble_model.textfiles import write_json
+from nybble.display.result_table import ResultTable
+from nybble.display.tables import html_table, html_text, printable, text_table
+from nybble_model.errors import format_bytes
+from nybble_quantize.quality.summary_lines import format_kl
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,8 +54,8 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("Allocation", "allocation", str),
     ("Bits/weight", "bits_per_weight", "{:.2f}".format),
     ("Size", "size_bytes", format_bytes),
-    ("KL", "kl", "{:.4f}".format),
-    ("Std. error", "kl_stderr", "{:.4f}".format),
+    ("KL", "kl", format_kl),
+    ("Std. error", "kl_stderr", format_kl),
     ("Top-1", "top1", "{:.1%}".format),
     ("Perplexity", "perplexity", "{:.2f}".format),
     ("Time", "quantize_seconds", "{:.1f} s".format),
@@ -66,57 +65,22 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
 ]
 
 
-class Comparison(Sequence[ComparisonRow]):
-    """A sequence of rows, each a dict, so `pandas.DataFrame(comparison)` takes it as it is."""
-
-    def __init__(self, rows: list[ComparisonRow], conditions: Conditions) -> None:
-        self.rows = rows
-        self.conditions = conditions
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @overload
-    def __getitem__(self, index: int) -> ComparisonRow: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[ComparisonRow]: ...
-
-    def __getitem__(self, index: int | slice) -> ComparisonRow | list[ComparisonRow]:
-        return self.rows[index]
+class Comparison(ResultTable[ComparisonRow]):
+    """A row for each checkpoint, under its `Conditions`. Its plot is of KL divergence against size."""
 
     def __repr__(self) -> str:
         return "\n".join([text_table(*self._cells()), "", *map(printable, self._notes())])
 
     def _repr_html_(self) -> str:
-        from nybble.figures import html_image  # imports matplotlib
+        from nybble.display.figures import html_image  # imports matplotlib
 
         notes = "<br>".join(map(html_text, self._notes()))
         return f"{html_table(*self._cells())}<p>{notes}</p>{html_image(self.plot(), 'KL divergence against size')}"
 
-    def to_dict(self) -> dict[str, Any]:
-        """The conditions, and the rows under "rows"."""
-        return {**self.conditions, "rows": self.rows}
+    def _draw(self, model: str) -> "Figure":
+        from nybble.comparison.plot import draw
 
-    def to_json(self, path: str | Path) -> None:
-        """Write `to_dict` as JSON."""
-        path = _as_path(path)
-        with writing(path):
-            write_json(path, self.to_dict())
-
-    def to_csv(self, path: str | Path) -> None:
-        """Write the rows, with their keys as the header."""
-        write_csv(_as_path(path), self.rows)
-
-    def plot(self, path: str | Path | None = None) -> "Figure":
-        """A matplotlib figure of KL divergence against size. With `path`, it is saved in the format of its suffix."""
-        from nybble.comparison.plot import draw  # imports matplotlib
-        from nybble.figures import save_figure
-
-        figure = draw(self.rows, self.conditions["model"])
-        if path is not None:
-            save_figure(figure, _as_path(path))
-        return figure
+        return draw(self.rows, model)
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:
         rows: list[dict[str, Any]] = [dict(row) for row in self.rows]
@@ -137,7 +101,3 @@ class Comparison(Sequence[ComparisonRow]):
             notes.append(f"Calibration text: {conditions['calibration']}.")
         notes.append(f"Device: {conditions['device']}. Threads: {conditions['threads']}.")
         return notes
-
-
-def _as_path(path: str | Path) -> Path:
-    return Path(check_path("path", path)).expanduser()

@@ -78,7 +78,9 @@ def own(small, tmp_path_factory):
 @pytest.fixture(scope="module")
 def foreign(own, tmp_path_factory):
     """A checkpoint in GPTQ's format, which records nothing of its source."""
-    return nybble.export(own, tmp_path_factory.mktemp("foreign") / "their-gptq", format="gptq")
+    folder = nybble.export(own, tmp_path_factory.mktemp("foreign") / "their-gptq", format="gptq")
+    (folder / "nybble_origin.json").unlink()
+    return folder
 
 
 def change_weight(folder, name, change):
@@ -233,6 +235,73 @@ def test_a_checkpoint_of_the_same_model_in_other_files_joins(small, own, tmp_pat
     assert quantized["kl"] > 0 and (original["kl"], original["top1"]) == (0, 1)
 
 
+def rotate_as_quarot(source, output):
+    """The same function, with the norms folded into the matrices and the residual stream rotated."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    rotation, _ = torch.linalg.qr(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))
+    (layer,) = model.model.layers
+    attention, mlp = layer.self_attn, layer.mlp
+    for norm, readers in [
+        (layer.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj]),
+        (layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj]),
+        (model.model.norm, [model.lm_head]),
+    ]:
+        for reader in readers:
+            reader.weight.copy_(reader.weight * norm.weight @ rotation)
+        norm.weight.fill_(1)
+    for writer in (attention.o_proj, mlp.down_proj):
+        writer.weight.copy_(rotation.T @ writer.weight)
+    model.model.embed_tokens.weight.copy_(model.model.embed_tokens.weight @ rotation)
+    model.bfloat16().save_pretrained(shutil.copytree(source, output))
+    return output
+
+
+def test_a_rotated_copy_joins_but_not_one_of_another_model(small, small_copy, tmp_path, work, no_plot):
+    rotated = rotate_as_quarot(small, tmp_path / "rotated")
+    packed = nybble.quantize(rotated, tmp_path / "packed", method="rtn", target="gptq", threads=1, progress=False)
+    theirs = nybble.export(packed, tmp_path / "theirs", format="gptq")
+    (theirs / "nybble_origin.json").unlink()
+    exact, rounded = compare(small, tmp_path / "out", checkpoints=[rotated, theirs])
+    assert exact["kl"] < 1e-3 < rounded["kl"] < 0.2
+
+    change_weight(small_copy, "model.embed_tokens.weight", lambda weight: weight + 0.02 * weight.flip(0))
+    with pytest.raises(NybbleError, match=r"theirs: .*embed_tokens differs"):
+        compare(small_copy, tmp_path / "out", checkpoints=[theirs])
+    change_weight(small_copy, "model.embed_tokens.weight", lambda weight: weight.flip(0))
+    with pytest.raises(NybbleError, match=r"rotated: .*embed_tokens differs"):
+        compare(small_copy, tmp_path / "out", checkpoints=[rotated])
+
+
+def test_an_export_is_known_by_the_source_that_it_records(small, small_copy, own, tmp_path, work, no_plot):
+    exported = nybble.export(nybble.export(own, tmp_path / "gptq", format="gptq"), tmp_path / "dense")
+    assert "rtn at --bits 4" in (exported / "README.md").read_text()
+    (row,) = compare(small, tmp_path / "out", checkpoints=[exported])
+    assert (row["method"], row["bits"]) == ("rtn", 4) and nybble.evaluate(exported, **SMALL)["kl"] == row["kl"]
+    fine_tune(small_copy)
+    with pytest.raises(NybbleError, match="records a source with other weights"):
+        compare(small_copy, tmp_path / "out", checkpoints=[exported])
+
+
+def test_scoring_on_the_calibration_text_is_called_unfair(small, tmp_path, work, no_plot, caplog):
+    compare(small, tmp_path, methods="gptq", calibration=[random_ids(96, seed=1)], samples=3)
+    assert "in the calibration text too" not in caplog.text
+    compare(small, tmp_path, methods="gptq", calibration=[IDS[:64]], samples=3)
+    assert "67% of the scored text is in the calibration text too" in caplog.text
+
+
+def test_small_losses_can_be_read_beside_the_original(small, tmp_path, work):
+    table = compare(small, tmp_path, methods="rtn", bits=[8, 8.000000000000002], checkpoints=[small])
+    assert len(table) == 2 and f"{table[0]['kl_stderr']:.6f}" in str(table)
+    assert table.plot().axes[0].get_yscale() == "log" and "(no loss)" in (tmp_path / "comparison.svg").read_text()
+
+
+def test_times_from_another_processor_are_not_reused(small, own, tmp_path, work, no_plot, monkeypatch):
+    compare(small, tmp_path, checkpoints=[own])
+    monkeypatch.setattr("nybble.comparison.runner.device_name", lambda device: "CPU (another)")
+    compare(small, tmp_path, checkpoints=[own])
+    assert work.count("measure_speed") == 2
+
+
 def test_names_stay_text_everywhere(small, own, tmp_path, work):
     name = "=1+1 <b>$\\frac{$\x1b[2J 模型"
     table = compare(small, tmp_path, checkpoints={name: own})
@@ -260,6 +329,7 @@ def test_the_command_prints_the_table_and_writes_beside_the_user(small, tmp_path
         ({"methods": {"a": "gptq"}}, r"methods\['a'\] cannot be"),
         ({"methods": {"a": {}}}, "names no method"),
         ({"methods": {"rtn": {"groupsize": 32}}}, "Did you mean 'group_size'"),
+        ({"methods": {"rtn": {"bits": 3}}}, "cannot set bits"),
         ({"bits": "3,x"}, "bits cannot hold 'x'"),
         ({"bits": [4, 9]}, "bits cannot be 9"),
         ({"bits": True}, "bits cannot be True"),

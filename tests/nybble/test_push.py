@@ -260,7 +260,22 @@ def test_a_packed_model_that_transformers_saved_is_pushed_too(hub, packed, tmp_p
     import nybble.hf
 
     transformers.AutoModelForCausalLM.from_pretrained(packed).save_pretrained(tmp_path / "saved")
+    with pytest.raises(NybbleError, match="has no tokenizer"):
+        push(tmp_path / "saved", "me/q")
+    transformers.AutoTokenizer.from_pretrained(packed).save_pretrained(tmp_path / "saved")
     for _ in range(2):
         push(tmp_path / "saved", "me/q", base_model="org/tiny")
     assert "import nybble.hf" in card_of(hub).text and "Its loss was not measured" in card_of(hub).text
     assert nybble.inspect("me/q")["layers"]["model.layers.0.mlp.up_proj"]["bits"] == 4
+    assert "# tiny at " in card_of(hub).text
+
+    earlier = json.loads(hub.repos["me/q"].files["nybble_origin.json"])
+    hub.repos["me/q"].files["nybble_origin.json"] = json.dumps(earlier | {"num_parameters": 7}).encode()
+    with pytest.raises(NybbleError, match="holds another model"):  # though its folder had the same name
+        push(tmp_path / "saved", "me/q")
+
+
+def test_a_tag_that_yaml_reads_as_a_number_costs_no_tag(hub, packed_copy):
+    (packed_copy / "README.md").write_text("---\ntags: [mine, 2025]\n---\n")
+    push(packed_copy, "me/q")
+    assert card_of(hub).data.tags[-2:] == ["mine", "2025"]

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import nybble
 from nybble import NybbleError
 from nybble.cli import sensitivity as command
-from nybble.measuring import sensitivity
-from nybble.sensitivities import Sensitivities, sensitivity_rows
+from nybble.sensitivities.measure import sensitivity
+from nybble.sensitivities.table import Sensitivities, sensitivity_rows
 from tests.families.table import layout_of
 from tests.models import random_ids, save_model
 
@@ -101,6 +101,19 @@ def test_names_stay_text_and_a_matrix_without_a_figure_stays_blank():
 )
 def test_bad_flags_are_refused_before_the_model_is_looked_for(flags, message):
     assert message in str(run("./absent", *flags).exception)
+
+
+def test_the_calibration_text_is_not_replaced_by_the_result(tmp_path):
+    (tmp_path / "a.csv").write_text("text\nmine\n")
+    result = run("./absent", "--calibration", tmp_path / "a.csv", "--csv", tmp_path / "a.csv")
+    assert "names the file of --calibration" in str(result.exception)
+
+
+def test_the_hadamard_size_is_assumed_too(tmp_path):
+    model = save_model(tmp_path / "model", hidden_size=64, num_hidden_layers=1)
+    assert sensitivity(model, hadamard_size=16, **FEW).rows != sensitivity(model, **FEW).rows
+    with pytest.raises(NybbleError, match="rtn has no Hadamard rotation"):
+        sensitivity(model, method="rtn", hadamard_size=16, **FEW)
 
 
 def test_a_quantized_model_is_refused(packed):

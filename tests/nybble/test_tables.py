@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from nybble import NybbleError
-from nybble.tables import html_table, text_table, write_csv
+from nybble.display.tables import html_table, text_table, write_csv
 
 
 def test_texts_stay_texts_and_numbers_numbers_in_a_csv_file(tmp_path):

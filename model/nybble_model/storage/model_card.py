@@ -1,5 +1,6 @@
 """A model card as the Hub reads it: README.md, with metadata in YAML above the Markdown."""
 
+import datetime
 import logging
 import re
 from dataclasses import dataclass, field
@@ -35,7 +36,9 @@ class ModelCard:
     def strings(self, key: str) -> list[str]:
         """A value that may be one string or a list of them. Anything else gives none."""
         value = self.metadata.get(key)
-        values: list[Any] = value if isinstance(value, list) else [value]
+        values: list[Any] = [value]
+        if isinstance(value, list):  # in which YAML reads a tag such as 2025 as a number
+            values = [str(each) if isinstance(each, int | float | datetime.date) else each for each in value]
         return values if all(isinstance(each, str) and each for each in values) else []
 
     def to_bytes(self) -> bytes:

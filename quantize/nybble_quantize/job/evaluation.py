@@ -16,6 +16,7 @@ from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.job.kinship import are_tokenizers_alike, has_recorded_perplexity, has_tokenizer
 from nybble_quantize.job.originals import find_original
+from nybble_quantize.job.provenance import recorded_origin
 from nybble_quantize.job.scored_models import ReadModel, ScoredModel
 from nybble_quantize.job.scored_text import ScoredText
 from nybble_quantize.quality.predictors import Predictor, score_model
@@ -66,15 +67,17 @@ def choose_predictor(model: ScoredModel, ops: ExactBackend, serving: Serving | N
 def recorded_original(
     candidate: ScoredModel, tokenizer: Tokenizer, ops: ExactBackend, overrides: Overrides | None
 ) -> ReadModel | None:
-    """The model that a nybble checkpoint was made from, if it is still to be had."""
-    if not isinstance(candidate, ReadModel) or candidate.checkpoint.manifest is None:
+    """The model that a nybble checkpoint or its export was made from, if it is still to be had."""
+    if not isinstance(candidate, ReadModel):
         return None
-    manifest = candidate.checkpoint.manifest
+    origin = recorded_origin(candidate.checkpoint)
+    if origin is None:
+        return None
     try:
-        folder, content = find_original(candidate.checkpoint.folder, manifest.source)
-        original = ReadModel(ModelFolder(path=folder, name=manifest.source.model), content=content)
-        is_identified = manifest.source.digest is not None or manifest.source.revision is not None
-        if not is_identified and not has_recorded_perplexity(original, manifest, tokenizer, ops):
+        folder, content = find_original(candidate.checkpoint.folder, origin.source)
+        original = ReadModel(ModelFolder(path=folder, name=origin.source.model), content=content)
+        is_identified = origin.source.digest is not None or origin.source.revision is not None
+        if not is_identified and not has_recorded_perplexity(original, origin, tokenizer, ops):
             cause = f"The model in {folder} lacks the perplexity that was recorded of the source."
             raise NybbleError(cause, "Give its place with --against.")
     except NybbleError as error:
@@ -97,8 +100,8 @@ def check_original(candidate: ScoredModel, original: ScoredModel, tokenizer: Tok
     if not are_tokenizers_alike(_own_tokenizer(candidate) or tokenizer, _own_tokenizer(original) or tokenizer):
         raise NybbleError("The two models have different tokenizers, so a token id means another text to each.", remedy)
     if isinstance(candidate, ReadModel) and isinstance(original, ReadModel):
-        manifest = candidate.checkpoint.manifest
-        if manifest and manifest.source.digest and manifest.source.digest != original.content.digest:
+        origin = recorded_origin(candidate.checkpoint)
+        if origin is not None and origin.source.digest not in (None, original.content.digest):
             log.warning("The model in %s is not the one that the checkpoint was made from.", original.opened.name)
 
 

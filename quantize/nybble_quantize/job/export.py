@@ -13,13 +13,12 @@ from nybble_model.export.dense import export_dense
 from nybble_model.export.gptq import GptqExport
 from nybble_model.export.integer import IntegerExport
 from nybble_model.storage.content import ModelContent
-from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import ModelFolder
-from nybble_model.storage.manifest import SourceRecord
 from nybble_model.storage.model_card import ModelCard, read_source_card, write_card
-from nybble_model.storage.origin import Origin, origin_of, write_origin
+from nybble_model.storage.origin import write_origin
 from nybble_model.storage.staging import staged_folder
 from nybble_model.textfiles import read_json_object
+from nybble_quantize.job.provenance import verified_origin
 from nybble_quantize.quality.card import make_card
 
 _PACKED_EXPORTS: dict[str, Callable[[Checkpoint], IntegerExport]] = {
@@ -37,29 +36,13 @@ def export_model(source: ModelFolder, output: Path, format_name: str, dtype_name
         write_weights = partial(_PACKED_EXPORTS[format_name](checkpoint).write, dtype_name=dtype_name)
 
     with staged_folder(output) as folder:
-        if checkpoint.manifest is not None:
-            check_files(source.path, checkpoint.manifest)
-        checkpoint.verify_checksums()
+        origin = verified_origin(checkpoint, source)
         checksums = write_weights(folder)
         nbytes = read_json_object(folder / "model.safetensors.index.json")["metadata"]["total_size"]
-        origin = replace(checkpoint_origin(checkpoint, source), format=format_name, nbytes=nbytes, checksums=checksums)
+        origin = replace(origin, format=format_name, nbytes=nbytes, checksums=checksums)
         write_origin(folder, origin)
         write_card(folder, make_card(origin, _inherited_metadata(checkpoint)))
         content.check_unchanged()
-
-
-def checkpoint_origin(checkpoint: Checkpoint, folder: ModelFolder) -> Origin:
-    """What a manifest says of a checkpoint's origin. Without one, all that is known is the checkpoint itself."""
-    if checkpoint.manifest is not None:
-        return origin_of(checkpoint.manifest, nbytes=checkpoint.nbytes, num_parameters=checkpoint.num_parameters)
-    name = folder.name if folder.revision else folder.path.name
-    return Origin(
-        format=checkpoint.format,
-        nbytes=checkpoint.nbytes,
-        num_parameters=checkpoint.num_parameters,
-        source=SourceRecord(model=name, revision=folder.revision, digest=None),
-        is_quantized=checkpoint.format != "dense",
-    )
 
 
 def _inherited_metadata(checkpoint: Checkpoint) -> ModelCard:

@@ -57,7 +57,7 @@ def push_model(
 
     if not repository.exists:
         repository.create(private=private is not False)
-    message = commit_message or f"Upload {title_of(upload.origin)}"
+    message = commit_message or f"Upload {title_of(upload.origin, draft)}"
     with repository.committing(files, replaced - files.keys(), message):
         upload.content.check_unchanged()
     log.info("Pushed to the %s repository %s.", "private" if repository.is_private else "public", repo_id)
@@ -109,7 +109,10 @@ def _entry_of_earlier_push(files: Collection[str], settings_folder: Path, ours: 
         if settings.method == QUANT_METHOD:
             source = without_path(read_manifest(settings_folder).source)
         else:
-            source = read_origin(settings_folder).source
+            theirs = read_origin(settings_folder)
+            if theirs.num_parameters != ours.num_parameters:  # the source may be known only by its folder's name
+                return None
+            source = theirs.source
         entry = weight_entry(files, settings_folder, config, settings)
     except NybbleError:  # so nybble did not write it
         return None

@@ -11,16 +11,16 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.storage.companions import companion_files, deciding_files, is_tokenizer_file, list_model_files
 from nybble_model.storage.content import ModelContent
-from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.file_errors import reading
 from nybble_model.storage.folder import MANIFEST, ModelFolder, list_files, weight_entry, weight_files
 from nybble_model.storage.hub_repository import FileContent
 from nybble_model.storage.manifest import QUANT_METHOD
 from nybble_model.storage.model_card import CARD, ModelCard, read_card
-from nybble_model.storage.origin import ORIGIN, Origin, encode_origin, read_origin
+from nybble_model.storage.origin import ORIGIN, Origin, encode_origin
 from nybble_model.storage.quantization_config import SIDE_FILES
 from nybble_model.textfiles import read_json_object
-from nybble_quantize.job.export import checkpoint_origin
+from nybble_quantize.job.kinship import has_tokenizer
+from nybble_quantize.job.provenance import export_record, verified_origin
 from nybble_quantize.quality.report import REPORT
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,11 @@ def prepare_upload(folder: Path, token: str) -> Upload:
     """Refuse a model that is damaged or that nybble did not write, and list what to upload of any other."""
     content = ModelContent(folder)
     checkpoint = Checkpoint(folder, quiet=True)
-    origin = _checked_origin(checkpoint)
+    _check_is_ours(checkpoint)
+    origin = verified_origin(checkpoint, ModelFolder(path=folder, name=folder.name))
+    if not has_tokenizer(folder):
+        remedy = "Save it there with tokenizer.save_pretrained(folder), and push again."
+        raise NybbleError(f"{folder} has no tokenizer, so nobody could run the model.", remedy)
     available = list_model_files(folder)
     entry = weight_entry(available, folder, checkpoint.config, checkpoint.source.quantization)
     weights = {entry, *weight_files(folder, entry)}
@@ -65,25 +69,13 @@ def prepare_upload(folder: Path, token: str) -> Upload:
     return Upload(files=files, card=read_card(folder), origin=origin, content=content)
 
 
-def _checked_origin(checkpoint: Checkpoint) -> Origin:
-    """The model's origin, once its files have been checked against all that was recorded of them."""
-    folder = checkpoint.folder
-    if checkpoint.manifest is not None:
-        check_files(folder, checkpoint.manifest)
-        checkpoint.verify_checksums()
-    elif (folder / ORIGIN).is_file():
-        origin = read_origin(folder)
-        if origin.format != checkpoint.format:
-            cause = f"{folder} was exported as {origin.format}, but its settings now say {checkpoint.format}."
-            raise NybbleError(cause, "Export the model again.")
-        checkpoint.source.open_tensors(checkpoint.layout.names.prefix).verify(origin.checksums)
-        return origin
-    elif not checkpoint.format.startswith(QUANT_METHOD):  # transformers saves a packed model with no manifest
+def _check_is_ours(checkpoint: Checkpoint) -> None:
+    is_packed_by_us = checkpoint.format.startswith(QUANT_METHOD)  # transformers saves such a model with no manifest
+    if not is_packed_by_us and export_record(checkpoint) is None:
         raise NybbleError(
-            f"{folder} is neither a nybble checkpoint nor an export with a {ORIGIN}.",
+            f"{checkpoint.folder} is neither a nybble checkpoint nor an export with a {ORIGIN} of its format.",
             "Push the output of `nybble quantize` or `nybble export`. `hf upload` uploads any other folder.",
         )
-    return checkpoint_origin(checkpoint, ModelFolder(path=folder, name=folder.name))
 
 
 def _own_companions(available: Collection[str], origin: Origin) -> list[str]:

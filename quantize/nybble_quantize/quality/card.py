@@ -45,9 +45,11 @@ def has_own_text(card: ModelCard) -> bool:
     return bool(_GENERATED.sub("", card.text).strip())
 
 
-def title_of(origin: Origin) -> str:
-    """Such as "SmolLM2-135M at 5.28 bits a weight"."""
-    name = origin.source.model.rpartition("/")[2]
+def title_of(origin: Origin, card: ModelCard | None = None) -> str:
+    """Such as "SmolLM2-135M at 5.28 bits a weight". The base model of a `card` says more than a folder's name."""
+    bases = card.strings("base_model") if card else []
+    model = bases[0] if len(bases) == 1 else origin.source.model
+    name = model.rpartition("/")[2]
     if origin.format == "dense":
         return f"{name}, dequantized" if origin.is_quantized else name
     title = f"{name} at {_bits_per_weight(origin):.2f} bits a weight"
@@ -82,7 +84,7 @@ def _describe(origin: Origin, card: ModelCard, repo_id: str | None) -> str:
     size = f"{format_bytes(origin.nbytes)}, {_bits_per_weight(origin):.2f} bits a weight with all tensors counted"
     facts: Mapping[str, Any] = {
         "origin": origin,
-        "title": title_of(origin),
+        "title": title_of(origin, card),
         "format_name": _FORMAT_NAMES.get(origin.format),
         "base": ", ".join(card.strings("base_model")) or origin.source.model,
         "licence": ", ".join(card.strings("license_name") or card.strings("license")),

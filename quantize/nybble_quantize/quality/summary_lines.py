@@ -45,14 +45,19 @@ def quality_lines(figures: Mapping[str, Any]) -> list[tuple[str, str]]:
     first = ("Quality", f"{heading}:")
     if figures["kl"] is None:
         return [first, ("", f"perplexity {figures['perplexity']:.2f}; pass --against for the rest")]
-    divergence = f"KL divergence {figures['kl']:.4f}"
+    divergence = f"KL divergence {format_kl(figures['kl'])}"
     if figures.get("kl_stderr") is not None:
-        divergence += f" (standard error {figures['kl_stderr']:.4f})"
+        divergence += f" (standard error {format_kl(figures['kl_stderr'])})"
     return [
         first,
         ("", f"{divergence}, top-1 agreement {figures['top1']:.1%}"),
         ("", f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})"),
     ]
+
+
+def format_kl(kl: float) -> str:
+    """Four decimals, or six for what those would hardly tell from zero, such as the loss at 8 bits."""
+    return f"{kl:.6f}" if 0 < kl < 0.001 else f"{kl:.4f}"
 
 
 def _describe_source(source: Mapping[str, Any]) -> str:

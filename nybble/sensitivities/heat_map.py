@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from nybble.figures import STYLE
+from nybble.display.figures import STYLE
 
 _MOST_LABELLED_LAYERS = 36  # with more, a cell is too narrow for its number
 _LEAST_PERCENT = 1e-3  # where the log scale ends, so that one dead matrix does not take up all the colours

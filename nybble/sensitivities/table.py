@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, overload
+from typing import TYPE_CHECKING, TypedDict
 
-from nybble.tables import html_table, html_text, printable, text_table, write_csv
+from nybble.display.result_table import ResultTable
+from nybble.display.tables import html_table, html_text, printable, text_table
 from nybble_model.architecture.layout import Layout
-from nybble_model.errors import check_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,24 +51,8 @@ def sensitivity_rows(layout: Layout, kl: Mapping[str, float]) -> list[Sensitivit
     return rows
 
 
-class Sensitivities(Sequence[SensitivityRow]):
-    """A sequence of rows, each a dict, so `pandas.DataFrame(sensitivities)` takes it as it is."""
-
-    def __init__(self, rows: list[SensitivityRow], conditions: dict[str, Any]) -> None:
-        self.rows = rows
-        self.conditions = conditions
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @overload
-    def __getitem__(self, index: int) -> SensitivityRow: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[SensitivityRow]: ...
-
-    def __getitem__(self, index: int | slice) -> SensitivityRow | list[SensitivityRow]:
-        return self.rows[index]
+class Sensitivities(ResultTable[SensitivityRow]):
+    """A row for each matrix. Its plot is a heat map by layer and projection."""
 
     def __repr__(self) -> str:
         by_layer = text_table(*self._layer_cells())
@@ -77,33 +60,17 @@ class Sensitivities(Sequence[SensitivityRow]):
         return "\n\n".join(["Each matrix's share of the KL divergence:", by_layer, ranking, printable(self._note())])
 
     def _repr_html_(self) -> str:
-        from nybble.figures import html_image
+        from nybble.display.figures import html_image
 
         image = html_image(self.plot(), "Sensitivity by layer and projection")
         return f"{image}{html_table(*self._ranking_cells())}<p>{html_text(self._note())}</p>"
 
-    def to_dict(self) -> dict[str, Any]:
-        """The conditions, and the rows under "rows"."""
-        return {**self.conditions, "rows": self.rows}
+    def _draw(self, model: str) -> "Figure":
+        from nybble.sensitivities.heat_map import draw_heat_map
 
-    def to_csv(self, path: str | Path) -> None:
-        """Write the rows, with their keys as the header."""
-        write_csv(Path(check_path("path", path)).expanduser(), self.rows)
-
-    def plot(self, path: str | Path | None = None) -> "Figure":
-        """A matplotlib heat map by layer and projection. With `path`, it is saved in the format of its suffix."""
-        from nybble.figures import save_figure
-        from nybble.heat_map import draw_heat_map
-
-        title = f"{Path(self.conditions['model']).name}: share of the KL divergence at {self.conditions['bits']} bits"
-        tables = [f"{row['projection']} {_percent(row['share'])}" for row in self._tables()]
-        figure = draw_heat_map(self._shares(), printable(title), f"Outside the layers: {', '.join(tables)}")
-        if path is not None:
-            save_figure(figure, Path(check_path("path", path)).expanduser())
-        return figure
-
-    def _tables(self) -> list[SensitivityRow]:
-        return [row for row in self.rows if row["layer"] is None]
+        title = f"{model}: share of the KL divergence at {self.conditions['bits']} bits"
+        outside = [f"{row['projection']} {_percent(row['share'])}" for row in self.rows if row["layer"] is None]
+        return draw_heat_map(self._shares(), title, f"Outside the layers: {', '.join(outside)}")
 
     def _shares(self) -> dict[str, list[float | None]]:
         """For each projection, its share in each layer."""

@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from nybble.tables import html_text
+from nybble.display.tables import html_text
 from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import writing
 

@@ -1,0 +1,1 @@
+"""Shows results in a terminal, a notebook, a spreadsheet or a picture."""

@@ -1,0 +1,78 @@
+"""`sensitivity`, which measures what quantizing each matrix would cost. It imports torch only when called."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from nybble.sensitivities.table import Sensitivities, sensitivity_rows
+from nybble_model.compute import ComputeConfig
+from nybble_model.errors import check_choice, check_path, check_positive
+from nybble_model.opening import open_model
+from nybble_model.progress import reporting, stage
+from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
+from nybble_quantize.allocation.settings import GROUP_SIZES, WHOLE_BITS
+from nybble_quantize.data import corpora
+from nybble_quantize.job.recipe import Method, Recipe
+from nybble_server.config import ModelConfig
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SensitivityConfig:
+    """The settings that mean something else here than in `quantize`."""
+
+    method: Method = setting("auto", "Whose channel scales, rotation and levels to assume.")
+    bits: int = setting(4, "The width to assume.", check=lambda flag, bits: check_choice(flag, bits, WHOLE_BITS))
+    group_size: int | None = setting(
+        None,
+        "Weights that share a scale. Default: as in quantize.",
+        check=lambda flag, size: check_choice(flag, size, GROUP_SIZES),
+    )
+    samples: int | None = setting(None, "Calibration windows. Default: enough for 4,096 tokens.", check=check_positive)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+
+
+SENSITIVITY_SETTINGS = [
+    *settings_of(SensitivityConfig),
+    *settings_of(Recipe, "hadamard_size", "seq_len", "calibration", "text_column"),
+    *settings_of(ComputeConfig, "device", "threads"),
+    *settings_of(ModelConfig, "revision"),
+]
+
+
+@with_keywords(*(each for each in SENSITIVITY_SETTINGS if each.name != "calibration"))
+def sensitivity(
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    calibration: corpora.Text | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Sensitivities:
+    """Measure the KL divergence that each matrix would add if it alone were quantized. Nothing is written.
+
+    model, tokenizer, calibration: As for `quantize`.
+    """
+    if isinstance(calibration, str | os.PathLike):
+        check_path("calibration", calibration)
+    text_name = None if calibration is None else corpora.short_name(calibration)
+    recipe = build_config(Recipe, settings, allocation="measured", calibration=text_name)
+
+    with reporting("Measuring sensitivities", quiet=not progress):
+        with stage("Reading the calibration text"):
+            text = corpora.CALIBRATION if calibration is None else calibration
+            rows = corpora.read_rows(text, recipe.text_column, argument="calibration", num_tokens=recipe.num_tokens)
+        with open_model(model, tokenizer, revision=settings["revision"]) as source:
+            with stage("Importing torch"):
+                from nybble_quantize.job.sensitivity import survey_model
+            survey = survey_model(source, recipe, rows, threads=settings["threads"])
+    conditions = {
+        "model": source.name,
+        "method": recipe.method,
+        "bits": recipe.bits,
+        "group_size": survey.group_size,
+        "text": text_name or "built-in corpus",
+        "num_tokens": survey.num_tokens,
+    }
+    return Sensitivities(sensitivity_rows(survey.layout, survey.kl), conditions)
