@@ -3,14 +3,13 @@
 import logging
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from nybble_model.errors import NybbleError, check_path, first_line
-from nybble_quantize.data.conversations import is_message
 from nybble_quantize.data.files import Record, data_files, file_records, has_records
+from nybble_quantize.data.objects import object_records
 from nybble_quantize.data.rows import FORMS, Row, is_blank, rows_of
 
 __all__ = ["CALIBRATION", "HELD_OUT", "HELD_OUT_NAME", "Row", "Text", "is_plain_text", "read_rows", "short_name"]
@@ -45,7 +44,7 @@ def read_rows(
     needed = _TOKEN_CHARACTERS * (num_tokens or 0)
     limit = max(_MAX_CHARACTERS, needed)
     if not is_named:
-        records = _object_records(source, argument)
+        records = object_records(source, argument, _STREAM_CHARACTERS // _TOKEN_CHARACTERS)
     elif name.startswith(DATASET):
         records = _dataset_records(*name.removeprefix(DATASET).split(":", 2))
     else:
@@ -135,38 +134,3 @@ def _dataset_records(name: str, config: str = "", split: str = "") -> Iterator[R
     except Exception as error:  # it raises its HTTP and file libraries' errors as well as its own
         remedy = "Write it as dataset:NAME[:CONFIG[:SPLIT]], and log in with `hf auth login` if it is gated."
         raise NybbleError(f"Cannot read the data set {name}: {first_line(error)}.", remedy) from None
-
-
-def _object_records(source: Any, argument: str) -> Iterator[Record]:
-    """The items of an iterable, unless it is itself one record: a dict of columns, a conversation or token ids."""
-    if isinstance(source, Mapping):
-        if source and all(hasattr(value, "features") for value in source.values()):  # a DatasetDict
-            cause = f"{argument} holds the splits {', '.join(map(repr, source))} of a data set."
-            raise NybbleError(cause, f"Pass one of them, as dataset[{next(iter(source))!r}].")
-        yield argument, source
-        return
-    if hasattr(source, "to_pylist"):  # iterating over an Arrow table or a DataFrame would give its columns
-        source = source.to_pylist()
-    elif hasattr(source, "itertuples"):
-        source = source.to_dict("records")
-    elif getattr(source, "ndim", None) == 1:  # a tensor gives its numbers far more slowly one by one
-        source = source.tolist()
-    try:
-        if isinstance(source, bytes | bytearray):
-            raise TypeError
-        items = iter(source)
-    except TypeError:
-        remedy = "Give a path, a datasets.Dataset, or a list or iterable of strings, conversations or token ids."
-        raise NybbleError(f"{argument} cannot be {reprlib.repr(source)}.", remedy) from None
-
-    first = list(islice(items, 1))
-    if first and (is_message(first[0]) or _is_integer(first[0])):
-        num_items = None if isinstance(source, Sized) else _STREAM_CHARACTERS // _TOKEN_CHARACTERS
-        yield argument, [*first, *islice(items, num_items)]
-        return
-    for index, item in enumerate(chain(first, items)):
-        yield f"{argument}[{index}]", item
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, int) or (getattr(value, "ndim", None) == 0 and isinstance(value.item(), int))

@@ -1,17 +1,14 @@
 """Parses the records of a data file, compressed or not, or of a folder of them. `rows` says what they mean."""
 
-import bz2
-import gzip
 import io
 import json
 import logging
 import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.textfiles import refuse_lfs_pointer
@@ -30,25 +27,7 @@ _PROSE = (".txt", ".text", ".md", ".rst", ".raw")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".ods")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?|dataset_dict|state)\.\w+|cache-\w+\.arrow", re.I)
 _NOT_BLANK = re.compile(r"\S")
-
-
-def _open_with_arrow(codec: str) -> Callable[[Path], Any]:
-    def open_file(path: Path) -> Any:
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(path.open("rb"), codec))
-
-    return open_file
-
-
-_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_with_arrow("zstd"),
-    ".zstd": _open_with_arrow("zstd"),
-    ".lz4": _open_with_arrow("lz4"),
-}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 
 
 def has_records(path: Path) -> bool:
@@ -76,7 +55,10 @@ def file_records(path: Path, column: str | None, max_characters: int) -> Iterato
 
 
 def data_files(folder: Path) -> list[Path]:
-    """The data files in a folder and below it, in the order of their names."""
+    """The data files in a folder and below it, in the order of their names. Of a DatasetDict, its train split's."""
+    if (folder / "dataset_dict.json").is_file() and (folder / "train").is_dir():
+        log.info("Reading the train split of %s.", folder)  # calibrating on the test split would flatter its scores
+        folder = folder / "train"
     found = []
     others = []
     for path in sorted(folder.rglob("*")):
@@ -97,7 +79,7 @@ def data_files(folder: Path) -> list[Path]:
 
 def _kind_of(path: Path) -> str:
     """A file's suffix, before that of any compression."""
-    if path.suffix.lower() in _DECOMPRESSORS:
+    if path.suffix.lower() in _CODECS:
         path = path.with_suffix("")
     return path.suffix.lower()
 
@@ -105,14 +87,23 @@ def _kind_of(path: Path) -> str:
 @contextmanager
 def _open_text(path: Path) -> Iterator[TextIO]:
     """A file's text in UTF-8, UTF-16 or UTF-32, with plain newlines and no byte order mark."""
-    decompress = _DECOMPRESSORS.get(path.suffix.lower())
     try:
-        with decompress(path) if decompress else path.open("rb") as file:
+        with path.open("rb") as stored, _decompressed(stored, _CODECS.get(path.suffix.lower())) as file:
             yield io.TextIOWrapper(file, encoding=json.detect_encoding(file.peek(4)[:4]))
     except UnicodeError:
         raise NybbleError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, EOFError, lzma.LZMAError) as error:
         raise _unreadable(path, error) from None
+
+
+def _decompressed(file: BinaryIO, codec: str | None) -> Any:
+    if codec is None:
+        return file
+    if codec == "xz":  # the one that Arrow lacks
+        return lzma.open(file)
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
 
 
 def _read_rest(file: TextIO, path: Path) -> str:

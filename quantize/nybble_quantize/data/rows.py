@@ -1,5 +1,6 @@
 """What a record means: a text, a conversation or token ids, in the schemas in which data sets are published."""
 
+import ast
 import json
 import math
 import reprlib
@@ -26,6 +27,9 @@ _ANSWER = ("output", "completion", "response", "answer")
 _ENVELOPES = ("body", "request")  # of a request in OpenAI's batch files, and in a proxy's log
 _MAIN_FIELDS = frozenset((*_WHOLE, *_REQUEST))
 _KNOWN_FIELDS = _MAIN_FIELDS.union(_SYSTEM, _REQUEST_INPUT, _ANSWER, _ENVELOPES, ("attention_mask", "tools"))
+
+_IGNORED_LABEL = -100  # torch's `ignore_index`
+_MIN_MASK_LENGTH = 3  # fewer zeros and ones may be a start and an end token
 
 
 def field_name(name: object) -> str:
@@ -69,12 +73,14 @@ def rows_of(record: object, column: str | None, where: str) -> Iterator[Row]:
 
 
 def is_blank(value: object) -> bool:
-    """Whether a row or a field holds nothing. pandas writes a missing text as NaN."""
+    """Whether a row or a field holds nothing. pandas writes a missing text as NaN or NA."""
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):
         return math.isnan(value)
-    return value is None or (isinstance(value, list | tuple) and not value)
+    if isinstance(value, list | tuple):
+        return not value
+    return value is None or type(value).__name__ == "NAType"
 
 
 def _rows_of_fields(record: Mapping[Any, Any], column: str | None, where: str) -> Iterable[Row]:
@@ -82,7 +88,8 @@ def _rows_of_fields(record: Mapping[Any, Any], column: str | None, where: str) -
     if not has_row_fields(fields, column):
         for name in _ENVELOPES:
             if isinstance(fields.get(name), Mapping):
-                return _rows_of_fields(fields[name], column, where)
+                answers = {key: fields[key] for key in _ANSWER if key in fields}
+                return _rows_of_fields({**answers, **fields[name]}, column, where)
         lacking = "no text that nybble knows of" if column is None else f"no column {column!r}"
         names = ", ".join(map(reprlib.repr, list(record)[:12])) or "none"
         raise NybbleError(f"{where} has {lacking}. Its fields are {names}.", FORMS)
@@ -104,18 +111,15 @@ def _rows_of_field(fields: dict[str, Any], name: str, where: str) -> Iterator[Ro
     elif name in ("messages", "conversations") or (name != "text" and _looks_like_messages(value)):
         value = _parse_cell(value, where)
     for row in rows_of(value, None, where):
-        yield _with_system_and_tools(row, fields, where) if isinstance(row, list) else row
+        if isinstance(row, list):
+            row = _with_system_and_tools(_with_answer(row, fields, where), fields, where)
+        yield row
 
 
 def _exchange(fields: dict[str, Any], where: str) -> list[Row]:
     """A request and its answer as a conversation. Either may be messages already. A lone request is a text."""
-    request = _first_of(fields, _REQUEST)
-    request_input = _first_of(fields, _REQUEST_INPUT)
+    request = _request(fields)
     answer = _first_of(fields, _ANSWER)
-    if request is None:
-        request = request_input
-    elif isinstance(request, str) and isinstance(request_input, str):
-        request = f"{request}\n\n{request_input}"
     if answer is None or request is None:
         lone = request if answer is None else answer
         return [] if lone is None else list(rows_of(lone, None, where))
@@ -129,12 +133,42 @@ def _exchange(fields: dict[str, Any], where: str) -> list[Row]:
     messages: list[object] = []
     for role, part in (("user", request), ("assistant", answer)):
         if _looks_like_messages(part):
-            part = json.loads(part)
+            part = _parse_cell(part, where)
         if isinstance(part, list | tuple) and is_message(part[0]):
             messages += part
         else:
             messages.append({"role": role, "content": part})
     return [_with_system_and_tools(read_conversation(messages, where), fields, where)]
+
+
+def _request(fields: dict[str, Any]) -> Any:
+    """A request, with all the text that the record gives along with it: a question, an input, passages of context."""
+    request = _first_of(fields, (*_REQUEST, *_REQUEST_INPUT))
+    if not isinstance(request, str):
+        return request
+    parts = [request]
+    for name in (*_REQUEST, *_REQUEST_INPUT):
+        value = fields.get(name)
+        if _is_list_of_texts(value):
+            parts += fields[name]
+        elif isinstance(value, str) and value != request:
+            is_rewording = name in _REQUEST and (request in value or value in request)  # as a filled template is
+            if not is_rewording:
+                parts.append(value)
+    return "\n\n".join(parts)
+
+
+def _with_answer(messages: list[dict[str, Any]], fields: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    """A log may hold the assistant's answer beside the messages that it answers."""
+    answer = _first_of(fields, _ANSWER)
+    match answer:
+        case {"choices": [{"message": message}, *_]}:  # a chat completion
+            answer = message
+        case str():
+            answer = {"role": "assistant", "content": answer}
+    if not messages or messages[-1]["role"] == "assistant" or not is_message(answer):
+        return messages
+    return [*messages, *read_conversation([answer], where)]
 
 
 def _with_system_and_tools(messages: list[dict[str, Any]], fields: dict[str, Any], where: str) -> Conversation:
@@ -146,6 +180,10 @@ def _with_system_and_tools(messages: list[dict[str, Any]], fields: dict[str, Any
 
 def _token_ids(values: Iterable[Any], where: str) -> TokenIds:
     ids = tuple(map(_as_plain, values))
+    is_mask = len(ids) >= _MIN_MASK_LENGTH and all(value in (0, 1) for value in ids)
+    if is_mask or _IGNORED_LABEL in ids:
+        cause = f"{where} looks like {'an attention mask' if is_mask else 'labels'}, and not token ids."
+        raise NybbleError(cause, 'Give the ids alone, or dicts with "input_ids" and "attention_mask".')
     for value in ids:
         if type(value) is not int or value < 0:
             raise NybbleError(
@@ -167,12 +205,12 @@ def _without_padding(ids: Any, mask: Any, where: str) -> Any:
 
 
 def _parse_cell(value: Any, where: str) -> Any:
-    """A table's cell holds a list as JSON."""
+    """A table's cell holds a list as JSON, or as the Python literal that pandas writes."""
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
+        return ast.literal_eval(value) if value.startswith("[{'") else json.loads(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:  # the last two: deep nesting
         raise NybbleError(f"{where} is not valid JSON ({first_line(error)}).", FORMS) from None
 
 
@@ -180,8 +218,8 @@ def _looks_like_messages(value: object) -> bool:
     if not isinstance(value, str) or not value.startswith("["):
         return False
     try:
-        return is_message(json.loads(value)[0])
-    except (ValueError, IndexError, RecursionError):
+        return is_message(_parse_cell(value, "")[0])
+    except (NybbleError, IndexError):
         return False
 
 

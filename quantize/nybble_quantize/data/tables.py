@@ -3,7 +3,7 @@
 import csv
 import io
 import logging
-from itertools import zip_longest
+import re
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
@@ -14,6 +14,10 @@ log = logging.getLogger(__name__)
 _SEPARATORS = "\t;|,"  # of those that give a header, the first wins: the later ones are likelier part of a name
 _NO_SEPARATOR = "\0"  # for a table of one column; no text holds it
 _MAX_TITLE_LINES = 20
+_FENCE = "```"
+_MARKDOWN_RULE = re.compile(
+    r"\A(.*\n)[ :|]*\|[ :]*---[ :|-]*$", re.MULTILINE
+)  # the line below a Markdown table's header
 
 _Line = tuple[int, list[str]]  # the line on which a row ends, counted from the header, and its cells
 
@@ -24,10 +28,10 @@ def table_records(text: str, path: Path, column: str | None) -> list[tuple[str, 
         return []
     csv.field_size_limit(2**31 - 1)
     lines = text.split("\n", _MAX_TITLE_LINES + 1)
-    num_title_lines, separator = _find_header(lines[: _MAX_TITLE_LINES + 1], path, column)
+    num_title_lines, separator = _find_header(lines, path, column)
     if "".join(lines[:num_title_lines]).strip():
         log.info("Taking line %d of %s for its header.", num_title_lines + 1, path)
-    table = "\n".join(lines[num_title_lines:])
+    table = _without_markdown("\n".join(lines[num_title_lines:]), title=lines[:num_title_lines])
     is_tab_separated = separator == "\t" or (separator == _NO_SEPARATOR and ".tsv" in path.name.lower())
     try:
         (_, header), *rows = _read_tsv(table, separator) if is_tab_separated else _read(table, separator)
@@ -59,23 +63,45 @@ def _find_header(lines: list[str], path: Path, column: str | None) -> tuple[int,
 
     Only the header decides the separator, because prose is full of every one.
     """
-    filled = [index for index, line in enumerate(lines) if line.strip(f" {_SEPARATORS}")]
-    for index, next_index in zip_longest(filled, filled[1:]):
-        separator, names = _as_header(lines[index], column)
-        next_names = [] if next_index is None else _as_header(lines[next_index], column)[1]
-        if names and len(names) >= len(next_names):  # or it is a title such as "Conversations", above the header
+    filled = [index for index, line in enumerate(lines[: _MAX_TITLE_LINES + 1]) if line.strip(f" {_SEPARATORS}")]
+    for position, index in enumerate(filled):
+        separator, cells = _as_header(lines[index], column)
+        below = [lines[later] for later in filled[position + 1 :]]
+        if cells and not _is_title(cells, below, column):
             return index, separator
     wanted = "a column that nybble knows of" if column is None else f"the column {column!r}"
     start = "\n".join(filter(str.strip, lines[:4]))[:200]
     raise NybbleError(f"No line at the top of {path} names {wanted}. It starts with {start!r}.", FORMS)
 
 
+def _is_title(cells: list[str], below: list[str], column: str | None) -> bool:
+    """Whether a line that names a column is a title, such as "Conversations", above the real header.
+
+    A first row may hold a column's name too. So the next line must be of another shape, which its own rows have.
+    """
+    if not below:
+        return False
+    separator, header = _as_header(below[0], column)
+    has_other_shape = len(header) != len(cells) or _count_filled(header) > _count_filled(cells)
+    if len(header) < 2 or not has_other_shape:
+        return False
+    first_row = next(csv.reader(below[1:], delimiter=separator, skipinitialspace=True), header)
+    return len(first_row) == len(header)
+
+
+def _without_markdown(table: str, title: list[str]) -> str:
+    """A table that was copied from a page ends at its closing code fence, and may have a rule below its header."""
+    if any(line.startswith(_FENCE) for line in title):
+        table = table.rsplit(f"\n{_FENCE}", 1)[0]
+    return _MARKDOWN_RULE.sub(r"\1", table)
+
+
 def _as_header(line: str, column: str | None) -> tuple[str, list[str]]:
-    """A line's separator and the names in it, or no names if it has no column to read."""
+    """A line's separator and its cells, or no cells if it names no column to read."""
     for separator in _SEPARATORS:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         if has_row_fields(cells, column):
-            return separator if len(cells) > 1 else _NO_SEPARATOR, list(filter(str.strip, cells))
+            return separator if len(cells) > 1 else _NO_SEPARATOR, cells
     return _NO_SEPARATOR, []
 
 
@@ -114,14 +140,14 @@ def _read(table: str, separator: str, *, is_quoted: bool = True) -> list[_Line]:
         header = next(reader)
         rows = [(reader.line_num, header)]
         for cells in reader:
-            if not _are_blank(cells[len(header) :]):
+            if _count_filled(cells[len(header) :]) > 0:
                 raise _RowError(reader.line_num, f"it has {len(cells)} cells and the header has {len(header)}")
-            if not _are_blank(cells):
+            if _count_filled(cells) > 0:
                 rows.append((reader.line_num, cells))
     except csv.Error as error:
         raise _RowError(reader.line_num, str(error)) from None
     return rows
 
 
-def _are_blank(cells: list[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
+def _count_filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())

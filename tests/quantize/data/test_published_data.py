@@ -200,7 +200,7 @@ def test_an_endless_source_is_read_as_far_as_the_job_needs():
         (1.5, "calibration cannot be 1.5"),
         ([], "calibration holds no text"),
         (["a", 3], r"calibration\[1\] is 3"),
-        ([[1, -100]], r"calibration\[0\] holds -100"),
+        ([[1, -1]], r"calibration\[0\] holds -1"),
         (torch.rand(2, 3), "no token id"),
         ([{"input_ids": [1, 2], "attention_mask": [1]}], "another shape"),
         ([[*EXCHANGE, {"role": "user", "txt": "a"}]], "message 3 lacks a role or its content"),
