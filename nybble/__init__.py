@@ -17,8 +17,8 @@ from nybble_model.errors import NybbleError
 from nybble_server.text.prompt_logprobs import Logprob
 
 if TYPE_CHECKING:
-    from nybble_quantize.torch_modules.files import load_module, save_module
-    from nybble_quantize.torch_modules.swap import quantize_module
+    from nybble.modules import load_module, quantize_module
+    from nybble_quantize.torch_modules.files import save_module
 
 __all__ = [
     "LLM",
@@ -41,9 +41,9 @@ __all__ = [
 
 # These import torch, so each is imported from its module when it is first used.
 _LAZY_MODULES = {
-    "quantize_module": "nybble_quantize.torch_modules.swap",
+    "quantize_module": "nybble.modules",
     "save_module": "nybble_quantize.torch_modules.files",
-    "load_module": "nybble_quantize.torch_modules.files",
+    "load_module": "nybble.modules",
 }
 
 

@@ -206,8 +206,8 @@ class Checkpoint:
         """The error for a quantized module that the settings do not account for."""
         found = f"{self.source.path} holds quantized tensors such as {module}.{self._packed_field(module)}"
         if self.format == "dense" and self._packed_field(module) in SavePretrainedReader.packed_fields:
-            cause = f"{found}, which config.json does not list, as when save_pretrained follows quantize_module."
-            return NybbleError(cause, "Quantize with `nybble quantize`, or with nybble.hf.NybbleConfig and save that.")
+            cause = f"{found}, which config.json does not list, as when only a part was given to quantize_module."
+            return NybbleError(cause, "Give quantize_module the whole model, and choose layers with its overrides.")
         if self.format != "dense":
             cause = f"{found}, which the {self.format} format that its settings name does not have."
             return NybbleError(cause, CHECK_SAME_MODEL)

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
+from nybble_quantize.torch_modules.attention import UnfusedAttention
 from nybble_quantize.torch_modules.embedding import PackedEmbedding
 from nybble_quantize.torch_modules.linear import PackedLinear
 from nybble_quantize.torch_modules.matrix import PackedMatrix
-from nybble_quantize.torch_modules.swap import is_conv1d, is_plain_linear
+from nybble_quantize.torch_modules.swap import is_conv1d, is_plain_attention, is_plain_linear
 
 _ROOM = "nybble_room"  # a hollow layer's buffer, as large as its packed weight, which `device_map` counts and places
 
@@ -51,10 +52,13 @@ def tied_layers(model: Any) -> dict[str, str]:
     }
 
 
-def with_own_layout(model: nn.Module) -> set[str]:
-    """The layers that do a linear layer's work but store their weights in another way."""
-    modules = model.named_modules()
-    return {name for name, layer in modules if is_conv1d(layer) or isinstance(layer, nn.MultiheadAttention)}
+def unfuse_attention(model: nn.Module) -> None:
+    """Split each nn.MultiheadAttention into linear layers, as `quantize_module` did to the model that was saved."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if is_plain_attention(child):
+                parent.set_submodule(name, UnfusedAttention(cast(nn.MultiheadAttention, child)))
+                vars(parent)["_is_hf_initialized"] = True  # its initializer would look for the fused weight
 
 
 def check_packable(model: nn.Module, name: str) -> None:
@@ -84,8 +88,9 @@ def untie(model: Any, layers: Collection[str]) -> None:
         own = {name.removeprefix(f"{prefix}.") for name in weights} if prefix else weights
         if own.isdisjoint(module.all_tied_weights_keys):
             continue
-        module._tied_weights_keys = _without(module.get_expanded_tied_weights_keys(), own)
-        module.all_tied_weights_keys = _without(module.all_tied_weights_keys, own)
+        ties = {target: source for target, source in module.all_tied_weights_keys.items() if target not in own}
+        module.all_tied_weights_keys = ties
+        module._tied_weights_keys = dict(ties)  # from which `tie_weights` lists them anew
 
 
 def install(model: nn.Module, names: list[str], packed: InMemoryWeight, *, int8: bool) -> None:
@@ -120,7 +125,3 @@ def _move_hook(old: nn.Module, new: nn.Module) -> None:
         from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
         add_hook_to_module(new, hook)
-
-
-def _without(ties: dict[str, str], targets: Collection[str]) -> dict[str, str]:
-    return {target: source for target, source in ties.items() if target not in targets}

@@ -1,6 +1,7 @@
 """The quantizer that transformers calls at each stage of `from_pretrained` and `save_pretrained`."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
@@ -18,11 +19,18 @@ from nybble.hf.stored import StoredWeights
 from nybble_model.errors import NybbleError
 from nybble_model.host import release_freed_memory
 from nybble_model.progress import reporting, stage
-from nybble_model.storage.manifest import FORMAT_VERSION
-from nybble_model.storage.packed_modules import IMPORT_HINT, check_format_version, list_packed_modules
+from nybble_model.storage.manifest import FORMAT_VERSION, QUANT_METHOD
+from nybble_model.storage.packed_modules import (
+    IMPORT_HINT,
+    UNFUSED_ATTENTION,
+    check_format_version,
+    list_packed_modules,
+)
 from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM, PACKED_MODULES
+from nybble_quantize.torch_modules.attention import UnfusedAttention
 from nybble_quantize.torch_modules.layer import packed_records
 from nybble_quantize.torch_modules.recipe import rounds_activations
+from nybble_quantize.torch_modules.swap import was_conv1d
 
 _INDEX = f"{NYBBLE_INDEX_STEM}.safetensors.index.json"
 
@@ -30,7 +38,7 @@ _INDEX = f"{NYBBLE_INDEX_STEM}.safetensors.index.json"
 class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
     """Gives a model packed layers: those that its files hold if it is `pre_quantized`, and otherwise new ones.
 
-    Its methods are in the order in which transformers calls them.
+    The methods that transformers calls are in the order in which it does.
     """
 
     def __init__(self, quantization_config: NybbleConfig, **kwargs: Any) -> None:
@@ -38,11 +46,23 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
         self._int8 = rounds_activations(self._settings["activations"])
         self._source: StoredWeights | QuantizedAtLoad | None = None  # of the packed weights, while the model loads
         self._followers: dict[str, list[str]] = {}  # for each layer to pack, those that are tied to it
-        self._kept_layers: set[str] = set()  # dense ones that must be saved in their own layout
         if self.pre_quantized:
             check_format_version(self._settings)
         else:
             self._source = QuantizedAtLoad(quantization_config.recipe())
+
+    @classmethod
+    def attach(cls, model: Any, settings: Mapping[str, Any]) -> None:
+        """Take charge of saving a model whose layers were packed after it loaded."""
+        packed = packed_records(model)
+        if not packed:
+            return
+        layers.untie(model, packed)
+        if getattr(model, "hf_quantizer", None) is None:
+            config = NybbleConfig.from_dict(
+                {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, **settings}
+            )
+            model.hf_quantizer = cls(config, pre_quantized=True)
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -117,7 +137,6 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
         if isinstance(source, QuantizedAtLoad):
             _let_go_of_files(model)
         release_freed_memory()
-        self._kept_layers = layers.with_own_layout(model)
 
         if isinstance(source, StoredWeights) and source.manifest is not None:
             recipe = source.manifest.recipe
@@ -125,7 +144,6 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
             self._settings.update(overrides=recipe.overrides)
         self._settings.pop(PACKED_MODULES, None)  # it is long, and is listed again on saving
         vars(model.config).pop("transformers_weights", None)
-        model._weight_conversions = []  # saving would undo them, which cannot be done to packed weights
         return model
 
     def is_serializable(self) -> bool:
@@ -133,15 +151,18 @@ class NybbleQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """What `save_pretrained` writes. It saves the config next, so the packed layers are listed there now."""
-        records = packed_records(model)
-        replaced = self._kept_layers - layers.with_own_layout(model) - records.keys()
-        if replaced:  # as quantize_module does
-            cause = f"{min(replaced)} was replaced after loading, and from_pretrained could not restore it."
-            raise NybbleError(cause, "Choose all the layers to pack in NybbleConfig, or use nybble.save_module.")
         self._settings["format_version"] = FORMAT_VERSION
-        self._settings[PACKED_MODULES] = list_packed_modules(records)
+        self._settings[PACKED_MODULES] = list_packed_modules(packed_records(model))
+        if any(isinstance(layer, UnfusedAttention) for layer in model.modules()):
+            self._settings[UNFUSED_ATTENTION] = True
         model.config.quantization_config = self.quantization_config
-        return model.state_dict() | {IMPORT_HINT: torch.empty(0)}, {}
+        model._weight_conversions = []  # saving would undo them, which cannot be done to packed weights
+
+        state_dict = model.state_dict()
+        for name, layer in model.named_modules():
+            if was_conv1d(layer):
+                state_dict[f"{name}.weight"] = layer.weight.detach().T
+        return state_dict | {IMPORT_HINT: torch.empty(0)}, {}
 
     @property
     def is_trainable(self) -> bool:

@@ -17,7 +17,7 @@ from nybble_model.formats.nybble import LazyPacked
 from nybble_model.storage.file_checks import check_layers
 from nybble_model.storage.folder import MANIFEST
 from nybble_model.storage.manifest import Manifest, read_manifest
-from nybble_model.storage.packed_modules import IMPORT_HINT, read_packed_modules
+from nybble_model.storage.packed_modules import IMPORT_HINT, UNFUSED_ATTENTION, read_packed_modules
 from nybble_model.storage.quantization_config import PACKED_MODULES
 from nybble_model.storage.tensor_store import CHECK_SAME_MODEL, TensorStore
 from nybble_model.storage.weight_files import SafetensorsFile
@@ -36,6 +36,7 @@ class StoredWeights:
         self._files = [SafetensorsFile(Path(file)) for file in files]
         self._store = TensorStore(self._folder, self._files, prefix="")
         self._matrices: dict[str, LazyPacked] = {}  # by the model's name for the layer
+        self._is_attention_unfused = bool(settings.get(UNFUSED_ATTENTION))
         self.manifest: Manifest | None = None
         if PACKED_MODULES in settings:
             self._records = read_packed_modules(settings)
@@ -49,6 +50,8 @@ class StoredWeights:
 
     def prepare(self, model: Any) -> dict[str, list[str]]:
         """Hollow the layers that are stored packed. Returns, for each of them, the layers that are tied to it."""
+        if self._is_attention_unfused:
+            layers.unfuse_attention(model)
         names = _names_in_model(model, list(self._records))
         if self._records and not names:
             raise NybbleError(f"A {type(model).__name__} has none of the layers in {self._folder}.", CHECK_SAME_MODEL)
@@ -89,8 +92,9 @@ class StoredWeights:
 
 
 def _open_manifest(folder: Path) -> Manifest:
-    if not (folder / MANIFEST).is_file():
-        fetch_beside_weights(MANIFEST)
+    if not (folder / MANIFEST).is_file() and fetch_beside_weights(MANIFEST) is None:
+        cause = f"{folder} has no {MANIFEST}, and it could not be downloaded."
+        raise NybbleError(cause, "Get all of the checkpoint's files, as `hf download` does, and load that folder.")
     manifest = read_manifest(folder)
     if manifest.files is not None:
         check_layers(folder / MANIFEST)

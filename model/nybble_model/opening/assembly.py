@@ -81,7 +81,8 @@ def open_model(
         elif revision is not None:
             raise NybbleError(f"revision applies to a Hub id, but {argument} is not one.", "Leave it out.")
         else:
-            yield _assemble_loaded(model, tokenizer, folder, overrides, argument, on_disk=on_disk)
+            with _blaming_the_config():
+                yield _assemble_loaded(model, tokenizer, folder, overrides, argument, on_disk=on_disk)
 
 
 @contextmanager
@@ -126,6 +127,21 @@ def _temporary_folder(argument: str) -> Iterator[Path]:
             if name not in error.cause or error.cause.startswith("Cannot write"):
                 raise
             raise NybbleError(error.cause.replace(f"{name}/", "").replace(name, argument), error.remedy) from None
+
+
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
+    """A loaded model that lacks a tensor is not a damaged download: it was edited, and its config was not."""
+    from nybble_model.opening.memory import LOADED_MODEL
+    from nybble_model.storage.tensor_store import COPY_AGAIN
+
+    try:
+        yield
+    except NybbleError as error:
+        if LOADED_MODEL not in error.cause or error.remedy != COPY_AGAIN:
+            raise
+        remedy = "If you removed or resized layers, change the model's config to match, such as its num_hidden_layers."
+        raise NybbleError(error.cause, remedy) from None
 
 
 def _assemble_loaded(

@@ -19,12 +19,14 @@ from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 from nybble_model.storage.writer import ShardWriter
 from nybble_model.textfiles import write_json
 
+LOADED_MODEL = "the loaded model"  # what errors call it, in the place of a path
+
 
 class MemoryWeights:
     """The `TensorFile` for a state dict, whose tensors may be on any device. float64 is read as float32."""
 
     def __init__(self, state_dict: Mapping[str, Tensor]) -> None:
-        self.path = Path("the loaded model")  # errors name it
+        self.path = Path(LOADED_MODEL)
         self.metadata: dict[str, str] = {}
         self.values: dict[str, object] = {}
         self.tensors: list[StoredTensor] = []

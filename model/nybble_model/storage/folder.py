@@ -1,5 +1,6 @@
 """Which files make up a model's folder."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,14 @@ class ModelFolder:
     path: Path
     name: str  # what the user called it
     revision: str | None = None  # the Hub's commit
+
+
+def as_hub_model(folder: Path) -> ModelFolder | None:
+    """The Hub model of which a folder is the cached snapshot, as `snapshot_download` returns one. Else None."""
+    match = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", folder.as_posix())
+    if match is None:
+        return None
+    return ModelFolder(path=folder, name=match[1].replace("--", "/"), revision=match[2])
 
 
 def read_config(folder: Path, overrides: Overrides | None = None) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from nybble_model.storage.quantization_config import PACKED_MODULES
 PLACEHOLDER_SHAPE = (1,)  # of what a packed layer's state dict holds under the name of the dense weight
 # The name of an empty tensor. transformers shows it in the report with which it refuses such a folder.
 IMPORT_HINT = "To load this model, first run `import nybble.hf`"
+# A key that is true if each nn.MultiheadAttention is stored as four linear layers.
+UNFUSED_ATTENTION = "unfused_attention"
 
 
 class _ModuleGroup(msgspec.Struct):

@@ -21,7 +21,7 @@ from nybble_model.planning.sizes import SizedModel
 from nybble_model.progress import reporting, stage
 from nybble_model.storage.companions import companion_files, list_model_files
 from nybble_model.storage.file_checks import record_files
-from nybble_model.storage.folder import ModelFolder
+from nybble_model.storage.folder import ModelFolder, as_hub_model
 from nybble_model.storage.manifest import (
     FORMAT_VERSION,
     QUANT_METHOD,
@@ -266,8 +266,12 @@ def _origin_of(source: ModelFolder) -> Path | None:
 def _source_record(source: ModelFolder, content: Content) -> SourceRecord:
     """What a checkpoint says of its source. It names no path of this machine."""
     name = source.name if source.revision or isinstance(source, AssembledModel) else source.path.name
-    if _origin_of(source) is None:
+    origin = _origin_of(source)
+    if origin is None:
         return SourceRecord(model=name, revision=source.revision, digest=None, in_memory=True)
+    snapshot = as_hub_model(origin)
+    if snapshot is not None:
+        return SourceRecord(model=snapshot.name, revision=snapshot.revision, digest=content.digest)
     return SourceRecord(model=name, revision=source.revision, digest=content.digest)
 
 

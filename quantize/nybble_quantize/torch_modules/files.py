@@ -11,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from nybble_model.compute import Activations
 from nybble_model.declared_types import check_declared_type
 from nybble_model.errors import NybbleError, check_path, first_line
 from nybble_model.formats.in_memory import InMemoryWeight
@@ -22,7 +21,6 @@ from nybble_quantize.torch_modules.embedding import PackedEmbedding
 from nybble_quantize.torch_modules.layer import PackedLayer, packed_records
 from nybble_quantize.torch_modules.linear import PackedLinear
 from nybble_quantize.torch_modules.matrix import PackedMatrix
-from nybble_quantize.torch_modules.recipe import rounds_activations
 from nybble_quantize.torch_modules.swap import M, swapping
 
 _METADATA_KEY = "nybble"
@@ -63,11 +61,9 @@ def _refuse_foreign_file(path: Path) -> None:
     raise NybbleError(f"{path} exists, and is not a file from save_module.", "Remove it, or choose another name.")
 
 
-def load_module(model: M, path: str | Path, *, activations: Activations = "auto") -> M:
-    """Fill `model`, a dense one of the same architecture, from what `save_module` wrote, and return it."""
-    check_declared_type("model", model, nn.Module)
-    int8 = rounds_activations(activations)
-    header, tensors = _read(check_path("path", path))
+def restore_module(model: M, path: str | Path, *, int8: bool) -> M:
+    """Give a dense model the packed layers and the state that `save_module` wrote. On an error it is left as it was."""
+    header, tensors = _read(path)
     with swapping(model) as swapper:
         linears = swapper.linears()
         for name, record in header.layers.items():

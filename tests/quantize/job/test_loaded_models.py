@@ -147,6 +147,11 @@ def pruned(model):
     return model
 
 
+def shortened(model):
+    del model.model.layers[1]
+    return model
+
+
 def quantized(model):
     nybble.quantize_module(model.model.layers[0].mlp)
     return model
@@ -157,6 +162,7 @@ def quantized(model):
     [
         (with_adapter, "model has PEFT adapters.*merge_and_unload"),
         (pruned, "prune.remove"),
+        (shortened, "lack the tensor.*num_hidden_layers"),
         (quantized, "model is already quantized"),
         (lambda model: model.to("meta"), "meta device, or offloaded"),
         (lambda model: model.model, "LlamaModel, which does not generate text"),
@@ -242,3 +248,9 @@ def test_threads_are_set_for_the_run_and_given_back(tiny, tmp_path, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         nybble.quantize(tiny, tmp_path / "out", **QUICK | {"threads": before + 1})
     assert (seen, torch.get_num_threads()) == ([before + 1], before)
+
+
+def test_a_folder_from_snapshot_download_is_recorded_as_its_hub_model(tiny, tmp_path):
+    snapshot = shutil.copytree(tiny, tmp_path / "models--org--tiny" / "snapshots" / ("a" * 40))
+    source = read_manifest(nybble.quantize(snapshot, tmp_path / "out", **QUICK)).source
+    assert (source.model, source.revision) == ("org/tiny", "a" * 40)

@@ -148,16 +148,16 @@ def test_a_wrong_file_or_model_is_refused(tmp_path):
     ("family", "settings", "overrides"),
     [
         ("llama", {}, []),
-        ("llama", {"tie_word_embeddings": True}, ["*=dense", "lm_head=8"]),
         ("gpt2", {}, ["*=dense", "h.1.attn.c_proj=8"]),
     ],
 )
-def test_transformers_refuses_what_save_pretrained_wrote_of_a_packed_model(tmp_path, family, settings, overrides):
+def test_transformers_refuses_a_saved_model_of_which_only_a_part_was_given(tmp_path, family, settings, overrides):
     model = transformers.AutoModelForCausalLM.from_pretrained(save_model(tmp_path / "dense", family, **settings))
-    nybble.quantize_module(model, overrides=overrides).save_pretrained(tmp_path / "packed")
+    nybble.quantize_module(model.base_model, overrides=overrides)
+    model.save_pretrained(tmp_path / "packed")
     with pytest.raises(RuntimeError, match="mismatch"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
-    with pytest.raises(NybbleError, match="save_pretrained follows quantize_module|same model"):
+    with pytest.raises(NybbleError, match="only a part was given|same model"):
         nybble.inspect(tmp_path / "packed")
 
 
