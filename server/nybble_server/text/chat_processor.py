@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nybble_server.engine.sampling_params import RequestError
+from nybble_server.text import tool_prompt
 from nybble_server.text.answer_parser import AnswerSyntax
 from nybble_server.text.conventions import Conventions
 from nybble_server.text.conversation import Conversation, Tool
@@ -13,6 +14,8 @@ from nybble_server.text.grammars import AnswerFormat, GrammarBuilder
 from nybble_server.text.prompt_builder import PromptBuilder, drop_oldest_turns
 from nybble_server.text.reasoning import ReasoningTags
 from nybble_server.text.request_builder import ContextOverflowError, GenerationOptions, ServedModel
+
+_MAX_FLAT_SCHEMA_CHARS = 16_384  # far below the limit on a grammar, which only strict tools may reach
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,6 +127,16 @@ class ChatProcessor:
         """Whether only some tools are allowed, or the model was shown examples and may invent names like theirs."""
         return len(tools) < len(conversation.tools) or not self._conventions.template_reads_tools
 
+    def _tools_held_to_schema(self, tools: list[Tool]) -> set[str]:
+        """The strict ones. A model that sees only signatures invents arguments, so a few flat ones are held too."""
+        held = {tool.name for tool in tools if tool.strict}
+        if self._conventions.template_reads_tools:
+            return held
+        flat = [tool for tool in tools if tool_prompt.is_flat(tool)]
+        if sum(len(str(tool.parameters)) for tool in flat) <= _MAX_FLAT_SCHEMA_CHARS:
+            held.update(tool.name for tool in flat)
+        return held
+
     def _reasoning(self, conversation: Conversation, prompt: str) -> tuple[ReasoningTags | None, bool]:
         """The tags of this answer's reasoning, if it can have any, and whether the prompt has opened it."""
         tags = self._conventions.reasoning_tags
@@ -169,7 +182,8 @@ class ChatProcessor:
             rule = answer_format.rule
         elif syntax.strict_tools or (tools and self._enforces_names(conversation, tools)):
             loose = grammar.any_arguments()
-            arguments = {tool.name: grammar.arguments(tool) if tool.strict else loose for tool in tools}
+            held = self._tools_held_to_schema(tools)
+            arguments = {tool.name: grammar.arguments(tool) if tool.name in held else loose for tool in tools}
             rule = self._dialect.text_or_calls_rule(grammar, arguments, several=several)
         elif reasoning_budget is not None:
             rule = grammar.anything(self._dialect.markers if tools else ())

@@ -15,7 +15,7 @@ from nybble_server.text.conversation import Conversation, EarlierCall, Message, 
 from nybble_server.text.dialects import DEFAULT_DIALECT
 from nybble_server.text.template_probe import TemplateProbe
 
-_MIN_CONTEXT_FOR_EXAMPLES = 4096  # those of tool calls take about 1,200 tokens
+_MIN_CONTEXT_FOR_EXAMPLES = 4096  # those of tool calls take about 1,800 tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,7 +61,7 @@ def offer_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
 
 
 def examples(dialect: Dialect) -> list[Message]:
-    """Turns that show each choice: to answer at once, to call, to call again with a result, and to answer with it."""
+    """Turns that show each choice: to answer at once, to call, to call again after a result or an error, and to answer."""
     car_tools = [
         _example_tool("get_owner", "Get the name of a car's owner.", car="string"),
         _example_tool("get_age", "Get a person's age.", person="string"),
@@ -86,6 +86,17 @@ def examples(dialect: Dialect) -> list[Message]:
         _Step("I will get the status of ticket 12.", "ticket_status", {"ticket": 12}, '{"status": "closed"}')
     ]
 
+    mail_tools = [
+        _example_tool("count_mails", "Count the mails in a folder.", folder="string"),
+        _example_tool("find_mail", "Get a mail's folder and sender.", subject="string"),
+    ]
+    retry_remark = "That failed, so first I will get the folder of Invoice with another function."
+    mail_steps = [
+        _Step("I will count the mails.", "count_mails", {"folder": "Invoice"}, "Error: no such folder"),
+        _Step(retry_remark, "find_mail", {"subject": "Invoice"}, '{"folder": "Bills", "sender": "Lu"}'),
+        _Step("The folder is Bills. Next I will count its mails.", "count_mails", {"folder": "Bills"}, "19"),
+    ]
+
     def show(tools: list[Tool], request: str, steps: list[_Step], answer: str) -> list[Message]:
         """An exchange for each call, and one for the answer."""
         history = offer_tools([Message(role="user", content=request)], tools)
@@ -102,6 +113,7 @@ def examples(dialect: Dialect) -> list[Message]:
         *show(car_tools, "Who discovered penicillin?", [], "Alexander Fleming discovered penicillin."),
         *show(car_tools, age_request, age_steps, "The owner, Sam, is 41 years old."),
         *show(art_tools, "How tall is the painter of Blue Hill?", height_steps, "The painter is 171 cm tall."),
+        *show(mail_tools, "How many mails are in the Invoice mail's folder?", mail_steps, "There are 19 mails in it."),
         *show([ticket_author, ticket_status], "What is the status of ticket 12?", status_steps, "Ticket 12 is closed."),
         *show([ticket_status, ticket_author], "What is the largest ocean?", [], "The Pacific is the largest ocean."),
     ]
@@ -207,24 +219,31 @@ def _tell_result(result: Message, name: str | None) -> str:
     return f"{subject} returned: {result.content}"
 
 
-def _describe(tool: Tool) -> str:
-    """A signature, or the whole schema where a signature would leave some of it out."""
+def is_flat(tool: Tool) -> bool:
+    """Whether a signature says all that the tool's schema does."""
     schema = tool.parameters
     properties = schema.get("properties", {})
     required = schema.get("required", [])
-    is_simple = (
+    return (
         schema.keys() <= _SIMPLE_OBJECT_KEYS
+        and schema.get("type", "object") == "object"
         and not schema.get("additionalProperties")
         and isinstance(properties, dict)
         and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
         and all(map(_is_simple_property, properties.values()))
     )
-    if not is_simple:
+
+
+def _describe(tool: Tool) -> str:
+    """A signature, or the whole schema where a signature would leave some of it out."""
+    schema = tool.parameters
+    if not is_flat(tool):
         return f"- {tool.name}: {tool.description} Its arguments: {json.dumps(schema, ensure_ascii=False)}"
-    required_names = set(map(str, required))
+    required_names = set(schema.get("required", []))
     parameters = []
     notes = []
-    for name, field in properties.items():
+    for name, field in schema.get("properties", {}).items():
         parameters.append(f"{name}: {field['type']}" + ("" if name in required_names else " (optional)"))
         if field.get("description"):
             notes.append(f"{name}: {str(field['description']).removesuffix('.')}.")

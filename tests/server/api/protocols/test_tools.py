@@ -161,6 +161,7 @@ def test_a_template_without_tools_is_told_of_them_in_text(tmp_path):
         assert calls_of(choice) == BOTH and "weather(city: string)" in model.prompt
         assert model.allows("Hello") and model.allows(f"<tool_call>{WEATHER}</tool_call>") and model.allows(two)
         assert not model.allows(two.replace("weather", "invented"))
+        assert not model.allows(two.replace("city", "town"))
         results = [{"role": "tool", "tool_call_id": call.id, "content": "5"} for call in choice.message.tool_calls]
         answer(model, messages=[*ASK["messages"], choice.message, *results])
         listed = 'weather({"city": "Zürich"}) returned: 5\ntime({}) returned: 5'
