@@ -61,7 +61,7 @@ def offer_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
 
 
 def examples(dialect: Dialect) -> list[Message]:
-    """Turns that show each choice: to answer at once, to call, to call again after a result or an error, and to answer."""
+    """Turns that show when to answer at once, when to call, and what to do with a result or an error."""
     car_tools = [
         _example_tool("get_owner", "Get the name of a car's owner.", car="string"),
         _example_tool("get_age", "Get a person's age.", person="string"),
