@@ -10,9 +10,10 @@ from nybble.evaluating import evaluate
 from nybble.exporting import export
 from nybble.inspecting import inspect
 from nybble.llm import LLM
-from nybble.measuring import sensitivity
 from nybble.pushing import push
 from nybble.quantizing import quantize
+from nybble.sensitivities.measure import sensitivity
+from nybble.sensitivities.table import Sensitivities
 from nybble_model.errors import NybbleError
 from nybble_server.text.prompt_logprobs import Logprob
 
@@ -26,6 +27,7 @@ __all__ = [
     "Completion",
     "Logprob",
     "NybbleError",
+    "Sensitivities",
     "ToolCall",
     "compare",
     "evaluate",
