@@ -62,7 +62,11 @@ class LineDisplay:
 
     def _break_silence(self) -> None:
         if time.monotonic() - self._written_s >= LOG_INTERVAL_S:
-            self.say(self.status.describe())
+            self._written_s = time.monotonic()
+            self._write_status(self.status)
+
+    def _write_status(self, status: Status) -> None:
+        self._write(status.describe())
 
 
 class TerminalDisplay:

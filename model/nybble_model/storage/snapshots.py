@@ -63,7 +63,7 @@ class Snapshot:
         from huggingface_hub.utils.tqdm import tqdm
 
         # One by one, because snapshot_download needs the commit's tree, which some mirrors of the Hub do not give.
-        with stage("Downloading the model's settings and tokenizer", unit="bytes") as download:
+        with stage("Downloading config and tokenizer", unit="bytes") as download:
             self._download(sorted(self.files.intersection(names)), download)
         no_progress_bar: Any = partial(tqdm, disable=True)  # it would draw three even with nothing to download
         try:  # this keeps the tree, if there is one, by which an offline start knows what it lacks

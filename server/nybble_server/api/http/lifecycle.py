@@ -67,7 +67,7 @@ class ServerState:
         max_connections = allow_connections(config.max_queued_requests + _NUM_SPARE_CONNECTIONS)
         self.connection_limits = ConnectionLimits(max_connections, self.incoming_memory)
         self._chat: ChatProcessor | None = None
-        self._start = StartProgress()
+        self._start = StartProgress(config.log_format)
         self._max_open = 0
         self._preparing: set[Interruption] = set()
         self._stopped = False  # the engine has gone

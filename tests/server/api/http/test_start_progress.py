@@ -33,7 +33,7 @@ def starting(tmp_path, monkeypatch):
     monkeypatch.setattr(displays, "LOG_INTERVAL_S", 0.1)
     monkeypatch.setattr(scripts.Scripted, "play", download_first)
     monkeypatch.setattr(scripts, "wait_for", lambda _: None)  # for it to be ready
-    with scripts.scripted(tmp_path, "qwen3") as model:
+    with scripts.scripted(tmp_path, "qwen3", log_format="json") as model:
         model.release = released.set
         wait_for(lambda: "1.0 MB" in readiness(model)[2])
         yield model
@@ -52,13 +52,16 @@ def readiness(model):
 
 def test_the_503_and_the_log_give_the_stage_and_the_time_left(starting, caplog):
     progress = r"Downloading: 1\.0 MB of 3\.00 GB, \d+:\d\d:\d\d left"
-    caplog.set_level(logging.INFO, "nybble_model")
+    caplog.set_level(logging.INFO, "nybble_server")
     assert readiness(starting)[:2] == (503, "30")
     client = openai.OpenAI(base_url=f"{starting.url}/v1", api_key="unused", max_retries=0)
     with pytest.raises(openai.InternalServerError, match=progress) as refusal:
         client.completions.create(model="m", prompt="a")
     assert refusal.value.code == "loading"
     wait_for(lambda: caplog.text.count("Downloading: 1.0 MB of 3.00 GB") >= 2)  # though the engine says nothing new
+    fields = next(record.fields for record in caplog.records if "1.0 MB" in record.getMessage())
+    assert fields.pop("left_s") > 60
+    assert fields == {"stage": "Downloading", "done": 1_000_000, "total": 3_000_000_000, "unit": "bytes"}
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
