@@ -117,7 +117,10 @@ def test_every_released_flag_is_still_there(surface):
 def test_every_released_python_parameter_is_still_there_and_in_order(surface):
     for name, expected in surface["python"].items():
         parameters = inspect.signature(operator.attrgetter(name)(nybble)).parameters
-        assert [parameter for parameter in parameters if parameter in expected] == expected, name
+        assert set(expected) <= set(parameters), name
+        by_position = [each.name for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        num_released = len(set(by_position) & set(expected))  # the order of keywords means nothing to a caller
+        assert by_position[:num_released] == expected[:num_released], name
 
 
 def test_every_released_route_is_still_there(surface, server):
