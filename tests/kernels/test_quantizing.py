@@ -45,7 +45,7 @@ def test_the_search_finds_the_grid_that_torch_finds(run_both, bits, has_zeros, s
         weight, importance = awkward_weights(width, seed=bits)
         weight_format = WeightFormat(bits=bits, group_size=group_size, has_zeros=has_zeros)
         ours, reference = run_both(
-            partial(grid.fit_grid, weight, weight_format, importance, signed_scales=signed_scales)
+            partial(grid.fit_grid, weight, weight_format, importance, portable_grid=not signed_scales)
         )
         assert ours.scales.isfinite().all() and ours.zeros.isfinite().all()
         assert signed_scales or (ours.scales > 0).all()
@@ -64,7 +64,7 @@ def test_rounding_and_packing_gives_torchs_bytes(run_both, bits, group_size, wid
     weight, importance = awkward_weights(width, seed=bits)
     for has_zeros in (True, False):
         weight_format = WeightFormat(bits=bits, group_size=group_size, has_zeros=has_zeros)
-        levels = grid.fit_grid(weight, weight_format, importance, signed_scales=True)
+        levels = grid.fit_grid(weight, weight_format, importance, portable_grid=False)
         ours, reference = run_both(lambda levels=levels: levels.nearest_weight(1.1 * weight))  # some are clipped
         assert torch.equal(ours.codes, reference.codes)
 
@@ -83,6 +83,6 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
     results = []
     for num_threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda num_threads=num_threads: num_threads)
-        levels = grid.fit_grid(weight, weight_format, torch.ones(1024), signed_scales=True)
+        levels = grid.fit_grid(weight, weight_format, torch.ones(1024), portable_grid=False)
         results.append(levels.nearest_weight(weight).dequantize())
     assert torch.equal(*results)

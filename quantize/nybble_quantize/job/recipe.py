@@ -103,7 +103,7 @@ class Recipe:
         if self.method == "auto" and self.target != "nybble":
             steps = replace(steps, scales="none", rotate=False)
         if self.target != "nybble":
-            steps = replace(steps, signed_scales=False, foldable_scales=True)
+            steps = replace(steps, portable_grid=True, foldable_scales=True)
         if self.hadamard_size is not None:
             steps = replace(steps, hadamard_size=self.hadamard_size)
         return steps

@@ -15,13 +15,13 @@ _EXPONENTS = [-step / 10 for step in range(10)]
 
 
 def searched_scales(
-    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, portable_grid: bool = False
 ) -> Tensor:
     """The [K] scales of the activations: the power of their RMS that gives these rows the least output error."""
 
     def loss(scales: Tensor) -> float:
         scaled_inputs = InputStatistics(energy=inputs.energy * scales.square())
-        rounded = rtn(weight / scales, weight_format, scaled_inputs, signed_scales=signed_scales).dequantize()
+        rounded = rtn(weight / scales, weight_format, scaled_inputs, portable_grid=portable_grid).dequantize()
         return float(inputs.output_energy(rounded * scales - weight).sum())
 
     rms = floored(inputs.energy).sqrt()

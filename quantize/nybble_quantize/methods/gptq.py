@@ -18,14 +18,14 @@ _LAZY_BATCH = 64  # channels whose errors reach the later ones in a single matmu
 
 
 def gptq(
-    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, portable_grid: bool = False
 ) -> AffineWeight:
     """Quantize [N, K] fp32 weights with error compensation. `inputs` must have a Hessian."""
     order, upper = inputs.factor.order, inputs.factor.upper
     natural_order = order.argsort()
     pivots = upper.diagonal()
     importance = pivots[natural_order] ** -2  # after compensation, an error e at channel k costs (e / pivot[k]) ** 2
-    grid = fit_grid(weight, weight_format, importance, signed_scales=signed_scales)
+    grid = fit_grid(weight, weight_format, importance, portable_grid=portable_grid)
     scales = grid.scales.T.contiguous()  # [G, N]
     zeros = grid.zeros.T.contiguous()
     groups = order // weight_format.group_size

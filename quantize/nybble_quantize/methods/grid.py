@@ -58,17 +58,21 @@ class AffineGrid:
         )
 
 
-def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *, signed_scales: bool) -> AffineGrid:
-    """The grid with the least squared error on [N, K] weights, where input k counts importance[k] times."""
+def fit_grid(weight: Tensor, weight_format: WeightFormat, importance: Tensor, *, portable_grid: bool) -> AffineGrid:
+    """The grid with the least squared error on [N, K] weights, where input k counts importance[k] times.
+
+    A `portable_grid` has only positive scales and whole zero points, as other tools' formats need.
+    """
     relative = importance[None] / importance.max().clamp_min(1e-30) + 1e-8  # so that no group's sum is zero
     relative = grouped(relative, weight_format.group_size)
     shares = relative / _group_sum(relative)
 
-    if weight_format.has_zeros and not signed_scales:  # for another tool's format
+    if weight_format.has_zeros and portable_grid:
         return grid_by_chunks(
             weight, weight_format, lambda groups: _search_whole_zeros(groups, shares, weight_format.bits)
         )
 
+    signed_scales = not portable_grid
     kernels = kernels_for(weight)
     if kernels is not None:
         padded = grouped(weight, weight_format.group_size).flatten(1)

@@ -29,5 +29,5 @@ def round_weights(
     if steps.rounding == "hqq":
         return hqq(weight, weight_format)
     if uses_hessian(inputs, steps):
-        return gptq(weight, weight_format, inputs, signed_scales=steps.signed_scales)
-    return rtn(weight, weight_format, inputs, signed_scales=steps.signed_scales)
+        return gptq(weight, weight_format, inputs, portable_grid=steps.portable_grid)
+    return rtn(weight, weight_format, inputs, portable_grid=steps.portable_grid)

@@ -8,8 +8,8 @@ from nybble_quantize.methods.grid import fit_grid
 
 
 def rtn(
-    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, signed_scales: bool = True
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, portable_grid: bool = False
 ) -> AffineWeight:
     """Quantize [N, K] fp32 weights one by one. The grid favours the channels whose activations are large."""
-    grid = fit_grid(weight, weight_format, inputs.energy, signed_scales=signed_scales)
+    grid = fit_grid(weight, weight_format, inputs.energy, portable_grid=portable_grid)
     return grid.nearest_weight(weight)

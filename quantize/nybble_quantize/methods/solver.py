@@ -63,7 +63,7 @@ def choose_transform(
         scales = torch.ones_like(inputs.energy)
     elif steps.scales == "searched":
         unit_rms_rows = rows[:: len(samples)] * math.sqrt(rows.numel())
-        scales = searched_scales(unit_rms_rows, weight_format, inputs, signed_scales=steps.signed_scales)
+        scales = searched_scales(unit_rms_rows, weight_format, inputs, portable_grid=steps.portable_grid)
     elif uses_hessian(inputs, steps):
         scales = even_scales(rows.square().sum(0))
     else:

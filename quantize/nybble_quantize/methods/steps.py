@@ -19,8 +19,7 @@ class Steps:
     rotate: bool = False
     hadamard_size: int = DEFAULT_HADAMARD_SIZE  # the most inputs that are rotated together
     carry: bool = False  # make up for the error of the layers before
-    # Whether a group's scale may be negative, and its zero point fractional. Other tools' formats allow neither.
-    signed_scales: bool = True
+    portable_grid: bool = False  # only positive scales and whole zero points, as other tools' formats need
     foldable_scales: bool = False  # scale only those inputs whose scales an export can fold into earlier weights
 
     @property

@@ -106,7 +106,7 @@ def test_whole_zero_points_lose_less_than_none():
     errors = []
     for has_zeros in (True, False):
         weight_format = WeightFormat(bits=4, group_size=64, has_zeros=has_zeros)
-        grid = fit_grid(weight, weight_format, torch.ones(256), signed_scales=False)
+        grid = fit_grid(weight, weight_format, torch.ones(256), portable_grid=True)
         assert torch.equal(grid.zeros, grid.zeros.round().clamp(0, 15)) and (grid.scales > 0).all()
         errors.append((grid.pack(grid.nearest_codes(weight)).dequantize() - weight).square().mean())
     assert errors[0] < 0.9 * errors[1]
