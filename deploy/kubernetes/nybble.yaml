@@ -116,7 +116,6 @@ spec:
           env:
             - {name: HF_HOME, value: /cache/huggingface}
             - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
-            - {name: NYBBLE_API_KEY_FILE, value: /secrets/api/keys}
           command: [nybble]
           args:
             - serve
@@ -129,6 +128,7 @@ spec:
             - --pipeline-parallel-size=1
             - --shutdown-timeout=60
             - --log-format=json
+            - --api-key-file=/secrets/api/keys
           lifecycle:
             preStop:
               sleep: {seconds: 10}

@@ -114,7 +114,6 @@ spec:
             env:
               - {name: HF_HOME, value: /cache/huggingface}
               - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
-              - {name: NYBBLE_API_KEY_FILE, value: /secrets/api/keys}
               # torchrun would otherwise kill its ranks 30 seconds into the drain.
               - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "68"}
             command:
@@ -139,6 +138,7 @@ spec:
               - --pipeline-parallel-size=2
               - --shutdown-timeout=60
               - --log-format=json
+              - --api-key-file=/secrets/api/keys
             lifecycle:
               preStop:
                 sleep: {seconds: 10}

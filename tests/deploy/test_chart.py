@@ -116,6 +116,8 @@ def test_the_plain_manifests_are_what_their_first_line_renders(name):
         ("apiKey.secretName=", "apiKey.secretName is empty"),
         ("apiKey.secretName= ", "apiKey.secretName is empty"),
         ("apiKey.key=hunter2", "is not the key itself"),
+        ("args={--ssl_cert_reqs,2}", "kubelet has no client certificate"),
+        ("args={--model=a/b}", "Set the value `model`"),
         ("autoscaling.kvUsage=80", "kvUsage"),
         ("gpus=4,pipelineParallelSize=3", "does not divide the 4 ranks"),
         ("quantize.enabled=true", "Set cache.claimName"),
@@ -137,7 +139,7 @@ def test_values_that_cannot_work_are_refused(setting, message):
 
 def test_a_server_listens_on_both_stacks_and_may_be_keyless_on_purpose():
     (container,) = render(apiKey={"secretName": None})["Deployment"]["spec"]["template"]["spec"]["containers"]
-    assert "--host=::" in container["args"] and "NYBBLE_API_KEY" not in json.dumps(container)
+    assert "--host=::" in container["args"] and "api-key" not in json.dumps(container)
 
 
 def test_a_group_is_wired_to_its_service_pool_and_autoscaler():

@@ -145,3 +145,22 @@ def test_the_manuals_values_render():
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
     examples = [values for values in map(yaml.safe_load, blocks) if "dependencies" not in values]
     assert {"Ingress", "NetworkPolicy", "ScaledObject"} <= {kind for values in examples for kind in render(**values)}
+
+
+def test_the_key_file_is_a_flag_which_an_older_image_refuses_and_cannot_ignore():
+    server, job = pods(apiKey={"secretName": "keys"})
+    assert "--api-key-file=/secrets/api/keys" in server["containers"][0]["args"]
+    assert "/secrets/api" not in json.dumps(job)
+
+
+@pytest.mark.parametrize("args", [["--port", 9000, "--seed", 1], ["--port", 1, "--port=9000", "x"]])
+def test_the_service_and_the_policy_follow_a_port_in_args(args):
+    objects = render(args=args, networkPolicy={"enabled": True})
+    (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["ports"] == [{"name": "http", "containerPort": 9000}]
+    assert objects["NetworkPolicy"]["spec"]["ingress"][0]["ports"] == [{"port": 9000, "protocol": "TCP"}]
+
+
+def test_an_umbrella_chart_may_leave_its_global_values_null():
+    server, _ = pods(**{"global": {"imagePullSecrets": None, "imageRegistry": None}})
+    assert "imagePullSecrets" not in server and server["containers"][0]["image"].startswith("nybble:")

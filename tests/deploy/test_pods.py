@@ -36,7 +36,7 @@ def container_process(pod, folder, **injected):
     (folder / "secrets/api/keys").write_text(KEY)
 
     def mounted(text):
-        return re.sub(r"^/cache\b|^/tmp$|^/secrets\b", lambda found: f"{folder}{found[0]}", text)
+        return re.sub(r"^/cache\b|^/tmp$|(?<==)/secrets\b", lambda found: f"{folder}{found[0]}", text)
 
     env = {name: mounted(value) for name, value in env.items()}
     env |= {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "TMPDIR": str(folder / "tmp")}

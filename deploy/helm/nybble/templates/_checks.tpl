@@ -9,6 +9,16 @@
 {{- end }}
 {{- end }}
 
+{{/* Refuses flags with which no pod would ever become ready. */}}
+{{- define "nybble.checkArguments" -}}
+{{- if eq (include "nybble.flagValue" (dict "root" . "flag" "--ssl-cert-reqs")) "2" }}
+{{- fail "With --ssl-cert-reqs 2 the probes would fail, since the kubelet has no client certificate. Check clients' certificates in the Ingress or a mesh." }}
+{{- end }}
+{{- if include "nybble.flagValue" (dict "root" . "flag" "--model") }}
+{{- fail "args cannot hold --model. Set the value `model`." }}
+{{- end }}
+{{- end }}
+
 {{/* Refuses a label that would take the place of one by which the chart finds its own pods. */}}
 {{- define "nybble.checkLabels" -}}
 {{- range $value := list "commonLabels" "podLabels" }}

@@ -55,7 +55,7 @@ name: {{ include "nybble.name" . }}
 
 {{- define "nybble.image" -}}
 {{- $tag := .Values.image.tag | default (print .Chart.AppVersion (int .Values.gpus | eq 0 | ternary "-cpu" "-cuda")) -}}
-{{- $registry := dig "imageRegistry" "" (.Values.global | default dict) -}}
+{{- $registry := (.Values.global).imageRegistry -}}
 {{- $hasRegistry := regexMatch "^([^/]*[.:][^/]*|localhost)/" .Values.image.repository -}}
 {{ if and $registry (not $hasRegistry) }}{{ trimSuffix "/" $registry }}/{{ end }}{{ .Values.image.repository }}:{{ $tag }}
 {{- end }}
@@ -86,7 +86,28 @@ name: {{ include "nybble.name" . }}
 {{- end }}
 {{- end }}
 
+{{/* The last value that `args` gives a flag, or nothing. Takes root and flag. */}}
+{{- define "nybble.flagValue" -}}
+{{- $value := "" -}}
+{{- $previous := "" -}}
+{{- range .root.Values.args }}
+{{- $parts := regexSplit "=" (toString .) 2 }}
+{{- $name := first $parts | replace "_" "-" }}
+{{- $hasValue := eq (len $parts) 2 }}
+{{- if eq $previous $.flag }}{{ $value = toString . }}{{ end }}
+{{- if and (eq $name $.flag) $hasValue }}{{ $value = last $parts }}{{ end }}
+{{- $previous = $hasValue | ternary "" $name }}
+{{- end }}
+{{- $value }}
+{{- end }}
+
+{{/* The port that the server listens on. The Service and the probes follow a --port in `args`. */}}
+{{- define "nybble.port" -}}
+{{ include "nybble.flagValue" (dict "root" . "flag" "--port") | atoi | default 8000 }}
+{{- end }}
+
 {{/* http or https. */}}
 {{- define "nybble.scheme" -}}
-{{ or (.Values.tls).secretName (regexMatch "--ssl[-_]certfile" (toJson .Values.args)) | empty | ternary "http" "https" }}
+{{- $certificate := include "nybble.flagValue" (dict "root" . "flag" "--ssl-certfile") -}}
+{{ or (.Values.tls).secretName $certificate | empty | ternary "http" "https" }}
 {{- end }}

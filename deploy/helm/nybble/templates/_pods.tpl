@@ -46,7 +46,7 @@ spec:
   {{- with $affinity }}
   affinity: {{- toYaml . | nindent 4 }}
   {{- end }}
-  {{- with concat ($v.image.pullSecrets | default list) (dig "imagePullSecrets" list ($v.global | default dict)) }}
+  {{- with concat ($v.image.pullSecrets | default list) (($v.global).imagePullSecrets | default list) }}
   imagePullSecrets:
     {{- range . }}
     - name: {{ kindIs "string" . | ternary (dict "name" .) . | dig "name" "" | quote }}
@@ -110,9 +110,6 @@ spec:
       env:
         - {name: HF_HOME, value: /cache/huggingface}
         - {name: NYBBLE_CACHE_DIR, value: /cache/nybble}
-        {{- if $hasKey }}
-        - {name: NYBBLE_API_KEY_FILE, value: /secrets/api/keys}
-        {{- end }}
         {{- if $v.hubToken.secretName }}
         - name: HF_TOKEN
           valueFrom:
@@ -168,6 +165,10 @@ spec:
         - --pipeline-parallel-size={{ $stages }}
         - --shutdown-timeout={{ int $v.drainSeconds }}
         - --log-format=json
+        {{- if and $v.apiKey.secretName (eq .component "server") }}
+        {{- /* An image too old to know this flag refuses it. It would ignore a variable, and serve without a key. */}}
+        - --api-key-file=/secrets/api/keys
+        {{- end }}
         {{- if ($v.tls).secretName }}
         - --ssl-certfile=/secrets/tls/tls.crt
         - --ssl-keyfile=/secrets/tls/tls.key
@@ -181,7 +182,7 @@ spec:
       {{- if eq .component "server" }}
       {{- $scheme := include "nybble.scheme" .root | upper }}
       ports:
-        - {name: http, containerPort: 8000}
+        - {name: http, containerPort: {{ include "nybble.port" .root }}}
       startupProbe:
         httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
         periodSeconds: 5

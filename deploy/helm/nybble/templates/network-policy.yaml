@@ -15,7 +15,7 @@ spec:
     {{- /* To Kubernetes, an empty list would mean everyone. */}}
     - from: {{- $policy.from | default (list (dict "podSelector" dict)) | toYaml | nindent 8 }}
       ports:
-        - {port: 8000, protocol: TCP}
+        - {port: {{ include "nybble.port" . }}, protocol: TCP}
     # Ranks on several machines talk on ports that they pick.
     - from: {{- toYaml $ownPods | nindent 8 }}
     {{- with $policy.extraIngress }}{{ toYaml . | nindent 4 }}{{ end }}

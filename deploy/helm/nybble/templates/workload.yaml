@@ -1,6 +1,7 @@
 {{- if include "nybble.isEnabled" . -}}
 {{- include "nybble.checkKey" . -}}
 {{- include "nybble.checkLabels" . -}}
+{{- include "nybble.checkArguments" . -}}
 {{- $workload := include "nybble.workload" . | fromYaml -}}
 apiVersion: {{ $workload.apiVersion }}
 kind: {{ $workload.kind }}
