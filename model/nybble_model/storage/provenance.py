@@ -15,6 +15,7 @@ from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
 from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 _FINGERPRINT_DIGITS = 16
 _NUM_READERS = 8
 
@@ -33,7 +34,7 @@ class Provenance:
 
 
 def read_provenance(folder: Path) -> Provenance:
-    """That of a model's folder. It reads all of the weights, unless a manifest or the cache has their digests."""
+    """That of a model's folder. It reads all of the weights, unless a manifest or a cache has their digests."""
     available = list_model_files(folder)
     names = deciding_files(available) + [name for name in SIDE_FILES if name in available]
     files = {name: bytes_digest(folder / name) for name in names}
@@ -54,11 +55,14 @@ def read_provenance(folder: Path) -> Provenance:
 
 
 def _weights_digest(path: Path) -> str:
-    """Kubernetes changes the ctimes on a shared volume whenever a pod mounts it, which must not stop this replica.
-
-    The cache then refuses the digest. A change to the bytes is for the loader to report.
-    """
+    """The SHA-256 of a file of weights. Hugging Face's cache links to a blob that is named after it."""
+    if path.is_symlink():
+        blob = path.readlink()
+        if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name):
+            return blob.name
     try:
         return remembered_digest(path, bytes_digest)
     except NybbleError:
+        # Kubernetes changes the ctimes on a shared volume whenever a pod mounts it, which must not stop this replica.
+        # A change to the bytes is for the loader to report.
         return bytes_digest(path)

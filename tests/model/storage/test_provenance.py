@@ -71,6 +71,18 @@ def test_a_snapshot_of_the_hub_has_its_commit_and_the_folders_fingerprint(tiny, 
     assert fingerprint(snapshot) == fingerprint(tiny)
 
 
+def test_weights_in_the_hubs_cache_are_known_by_the_name_of_their_blob(tiny, tmp_path, monkeypatch):
+    expected = fingerprint(tiny)
+    snapshot = shutil.copytree(tiny, tmp_path / "snapshots" / COMMIT)
+    weights = snapshot / "model.safetensors"
+    blob = Path("../../blobs", digests.bytes_digest(weights))
+    (tmp_path / "blobs").mkdir()
+    weights.rename(snapshot / blob)
+    weights.symlink_to(blob)
+    monkeypatch.setattr(provenance, "remembered_digest", lambda *_: pytest.fail("the weights were read"))
+    assert fingerprint(snapshot) == expected
+
+
 def test_a_checkpoint_has_its_sources_commit_until_it_has_one_of_its_own(packed_copy, tmp_path):
     edit_manifest(packed_copy, lambda fields: fields["source"].update(revision="f" * 40))
     assert read_provenance(packed_copy).revision == "f" * 40
