@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
-from nybble_model.errors import NybbleError
+from nybble_model.errors import NybbleError, check_path
 
 _COUNT = re.compile(r"([+-]?[0-9_]{1,30}(?:\.[0-9]{1,30})?)([kmgtKMGT]?)")
 
@@ -29,6 +31,11 @@ def parse_count(flag: str, value: Any) -> Any:
             return int(number * base**power)
     remedy = "Write a whole number, such as 4096, 32k or 1.5m (powers of 1000), or 32K or 4G (powers of 1024)."
     raise NybbleError(f"{flag} cannot be {reprlib.repr(value)}.", remedy)
+
+
+def parse_path(flag: str, value: object) -> Path:
+    """A path with its ~ expanded, which no shell does in a config file or after `--flag=`."""
+    return Path(os.path.expanduser(check_path(flag, value)))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def parse_words(flag: str, value: object) -> tuple[str, ...]:

@@ -64,6 +64,10 @@ class Vocabulary:
 
     def unknown(self, flag: str) -> NybbleError:
         """The error for a flag that nothing is known of. Only a slip of the fingers gets a suggestion."""
+        name, *value = re.split(r"[\s=]", flag, maxsplit=1)
+        if value:  # which is not quoted, since it may be a key
+            remedy = f"Write {name}=VALUE or two arguments, and in a config file `{name.lstrip('-')}: VALUE`."
+            return NybbleError(f"{name} and its value are written as one word.", remedy)
         similar = difflib.get_close_matches(flag, self._spellings, n=1, cutoff=0.8 if len(flag) < 10 else 0.9)
         remedy = f"Did you mean {similar[0]}?" if similar else "Leave it out. `nybble serve --help` lists the flags."
         return NybbleError(f"No such option: {flag}.", remedy)

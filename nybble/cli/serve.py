@@ -82,10 +82,18 @@ def _check_together(translation: Translation, settings: Mapping[str, Any]) -> No
 def _http_config(model: str, settings: Mapping[str, Any]) -> HttpConfig:
     name, *aliases = settings["served_model_name"] or [model]
     config = build_config(HttpConfig, settings, served_model_name=name, served_model_aliases=tuple(aliases))
-    if not config.needs_key and "VLLM_API_KEY" in os.environ:
-        cause = "VLLM_API_KEY is set, but nybble does not read it, so the server would be open to anyone."
-        raise NybbleError(cause, "Set NYBBLE_API_KEY, or unset VLLM_API_KEY to serve without a key.")
+    if not config.needs_key:
+        _refuse_unread_keys()
     return config
+
+
+def _refuse_unread_keys() -> None:
+    """Whoever set one of these variables believes that the server asks for a key."""
+    for variable in ("VLLM_API_KEY", "NYBBLE_API_KEYS", "NYBBLE_API_KEYS_FILE"):
+        if variable in os.environ:
+            cause = f"{variable} is set, but nybble does not read it, so the server would be open to anyone."
+            remedy = f"Set NYBBLE_API_KEY or NYBBLE_API_KEY_FILE, or unset {variable} to serve without a key."
+            raise NybbleError(cause, remedy)
 
 
 @with_flags(*SETTINGS, from_environment=SETTINGS)

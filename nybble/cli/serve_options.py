@@ -6,10 +6,11 @@ here first, and Typer gets them in its own spelling. It adds the environment and
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import pairwise
 from typing import Any, get_args
 
 from nybble.cli.command_line import Arity, Spelling, Vocabulary, split_arguments, switch_position, with_dotted_value
@@ -20,7 +21,7 @@ from nybble.vllm.table import ENGINE_RULES, SERVER_RULES, SHORT_FLAGS, family_ru
 from nybble.vllm.translation import Translation
 from nybble_model.errors import NybbleError, check_path
 from nybble_model.settings import Setting, check_not_blank, settings_of
-from nybble_model.spellings import parse_words
+from nybble_model.spellings import parse_path, parse_words
 from nybble_server.config import EngineConfig, HttpConfig, ModelConfig
 
 
@@ -52,6 +53,8 @@ _ARITIES: dict[str, Arity] = {
 _OWN_SHORT_FLAGS = {alias: setting.flag for setting in SETTINGS for alias in setting.aliases}
 _VOCABULARY = Vocabulary(_ARITIES, {"-h": "--help", **SHORT_FLAGS, **_OWN_SHORT_FLAGS})
 
+_PLAIN_FLAG = re.compile(r"--[a-z]+(-[a-z0-9]+)*")  # unlike a random key
+
 # vLLM has only a variable for the first of these.
 _VLLM_VARIABLES = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "--keep-alive-timeout", "VLLM_LOGGING_LEVEL": "--log-level"}
 
@@ -70,7 +73,7 @@ class ServeOptions:
             self._read_file(flags)
         named_models = [value for spelling, value in flags if spelling.flag == "--model"]
         self.model = self._find_model([*positional, *named_models], flags)
-        for spelling, value in _with_keys_joined(flags):
+        for spelling, value in _with_keys_joined(self._without_dashed_keys(flags)):
             self._add(spelling, value)
 
         for flag in ("--model", "--config", "--help"):
@@ -106,11 +109,11 @@ class ServeOptions:
         if len(paths) > 1:
             raise NybbleError("--config is given more than once.", "Join the files into one.")
         for path in paths:
-            for written, value in read_config_file(Path(check_path("--config", path)).expanduser()):
+            for written, value in read_config_file(parse_path("--config", path)):
                 spelling = _VOCABULARY.look_up(written)
                 if spelling.flag in ("--config", "--help"):
                     raise NybbleError(f"{path} cannot hold {spelling.flag}.", "Remove that line.")
-                if spelling.flag == "--api-key" and not value:
+                if spelling.flag in ("--api-key", "--api-key-file") and not value:
                     self._add(spelling, "")  # which is refused: a key that went missing must not open the server
                 elif value is not None:
                     self._add(spelling, value)
@@ -120,13 +123,24 @@ class ServeOptions:
         lists = [value for spelling, value in flags if spelling.arity == "several" and isinstance(value, list)]
         with self.translation.noting_problems():
             if len(set(models)) > 1:
-                cause = f"A server has one model, but these words belong to no flag: {', '.join(map(repr, models))}."
-                raise NybbleError(cause, "Put quotes around a value with spaces, and give a switch no value.")
+                raise _stray_words(models, has_keys=any(spelling.flag == "--api-key" for spelling, _ in flags))
             if models or "--model" in self._given:
                 return check_path("MODEL", models[0] if models else self._given["--model"])
             if len(lists) == 1:
                 return check_path("MODEL", lists[0].pop())
         return None
+
+    def _without_dashed_keys(self, flags: list[tuple[Spelling, Any]]) -> list[tuple[Spelling, Any]]:
+        """An odd flag straight after --api-key may be a key that begins with a dash, so no error names it."""
+        kept = flags[:1]
+        for (earlier, _), (spelling, value) in pairwise(flags):
+            is_odd = spelling.arity is None and not _PLAIN_FLAG.fullmatch(spelling.flag)
+            if earlier.flag == "--api-key" and is_odd:
+                remedy = "Correct it. Write a key that begins with a dash as --api-key=KEY."
+                self.translation.problems.append(NybbleError("The option after --api-key is not known.", remedy))
+            else:
+                kept.append((spelling, value))
+        return kept
 
     def _add(self, spelling: Spelling, value: Any) -> None:
         earlier = self._given.pop(spelling.flag, None)
@@ -148,6 +162,16 @@ class ServeOptions:
                 self.translation.apply(rule, flag, value, SETTINGS)
             else:
                 raise _VOCABULARY.unknown(flag)
+
+
+def _stray_words(words: list[str], *, has_keys: bool) -> NybbleError:
+    """The error for more words than MODEL outside the flags. Beside --api-key, any of them may be a key."""
+    remedy = "Put quotes around a value with spaces, and give a switch no value."
+    if has_keys:
+        cause = f"A server has one model, but {len(words)} words belong to no flag."
+        return NybbleError(cause, f"{remedy} Several keys follow --api-key without an equals sign.")
+    cause = f"A server has one model, but these words belong to no flag: {', '.join(map(repr, words))}."
+    return NybbleError(cause, remedy)
 
 
 def _with_keys_joined(flags: list[tuple[Spelling, Any]]) -> list[tuple[Spelling, Any]]:

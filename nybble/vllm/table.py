@@ -67,7 +67,8 @@ def _rope_theta(flag: str, value: Any) -> Outcome:
 
 def _speculation(flag: str, value: Any) -> Outcome:
     fields = parse_object(flag, value, '{"method": "ngram", "num_speculative_tokens": 5}')
-    if fields.pop("method", None) != "ngram" and fields.pop("model", None) not in ("ngram", "[ngram]"):
+    drafters = [fields.pop(name) for name in ("method", "model") if name in fields]
+    if not drafters or any(drafter not in ("ngram", "[ngram]") for drafter in drafters):
         raise unsupported(f"{flag} with a method other than ngram", _NO_DRAFT_MODELS)
     settings = {name: fields.pop(name) for name in ["num_speculative_tokens"] if name in fields}
     if unknown := fields.keys() - {"prompt_lookup_min", "prompt_lookup_max"}:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nybble_model.errors import NybbleError
 from nybble_model.settings import check_settings, number, setting
-from nybble_model.spellings import parse_list, parse_words
+from nybble_model.spellings import parse_list, parse_path, parse_words
 from nybble_server.config.generation import GenerationConfig
 from nybble_server.config.log_settings import LogFormat, LogLevel, parse_log_level
 from nybble_server.config.tls import TlsConfig
@@ -17,10 +17,16 @@ from nybble_server.config.tls import TlsConfig
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 _HTTP_TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")  # the name of a method or a header
 _ROOT_PATH = re.compile(r"(/(?!\.\.?(/|$))[A-Za-z0-9._~:@+=,-]+)*")  # nothing that a client would escape or resolve
+_VARIABLE = re.compile(r"\$\{\w+\}|\$\(\w+\)")  # as a shell, Compose and Kubernetes write one
 
 
-def _parse_keys(keys: str | Collection[str]) -> tuple[str, ...] | None:
-    return parse_words("--api-key", keys) or None
+def _parse_keys(given: str | Collection[str]) -> tuple[str, ...] | None:
+    keys = parse_words("--api-key", given)
+    for key in keys:
+        if _VARIABLE.fullmatch(key):
+            cause = f"--api-key is {key}, a variable that nothing has filled in. Anyone could guess that key."
+            raise NybbleError(cause, "Put the key itself in NYBBLE_API_KEY, or in a file for --api-key-file.")
+    return keys or None
 
 
 def _parse_origins(origins: str | Collection[str]) -> frozenset[str]:
@@ -71,7 +77,10 @@ class HttpConfig:
         secret=True,
     )
     api_key_file: Path | None = setting(
-        None, "A file of keys, one a line. It is reread, so keys rotate with no restart.", convert=Path, metavar="FILE"
+        None,
+        "A file of keys, one a line. It is reread, so keys rotate with no restart.",
+        convert=partial(parse_path, "--api-key-file"),
+        metavar="FILE",
     )
     tls: TlsConfig = field(default_factory=TlsConfig)
     root_path: str = setting(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nybble_model.architecture.overrides import Overrides, parse_overrides
-from nybble_model.errors import NybbleError, check_path
+from nybble_model.errors import NybbleError
 from nybble_model.settings import check_settings, setting
+from nybble_model.spellings import parse_path
 
 
 def _parse_bits(bits: str | float) -> float | None:
@@ -19,10 +20,16 @@ def _parse_bits(bits: str | float) -> float | None:
 
 
 def _parse_download_dir(folder: str | Path) -> Path:
-    path = Path(check_path("--download-dir", folder)).expanduser().absolute()
+    path = parse_path("--download-dir", folder).absolute()
     if path.is_file():
         raise NybbleError(f"--download-dir cannot be {path}, which is a file.", "Give a folder.")
     return path
+
+
+def _parse_chat_template(file: str | Path) -> Path:
+    if isinstance(file, str) and ("{%" in file or "{{" in file):  # vLLM takes the template itself too
+        raise NybbleError("--chat-template takes a file, and not a template's text.", "Save it, and give its path.")
+    return parse_path("--chat-template", file)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,7 +51,7 @@ class ModelConfig:
     )
     tokenizer: str | None = setting(None, "A folder or Hub id to take the tokenizer from.", convert=str)
     chat_template: Path | None = setting(
-        None, "A Jinja file to use as the chat template.", convert=Path, metavar="FILE"
+        None, "A Jinja file to use as the chat template.", convert=_parse_chat_template, metavar="FILE"
     )
 
     def __post_init__(self) -> None:

@@ -1,10 +1,12 @@
 """The settings of HTTPS."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
 from nybble_model.settings import check_settings, number, setting
+from nybble_model.spellings import parse_path
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -12,13 +14,22 @@ class TlsConfig:
     """The files and rules of HTTPS. Without a certificate, the server speaks plain HTTP."""
 
     ssl_certfile: Path | None = setting(
-        None, "Serve HTTPS with this PEM certificate chain.", convert=Path, metavar="FILE"
+        None,
+        "Serve HTTPS with this PEM certificate chain.",
+        convert=partial(parse_path, "--ssl-certfile"),
+        metavar="FILE",
     )
     ssl_keyfile: Path | None = setting(
-        None, "Its private key, unless the same file holds it.", convert=Path, metavar="FILE"
+        None,
+        "Its private key, unless the same file holds it.",
+        convert=partial(parse_path, "--ssl-keyfile"),
+        metavar="FILE",
     )
     ssl_ca_certs: Path | None = setting(
-        None, "The authorities that sign clients' certificates.", convert=Path, metavar="FILE"
+        None,
+        "The authorities that sign clients' certificates.",
+        convert=partial(parse_path, "--ssl-ca-certs"),
+        metavar="FILE",
     )
     ssl_cert_reqs: int = setting(
         0,

@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import os
 import secrets
 import struct
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from typing import Any
 import msgspec
 
 from nybble_model.errors import NybbleError
+from nybble_model.spellings import parse_path
 from nybble_model.textfiles import read_json_object
 from nybble_server.config import GenerationConfig
 from nybble_server.engine.sampling_params import RequestError, SamplingParams, check_between
-from nybble_server.text.model_rules import check_rules
+from nybble_server.text.model_rules import check_rules, unapplied_fields
 
 SAMPLING_FIELDS = (
     "temperature",
@@ -42,7 +44,7 @@ class GenerationDefaults:
 
 
 def read_defaults(folder: Path, config: GenerationConfig) -> GenerationDefaults:
-    """The defaults for the model in `folder`. Its own end-of-sequence tokens hold whatever the settings say.
+    """The defaults for the model in `folder`. Its own end-of-sequence tokens hold beside those of the settings.
 
     As in vLLM, a `max_new_tokens` from the settings limits every answer, and the model's own is only a default.
     """
@@ -57,7 +59,7 @@ def read_defaults(folder: Path, config: GenerationConfig) -> GenerationDefaults:
         sampling=sampling,
         max_tokens=max_tokens,
         max_tokens_limit=chosen.get("max_new_tokens"),
-        eos_ids=_eos_ids(folder, fields),
+        eos_ids=_own_eos_ids(folder, fields) + _as_ids(chosen_fields.get("eos_token_id"), path),
     )
 
 
@@ -69,21 +71,31 @@ def read_chosen_defaults(config: GenerationConfig) -> tuple[dict[str, Any], dict
     fields: dict[str, Any] = {}
     chosen: dict[str, Any] = {}
     if config.generation_config not in ("auto", "vllm"):
-        path = Path(config.generation_config).expanduser()
-        if not path.exists():
-            cause = f"--generation-config cannot be {config.generation_config!r}."
-            raise NybbleError(cause, f"Use auto, vllm, or a folder that holds a {_FILE}.")
-        file = path / _FILE if path.is_dir() else path
-        fields = read_json_object(file)
-        chosen = _parse(fields, str(file))
+        fields, chosen = _read_chosen_file(config.generation_config)
     overrides = config.override_generation_config or {}
     for name, value in overrides.items():
         if name not in _OVERRIDABLE or value is None:
             cause = f"{_OVERRIDE_FLAG} cannot {'unset' if name in _OVERRIDABLE else 'set'} {name!r}."
             raise NybbleError(cause, f"Give values for any of: {', '.join(_OVERRIDABLE)}.")
+    if overrides.get("max_new_tokens") == 0:  # in a file, that stands for no limit
+        raise NybbleError(f"{_OVERRIDE_FLAG} cannot set max_new_tokens to 0.", "Use 1 or more, or leave it out.")
     if overrides.get("do_sample") and "temperature" not in overrides:
         raise NybbleError(f"{_OVERRIDE_FLAG} sets do_sample without a temperature.", "Give the temperature too.")
     return fields | overrides, chosen | _parse(overrides, _OVERRIDE_FLAG)
+
+
+def _read_chosen_file(place: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file of --generation-config, whole and as `_parse` reads it."""
+    path = parse_path("--generation-config", place)
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a text that is too long to be a name)
+        cause = f"--generation-config cannot be {place!r}."
+        raise NybbleError(cause, f"Use auto, vllm, or a folder that holds a {_FILE}.")
+    file = path / _FILE if path.is_dir() else path
+    fields = read_json_object(file)
+    if names := unapplied_fields(fields):
+        raise NybbleError(f"nybble cannot apply these settings of {file}: {', '.join(names)}.", "Remove them.")
+    _as_ids(fields.get("eos_token_id"), file)
+    return fields, _parse(fields, str(file))
 
 
 def _parse(fields: dict[str, Any], source: str) -> dict[str, Any]:
@@ -102,14 +114,21 @@ def _parse(fields: dict[str, Any], source: str) -> dict[str, Any]:
     return defaults
 
 
-def _eos_ids(folder: Path, fields: dict[str, Any]) -> list[int | None]:
+def _own_eos_ids(folder: Path, fields: dict[str, Any]) -> list[int | None]:
     eos_ids = fields.get("eos_token_id")
     if eos_ids is None:
         eos_ids = read_json_object(folder / "config.json").get("eos_token_id")
+    return _as_ids(eos_ids, folder / _FILE)
+
+
+def _as_ids(eos_ids: object, file: Path) -> list[int | None]:
+    """An `eos_token_id`, which is one id, a list of them or null."""
+    if eos_ids is None:
+        return []
     try:
         return msgspec.convert(eos_ids if isinstance(eos_ids, list) else [eos_ids], list[int | None])
     except msgspec.ValidationError as error:
-        raise _bad_setting(str(folder / _FILE), error) from None
+        raise _bad_setting(str(file), error) from None
 
 
 def _bad_setting(source: str, error: Exception) -> NybbleError:

@@ -15,8 +15,10 @@ log = logging.getLogger(__name__)
 # Fields that change what transformers generates and that are not implemented, with the value that asks for nothing.
 _UNAPPLIED = {
     **dict.fromkeys(("begin_suppress_tokens", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers", "max_time"), None),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("num_beams", "typical_p"), 1),
+    **dict.fromkeys(("penalty_alpha", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
 }
 
 _TokenId = Annotated[int, msgspec.Meta(ge=0)]
@@ -67,7 +69,13 @@ class ModelRules:
         )
 
 
+def unapplied_fields(fields: Mapping[str, Any]) -> list[str]:
+    """The fields of a generation config that ask for something that nybble does not do."""
+    return [name for name, neutral in _UNAPPLIED.items() if fields.get(name) not in (None, [], neutral)]
+
+
 def _warn_of_unapplied(fields: Mapping[str, Any]) -> None:
-    names = [name for name, neutral in _UNAPPLIED.items() if fields.get(name) not in (None, [], neutral)]
+    """A model is served in spite of its own file, which the user did not write."""
+    names = unapplied_fields(fields)
     if names:
         log.warning("nybble does not apply these settings of the generation config: %s.", ", ".join(names))

@@ -193,6 +193,16 @@ def test_all_that_cannot_be_honoured_is_refused_in_one_message(serve):
         ("m --allow-credentials --allowed-origins '*'", "any web page"),
         ("m --allowed-origins '*' --allowed-headers 'a b'", "cannot hold 'a b'"),
         ("m --ssl-keyfile key.pem", "Add --ssl-certfile"),
+        ("m --api-key '$(API_KEY)'", "nothing has filled in"),
+        ("m --api-key a '${API_KEY}'", "nothing has filled in"),
+        ("m '--max-model-len 4096'", "Write --max-model-len=VALUE"),
+        ("m --api-key a --prot 1", "Did you mean --port?"),
+        ("m --chat-template '{{ messages }}'", "takes a file"),
+        ("m --config ~nobody-here/a", "Cannot read"),
+        ("m --ssl-certfile ~nobody-here/a", "Cannot read"),
+        ("m --generation-config ~nobody-here/a", "Use auto, vllm, or a folder"),
+        ("m --override-generation-config.max_new_tokens 0", "1 or more"),
+        ("m -sc.method eagle -sc.model ngram", "prompt lookup only"),
         ("m --generation-config absent", "Use auto, vllm, or a folder"),
         ("m --override-generation-config.temprature 1", "cannot set 'temprature'"),
         ("m --override-generation-config.top_p 2", "bad setting: top_p"),
@@ -201,6 +211,32 @@ def test_all_that_cannot_be_honoured_is_refused_in_one_message(serve):
 def test_a_mistake_is_named(serve, line, words):
     message = refusal(serve, line)
     assert words in message and "\n" not in message
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["m --api-key=a Secret1", "m --api-key a -Secret1", "m --api-key --Secret1", "m '--api-key Secret1'", "--config a"],
+)
+def test_no_error_quotes_a_misplaced_key(serve, line):
+    Path("a").write_text("model: m\napi-key=Secret1: ''")
+    assert "Secret1" not in refusal(serve, line)
+
+
+def test_a_key_that_was_meant_and_is_missing_does_not_open_the_server(serve):
+    Path("a").write_text("api-key-file: null")
+    assert "--api-key-file is empty" in refusal(serve, "m --config a")
+    assert "open to anyone" in refusal(serve, "m", NYBBLE_API_KEYS="a,b")
+
+
+def test_a_file_may_lie_under_a_tilde_that_no_shell_expanded(serve, tmp_path):
+    Path("a").write_text("key")
+    started = serve("m --api-key-file=~/a --chat-template=~/a", HOME=str(tmp_path))
+    assert started["api_key_file"] == started["chat_template"] == tmp_path / "a"
+
+
+def test_ngram_may_be_named_as_both_method_and_model(serve):
+    started = serve("m -sc.method ngram -sc.model ngram -sc.num_speculative_tokens 3")
+    assert started["num_speculative_tokens"] == 3
 
 
 def test_quantization_must_match_the_checkpoint(serve, tiny, tiny_copy):

@@ -3,8 +3,9 @@ import os
 
 import pytest
 
+from nybble_model.errors import NybbleError
 from nybble_server.config import GenerationConfig
-from nybble_server.text.generation_defaults import SeedSource, read_defaults
+from nybble_server.text.generation_defaults import SeedSource, read_chosen_defaults, read_defaults
 from tests.server.api.scripted import scripted
 
 
@@ -18,7 +19,7 @@ from tests.server.api.scripted import scripted
         ({"generation_config": "vllm", "override_generation_config": {"max_new_tokens": 9}}, {}, 9, 9),
     ],
 )
-def test_the_settings_choose_the_defaults_and_never_the_end_of_sequence(
+def test_the_settings_choose_the_defaults_and_keep_the_models_end_of_sequence(
     tmp_path, monkeypatch, settings, sampling, max_tokens, limit
 ):
     monkeypatch.chdir(tmp_path)
@@ -28,7 +29,16 @@ def test_the_settings_choose_the_defaults_and_never_the_end_of_sequence(
     (tmp_path / "other/generation_config.json").write_text('{"top_p": 0.5, "max_new_tokens": 7, "eos_token_id": 3}')
     defaults = read_defaults(tmp_path, GenerationConfig(**settings))
     assert (defaults.sampling, defaults.max_tokens, defaults.max_tokens_limit) == (sampling, max_tokens, limit)
-    assert defaults.eos_ids == [1, 2]
+    assert defaults.eos_ids == ([1, 2, 3] if settings.get("generation_config") == "other" else [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"), [({"num_beams": 4}, "cannot apply .*: num_beams"), ({"eos_token_id": "</s>"}, "bad setting")]
+)
+def test_a_chosen_file_that_cannot_be_applied_is_refused(tmp_path, fields, words):
+    (tmp_path / "generation_config.json").write_text(json.dumps(fields))
+    with pytest.raises(NybbleError, match=words):
+        read_chosen_defaults(GenerationConfig(generation_config=str(tmp_path)))
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

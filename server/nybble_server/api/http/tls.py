@@ -44,7 +44,6 @@ def create_tls_context(config: TlsConfig) -> ssl.SSLContext | None:
 
 def _readable(flag: str, path: Path) -> Path:
     """OpenSSL's own error would not say which file it could not open."""
-    path = path.expanduser()
     try:
         path.open("rb").close()
     except OSError as error:

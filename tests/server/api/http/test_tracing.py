@@ -194,7 +194,7 @@ def test_a_client_that_leaves_the_queue_has_its_wait_recorded(model, receiver, l
     model.is_busy, model.request = True, None
     request_id, connection = send(model, "/v1/completions", {"prompt": "a"})
     wait_for(lambda: model.request)
-    time.sleep(0.05)
+    time.sleep(0.1)  # longer than is asserted: the server notes the submission just after the engine has it
     connection.close()
     attributes = receiver.span_of(request_id).attributes
     assert (attributes["http.response.status_code"], attributes["error.type"]) == (499, "hung_up")
