@@ -17,6 +17,7 @@ from nybble_model.storage.folder import (
     weight_entry,
     weight_files,
 )
+from nybble_model.storage.origin import ORIGIN
 from nybble_model.storage.quantization_config import HQQ_PICKLE, SIDE_FILES, read_settings
 from nybble_model.storage.snapshots import Snapshot, whole_snapshot
 from nybble_model.storage.staging import refuse_unfinished
@@ -91,7 +92,8 @@ def _fetch_model(snapshot: Snapshot, *, config_only: bool, overrides: Overrides 
     if snapshot.is_offline:  # a cache that another program filled seldom has the licence, and the model runs without it
         snapshot.fetch(deciding_files(snapshot.files))
     else:
-        snapshot.fetch([*companion_files(snapshot.files), "README.md"])  # the card names the licence
+        # The card names the licence, and an export's origin names the model that it was made from.
+        snapshot.fetch([*companion_files(snapshot.files), "README.md", ORIGIN])
     snapshot.fetch_weights([entry])
     snapshot.fetch_weights(weight_files(snapshot.path, entry))
 
