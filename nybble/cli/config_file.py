@@ -1,5 +1,6 @@
 """Reads the YAML file of `nybble serve --config`, whose keys are flags without their dashes, as in vLLM."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ def read_config_file(path: Path) -> list[tuple[str, Any]]:
         entries = [(key, _value_of(node, loader)) for key, node in root.value]
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise NybbleError(f"{path} is not valid YAML: {error.problem}, on line {line}.", _REMEDY) from None
+        problem = re.sub(r"(alias|tag|handle) '.*'", r"\1", str(error.problem))  # a key may begin with * or !
+        raise NybbleError(f"{path} is not valid YAML: {problem}, on line {line}.", _REMEDY) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise NybbleError(f"{path} is not valid YAML: {first_line(error)}.", _REMEDY) from None
 
