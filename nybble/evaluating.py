@@ -116,8 +116,8 @@ def evaluate(
         stack.enter_context(computing(settings["threads"], OUT_OF_MEMORY_REMEDY))
         ops = ExactBackend(pick_device(settings["device"]))
         tokenizer_folder = tokenizer_folder or _default_tokenizer(found, found_original)
-        text_tokenizer = Tokenizer(tokenizer_folder)
         candidate = _open(found, tokenizer_folder, overrides, stack, as_served=config.as_served)
+        text_tokenizer = Tokenizer(tokenizer_folder)
         original: ScoredModel | None
         if found_original is None:
             original = evaluation.recorded_original(candidate, text_tokenizer, ops, overrides)

@@ -94,6 +94,7 @@ class MockHub(ThreadingHTTPServer):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", self.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # its own client keeps the first endpoint it sees
 
 
 class _Handler(BaseHTTPRequestHandler):

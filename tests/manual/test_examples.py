@@ -40,6 +40,7 @@ def readers_files(stand_in, tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     text = held_out_prose()
     chat = {"messages": [{"role": "user", "content": "Tell me more."}, {"role": "assistant", "content": text}]}
+    (folder / "keys.txt").write_text("0123456789abcdef")
     (folder / "wiki.txt").write_text(text)
     (folder / "chats.jsonl.gz").write_bytes(gzip.compress(json.dumps(chat).encode()))
     with (folder / "mail.csv").open("w") as file:

@@ -88,7 +88,9 @@ def test_scales_beyond_fp16s_range_lose_nothing(size, tmp_path):
 @pytest.mark.parametrize(("name", "role"), [("gptq-4-act-order", "mlp"), ("gptq-rows-symmetric", "all")])
 def test_ranks_share_out_act_order_and_per_row_layers(name, role, tmp_path):
     settings, make, _ = CASES[name]
-    write_sample(tmp_path, settings, make, hidden_size=512, intermediate_size=1024, num_key_value_heads=4)
+    # Each rank's share of every size is whole tiles on any instruction set, so that no padding is counted.
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_key_value_heads": 4, "vocab_size": 512}
+    write_sample(tmp_path, settings, make, **sizes)
     checkpoint = Checkpoint(tmp_path)
     shard = make_shard(checkpoint.spec, 4, [0, 1], 1)
     loaded = Decoder(CpuBackend(num_threads=1), checkpoint, shard).nbytes

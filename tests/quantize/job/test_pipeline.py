@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import nybble
 from nybble import LLM, NybbleError
+from nybble_kernels.cpu.native import supported_isas
 from nybble_kernels.packing import WIDTHS
 from nybble_model.storage import writer
 from nybble_model.text.tokenizer import Tokenizer
@@ -150,6 +151,8 @@ def test_the_evidence_and_eval_are_what_transformers_measures(tiny, tmp_path, mo
     expected = transformers_figures(tiny, dense, [ids[:200], ids[200:400]])
     figures = nybble.evaluate(checkpoint, tmp_path / "a.txt", **options)
     assert {key: figures[key] for key in expected} == expected and figures["text"] == "a.txt"
+    assert nybble.evaluate(dense, tmp_path / "a.txt", **options)["kl"] == expected["kl"]
+    (dense / "nybble_origin.json").unlink()  # which names its original
     alone = nybble.evaluate(dense, tmp_path / "a.txt", **options)
     assert alone["kl"] is None and alone["perplexity"] == expected["perplexity"]
 
@@ -234,7 +237,7 @@ def test_calibration_sees_the_same_inputs_on_the_native_kernels_as_in_torch(tmp_
         return solve(matrices, schemes, inputs, steps)
 
     monkeypatch.setattr(layer_quantizer, "quantize_matrices", watched)
-    for isa in ("any other", "portable"):
+    for isa in (supported_isas()[0], "portable"):
         monkeypatch.setattr("nybble_quantize.calibration.backends.supported_isas", lambda isa=isa: [isa])
         hessians.append([])
         nybble.quantize(source, tmp_path / isa, bits=8, allocation="uniform", **FEW)
