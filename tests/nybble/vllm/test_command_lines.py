@@ -311,7 +311,7 @@ def test_the_command_line_wins_over_the_config_file_and_that_over_the_environmen
         ("verify: maybe", "Use true or false"),
         ("config: c.yaml", "cannot hold --config"),
         ("hf-overrides: !!python/object {a: 1}", "not valid YAML"),
-        ("api-key: *hunter2", "undefined alias, on line 1"),
+        ("api-key: *secret", "undefined alias, on line 1"),
         ("hf-overrides: &a {b: *a}", "not valid JSON"),
     ],
 )
