@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, get_args
 
 from nybble.cli.command_line import Arity, Spelling, Vocabulary, split_arguments, switch_position, with_dotted_value
@@ -54,6 +55,7 @@ _OWN_SHORT_FLAGS = {alias: setting.flag for setting in SETTINGS for alias in set
 _VOCABULARY = Vocabulary(_ARITIES, {"-h": "--help", **SHORT_FLAGS, **_OWN_SHORT_FLAGS})
 
 _PLAIN_FLAG = re.compile(r"--[a-z]+(-[a-z0-9]+)*")  # unlike a random key
+_LIKE_A_KEY = re.compile(r"[^/]{16,}")  # longer than Hub ids that have no owner, such as gpt2
 
 # vLLM has only a variable for the first of these.
 _VLLM_VARIABLES = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "--keep-alive-timeout", "VLLM_LOGGING_LEVEL": "--log-level"}
@@ -121,13 +123,18 @@ class ServeOptions:
     def _find_model(self, models: list[str], flags: list[tuple[Spelling, Any]]) -> str | None:
         """MODEL, or else the file's. Failing both, it is the last word after a flag that takes several."""
         lists = [value for spelling, value in flags if spelling.arity == "several" and isinstance(value, list)]
+        has_keys = any(spelling.flag == "--api-key" for spelling, _ in flags)
         with self.translation.noting_problems():
             if len(set(models)) > 1:
-                raise _stray_words(models, has_keys=any(spelling.flag == "--api-key" for spelling, _ in flags))
+                raise _stray_words(models, has_keys=has_keys)
             if models or "--model" in self._given:
                 return check_path("MODEL", models[0] if models else self._given["--model"])
             if len(lists) == 1:
-                return check_path("MODEL", lists[0].pop())
+                last_word = lists[0].pop()
+                if has_keys and _LIKE_A_KEY.fullmatch(last_word) and not Path(last_word).exists():
+                    # As a model's name, it would reach the log and the Hub.
+                    raise NybbleError("The last word after --api-key may be a key or MODEL.", "Put MODEL first.")
+                return check_path("MODEL", last_word)
         return None
 
     def _without_dashed_keys(self, flags: list[tuple[Spelling, Any]]) -> list[tuple[Spelling, Any]]:

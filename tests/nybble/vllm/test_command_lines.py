@@ -196,6 +196,7 @@ def test_all_that_cannot_be_honoured_is_refused_in_one_message(serve):
         ("m --api-key '$(API_KEY)'", "nothing has filled in"),
         ("m --api-key a '${API_KEY}'", "nothing has filled in"),
         ("m '--max-model-len 4096'", "Write --max-model-len=VALUE"),
+        ("--api-key a 0123456789abcdef", "may be a key or MODEL"),
         ("m --api-key a --prot 1", "Did you mean --port?"),
         ("m --chat-template '{{ messages }}'", "takes a file"),
         ("m --config ~nobody-here/a", "Cannot read"),
