@@ -29,10 +29,13 @@ class DenseLayer:
     def multiply(self, x: Tensor, out_dtype: torch.dtype) -> Tensor:
         """As `Backend.linear`."""
         w = self.values.T
-        if out_dtype == x.dtype and self.bias is None:
+        if x.is_cpu:
+            # torch has no CPU kernel for `out_dtype`, and on some CPUs its bf16 one lets NaN beside a slice leak in.
+            y = x.float() @ w.float()
+        elif out_dtype == x.dtype and self.bias is None:
             return x @ w
-        # torch has no CPU kernel for `out_dtype`.
-        y = x.float() @ w.float() if x.is_cpu else torch.mm(x, w, out_dtype=torch.float32)
+        else:
+            y = torch.mm(x, w, out_dtype=torch.float32)
         if self.bias is not None:
             y += self.bias
         return y.to(out_dtype)

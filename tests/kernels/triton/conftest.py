@@ -2,11 +2,27 @@
 
 import math
 import os
+import zlib
 
 import pytest
 import torch
 
 GUARD_BYTES = 1 << 14
+
+
+def pytest_collection_modifyitems(items):
+    """The interpreter is slow, so there each row of a table runs in one of the two dtypes, unless BOTH_DTYPES=1."""
+    if os.environ.get("TRITON_INTERPRET") == "1" and os.environ.get("BOTH_DTYPES") != "1":
+        items[:] = filter(_is_sampled, items)
+
+
+def _is_sampled(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if "dtype" not in params or len(params) == 1:
+        return True
+    row = item.name.replace("fp16", "").replace("bf16", "")
+    chosen = (torch.float16, torch.bfloat16)[zlib.crc32(row.encode()) % 2]
+    return params["dtype"] == chosen or row == item.name
 
 
 @pytest.fixture

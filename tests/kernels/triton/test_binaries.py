@@ -36,7 +36,9 @@ def build(root, arguments, **environment):
 def binaries(pytestconfig):
     """The sample, shared out between the targets, and the decode loops for each."""
     jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)]
-    jobs += [[arch, "--cases", "loops", "--match", " (64|128) "] for arch in ARCHS]  # the default recipe's groups
+    # The default recipe's groups. sm_89's loops are nearly sm_80's.
+    formats = {"sm_80": " (64|128) ", "sm_89": " 4 (64|128) ", "sm_90": " (64|128) "}
+    jobs += [[arch, "--cases", "loops", "--match", formats[arch]] for arch in ARCHS]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [binary for found in pool.map(partial(build, pytestconfig.rootpath), jobs) for binary in found]
 
