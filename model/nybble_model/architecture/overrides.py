@@ -1,7 +1,6 @@
 """Deliberate changes to config.json, as `--hf-overrides` gives them. They are applied in memory."""
 
 import difflib
-import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from nybble_model.architecture.config import Config
 from nybble_model.architecture.families import FAMILIES
 from nybble_model.architecture.family import HARMLESS_EVERYWHERE, REQUIRED_EVERYWHERE, Family
 from nybble_model.errors import NybbleError
+from nybble_model.spellings import parse_object
 
 Overrides = dict[str, Any]
 
@@ -31,15 +31,7 @@ _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 def parse_overrides(value: object) -> Overrides:
     """The overrides in a JSON text or a mapping."""
-    remedy = """Give a JSON object of config.json's keys, such as '{"max_position_embeddings": 8192}'."""
-    try:
-        text = value if isinstance(value, str) else json.dumps(dict(value) if isinstance(value, Mapping) else value)
-        overrides = json.loads(text)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise NybbleError(f"{_FLAG} is not valid JSON: {error}.", remedy) from None
-    if not isinstance(overrides, dict):
-        raise NybbleError(f"{_FLAG} cannot be {reprlib.repr(overrides)}.", remedy)
-    return overrides
+    return parse_object(_FLAG, value, example='{"max_position_embeddings": 8192}')
 
 
 def apply_overrides(config: Mapping[str, Any], overrides: Overrides | None) -> dict[str, Any]:
