@@ -10,10 +10,19 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
+from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClampedSwiglu:
+    """gpt-oss's gated activation: g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within +-`limit`."""
+
+    alpha: float
+    limit: float
 
 
 class Loaded(Protocol):
@@ -28,6 +37,19 @@ class Loaded(Protocol):
 
 
 L = TypeVar("L", bound=Loaded)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Experts(Generic[L]):
+    """One projection of all of a layer's experts."""
+
+    stacked: L  # their rows, expert after expert. A back end may pad each expert's rows.
+    num_experts: int
+    shape: tuple[int, int]  # one expert's numbers of outputs and inputs
+
+    @property
+    def nbytes(self) -> int:
+        return self.stacked.nbytes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,6 +144,13 @@ class Backend(ABC, Generic[L]):
     def load(self, weight: Weight, bias: Tensor | None = None) -> L:
         """Move a weight to the device and repack it, for `linear` and `embed`. It stays packed."""
 
+    def load_experts(self, weight: Weight, bias: Tensor | None, num_experts: int) -> Experts[L]:
+        """As `load`, for `expert_linear`. The weight is [E * N, K], and expert e has rows e * N to (e + 1) * N."""
+        num_rows, num_inputs = weight.shape
+        assert num_rows % num_experts == 0
+        shape = (num_rows // num_experts, num_inputs)
+        return Experts(stacked=self.load(weight, bias), num_experts=num_experts, shape=shape)
+
     def without_rounding(self, layer: L) -> L:
         """The layer, in the same memory, but exempt from `int8_activations`. It is `layer` itself if that is exempt."""
         assert not self.int8_activations
@@ -153,6 +182,25 @@ class Backend(ABC, Generic[L]):
         """x @ weight.T + bias. With `float32` the result is not rounded to `dtype`."""
 
     @abstractmethod
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        """Choose each token's k experts from its fp32 logits. The tensors of `routing` are on this device.
+
+        Returns the routes, [num_tokens, 2k] fp32: k distinct indices of experts, then their k weights.
+        The indices are in range whatever the logits hold, NaN included.
+        """
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, experts: Experts[L], routes: Tensor) -> Tensor:
+        """[num_tokens, k * N]: for each token, the `linear` of each of its k experts, side by side.
+
+        x is either [num_tokens, K], which all k read, or [num_tokens, k * K], of which each reads its own part.
+        """
+
+    @abstractmethod
+    def combine(self, y: Tensor, routes: Tensor) -> Tensor:
+        """[num_tokens, N]: the k parts of y, [num_tokens, k * N], times their weights and summed from the first on."""
+
+    @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y, for tensors of one shape."""
 
@@ -161,12 +209,43 @@ class Backend(ABC, Generic[L]):
         """x times a constant, such as an embedding or residual multiplier."""
 
     @abstractmethod
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        """x times `factors`, which is as wide as x or has one column for each equal run of its columns."""
+
+    @abstractmethod
+    def scale_by_position(self, x: Tensor, positions: Tensor, *, beta: float, period: int) -> Tensor:
+        """x times 1 + beta * ln(1 + position // period), as for Ministral 3's queries."""
+
+    @abstractmethod
+    def clamp(self, x: Tensor, limit: float) -> Tensor:
+        """x held within +-limit. NaN stays NaN."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap). The result has the type of x, so fp32 logits stay fp32."""
+
+    @abstractmethod
+    def concat(self, x: Tensor, y: Tensor) -> Tensor:
+        """The columns of x and then those of y."""
+
+    @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
         """RMSNorm, or LayerNorm with `center`, over each run of len(weight) columns. weight and bias are fp32."""
 
     @abstractmethod
-    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
-        """kind(x), multiplied by `times` in a gated MLP."""
+    def mean_square(self, x: Tensor, full_width: int) -> Tensor:
+        """[num_tokens, 1] fp32: each row's sum of squares, over `full_width`.
+
+        Where ranks split rows of `full_width` columns, `communicate` sums this into the whole rows' mean square.
+        """
+
+    @abstractmethod
+    def split_norm(self, x: Tensor, mean_square: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+        """This rank's columns of an RMSNorm: x / sqrt(mean_square + eps) * weight. weight is fp32, as wide as x."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, kind: Activation | ClampedSwiglu, times: Tensor | None = None) -> Tensor:
+        """kind(x), multiplied by `times` in a gated MLP. `ClampedSwiglu` takes x as g and `times` as u."""
 
     @abstractmethod
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
@@ -180,19 +259,25 @@ class Backend(ABC, Generic[L]):
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         cache: KVCache,
         batch: Batch,
         *,
         group: int,
         scale: float,
         window: int | None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Write k and v to the cache, then attend causally over it, to the last `window` positions if given.
 
         The cache belongs to cache group `group`, so `batch.page_tables[group]` says where positions lie in it.
-        Query head h reads KV head h // (num_heads // num_kv_heads).
+        Query head h reads KV head h // (num_heads // num_kv_heads). Heads may be up to 512 wide.
+
+        Without k and v nothing is written: an earlier layer has put this step's keys and values in the cache.
+        `soft_cap` caps the scaled scores as the op of that name does. `sinks`, [num_heads] fp32, gives each head
+        one more logit, which joins its softmax neither scaled nor capped and has no value vector.
         """
 
     @abstractmethod

@@ -80,6 +80,7 @@ class Program:
 
     def _attention(self, op: ops.Attention) -> None:
         cache, batch, pages = op.cache, op.batch, op.batch.page_tables[op.group]
+        assert op.k is not None and op.v is not None and op.sinks is None and op.soft_cap is None
         kv_dtype = cache.keys.dtype
         self._program.attention(
             self._rows(op.q),

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, KVCache
+from nybble_kernels.backend import Activation, ClampedSwiglu, Experts, KVCache
 from nybble_kernels.batch import Batch
+from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
 
 
@@ -68,6 +69,31 @@ class Linear(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class Route(Primitive):
+    """The choice of each token's experts."""
+
+    logits: Tensor
+    routing: Routing
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertLinear(Primitive):
+    """A matmul with the weights of each token's experts."""
+
+    x: Tensor
+    experts: Experts[Any]
+    routes: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Primitive):
+    """The weighted sum of each token's experts."""
+
+    y: Tensor
+    routes: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Add(Primitive):
     """An elementwise sum."""
 
@@ -84,6 +110,48 @@ class Scale(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class Multiply(Primitive):
+    """A product with a factor for each run of columns."""
+
+    x: Tensor
+    factors: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleByPosition(Primitive):
+    """A product with a factor that grows with the token's position."""
+
+    x: Tensor
+    positions: Tensor
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp(Primitive):
+    """A hard limit on magnitudes."""
+
+    x: Tensor
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class SoftCap(Primitive):
+    """A smooth limit on magnitudes."""
+
+    x: Tensor
+    cap: float
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Primitive):
+    """Two tensors side by side."""
+
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Norm(Primitive):
     """RMSNorm or LayerNorm."""
 
@@ -95,11 +163,29 @@ class Norm(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class MeanSquare(Primitive):
+    """One rank's share of each row's mean square."""
+
+    x: Tensor
+    full_width: int
+
+
+@dataclass(frozen=True, eq=False)
+class SplitNorm(Primitive):
+    """RMSNorm by a given mean square."""
+
+    x: Tensor
+    mean_square: Tensor
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
 class Activate(Primitive):
     """An activation function, which may be gated."""
 
     x: Tensor
-    kind: Activation
+    kind: Activation | ClampedSwiglu
     times: Tensor | None
 
 
@@ -123,16 +209,18 @@ class Rotate(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Primitive):
-    """Paged causal attention, which also writes to its cache."""
+    """Paged causal attention, which first writes k and v to its cache if it has them."""
 
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Tensor | None
+    v: Tensor | None
     cache: KVCache
     batch: Batch
     group: int
     scale: float
     window: int | None
+    sinks: Tensor | None = None
+    soft_cap: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, KVCache, L
+from nybble_kernels.backend import Activation, Backend, ClampedSwiglu, Experts, KVCache, L
 from nybble_kernels.batch import Batch
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.step import OpList, placeholder, placeholder_batch
+from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
 
 
@@ -47,6 +48,23 @@ class RecordingBackend(Backend[L]):
         out = placeholder((len(x), num_outputs), torch.float32 if float32 else self.dtype)
         return self._submit(ops.Linear(x, layer, out=out))
 
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        routing.check(logits.shape[1])
+        assert logits.dtype == torch.float32
+        out = placeholder((len(logits), 2 * routing.top_k), torch.float32)
+        return self._submit(ops.Route(logits, routing, out=out))
+
+    def expert_linear(self, x: Tensor, experts: Experts[L], routes: Tensor) -> Tensor:
+        num_outputs, num_inputs = experts.shape
+        top_k = routes.shape[1] // 2
+        assert len(x) == len(routes) and x.shape[1] in (num_inputs, top_k * num_inputs)
+        return self._submit(ops.ExpertLinear(x, experts, routes, out=self._out(len(x), top_k * num_outputs)))
+
+    def combine(self, y: Tensor, routes: Tensor) -> Tensor:
+        top_k = routes.shape[1] // 2
+        assert len(y) == len(routes) and y.shape[1] % top_k == 0
+        return self._submit(ops.Combine(y, routes, out=self._out(len(y), y.shape[1] // top_k)))
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         assert x.shape == y.shape
         return self._submit(ops.Add(x, y, out=self._out(*x.shape)))
@@ -54,12 +72,39 @@ class RecordingBackend(Backend[L]):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._submit(ops.Scale(x, factor, out=self._out(*x.shape)))
 
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        assert len(x) == len(factors) and x.shape[1] % factors.shape[1] == 0
+        return self._submit(ops.Multiply(x, factors, out=self._out(*x.shape)))
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, *, beta: float, period: int) -> Tensor:
+        assert len(x) == len(positions) and period > 0
+        return self._submit(ops.ScaleByPosition(x, positions, beta, period, out=self._out(*x.shape)))
+
+    def clamp(self, x: Tensor, limit: float) -> Tensor:
+        return self._submit(ops.Clamp(x, limit, out=self._out(*x.shape)))
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        assert cap > 0
+        return self._submit(ops.SoftCap(x, cap, out=placeholder(x.shape, x.dtype)))
+
+    def concat(self, x: Tensor, y: Tensor) -> Tensor:
+        assert len(x) == len(y)
+        return self._submit(ops.Concat(x, y, out=self._out(len(x), x.shape[1] + y.shape[1])))
+
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
         assert x.shape[1] % len(weight) == 0
         assert bias is None or bias.shape == weight.shape
         return self._submit(ops.Norm(x, weight, bias, eps, center, out=self._out(*x.shape)))
 
-    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+    def mean_square(self, x: Tensor, full_width: int) -> Tensor:
+        return self._submit(ops.MeanSquare(x, full_width, out=placeholder((len(x), 1), torch.float32)))
+
+    def split_norm(self, x: Tensor, mean_square: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+        assert mean_square.shape == (len(x), 1) and weight.shape == x.shape[1:]
+        return self._submit(ops.SplitNorm(x, mean_square, weight, eps, out=self._out(*x.shape)))
+
+    def activate(self, x: Tensor, kind: Activation | ClampedSwiglu, times: Tensor | None = None) -> Tensor:
+        assert times is not None or not isinstance(kind, ClampedSwiglu)
         assert times is None or times.shape == x.shape
         return self._submit(ops.Activate(x, kind, times, out=self._out(*x.shape)))
 
@@ -74,18 +119,25 @@ class RecordingBackend(Backend[L]):
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         cache: KVCache,
         batch: Batch,
         *,
         group: int,
         scale: float,
         window: int | None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         kv_width = cache.num_kv_heads * cache.head_dim
-        assert k.shape == v.shape == (len(q), kv_width) and q.shape[1] % kv_width == 0
-        return self._submit(ops.Attention(q, k, v, cache, batch, group, scale, window, out=self._out(*q.shape)))
+        assert q.shape[1] % kv_width == 0
+        assert (k is None) == (v is None)
+        assert all(x is None or x.shape == (len(q), kv_width) for x in (k, v))
+        assert sinks is None or sinks.shape == (q.shape[1] // cache.head_dim,)
+        assert soft_cap is None or soft_cap > 0
+        out = self._out(*q.shape)
+        return self._submit(ops.Attention(q, k, v, cache, batch, group, scale, window, sinks, soft_cap, out=out))
 
     def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return self._submit(ops.LogitRows(x, batch, out=self._out(len(batch.logit_rows), x.shape[1])))

@@ -8,10 +8,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from nybble_kernels.backend import KVCache, page_size
-from nybble_kernels.batch import KV_BLOCK, Batch
-from nybble_kernels.packing import ceil_div
+from nybble_kernels.batch import KV_BLOCK, Batch, PageTable
+from nybble_kernels.packing import ceil_div, row_chunks
+
+_CHUNK_SCORES = 1 << 22  # made at a time, which bounds the scratch memory of a long prompt
 
 
 def new_kv_cache(
@@ -59,15 +62,60 @@ def _read_positions(pages: Tensor, block_table: Tensor, span: range, head_dim: i
     return by_head[None, :, skipped : skipped + len(span)]
 
 
-def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: KVCache, batch: Batch, *, group: int, scale: float, window: int | None
-) -> Tensor:
-    """`Backend.attention`, with an fp32 result."""
-    page_table = batch.page_tables[group]
-    q, k, v = (x.unflatten(1, (-1, cache.head_dim)) for x in (q, k, v))  # [num_tokens, heads, head_dim]
-    write_pages(cache.keys, page_table.slots, k)
-    write_pages(cache.values, page_table.slots, v)
+def write_cache(cache: KVCache, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """Store keys and values, each [num_tokens, KV heads * head_dim], in their slots."""
+    write_pages(cache.keys, slots, torch.unflatten(k, 1, (-1, cache.head_dim)))
+    write_pages(cache.values, slots, torch.unflatten(v, 1, (-1, cache.head_dim)))
 
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    *,
+    scale: float,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+) -> Tensor:
+    """Attention on [sequences, heads, positions, head_dim] tensors, under a [queries, keys] mask."""
+    if sinks is None and soft_cap is None:
+        return scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+
+    def attend_chunk(rows: slice) -> Tensor:
+        grouped = torch.unflatten(queries[:, :, rows], 1, (keys.shape[1], -1))  # by KV head
+        scores = torch.einsum("skgqd,skpd->skgqp", grouped, keys) * scale
+        if soft_cap is not None:
+            scores = soft_cap * torch.tanh(scores / soft_cap)
+        scores = scores.masked_fill(~visible[rows], -torch.inf)
+        if sinks is not None:
+            sink_scores = sinks.view(keys.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sink_scores], dim=-1)
+        weights = scores.softmax(-1)[..., : keys.shape[2]]
+        return torch.einsum("skgqp,skpd->skgqd", weights, values).flatten(1, 2)
+
+    # torch's fused attention has neither option, so the scores are made here, for a chunk of queries at a time.
+    # A gradient makes them again.
+    num_seqs, num_heads, num_queries, _ = queries.shape
+    chunks = row_chunks((num_queries, num_seqs * num_heads * keys.shape[2]), _CHUNK_SCORES)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (queries, keys, values)):
+        return torch.cat([checkpoint(attend_chunk, rows, use_reentrant=False) for rows in chunks], dim=2)
+    return torch.cat([attend_chunk(rows) for rows in chunks], dim=2)
+
+
+def paged_attention(
+    q: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    page_table: PageTable,
+    *,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+    soft_cap: float | None,
+) -> Tensor:
+    """`Backend.attention` over a cache that holds this step's keys and values, with an fp32 result."""
+    q = torch.unflatten(q, 1, (-1, cache.head_dim))  # [num_tokens, heads, head_dim]
     outputs = []
     for block_table, (start, end) in zip(page_table.block_tables, pairwise(batch.seq_starts.tolist()), strict=True):
         positions = batch.positions[start:end]
@@ -79,6 +127,6 @@ def paged_attention(
         age = positions[:, None] - torch.arange(span.start, span.stop, device=q.device)
         visible = (age >= 0) & (age < reach)
         queries = q[start:end].transpose(0, 1)[None].float()
-        out = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+        out = attend(queries, keys, values, visible, scale=scale, sinks=sinks, soft_cap=soft_cap)
         outputs.append(out[0].transpose(0, 1).flatten(1))
     return torch.cat(outputs)

@@ -1,6 +1,7 @@
 """The reference back end."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, BackendSettings, Draw, KVCache
+from nybble_kernels.backend import Activation, Backend, BackendSettings, ClampedSwiglu, Draw, Experts, KVCache
 from nybble_kernels.batch import Batch
 from nybble_kernels.packing import BLOCK, HOST_CHUNK_WEIGHTS, row_chunks
-from nybble_kernels.reference.attention import new_kv_cache, paged_attention
+from nybble_kernels.reference.attention import new_kv_cache, paged_attention, write_cache
+from nybble_kernels.reference.experts import GroupedLinear, combine, route
 from nybble_kernels.reference.sampling import sample
+from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight
@@ -35,6 +38,10 @@ class PlainLayer:
     @property
     def nbytes(self) -> int:
         return self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+    def rows(self, index: slice) -> "PlainLayer":
+        """The layer of some output channels, in the same memory."""
+        return replace(self, weight=self.weight.rows(index), bias=None if self.bias is None else self.bias[index])
 
 
 def round_to_int8(x: Tensor) -> Tensor:
@@ -115,19 +122,47 @@ class ReferenceBackend(Backend[PlainLayer]):
             y += layer.bias
         return y if float32 else y.to(self.dtype)
 
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        return route(logits, routing)
+
+    def expert_linear(self, x: Tensor, experts: Experts[PlainLayer], routes: Tensor) -> Tensor:
+        num_outputs = experts.shape[0]
+
+        def layer_of(expert: int) -> PlainLayer:
+            return experts.stacked.rows(slice(expert * num_outputs, (expert + 1) * num_outputs))
+
+        def product(expert: int, inputs: Tensor) -> Tensor:
+            return self.linear(inputs, layer_of(expert), float32=True)
+
+        def gradient(expert: int, output_gradients: Tensor) -> Tensor:
+            return output_gradients @ layer_of(expert).weight.dequantize()
+
+        apply: Callable[..., Tensor] = GroupedLinear.apply
+        return apply(x.float(), routes.detach(), experts.shape, product, gradient).to(self.dtype)
+
+    def combine(self, y: Tensor, routes: Tensor) -> Tensor:
+        return combine(y, routes).to(self.dtype)
+
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         cache: KVCache,
         batch: Batch,
         *,
         group: int,
         scale: float,
         window: int | None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
-        return paged_attention(q, k, v, cache, batch, group=group, scale=scale, window=window).to(self.dtype)
+        assert (k is None) == (v is None)
+        pages = batch.page_tables[group]
+        if k is not None and v is not None:
+            write_cache(cache, pages.slots, k, v)
+        out = paged_attention(q, cache, batch, pages, scale=scale, window=window, sinks=sinks, soft_cap=soft_cap)
+        return out.to(self.dtype)
 
     def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
         shape = (len(x), transform.width(x.shape[1]))
@@ -148,6 +183,23 @@ class ReferenceBackend(Backend[PlainLayer]):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
+    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
+        runs = torch.unflatten(x.float(), 1, (factors.shape[1], -1))
+        return (runs * factors.float()[..., None]).flatten(1).to(self.dtype)
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, *, beta: float, period: int) -> Tensor:
+        factors = 1 + beta * torch.log1p((positions // period).float())
+        return (x.float() * factors[:, None]).to(self.dtype)
+
+    def clamp(self, x: Tensor, limit: float) -> Tensor:
+        return x.clamp(-limit, limit)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (cap * torch.tanh(x.float() / cap)).to(x.dtype)
+
+    def concat(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat([x, y], dim=1)
+
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float, center: bool) -> Tensor:
         runs = torch.unflatten(x.float(), 1, (-1, len(weight)))
         if center:
@@ -157,8 +209,19 @@ class ReferenceBackend(Backend[PlainLayer]):
             out = out + bias
         return out.flatten(1).to(self.dtype)
 
-    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+    def mean_square(self, x: Tensor, full_width: int) -> Tensor:
+        return x.float().square().sum(1, keepdim=True) / full_width
+
+    def split_norm(self, x: Tensor, mean_square: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+        return (x.float() * torch.rsqrt(mean_square + eps) * weight).to(self.dtype)
+
+    def activate(self, x: Tensor, kind: Activation | ClampedSwiglu, times: Tensor | None = None) -> Tensor:
         match kind:
+            case ClampedSwiglu(alpha=alpha, limit=limit):
+                assert times is not None
+                gate = x.float().clamp(max=limit)
+                out = gate * torch.sigmoid(alpha * gate)
+                times = times.float().clamp(-limit, limit) + 1
             case "silu":
                 out = F.silu(x.float())
             case "gelu":

@@ -106,10 +106,10 @@ class WrongForLongPrompts(SoundKernels):
 
 
 class LosesTheFirstPartOfAContext(SoundKernels):
-    def attention(self, q, k, v, cache, batch, *, group, scale, window):
+    def attention(self, q, k, v, cache, batch, *, window, **settings):
         if batch.size.num_tokens == batch.size.num_seqs:
             window = 256
-        return super().attention(q, k, v, cache, batch, group=group, scale=scale, window=window)
+        return super().attention(q, k, v, cache, batch, window=window, **settings)
 
 
 class GivesNanInAPaddedStep(SoundKernels):
