@@ -1,7 +1,6 @@
 """Statistics of a linear layer's inputs: their energy, their Hessian and their drift."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,11 +15,22 @@ _CARRY = 0.5  # the share of the drift that is made up for; the whole of it over
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HessianFactor:
-    """The Cholesky factor by which GPTQ spreads each rounding error over the later inputs."""
+    """The damped Hessian in some order of the inputs, as lower.T @ diag(variances) @ lower.
 
-    order: Tensor  # [K] inputs, from the most energetic to the least
-    upper: Tensor  # [K, K] U, where U.T @ U is the inverse of the damped Hessian in that order
+    With e = weight - rounded weight in that order, input k is best rounded toward its target,
+    weight[k] + lower[k, :k] @ e[:k]. The loss is then the sum of variances[k] * (target[k] - rounded[k]) ** 2.
+    """
+
+    order: Tensor  # [K] inputs, as they are rounded
+    lower: Tensor  # [K, K] lower triangular, with ones on its diagonal
+    variances: Tensor  # [K]: the part of each input's energy that the inputs after it cannot explain
     damping: float
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """[N, K] rows times the inverse of the damped Hessian, all in the natural order."""
+        rows = torch.linalg.solve_triangular(self.lower, rows[:, self.order], upper=False, left=False)
+        rows = torch.linalg.solve_triangular(self.lower.T, rows.div_(self.variances), upper=True, left=False)
+        return rows[:, self.order.argsort()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +46,7 @@ class InputStatistics:
     input_drift: Tensor | None = None  # [K, K] of (the drift of x).T @ x
     output_drift: Tensor | None = None  # [N, K] of (the drift of the layer's output).T @ x
     num_tokens: int = 0
+    _factors: list[HessianFactor] = field(default_factory=list, init=False, repr=False)  # at most the latest
 
     @property
     def damping(self) -> float:
@@ -86,26 +97,31 @@ class InputStatistics:
             pull = weight @ self.input_drift
         else:
             return weight
-        order, upper = self.factor.order, self.factor.upper
-        correction = pull[:, order] @ upper.T @ upper  # times the inverse Hessian
-        return weight.add(correction[:, order.argsort()], alpha=_CARRY)
+        return weight.add(self.factor.solve(pull), alpha=_CARRY)
 
     def output_energy(self, weight: Tensor) -> Tensor:
         """[N]: the mean square of each row's output."""
         weighted = weight * self.energy if self.hessian is None else weight @ self.hessian
         return (weighted * weight).sum(1).clamp_min(0)
 
-    @cached_property
+    @property
     def factor(self) -> HessianFactor:
-        """Raises the damping tenfold, up to three times, until the Hessian can be factored."""
+        """The latest factor, or else the one that goes from the most energetic input to the least (act-order)."""
+        if self._factors:
+            return self._factors[0]
+        return self.factor_in(self.energy.argsort(descending=True, stable=True))
+
+    def factor_in(self, order: Tensor) -> HessianFactor:
+        """Raises the damping tenfold, up to three times, until the Hessian can be factored. Keeps the result."""
         assert self.hessian is not None
-        order = self.energy.argsort(descending=True, stable=True)
-        # The Cholesky factor of the reversed matrix, inverted and reversed, is U: one factorisation, not two.
-        backwards = order.flip(0)
+        if self._factors and torch.equal(self._factors[0].order, order):
+            return self._factors[0]
+        self._factors.clear()
         for damping in (self.damping * 10**power for power in range(4)):
-            inverse = _inverse_cholesky(self.hessian, backwards, damping)
-            if inverse is not None:
-                return HessianFactor(order=order, upper=inverse.flip(0, 1).contiguous(), damping=damping)
+            factor = _factorize(self.hessian, order, damping)
+            if factor is not None:
+                self._factors.append(factor)
+                return factor
         raise NybbleError("The model's activations overflow on the calibration text.", "Use --samples 0.")
 
 
@@ -116,19 +132,20 @@ def _transform_rows(matrix: Tensor, transform: InputTransform, *, out: Tensor) -
     return out
 
 
-def _inverse_cholesky(hessian: Tensor, order: Tensor, damping: float) -> Tensor | None:
-    """The inverse of the lower Cholesky factor of the reordered and damped Hessian. None if there is none."""
+def _factorize(hessian: Tensor, order: Tensor, damping: float) -> HessianFactor | None:
+    """It is the Cholesky factor of the matrix in the opposite order, reversed. None if there is none."""
+    backwards = order.flip(0)
     matrix = torch.empty_like(hessian).T  # LAPACK factors a matrix in place only if it is stored by columns
     for k in range(0, len(order), _STRIP):  # one index for both axes would be expanded to [K, K] int64 on a GPU
-        matrix[k : k + _STRIP] = hessian[order[k : k + _STRIP]][:, order]
+        matrix.T[k : k + _STRIP] = hessian[backwards[k : k + _STRIP]][:, backwards]
     matrix.diagonal().add_(damping)
     failure = torch.empty((), dtype=torch.int32, device=matrix.device)
     torch.linalg.cholesky_ex(matrix, out=(matrix, failure))
     if failure:
         return None
-    inverse = torch.eye(len(matrix), device=matrix.device)
-    torch.linalg.solve_triangular(matrix, inverse, upper=False, out=inverse)
-    return inverse
+    lower = matrix.T.flip(0, 1)
+    pivots = lower.diagonal().clone()
+    return HessianFactor(order=order, lower=lower.div_(pivots[:, None]), variances=pivots.square(), damping=damping)
 
 
 class StatisticsAccumulator:

@@ -21,24 +21,25 @@ def gptq(
     weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, portable_grid: bool = False
 ) -> AffineWeight:
     """Quantize [N, K] fp32 weights with error compensation. `inputs` must have a Hessian."""
-    order, upper = inputs.factor.order, inputs.factor.upper
-    natural_order = order.argsort()
-    pivots = upper.diagonal()
-    importance = pivots[natural_order] ** -2  # after compensation, an error e at channel k costs (e / pivot[k]) ** 2
-    grid = fit_grid(weight, weight_format, importance, portable_grid=portable_grid)
+    factor = inputs.factor
+    natural_order = factor.order.argsort()
+    grid = fit_grid(weight, weight_format, factor.variances[natural_order], portable_grid=portable_grid)
     scales = grid.scales.T.contiguous()  # [G, N]
     zeros = grid.zeros.T.contiguous()
-    groups = order // weight_format.group_size
+    groups = factor.order // weight_format.group_size
     largest_code = 2**weight_format.bits - 1
 
-    pending = weight.T[order].contiguous()  # [K, N]. Once a channel is rounded, its row holds its error.
-    codes = torch.empty_like(pending, dtype=torch.uint8)
+    errors = weight.T[factor.order].contiguous()  # [K, N]. Until a channel is rounded, its row holds its weights.
+    codes = torch.empty_like(errors, dtype=torch.uint8)
     rounder = _choose_rounder(weight)
-    for start in range(0, len(order), _LAZY_BATCH):
+    for start in range(0, len(errors), _LAZY_BATCH):
         block = slice(start, start + _LAZY_BATCH)
-        later = slice(block.stop, None)
-        rounder(pending[block], codes[block], upper[block, block], groups[block], scales, zeros, largest_code)
-        pending[later].addmm_(upper[block, later].T, pending[block], alpha=-1)
+        lower = factor.lower[block, block]
+        inverse = torch.linalg.solve_triangular(lower, torch.eye(len(lower), device=lower.device), upper=False)
+        feedback = factor.lower[block, :start] @ errors[:start]
+        pending = torch.addmm(errors[block], inverse, feedback)
+        rounder(pending, codes[block], inverse.T, groups[block], scales, zeros, largest_code)
+        errors[block] -= (codes[block] - zeros[groups[block]]) * scales[groups[block]]
     return grid.pack(codes[natural_order].T)
 
 

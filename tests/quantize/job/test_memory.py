@@ -48,9 +48,10 @@ def test_statistics_are_transformed_and_factored_in_strips_as_they_would_be_whol
         torch.testing.assert_close(actual, (whole / unit).float(), atol=1e-3, rtol=1e-3)
     assert torch.equal(given.hessian, before.hessian) != in_place
 
-    order, upper = after.factor.order, after.factor.upper
+    order = after.factor.order
     damped = after.hessian[order][:, order] + after.damping * torch.eye(width)
-    torch.testing.assert_close(upper.T @ upper @ damped, torch.eye(width), atol=1e-3, rtol=0)
+    lower = after.factor.lower
+    torch.testing.assert_close(lower.T * after.factor.variances @ lower, damped, atol=1e-3, rtol=1e-4)
 
 
 def test_transforming_and_factoring_a_hessian_takes_room_for_two_more():

@@ -90,14 +90,15 @@ def test_the_fast_transform_is_the_kernels():
     torch.testing.assert_close(transform_inputs(x, transform), ReferenceBackend().prepare(x, transform))
 
 
-def test_the_factor_inverts_the_damped_hessian_in_order_of_energy():
+def test_the_factor_gives_the_damped_hessian_in_order_of_energy():
     x = correlated_inputs(900, 600)
     factor, hessian = inputs_of(x).factor, (x.T @ x).double()
     hessian /= hessian.diagonal().mean()
-    order, upper = factor.order, factor.upper.double()
-    assert (hessian.diagonal()[order].diff() <= 1e-6).all() and torch.equal(upper, upper.triu())
+    order, lower = factor.order, factor.lower.double()
+    assert (hessian.diagonal()[order].diff() <= 1e-6).all() and torch.equal(lower, lower.tril())
     damped = hessian[order][:, order] + factor.damping * torch.eye(600)
-    assert (upper @ damped @ upper.T - torch.eye(600)).abs().max() < 0.01
+    torch.testing.assert_close(lower.T * factor.variances @ lower, damped, atol=1e-4, rtol=1e-4)
+    assert (factor.solve(damped[:, order.argsort()].float())[:, order] - torch.eye(600)).abs().max() < 0.01
 
 
 def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
