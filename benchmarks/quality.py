@@ -48,7 +48,7 @@ def compare(args: argparse.Namespace, methods: dict[str, dict[str, Any]], bits: 
     comparison = nybble.compare(
         args.model,
         args.work,
-        methods={name: {"method": "auto", "evidence_tokens": None, **own} for name, own in methods.items()},
+        methods={name: {"method": "auto", "measures_loss": True, **own} for name, own in methods.items()},
         bits=bits,
         allocation="auto",
         calibration=args.calibration,

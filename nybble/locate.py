@@ -28,7 +28,6 @@ from nybble_server.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-_EVIDENCE_TOKENS = 64  # each goes through both models in float32. They hold the probe, which is what a start needs.
 _QUICK_HASH_S = 0.25
 
 
@@ -49,9 +48,8 @@ def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig,
 
 def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:
     tokenizer = str(resolve_tokenizer(config.tokenizer, download_dir=config.download_dir)) if config.tokenizer else None
-    recipe = Recipe(
-        samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, evidence_tokens=_EVIDENCE_TOKENS
-    )
+    # A sound figure for the loss would take longer than all the rest of the start, so none is recorded.
+    recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, measures_loss=False)
     source = resolve_model(model, config.revision, download_dir=config.download_dir)
     read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
     if read_settings(source.path).method != "dense":

@@ -32,6 +32,7 @@ def prepare(job: Job) -> None:
     # Threads that spin while they wait for each other are many times slower than one on cores that are all in use.
     manifest = quantize_model(resolve_model(source), output, recipe, threads=1)
     seconds = time.monotonic() - start_s
+    assert manifest.evidence is not None
     kl = manifest.evidence.kl
     job.check("KL divergence", None if kl <= _MAX_KL else f"it is {kl:.3f}, and the limit {_MAX_KL}", kl=kl)
     peak_bytes = torch.cuda.max_memory_allocated(job.device) if job.device.type == "cuda" else 0

@@ -78,8 +78,8 @@ def write_packed(folder: Path, config: dict[str, Any], mix: Mix, device: torch.d
     manifest.write_manifest(folder, contents)
 
 
-def _score(model: RandomModel, device: torch.device) -> tuple[manifest.Evidence, manifest.Probe]:
-    """The model is its own original."""
+def _score(model: RandomModel, device: torch.device) -> tuple[manifest.Evidence | None, manifest.Probe]:
+    """Only a probe, as the model has no original."""
     spec = model.layout.spec
     ops = ExactBackend(device)
     windows = [random.Random(0).sample(range(spec.vocab_size), min(_PROBE_TOKENS, spec.max_position_embeddings // 4))]
@@ -90,7 +90,7 @@ def _score(model: RandomModel, device: torch.device) -> tuple[manifest.Evidence,
     for layer in spec.layers:
         stream.advance(DecoderLayer(ops, model, layer))
     run = ModelRun(model, stream.hidden)
-    return measure(windows, run, run, ops, text="random tokens")
+    return measure(windows, None, run, ops, text="random tokens")
 
 
 def _new_writer(folder: Path, num_shards: int) -> ShardWriter:

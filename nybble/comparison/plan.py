@@ -18,8 +18,6 @@ from nybble_quantize.job.recipe import METHODS, Allocation, Recipe
 USUAL_METHODS = ("gptq", "hqq", "auto")
 USUAL_BITS = 4
 
-# A row is scored on the comparison's text, so its checkpoint's own evidence is cut to the window that its probe needs.
-_EVIDENCE_TOKENS = 256
 _SAME_FOR_ALL = ("bits", "fit", "calibration", "text_column", "seq_len", "device", "tokenizer")
 _NO_TEXT: dict[str, Any] = dict.fromkeys(("calibration", "text_column", "samples", "seq_len"))
 
@@ -102,7 +100,8 @@ def plan_pairs(methods: Mapping[str, Mapping[str, Any]], widths: list[float], sh
         for width in widths:
             name = f"{method_name}-{width:g}bit"
             try:
-                recipe = _recipe({**shared, "bits": width, "evidence_tokens": _EVIDENCE_TOKENS}, own)
+                # A row is scored on the comparison's text, so its checkpoint needs no evidence of its own.
+                recipe = _recipe({**shared, "bits": width, "measures_loss": False}, own)
             except NybbleError as error:
                 faults.add(name, error)
             else:

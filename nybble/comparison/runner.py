@@ -209,7 +209,7 @@ class ComparisonRunner:
         """All that decides a checkpoint's bytes, and what making it costs."""
         recipe = pair.recipe.resolved(self._original.checkpoint.spec)
         identity: dict[str, Any] = run_identity(self._original.content, recipe, self._rows_of(pair))
-        return identity | {"evidence": recipe.evidence_tokens, "device": self._device_name, "threads": self._threads}
+        return identity | {"evidence": recipe.measures_loss, "device": self._device_name, "threads": self._threads}
 
     def _model_facts(self, model: ReadModel) -> Facts:
         return {"weights": model.content.digest, "files": model.content.settings_digests, "device": self._device_name}

@@ -81,6 +81,7 @@ def test_a_released_manifest_is_migrated_with_nothing_lost_or_made_up(folder):
     assert msgspec.to_builtins(read_manifest(folder)) == recorded | {
         "source": recorded["source"] | {"digest": None, "in_memory": False},
         "recipe": recorded["recipe"] | {"hadamard_size": None},
+        "evidence": recorded["evidence"] | {"kl_stderr": None},
         "sensitivity_kind": "measured" if is_measured else "estimated",
         "files": None,
         "copied_files": None,

@@ -95,6 +95,7 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     text: str
     num_tokens: int
     kl: float
+    kl_stderr: float | None = None  # with whole windows as the samples; None if it was not recorded
     top1: float
     perplexity: float
     original_perplexity: float
@@ -123,7 +124,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     cost: CostRecord
     sensitivities: dict[str, float] = {}  # the KL divergence that each matrix adds at 4 bits
     sensitivity_kind: SensitivityKind  # measured ones are in nats, and estimated ones in no unit
-    evidence: Evidence
+    evidence: Evidence | None  # None if the loss was not measured
     probe: Probe
     layers: dict[str, MatrixRecord]  # matrices not named here are dense
     checksums: dict[str, str]

@@ -36,9 +36,13 @@ def are_tokenizers_alike(first: Tokenizer, second: Tokenizer) -> bool:
 
 
 def has_recorded_perplexity(model: ReadModel, origin: Origin, tokenizer: Tokenizer, ops: ExactBackend) -> bool:
-    """Whether the model has the perplexity that was recorded of a source. Saving it again keeps that."""
+    """Whether the model has the perplexity that was recorded of a source. Saving it again keeps that.
+
+    If none was recorded, only a digest speaks against the model.
+    """
     evidence = origin.evidence
-    assert evidence is not None
+    if evidence is None:
+        return origin.source.digest is None
     windows = held_out_windows(model.checkpoint.spec, tokenizer, num_predicted=evidence.num_tokens)
     predictor = model.predictor(ops)
     with stage("Checking the original"):

@@ -36,6 +36,7 @@ class Texts:
 
     held_out: list[list[int]]
     calibration: list[list[int]]
+    measures_loss: bool = True  # without, `held_out` is only the probe, and the original does not run on it
 
 
 class LayerQuantizer:
@@ -60,6 +61,7 @@ class LayerQuantizer:
         self._texts = texts
         self._ops = ops
         self._calibrator: Calibrator | None = None
+        self._original_stream: Stream | None = None
         self._head: dict[str, InMemoryWeight] = {}  # the only quantized matrix that outlives its step
 
     def embedding(self, measured: InputStatistics | None, earlier: StepResult | None) -> StepResult:
@@ -74,7 +76,8 @@ class LayerQuantizer:
             self._head = result.matrices
 
         quantized = Overlay(self._source, result.matrices)
-        self._original_stream = Stream(self._texts.held_out, self._source, self._ops)
+        if self._texts.measures_loss:
+            self._original_stream = Stream(self._texts.held_out, self._source, self._ops)
         self._quantized_stream = Stream(self._texts.held_out, quantized, self._ops)
         if self._steps.calibrates:
             self._calibrator = Calibrator(
@@ -88,7 +91,8 @@ class LayerQuantizer:
         quantized = Overlay(self._source, result.matrices)
         if earlier is not None and self._calibrator is not None:
             self._calibrator.skip(layer, quantized)
-        self._original_stream.advance(DecoderLayer(self._ops, self._source, layer))
+        if self._original_stream is not None:
+            self._original_stream.advance(DecoderLayer(self._ops, self._source, layer))
         self._quantized_stream.advance(DecoderLayer(self._ops, quantized, layer))
         return result
 
@@ -104,9 +108,11 @@ class LayerQuantizer:
         self._head = result.matrices
         return result
 
-    def evidence(self) -> tuple[Evidence, Probe]:
-        """What quantizing lost on the held-out text, and the probe that a server replays."""
-        original = ModelRun(self._source, self._original_stream.hidden)
+    def evidence(self) -> tuple[Evidence | None, Probe]:
+        """What quantizing lost on the held-out text, if that is measured, and the probe that a server replays."""
+        original = None
+        if self._original_stream is not None:
+            original = ModelRun(self._source, self._original_stream.hidden)
         quantized = ModelRun(Overlay(self._source, self._head), self._quantized_stream.hidden)
         return measure(self._texts.held_out, original, quantized, self._ops, text=HELD_OUT_NAME)
 

@@ -16,7 +16,7 @@ from nybble_quantize.data.windows import calibration_windows, check_tokens, spre
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.methods.solver import check_finite, oversize_note
-from nybble_quantize.quality.evidence import affordable_tokens
+from nybble_quantize.quality.evidence import PROBE_TOKENS, num_evidence_windows
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,15 @@ def read_texts(
 ) -> tuple[Texts, CalibrationRecord | None, list[str]]:
     """The tokenized texts, the manifest's record of the calibration text, and notes of where that falls short."""
     spec = checkpoint.spec
-    length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
-    evidence_tokens = recipe.evidence_tokens or affordable_tokens(checkpoint.num_parameters, device)
-    held_out = held_out_windows(spec, tokenizer, num_predicted=evidence_tokens // length * (length - 1))
-    held_out = [window[:evidence_tokens] for window in held_out]  # a first start asks for less than one window
+    if recipe.measures_loss:
+        length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
+        num_windows = num_evidence_windows(checkpoint.num_parameters, device, length=length)
+        held_out = held_out_windows(spec, tokenizer, num_predicted=num_windows * (length - 1))
+    else:
+        (window,) = held_out_windows(spec, tokenizer, num_predicted=1)
+        held_out = [window[:PROBE_TOKENS]]
     if not recipe.reads_text:
-        return Texts(held_out=held_out, calibration=[]), None, []
+        return Texts(held_out=held_out, calibration=[], measures_loss=recipe.measures_loss), None, []
 
     assert rows and recipe.samples and recipe.seq_len
     windows = calibration_windows(rows, tokenizer, count=recipe.samples, length=recipe.seq_len)
@@ -52,7 +55,7 @@ def read_texts(
         log.warning(note)
     name = corpora.short_name(recipe.calibration or "built-in corpus")
     record = CalibrationRecord(text=name, samples=len(windows), seq_len=recipe.seq_len, num_tokens=num_tokens)
-    return Texts(held_out=held_out, calibration=windows), record, notes
+    return Texts(held_out=held_out, calibration=windows, measures_loss=recipe.measures_loss), record, notes
 
 
 def held_out_windows(spec: ModelSpec, tokenizer: Tokenizer, *, num_predicted: int) -> list[list[int]]:

@@ -82,7 +82,7 @@ class Recipe:
     seq_len: int | None = setting(None, "Tokens in a window. Default: 512.", check=check_positive)
     device: Device = "auto"  # the setting is declared in ComputeConfig
     tokenizer: str | None = None  # a folder, for a model that has none of its own
-    evidence_tokens: int | None = None  # None: as many as the device can afford
+    measures_loss: bool = True  # without, the checkpoint records its probe but no evidence
     custom_steps: Steps | None = None  # in place of the method's, for ablations
 
     def __post_init__(self) -> None:

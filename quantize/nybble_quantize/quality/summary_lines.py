@@ -32,7 +32,10 @@ def record_lines(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     if recipe["serve_flags"]:
         lines.append(("Fits", recipe["serve_flags"]))
     lines.append(("Cost", f"{cost['seconds']:.0f} s, {format_bytes(cost['peak_memory_bytes'])} at peak"))
-    lines += quality_lines(manifest["evidence"])
+    if manifest["evidence"] is None:
+        lines.append(("Quality", "not measured; nybble eval measures it"))
+    else:
+        lines += quality_lines(manifest["evidence"])
     lines += [("Note", note) for note in cost["notes"]]
     return lines
 

@@ -35,7 +35,7 @@ RECIPES = {
 
 def quantized(source, output, **settings):
     """`nybble.quantize`, without the time that it takes to measure the loss well."""
-    quantize_model(resolve_model(source), output, Recipe(evidence_tokens=64, **settings), quiet=True)
+    quantize_model(resolve_model(source), output, Recipe(measures_loss=False, **settings), quiet=True)
     return output
 
 

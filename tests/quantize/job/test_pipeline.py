@@ -18,6 +18,7 @@ from nybble_quantize.data import corpora
 from nybble_quantize.data.windows import spread_windows
 from nybble_quantize.job import layer_quantizer
 from nybble_quantize.job.recipe import METHODS
+from nybble_quantize.quality.summary_lines import format_kl
 from tests.models import held_out_prose, logprob_gap, random_ids, save_model, transformers_logprobs
 from tests.quantize import second_device
 
@@ -40,9 +41,11 @@ def shards(folder):
 def transformers_figures(original, dense, windows):
     p, q = (torch.cat([transformers_logprobs(model, w)[:-1] for w in windows]) for model in (original, dense))
     targets = [token for window in windows for token in window[1:]]
+    window_kls = (p.exp() * (p - q)).sum(-1).view(len(windows), -1).mean(-1)
     figures = {
         "num_tokens": len(targets),
-        "kl": (p.exp() * (p - q)).sum(-1).mean().item(),
+        "kl": window_kls.mean().item(),
+        "kl_stderr": window_kls.std().item() / math.sqrt(len(windows)),
         "top1": (p.argmax(-1) == q.argmax(-1)).float().mean().item(),
         "perplexity": math.exp(-q[range(len(q)), targets].mean()),
         "original_perplexity": math.exp(-p[range(len(p)), targets].mean()),
@@ -163,6 +166,7 @@ def test_the_report_and_the_card_hold_the_figures_and_keep_names_as_text(tiny, t
     report, card = ((tmp_path / "q" / file).read_text(encoding="utf-8") for file in ("report.html", "README.md"))
     for page in (report, card):
         assert f"{summary['evidence']['kl']:.4f}" in page and f"{summary['bits_per_weight']:.2f} bits" in page
+        assert f"standard error {format_kl(summary['evidence']['kl_stderr'])}" in page
     assert all(module in report for module in summary["layers"]) and "http" not in report
     assert html.escape(name) in report and "<img" not in report and r"\<img src=x\>\|\[a\]" in card
 
