@@ -41,6 +41,44 @@ def _prefetch_rows(tensor_ptr, tiles, live, first_row, num_rows, N, WIDTH: tl.co
     overlap.prefetch(tensor_ptr + (tiles.to(tl.int64) * N + first_row) * WIDTH, num_rows * WIDTH, live)
 
 
+@triton.jit
+def prefetch_weights(
+    low_ptr, high_ptr, groups_ptr, groups_per_tile, first_tile, end, first_row, num_rows, N,
+    LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr, GROUPS: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """Asks for some rows of the tiles from `first_tile` to `end` to be brought into the L2 cache, a tile a thread."""
+    tiles = first_tile + tl.arange(0, THREADS)
+    live = tiles < end
+    _prefetch_rows(low_ptr, tiles, live, first_row, num_rows, N, CODES * LOW // 16)
+    if HIGH > 0:
+        _prefetch_rows(high_ptr, tiles, live, first_row, num_rows, N, CODES * HIGH // 16)
+    _prefetch_rows(groups_ptr, tiles.to(tl.int64) * groups_per_tile >> 30, live, first_row, num_rows, N, GROUPS)
+
+
+@triton.jit
+def multiply_tiles(
+    x_ptr, x_live, low_ptr, high_ptr, groups_ptr, table_ptr, groups_per_tile, first_tile, end, n, live, N, K,
+    LOW: tl.constexpr, HIGH: tl.constexpr, CODES: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Rows n times some tokens over the tiles from `first_tile` to `end`, as [len(n), tokens] fp32 before the gains.
+
+    `x_ptr` is [1, tokens], and points at each token's first input. `x_live` and `live` mask the tokens and the rows.
+    """
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    if table_ptr is not None:
+        ptx.bind_table(table_ptr)
+    acc = tl.zeros((n.shape[0], x_live.shape[0]), tl.float32)
+    for tile in tl.range(first_tile, end, num_stages=STAGES):
+        k = tile * TILE + tl.arange(0, TILE)[:, None]
+        x = tl.load(x_ptr + k, (k < K) & x_live[None, :], other=0.0)
+        w = load_tile(
+            low_ptr, high_ptr, groups_ptr, table_ptr, tile, groups_per_tile, n, live, N,
+            LOW, HIGH, CODES, GROUPS, DTYPE,
+        )  # fmt: skip
+        acc = ptx.finish_products(dot(w, x, acc))
+    return acc
+
+
 @triton.jit(
     do_not_specialize=["M", "groups_per_tile", "split_tiles", "prefetch_tiles", "num_biases", "float32", "joins"]
 )
@@ -58,13 +96,11 @@ def _matmul(
     first_tile = split * split_tiles
     end = tl.minimum(first_tile + split_tiles, tl.cdiv(K, TILE))
 
-    early = first_tile + tl.arange(0, THREADS)
-    is_early = early < tl.where(tl.program_id(0) == 0, tl.minimum(end, first_tile + prefetch_tiles), 0)
-    num_rows = tl.minimum(BLOCK_N, N - first_row)
-    _prefetch_rows(low_ptr, early, is_early, first_row, num_rows, N, CODES * LOW // 16)
-    if HIGH > 0:
-        _prefetch_rows(high_ptr, early, is_early, first_row, num_rows, N, CODES * HIGH // 16)
-    _prefetch_rows(groups_ptr, early.to(tl.int64) * groups_per_tile >> 30, is_early, first_row, num_rows, N, GROUPS)
+    early_end = tl.where(tl.program_id(0) == 0, tl.minimum(end, first_tile + prefetch_tiles), 0)
+    prefetch_weights(
+        low_ptr, high_ptr, groups_ptr, groups_per_tile, first_tile, early_end,
+        first_row, tl.minimum(BLOCK_N, N - first_row), N, LOW, HIGH, CODES, GROUPS, THREADS,
+    )  # fmt: skip
     if joins:
         overlap.release_next()
     else:
@@ -73,17 +109,10 @@ def _matmul(
     gain = tl.load(gains_ptr + n, n < N, other=0.0)
     bias = tl.load(bias_ptr + n, n < tl.where(split == 0, num_biases, 0), other=0.0)
     x_ptr += m.to(tl.int64)[None, :] * stride_xm
-    if table_ptr is not None:
-        ptx.bind_table(table_ptr)
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for tile in tl.range(first_tile, end, num_stages=STAGES):
-        k = tile * TILE + tl.arange(0, TILE)[:, None]
-        x = tl.load(x_ptr + k, (k < K) & (m < M)[None, :], other=0.0)
-        w = load_tile(
-            low_ptr, high_ptr, groups_ptr, table_ptr, tile, groups_per_tile, n, n < N, N,
-            LOW, HIGH, CODES, GROUPS, DTYPE,
-        )  # fmt: skip
-        acc = ptx.finish_products(dot(w, x, acc))
+    acc = multiply_tiles(
+        x_ptr, m < M, low_ptr, high_ptr, groups_ptr, table_ptr, groups_per_tile, first_tile, end, n, n < N, N, K,
+        LOW, HIGH, CODES, GROUPS, STAGES,
+    )  # fmt: skip
 
     y = acc * gain[:, None] + bias[:, None]
     offsets = (m.to(tl.int64) * tl.num_programs(2) + split)[None, :] * N + n[:, None]
@@ -95,6 +124,13 @@ def _matmul(
     is_first = tl.program_id(0) + tl.program_id(1) + split == 0
     if (joins != 0) & is_first:  # so that this kernel ends after the one that it joined
         overlap.wait_for_inputs()
+
+
+def registers(weight: PlanarWeight, tile: Tile) -> dict[str, int]:
+    """The launch options that keep `multiply_tiles` from spilling."""
+    # Look-ups would spill a few bytes on sm_80 and sm_89, except those of pairs in a short tile.
+    is_tight = weight.table is not None and (tile.tokens > 16 or weight.format.startswith("singles"))
+    return ptx.register_limit(255) if is_tight else {}
 
 
 def packed_matmul(
@@ -113,15 +149,12 @@ def packed_matmul(
     y = torch.empty((M, num_splits, N), dtype=torch.float32 if float32 else x.dtype, device=x.device)
     if y.numel() > 0:
         prefetch_tiles = ceil_div(split_tiles * _PREFETCH_BYTES, weight.nbytes)
-        # Look-ups would spill a few bytes on sm_80 and sm_89, except those of pairs in a short tile.
-        is_tight = weight.table is not None and (tile.tokens > 16 or weight.format.startswith("singles"))
-        registers = ptx.register_limit(255) if is_tight else {}
         _matmul[ceil_div(M, tile.tokens), ceil_div(N, tile.outputs), num_splits](
             x, weight.low, weight.high, weight.groups, weight.gains, weight.table, bias, y.view(x.dtype),
             M, N, K, x.stride(0), weight.groups_per_tile, split_tiles, prefetch_tiles,
             len(bias), int(float32), int(joins),
             **weight.constants, BLOCK_M=tile.tokens, BLOCK_N=tile.outputs, STAGES=tile.num_stages,
             THREADS=32 * tile.num_warps, num_warps=tile.num_warps,
-            **overlap.launch_options(), **registers,
+            **overlap.launch_options(), **registers(weight, tile),
         )  # fmt: skip
     return y[:, 0] if num_splits == 1 else y.transpose(1, 2)
