@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from nybble_model.architecture.experts import ExpertsSpec, Stack, experts_of
 from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import LazyDense, find_dense
@@ -18,6 +19,7 @@ from nybble_model.formats.reader import FormatReader
 from nybble_model.formats.registry import PACKED_FIELDS, reader_for
 from nybble_model.formats.repack import Repacked
 from nybble_model.formats.save_pretrained import SavePretrainedReader
+from nybble_model.formats.stacks import choose_stacks, find_dense_stack, find_stacked_bias
 from nybble_model.source import Source, as_source
 from nybble_model.storage.quantization_config import SIDE_FILES
 from nybble_model.storage.tensor_store import CHECK_SAME_MODEL, StoredTensor
@@ -46,13 +48,19 @@ class Checkpoint:
         self._untie_if_apart()
         self.spec = self.layout.spec
 
+        self._stacks: dict[str, Stack] = {}  # by module, those whose experts the files hold in a layout of their own
+        self._other_names: dict[str, tuple[str, ...]] = {}  # by module
+        for layer in self.spec.layers:
+            for experts in experts_of(layer):
+                self._locate_experts(experts)
+
         self.matrices: dict[str, LazyWeight] = {}
         self.vectors: dict[str, StoredTensor] = {}
         for part in self.layout.parts():
             for module, shape in self.layout.matrices(part).items():
                 self.matrices[module] = self._find_matrix(module, shape)
             for name, length in self.layout.vectors(part).items():
-                self.vectors[name] = self._store.find(name, (length,))
+                self.vectors[name] = self._find_vector(name, length)
 
         self._check_tables()
         self._check_biases()
@@ -87,9 +95,24 @@ class Checkpoint:
             own_share = list(self.manifest.checksums.items())[part::num_parts]
             self._store.verify(dict(own_share))
 
+    def _locate_experts(self, experts: ExpertsSpec) -> None:
+        self._other_names[experts.router.linear.module] = experts.router.other_modules
+        for stack in choose_stacks(self._store, experts, self._is_stored):
+            is_packed = self.manifest is not None and stack.module in self.manifest.layers
+            if not is_packed and not self._is_stored(stack.module):  # nybble's own files keep experts stacked
+                self._stacks[stack.module] = stack
+
+    def _find_vector(self, name: str, length: int) -> StoredTensor:
+        stack = self._stacks.get(name.removesuffix(".bias"))
+        if stack is not None:
+            return find_stacked_bias(self._store, stack)
+        return self._store.find(name, (length,))
+
     def _find_matrix(self, module: str, shape: tuple[int, int]) -> LazyWeight:
         if self.manifest is not None and module in self.manifest.layers:
             return LazyPacked(self._store, self.manifest.layers[module], module, shape)
+        if module in self._stacks:
+            return self._find_experts(self._stacks[module])
         module = self._stored_name(module)
         if self._reader is not None:
             matrix = self._reader.find(self._store, module, shape)
@@ -98,6 +121,10 @@ class Checkpoint:
         if self._packed_field(module) is not None:
             raise self._unexplained_packing(module, shape)
         return find_dense(self._store, self.layout, module, shape)
+
+    def _find_experts(self, stack: Stack) -> LazyWeight:
+        matrix = None if self._reader is None else self._reader.find_experts(self._store, stack)
+        return find_dense_stack(self._store, stack) if matrix is None else matrix
 
     def _packed_field(self, module: str) -> str | None:
         """The tensor which shows that another tool quantized the module, if there is one."""
@@ -108,11 +135,10 @@ class Checkpoint:
 
     def _stored_name(self, module: str) -> str:
         """The module's name in the files. Some tools rename the head, and some keep only the head of a tied pair."""
+        other_names = self._other_names.get(module, ())
         if module == self.layout.head:
-            for name in (module, self.layout.names.head, _USUAL_HEAD):
-                if self._is_stored(name):
-                    return name
-        return module
+            other_names = (self.layout.names.head, _USUAL_HEAD)
+        return next(filter(self._is_stored, (module, *other_names)), module)
 
     def _untie_if_apart(self) -> None:
         """A tied head that is stored too is used if it differs from the embedding, as a quantized one does."""

@@ -28,6 +28,7 @@ _MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.7,
 }
+_EXPERTS = _LLAMA | {"intermediate_size": 72, "num_local_experts": 6, "num_experts_per_tok": 2}
 
 ROWS = {
     "llama": _LLAMA,
@@ -38,6 +39,9 @@ ROWS = {
     "granite": _LLAMA | _MULTIPLIERS,
     "gpt_neox": _NEOX,
     "gpt2": {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_positions": 256},
+    "qwen3_moe": _EXPERTS | {"head_dim": 32, "moe_intermediate_size": 56, "mlp_only_layers": [0]},
+    "mixtral": _EXPERTS | {"sliding_window": 21},
+    "granitemoe": _EXPERTS | _MULTIPLIERS | {"num_experts_per_tok": 3},
 }
 
 

@@ -66,7 +66,7 @@ def site_inputs(folder, windows):
     num_groups = len(checkpoint.spec.cache_groups)
     for window in windows:
         batch = make_batch([range(len(window))], [[0, 1, 2, 3]], window, num_groups=num_groups)
-        decoder(batch, decoder.new_kv_caches([4] * num_groups), lambda site, x, _: seen[site].append(x))
+        decoder(batch, decoder.new_kv_caches([4] * num_groups), lambda site, x, _: seen[site].append(x.values))
     return {site: torch.cat(parts) for site, parts in seen.items()}
 
 

@@ -55,5 +55,9 @@ class AttentionSpec:
         return [norm for norm in (self.query_norm, self.key_norm) if norm is not None]
 
     @property
+    def vectors(self) -> dict[str, int]:
+        return {}
+
+    @property
     def state(self) -> PagedState:
         return PagedState(name=self.name, heads=self.heads, group=CacheGroup(self.window))

@@ -48,7 +48,7 @@ class Layout:
         return shapes
 
     def vectors(self, part: int | None) -> dict[str, int]:
-        """The length of each norm's tensors and of each bias, by tensor name."""
+        """The length of each tensor that is not a matrix, such as a norm's weight or a bias, by its name."""
         if part is None:
             return self.spec.final_norm.vectors
         layer = self.spec.layers[part]
@@ -56,6 +56,7 @@ class Layout:
         for sublayer in layer.sublayers:
             for norm in sublayer.norms:
                 lengths |= norm.vectors
+            lengths |= sublayer.mixer.vectors
         for site in layer.sites:
             for module, projections in site.modules.items():
                 if projections[0].linear.bias:

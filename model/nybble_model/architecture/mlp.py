@@ -71,5 +71,9 @@ class MlpSpec:
         return []
 
     @property
+    def vectors(self) -> dict[str, int]:
+        return {}
+
+    @property
     def state(self) -> None:
         return None

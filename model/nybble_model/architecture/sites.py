@@ -30,7 +30,7 @@ class Projection:
 
     name: str
     linear: Linear
-    width: int
+    width: int  # of one expert, if its site has experts
     split: Split | None = None  # of its outputs over the tensor ranks; None if every rank computes all of them
     # What a given relative error in it costs, against other projections. Recipes that read no text go by this.
     # The figures are round ones, from the measured sensitivities of small models.
@@ -39,7 +39,11 @@ class Projection:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Site:
-    """The projections that read one input."""
+    """The projections that read one input.
+
+    At a site of experts, each module is one projection of all of them, stacked: expert e has rows e * width to
+    (e + 1) * width. A token's outputs are those of its `top_k` experts, side by side.
+    """
 
     num_inputs: int
     projections: tuple[Projection, ...]
@@ -49,6 +53,14 @@ class Site:
     made_from: tuple[Projection, ...] = ()
     # The projection whose outputs its input is proportional to, channel by channel, if there is one.
     linear_in: Projection | None = None
+    num_experts: int = 1
+    top_k: int | None = None  # the experts that each token goes to; None where the site has no experts
+    is_router: bool = False  # its outputs choose experts, so its weights are never quantized nor its inputs rounded
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether its matrices are those of experts."""
+        return self.top_k is not None
 
     @property
     def writes_residual(self) -> bool:
@@ -63,5 +75,5 @@ class Site:
         return by_module
 
     def shape(self, module: str) -> tuple[int, int]:
-        """(N, K) of one of its modules."""
-        return sum(projection.width for projection in self.modules[module]), self.num_inputs
+        """(N, K) of one of its modules, with the rows of all its experts."""
+        return self.num_experts * sum(projection.width for projection in self.modules[module]), self.num_inputs

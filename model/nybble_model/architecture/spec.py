@@ -22,19 +22,32 @@ class MixerSpec(Protocol):
         """Those inside it."""
 
     @property
+    def vectors(self) -> dict[str, int]:
+        """The length of each of its tensors that belongs to no norm and no linear module, by name."""
+
+    @property
     def state(self) -> PagedState | None:
         """What it keeps for a request."""
 
 
 @dataclass(frozen=True, slots=True)
 class SublayerSpec:
-    """residual + residual_scale * norm_after(mixer(norm_before(residual)))."""
+    """residual + residual_scale * norm_after(mixer(norm_before(residual))).
+
+    Parallel sublayers read one input x. Their contributions a and b join it in one of two ways:
+
+        x + a + b                   GPT-NeoX's attention and MLP; experts and a shared expert
+        x + norm_of_sum(a + b)      Gemma 4's MLP, which `starts_sum`, and its experts
+    """
 
     mixer: MixerSpec
     norm_before: NormSpec | None = None
     norm_after: NormSpec | None = None
     residual_scale: float = 1.0
-    reads_layer_input: bool = False  # a parallel residual: it does not see what the sublayers before it added
+    parallel: bool = False  # it reads the same input as the sublayer before it, and so does not see what that added
+    shares_norm: bool = False  # another sublayer has the same `norm_before`
+    starts_sum: bool = False  # its contribution stands in for the residual stream, until a `norm_of_sum`
+    norm_of_sum: NormSpec | None = None  # of its contribution plus those of the parallel sublayers before it
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -42,12 +55,15 @@ class SublayerSpec:
 
     @property
     def norms(self) -> list[NormSpec]:
-        outer = [norm for norm in (self.norm_before, self.norm_after) if norm is not None]
+        outer = [norm for norm in (self.norm_before, self.norm_after, self.norm_of_sum) if norm is not None]
         return outer + self.mixer.norms
 
     def scale_absorber(self, site: Site) -> NormSpec | Projection | None:
         """The norm or the projection into whose weights a per-channel scale of the site's input can be folded."""
-        return self.norm_before if site == self.sites[0] else site.linear_in
+        if site != self.sites[0]:
+            return site.linear_in
+        has_other_readers = site.is_router or self.shares_norm
+        return None if has_other_readers else self.norm_before
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """Writes an exported model's folder, in any format.
 
 It follows the layout's list of stored tensors, whole and in their own order of rows. So fused and interleaved
-matrices need no special case, and neither does any family.
+matrices need no special case, and neither does any family. Dense experts go back to the family's own layout.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from nybble_model.architecture.experts import Stack, experts_of
+from nybble_model.architecture.layout import Layout
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.formats.stacks import unstack
 from nybble_model.progress import tracked
 from nybble_model.storage.writer import ShardWriter
 
@@ -33,9 +36,15 @@ def write_export(
         tensors = {name: vector(name) for name in layout.vectors(part)}
         for module in layout.matrices(part):
             tensors |= module_tensors(module)
-        writer.write(tensors)
+        writer.write(unstack(tensors, _published_stacks(layout, part)))
     writer.finish(config, checkpoint.source.path)
     return writer.checksums
+
+
+def _published_stacks(layout: Layout, part: int | None) -> list[Stack]:
+    if part is None:
+        return []
+    return [stack for experts in experts_of(layout.spec.layers[part]) for stack in experts.stacks(experts.storages[0])]
 
 
 def config_with_dtype(config: Mapping[str, Any], dtype_name: str) -> dict[str, Any]:

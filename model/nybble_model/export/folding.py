@@ -69,7 +69,7 @@ class Folding:
         site = next(site for site in sublayer.sites if projection in site.projections)
         module = projection.linear.module
         factors = torch.ones(site.shape(module)[0])
-        factors[stored_rows(site, projection)] = scale
+        factors[stored_rows(site, projection)] = scale.repeat(site.num_experts)
         self.row_factors[module] = factors
         if projection.linear.bias:
             self.vectors[f"{module}.bias"] = self._read(f"{module}.bias") * factors

@@ -60,6 +60,8 @@ class IntegerExport(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        if any(site.is_routed for site in checkpoint.spec.sites()):
+            raise self._refusal("the model is a mixture of experts")
         self._folding = Folding(checkpoint)
         self.schemes: dict[str, IntegerScheme] = {}  # by packed module
         self.dense: list[str] = []  # the layers' other modules

@@ -7,11 +7,13 @@ from typing import ClassVar
 import regex
 
 from nybble_model.architecture.config import Config
+from nybble_model.architecture.expert_storage import PerExpert
+from nybble_model.architecture.experts import Stack
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.planning.sizes import SizedMatrix
-from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.tensor_store import FLOATS, TensorStore
 
 Shape = tuple[int, int]  # (outputs, inputs)
 
@@ -45,6 +47,18 @@ class FormatReader(ABC):
 
         Look up every tensor that it will read before returning: one that was not looked up counts as unused.
         """
+
+    def find_experts(self, store: TensorStore, stack: Stack) -> LazyWeight | None:
+        """As `find`, for one projection of all of a layer's experts: their stacked matrix [E * N, K]."""
+        place = stack.place
+        if isinstance(place, PerExpert):
+            is_dense = store.dtype(f"{place.module(0)}.weight") in FLOATS
+        else:
+            is_dense = store.dtype(place.tensor) in FLOATS
+        if is_dense:
+            return None
+        cause = f"The experts of {stack.module} are quantized in a way that nybble does not read."
+        raise NybbleError(cause, "Use the unquantized model.")
 
     def note(self, text: str) -> None:
         """Add a warning for the user, once."""

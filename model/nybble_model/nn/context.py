@@ -11,8 +11,22 @@ from nybble_model.architecture.rope import Rotary
 from nybble_model.architecture.sites import Site
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 
-# Is told a site, its input [num_tokens, K], and the output of each of its projections.
-SiteObserver = Callable[[Site, Tensor, list[Tensor]], None]
+
+@dataclass(frozen=True, slots=True)
+class SiteInput:
+    """What a site reads.
+
+    The values are [num_tokens, K]. At the experts' down projection each of a token's choices has its own, so they
+    are [num_tokens, top_k * K].
+    """
+
+    values: Tensor
+    routes: Tensor | None = None  # at a site of experts, the result of `Backend.route`
+
+
+# Is told a site, its input, and the output of each of its projections. Experts' outputs are [num_tokens, top_k * N],
+# and not yet weighted by the router.
+SiteObserver = Callable[[Site, SiteInput, list[Tensor]], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,4 +37,5 @@ class StepContext:
     caches: Mapping[str, KVCache]  # by the name of the state
     observer: SiteObserver | None = None
     rounding: Rounding = NONE_SPARED
+    routes: Tensor | None = None  # if given, experts follow these in place of their routers' choices
     angles: dict[Rotary, Tensor] = field(default_factory=dict)  # filled in by the first sublayer that needs each

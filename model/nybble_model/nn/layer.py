@@ -1,7 +1,6 @@
 """A decoder layer and its sublayers. Serving and calibration both run these, so their arithmetic has one copy."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +8,13 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend
 from nybble_model.architecture.attention import AttentionSpec
+from nybble_model.architecture.experts import ExpertsSpec
 from nybble_model.architecture.mlp import MlpSpec
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec, SublayerSpec
 from nybble_model.nn.attention import Attention
-from nybble_model.nn.context import StepContext
+from nybble_model.nn.context import SiteInput, StepContext
+from nybble_model.nn.experts import MixtureOfExperts
 from nybble_model.nn.linear import SiteLinear
 from nybble_model.nn.mixer import Mixer
 from nybble_model.nn.mlp import Mlp
@@ -23,7 +24,18 @@ from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
 
 # The kinds of sublayer, by the type of their spec.
-MIXERS: dict[type, Callable[[Backend[Any], ModelWeights, Any], Mixer]] = {AttentionSpec: Attention, MlpSpec: Mlp}
+MIXERS: dict[type, Callable[[Backend[Any], ModelWeights, Any], Mixer]] = {
+    AttentionSpec: Attention,
+    MlpSpec: Mlp,
+    ExpertsSpec: MixtureOfExperts,
+}
+
+
+class _SiteReached(Exception):
+    """Stops a mixer at a site, so that nothing after it is computed."""
+
+    def __init__(self, x: SiteInput) -> None:
+        self.x = x
 
 
 class Sublayer:
@@ -40,42 +52,55 @@ class Sublayer:
         self._group = group
         self._norm_before = Norm(ops, weights, spec.norm_before)
         self._norm_after = Norm(ops, weights, spec.norm_after)
+        self._norm_of_sum = Norm(ops, weights, spec.norm_of_sum)
         self._mixer = MIXERS[type(spec.mixer)](ops, weights, spec.mixer)
         cut = SublayerCut(weights.matrices, spec, group.rank)
         self._linears = {site: SiteLinear(ops, weights, site, cut) for site in spec.sites}
-        self.nbytes = self._norm_before.nbytes + self._norm_after.nbytes + self._mixer.nbytes
+        self.nbytes = self._norm_before.nbytes + self._norm_after.nbytes + self._norm_of_sum.nbytes + self._mixer.nbytes
         self.nbytes += sum(linear.nbytes for linear in self._linears.values())
 
-    def mix(self, x: Tensor, context: StepContext) -> Tensor:
+    def mix(self, x: Tensor, context: StepContext) -> SiteInput:
         """From the sublayer's input, [num_tokens, hidden_size], to the input of its last site."""
         return self._mixer(self._norm_before(x), partial(self._project, context), context)
 
-    def write(self, residual: Tensor, mixed: Tensor, context: StepContext) -> Tensor:
-        """The residual stream after this sublayer, given what `mix` returned."""
-        return self._ops.add(residual, self.contribution(mixed, context))
+    def write(self, x: Tensor, residual: Tensor, mixed: SiteInput, context: StepContext) -> Tensor:
+        """The residual stream after this sublayer, given its input, the stream before it, and what `mix` returned.
 
-    def contribution(self, mixed: Tensor, context: StepContext) -> Tensor:
-        """What `write` adds to the residual stream."""
+        x and `residual` differ only for a parallel sublayer.
+        """
+        contribution = self.contribution(mixed, context)
+        if self.spec.starts_sum:
+            return contribution
+        total = self._ops.add(residual, contribution)
+        if self.spec.norm_of_sum is None:
+            return total
+        return self._ops.add(x, self._norm_of_sum(total))
+
+    def contribution(self, mixed: SiteInput, context: StepContext) -> Tensor:
+        """What `write` adds to the residual stream, [num_tokens, hidden_size]."""
         (output,) = self._project(context, self.spec.sites[-1], mixed)
+        if mixed.routes is not None:
+            output = self._ops.combine(output, mixed.routes)
         output = self._group.sum(self._ops, output)
         output = self._norm_after(output)
         if self.spec.residual_scale != 1:
             output = self._ops.scale(output, self.spec.residual_scale)
         return output
 
-    def site_input(self, site: Site, x: Tensor, context: StepContext) -> Tensor:
-        """What one of its sites reads, given the sublayer's input."""
-        if site == self.spec.sites[0]:
-            return self._norm_before(x)
-        inputs: dict[Site, Tensor] = {}
+    def site_input(self, site: Site, x: Tensor, context: StepContext) -> SiteInput:
+        """What one of its sites reads, given the sublayer's input. Only the sites before it are computed."""
 
-        def keep_input(seen: Site, site_input: Tensor, outputs: list[Tensor]) -> None:
-            inputs[seen] = site_input
+        def project_until_site(reached: Site, reached_input: SiteInput) -> list[Tensor]:
+            if reached == site:
+                raise _SiteReached(reached_input)
+            return self._project(context, reached, reached_input)
 
-        inputs[self.spec.sites[-1]] = self.mix(x, replace(context, observer=keep_input))
-        return inputs[site]
+        try:
+            return self._mixer(self._norm_before(x), project_until_site, context)
+        except _SiteReached as stop:
+            return stop.x
 
-    def _project(self, context: StepContext, site: Site, x: Tensor) -> list[Tensor]:
+    def _project(self, context: StepContext, site: Site, x: SiteInput) -> list[Tensor]:
         outputs = self._linears[site](x, context.rounding)
         if context.observer is not None:
             context.observer(site, x, outputs)
@@ -92,8 +117,9 @@ class DecoderLayer:
 
     def __call__(self, layer_input: Tensor, context: StepContext) -> Tensor:
         """The residual stream, [num_tokens, hidden_size], before and after the layer."""
-        residual = layer_input
+        x = residual = layer_input
         for sublayer in self._sublayers:
-            x = layer_input if sublayer.spec.reads_layer_input else residual
-            residual = sublayer.write(residual, sublayer.mix(x, context), context)
+            if not sublayer.spec.parallel:
+                x = residual
+            residual = sublayer.write(x, residual, sublayer.mix(x, context), context)
         return residual

@@ -1,16 +1,18 @@
 """The linear layers of a site, as one tensor rank holds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Backend, Loaded
+from nybble_kernels.backend import Backend, Experts, Loaded
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight, stack_rows
 from nybble_model.architecture.sites import Projection, Site
+from nybble_model.formats.lazy import LazyWeight
+from nybble_model.nn.context import SiteInput
 from nybble_model.nn.rounding import Rounding
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
@@ -38,36 +40,76 @@ class _Matmul:
     layer: Loaded
     widths: list[int]
 
+    def __call__(self, ops: Backend[Any], x: SiteInput, rounding: Rounding) -> list[Tensor]:
+        stacked = rounding.linear(ops, self.module, x.values, self.layer)
+        return list(stacked.split(self.widths, dim=1))
+
+
+@dataclass(frozen=True, slots=True)
+class _RouterMatmul:
+    """A router's projection. A small error in its logits can change a token's experts, so nothing is rounded."""
+
+    layer: Loaded
+
+    def __call__(self, ops: Backend[Any], x: SiteInput, rounding: Rounding) -> list[Tensor]:
+        return [ops.linear(x.values, ops.without_rounding(self.layer), float32=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class _ExpertMatmul:
+    """One projection of all experts."""
+
+    module: str
+    layer: Experts[Loaded]
+
+    def __call__(self, ops: Backend[Any], x: SiteInput, rounding: Rounding) -> list[Tensor]:
+        assert x.routes is not None
+        return [rounding.expert_linear(ops, self.module, x.values, self.layer, x.routes)]
+
+
+_AnyMatmul = _Matmul | _RouterMatmul | _ExpertMatmul
+
 
 class SiteLinear:
     """Maps a site's input to the output of each of its projections.
 
     Neighbours with the same transform prepare the input once. If their weights are of the same kind too,
-    they run as one matmul.
+    they run as one matmul, unless they are those of experts.
     """
 
     def __init__(self, ops: Backend[Any], weights: ModelWeights, site: Site, cut: SublayerCut) -> None:
         self._ops = ops
-        self._stages: list[tuple[InputTransform | None, list[_Matmul]]] = []
+        self._stages: list[tuple[InputTransform | None, list[_AnyMatmul]]] = []
         projections = [_read_projection(weights, site, projection, cut) for projection in site.projections]
         for _, group in groupby(projections, key=lambda projection: projection.transform_kind):
             same_transform = list(group)
-            runs = groupby(same_transform, key=lambda projection: projection.weight.kind)
-            matmuls = [self._fuse(list(run)) for _, run in runs]
             transform = same_transform[0].transform
             if transform is not None:
+                if site.top_k is not None and site.input_split is not None:  # each choice has an input of its own
+                    transform = _repeated(transform, site.top_k, len(cut.channels(site.input_split)))
                 transform = transform.to(ops.device)
-            self._stages.append((transform, matmuls))
+            self._stages.append((transform, self._load(site, same_transform)))
         self.nbytes = sum(matmul.layer.nbytes for _, matmuls in self._stages for matmul in matmuls)
 
-    def __call__(self, x: Tensor, rounding: Rounding) -> list[Tensor]:
+    def __call__(self, x: SiteInput, rounding: Rounding) -> list[Tensor]:
         outputs: list[Tensor] = []
         for transform, matmuls in self._stages:
-            prepared = x if transform is None else self._ops.prepare(x, transform)
+            prepared = x if transform is None else replace(x, values=self._ops.prepare(x.values, transform))
             for matmul in matmuls:
-                stacked = rounding.linear(self._ops, matmul.module, prepared, matmul.layer)
-                outputs += stacked.split(matmul.widths, dim=1)
+                outputs += matmul(self._ops, prepared, rounding)
         return outputs
+
+    def _load(self, site: Site, projections: list[_HostProjection]) -> list[_AnyMatmul]:
+        ops = self._ops
+        if site.is_router:
+            return [_RouterMatmul(ops.load(each.weight, each.bias)) for each in projections]
+        if site.is_routed:
+            return [
+                _ExpertMatmul(each.module, ops.load_experts(each.weight, each.bias, site.num_experts))
+                for each in projections
+            ]
+        runs = groupby(projections, key=lambda projection: projection.weight.kind)
+        return [self._fuse(list(run)) for _, run in runs]
 
     def _fuse(self, run: list[_HostProjection]) -> _Matmul:
         weight = stack_rows([projection.weight for projection in run])
@@ -78,17 +120,39 @@ class SiteLinear:
         return _Matmul(run[0].module, self._ops.load(weight, torch.cat(biases)), widths)
 
 
+def _repeated(transform: InputTransform, count: int, num_inputs: int) -> InputTransform:
+    """The transform that applies this one to each of `count` runs of `num_inputs` columns."""
+    gather, scale = transform.gather, transform.scale
+    if gather is not None:
+        offsets = num_inputs * torch.arange(count, dtype=gather.dtype, device=gather.device)
+        gather = (gather + offsets[:, None]).where(gather >= 0, -1).flatten()
+    if scale is not None:
+        scale = scale.repeat(count)
+    return replace(transform, gather=gather, scale=scale)
+
+
 def _read_projection(weights: ModelWeights, site: Site, projection: Projection, cut: SublayerCut) -> _HostProjection:
     module = projection.linear.module
     rows = cut.rows(site, projection)
     columns, transform = cut.columns(site, module)
 
-    first, last = (int(row) for row in rows.aminmax())
-    weight = weights.matrices[module].read(slice(first, last + 1), columns)
-    if not torch.equal(rows, torch.arange(first, last + 1)):
-        weight = weight.rows(rows - first)
+    matrix = weights.matrices[module]
+    if _is_run(rows):
+        weight = _read_rows(matrix, rows, columns)
+    else:  # an expert at a time, so that the rows of other ranks are never all in memory
+        weight = stack_rows([_read_rows(matrix, own, columns) for own in rows.view(site.num_experts, -1)])
 
     # Where the ranks' outputs are summed, only one of them may add the bias.
     adds_bias = projection.linear.bias and (cut.rank.index == 0 or not site.writes_residual)
     bias = weights.vectors[f"{module}.bias"].read()[rows] if adds_bias else None
     return _HostProjection(module, weight, bias, transform)
+
+
+def _read_rows(matrix: LazyWeight, rows: Tensor, columns: slice) -> Weight:
+    first, last = (int(row) for row in rows.aminmax())
+    weight = matrix.read(slice(first, last + 1), columns)
+    return weight if _is_run(rows) else weight.rows(rows - first)
+
+
+def _is_run(rows: Tensor) -> bool:
+    return bool((rows.diff() == 1).all())

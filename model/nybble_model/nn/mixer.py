@@ -6,10 +6,10 @@ from typing import Protocol
 from torch import Tensor
 
 from nybble_model.architecture.sites import Site
-from nybble_model.nn.context import StepContext
+from nybble_model.nn.context import SiteInput, StepContext
 
 # Applies a site's matrices to its input, and gives the output of each of its projections.
-Project = Callable[[Site, Tensor], list[Tensor]]
+Project = Callable[[Site, SiteInput], list[Tensor]]
 
 
 class Mixer(Protocol):
@@ -22,5 +22,5 @@ class Mixer(Protocol):
     def nbytes(self) -> int:
         """Of its own norms and other small tensors."""
 
-    def __call__(self, x: Tensor, project: Project, context: StepContext) -> Tensor:
+    def __call__(self, x: Tensor, project: Project, context: StepContext) -> SiteInput:
         """[num_tokens, hidden_size] -> the input of the site that writes the residual."""

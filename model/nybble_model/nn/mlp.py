@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend
 from nybble_model.architecture.mlp import MlpSpec
-from nybble_model.nn.context import StepContext
+from nybble_model.nn.context import SiteInput, StepContext
 from nybble_model.nn.mixer import Project
 from nybble_model.nn.weights import ModelWeights
 
@@ -20,9 +20,9 @@ class Mlp:
         self._ops = ops
         self._spec = spec
 
-    def __call__(self, x: Tensor, project: Project, context: StepContext) -> Tensor:
-        outputs = project(self._spec.sites[0], x)
+    def __call__(self, x: Tensor, project: Project, context: StepContext) -> SiteInput:
+        outputs = project(self._spec.sites[0], SiteInput(x))
         if self._spec.gate is None:
-            return self._ops.activate(outputs[0], self._spec.activation)
+            return SiteInput(self._ops.activate(outputs[0], self._spec.activation))
         gate, up = outputs
-        return self._ops.activate(gate, self._spec.activation, up)
+        return SiteInput(self._ops.activate(gate, self._spec.activation, up))

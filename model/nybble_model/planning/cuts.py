@@ -34,14 +34,18 @@ class SublayerCut:
         return split.cut(self.rank.size, self.rank.index, self._writer.column_step)
 
     def rows(self, site: Site, projection: Projection) -> Tensor:
-        """The stored rows that give the rank's outputs of a projection, in the order in which it needs them."""
+        """The stored rows that give the rank's outputs of a projection, in the order in which it needs them.
+
+        It takes the same channels of every expert.
+        """
         rows = stored_rows(site, projection)
         if projection.split is None:
             return rows
+        by_expert = rows.view(site.num_experts, -1)
         if self._inner_order is not None and projection.split == self._inner_split:
-            rows = rows[self._inner_order]
+            by_expert = by_expert[:, self._inner_order]
         channels = self.channels(projection.split)
-        return rows[channels.start : channels.stop]
+        return by_expert[:, channels.start : channels.stop].flatten()
 
     def columns(self, site: Site, module: str) -> tuple[slice, InputTransform | None]:
         """The stored columns that the rank needs of a module, and the transform from its inputs to them."""
@@ -60,16 +64,17 @@ class SublayerCut:
         transform = self._matrices[module].transform or InputTransform()
         width = transform.width(site.num_inputs)
         columns, _ = self.columns(site, module)
-        return num_rows / site.shape(module)[0] * len(range(width)[columns]) / width
+        return site.num_experts * num_rows / site.shape(module)[0] * len(range(width)[columns]) / width
 
 
 def stored_rows(site: Site, projection: Projection) -> Tensor:
-    """[width]: the row of its module that gives each output of a projection. `Linear` draws the layouts."""
+    """[num_experts * width]: the row of its module that gives each output of a projection. `Linear` draws them."""
     module = projection.linear.module
-    num_groups = projection.linear.num_row_groups
+    num_groups = site.num_experts * projection.linear.num_row_groups
     fused = site.modules[module]
     by_group = torch.arange(site.shape(module)[0]).view(num_groups, -1)
-    by_projection: tuple[Tensor, ...] = by_group.split([other.width // num_groups for other in fused], dim=1)
+    shares = [other.width // projection.linear.num_row_groups for other in fused]
+    by_projection: tuple[Tensor, ...] = by_group.split(shares, dim=1)
     return by_projection[fused.index(projection)].flatten()
 
 

@@ -32,6 +32,8 @@ class Allocator:
         self._settings = settings
         self._kinds = matrix_kinds(model.layout)
         spec = model.layout.spec
+        if any(site.is_routed for site in spec.sites()):
+            raise NybbleError("The model is a mixture of experts, which cannot be quantized.", "Serve it as it is.")
         self._options = SchemeOptions(settings, spec.hidden_size, [site.num_inputs for site in spec.sites()])
         self.reference = self._options.plain(4)  # the scheme at which sensitivities are measured
 

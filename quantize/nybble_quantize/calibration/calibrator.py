@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec, SublayerSpec
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.nn.context import StepContext
+from nybble_model.nn.context import SiteInput, StepContext
 from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer, Sublayer
 from nybble_model.nn.weights import ModelWeights, Overlay
@@ -30,13 +30,16 @@ class _Pass:
         self.residuals = stream.by_batch
         self._stream = stream
         self._layer = layer
-        self._layer_inputs = self.residuals
-        if any(sublayer.reads_layer_input for sublayer in layer.sublayers):
-            self._layer_inputs = tuple(x.clone() for x in self.residuals)
+        self.inputs = self.residuals  # of the current sublayer, by batch, on the host
 
-    def input_of(self, sublayer: SublayerSpec, index: int) -> Tensor:
-        """What the sublayer reads in that batch, on the host."""
-        return self._layer_inputs[index] if sublayer.reads_layer_input else self.residuals[index]
+    def enter(self, position: int) -> None:
+        """Go on to the layer's next sublayer, which has that index."""
+        current, *later = self._layer.sublayers[position:]
+        if current.parallel:
+            return
+        self.inputs = self.residuals
+        if later and later[0].parallel:  # it will read them after this one has overwritten the residuals
+            self.inputs = tuple(x.clone() for x in self.residuals)
 
     def context(self, index: int) -> StepContext:
         return self._stream.context(index, self._layer)
@@ -65,7 +68,10 @@ class Calibrator:
         """Have each site of the layer quantized in turn, and move the text past the result."""
         own = _Pass(self._stream, layer)
         original = None if self._original_stream is None else _Pass(self._original_stream, layer)
-        for spec in layer.sublayers:
+        for position, spec in enumerate(layer.sublayers):
+            own.enter(position)
+            if original is not None:
+                original.enter(position)
             self._calibrate_sublayer(spec, own, original, quantize)
 
     def skip(self, layer: LayerSpec, quantized: ModelWeights) -> None:
@@ -119,13 +125,14 @@ class Calibrator:
             return {"input_drift": original_x - x}
         # It can make up for the drift of the residual stream as well as for that of its input.
         wanted = (original.residuals[index] - own.residuals[index]).to(self._device)
-        lacking = wanted - unquantized.contribution(x, own.context(index))
+        lacking = wanted - unquantized.contribution(SiteInput(x), own.context(index))
         return {"output_drift": lacking.div_(unquantized.spec.residual_scale)}
 
     def _site_input(self, sublayer: Sublayer, site: Site, stream: _Pass, index: int) -> Tensor:
-        x = stream.input_of(sublayer.spec, index).to(self._device)
-        return sublayer.site_input(site, x, stream.context(index))
+        x = stream.inputs[index].to(self._device)
+        return sublayer.site_input(site, x, stream.context(index)).values
 
     def _write(self, sublayer: Sublayer, mixed: Tensor, stream: _Pass, index: int) -> None:
         residual = stream.residuals[index]
-        residual.copy_(sublayer.write(residual.to(self._device), mixed, stream.context(index)))
+        x = stream.inputs[index].to(self._device)
+        residual.copy_(sublayer.write(x, residual.to(self._device), SiteInput(mixed), stream.context(index)))

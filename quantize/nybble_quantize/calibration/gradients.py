@@ -17,6 +17,7 @@ from torch import Tensor
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.lazy import LazyWeight
+from nybble_model.nn.context import SiteInput
 from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.weights import ModelWeights
@@ -159,8 +160,8 @@ def _backward(
     sums = {site: _SiteSums(site, ops.device) for site in spec.sites}
     seen: list[tuple[Site, Tensor, list[Tensor]]] = []
 
-    def observe(site: Site, x: Tensor, outputs: list[Tensor]) -> None:
-        seen.append((site, x.detach(), outputs))
+    def observe(site: Site, x: SiteInput, outputs: list[Tensor]) -> None:
+        seen.append((site, x.values.detach(), outputs))
 
     for index, hidden in enumerate(stream.by_batch):
         with torch.enable_grad():

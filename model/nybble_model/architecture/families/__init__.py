@@ -8,7 +8,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.families import gemma3, gpt2, gpt_neox, granite, llama, mistral, qwen
+from nybble_model.architecture.families import (
+    gemma3,
+    gpt2,
+    gpt_neox,
+    granite,
+    granite_moe,
+    llama,
+    mistral,
+    mixtral,
+    qwen,
+    qwen_moe,
+)
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
@@ -22,6 +33,9 @@ FAMILIES: dict[str, Family] = {
     "granite": granite.GRANITE,
     "gpt_neox": gpt_neox.GPT_NEOX,
     "gpt2": gpt2.GPT2,
+    "qwen3_moe": qwen_moe.QWEN3_MOE,
+    "mixtral": mixtral.MIXTRAL,
+    "granitemoe": granite_moe.GRANITE_MOE,
 }
 
 

@@ -50,7 +50,7 @@ def _layer(config: Config, name: str, rope: Rope) -> LayerSpec:
     is_parallel = config.flag("use_parallel_residual")
     sublayers = (
         SublayerSpec(attention, _norm(config, f"{name}.input_layernorm")),
-        SublayerSpec(mlp, _norm(config, f"{name}.post_attention_layernorm"), reads_layer_input=is_parallel),
+        SublayerSpec(mlp, _norm(config, f"{name}.post_attention_layernorm"), parallel=is_parallel),
     )
     return LayerSpec(name, sublayers)
 

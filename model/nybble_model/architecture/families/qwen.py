@@ -28,7 +28,8 @@ def _with_biases(config: Config, attention: AttentionSpec) -> AttentionSpec:
     )
 
 
-def _with_head_norms(config: Config, attention: AttentionSpec) -> AttentionSpec:
+def with_head_norms(config: Config, attention: AttentionSpec) -> AttentionSpec:
+    """The attention, with an RMSNorm within each head of its queries and keys."""
     return replace(
         attention,
         query_norm=llama.norm(config, f"{attention.name}.q_norm", attention.heads.head_dim),
@@ -51,4 +52,4 @@ def _build(adapt: Callable[[Config, AttentionSpec], AttentionSpec], config: Conf
 
 
 QWEN2 = Family(build=partial(_build, _with_biases), reads=_KEYS)
-QWEN3 = Family(build=partial(_build, _with_head_norms), reads=_KEYS | {"head_dim": 128, "attention_bias": False})
+QWEN3 = Family(build=partial(_build, with_head_norms), reads=_KEYS | {"head_dim": 128, "attention_bias": False})

@@ -1,0 +1,133 @@
+"""Presents a layer's unquantized experts as stacked matrices, however the files hold them, and writes them back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble_model.architecture.expert_storage import Fused, PerExpert
+from nybble_model.architecture.experts import ExpertsSpec, Stack
+from nybble_model.formats.dense import LazyDense
+from nybble_model.storage.tensor_store import StoredTensor, TensorStore
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _StackedTensor(StoredTensor):
+    """A tensor [E * N, ...] that no file holds as such. A read takes only the experts whose rows it asks for."""
+
+    num_experts: int
+    read_expert: Callable[[int], Tensor]  # gives [N, ...]
+
+    def read(self, *index: slice) -> Tensor:
+        rows = range(self.shape[0])[index[0]] if index else range(self.shape[0])
+        assert rows.step == 1 and isinstance(self.dtype, torch.dtype)
+        columns = (slice(None), *index[1:])
+        shape = torch.empty((len(rows), *self.shape[1:]), device="meta")[columns].shape
+        values = torch.empty(shape, dtype=self.dtype)
+
+        height = self.shape[0] // self.num_experts
+        start = rows.start
+        while start < rows.stop:
+            expert, skipped = divmod(start, height)
+            part = self.read_expert(expert)[skipped : skipped + rows.stop - start]
+            values[start - rows.start :][: len(part)] = part[columns]
+            start += len(part)
+        return values
+
+
+def choose_stacks(store: TensorStore, spec: ExpertsSpec, is_stored: Callable[[str], bool]) -> list[Stack]:
+    """The spec's stacks in the storage that the files have. `is_stored` says whether they hold a linear module.
+
+    If they have none, it is the nearest, so that reading it names a tensor that is missing or of another shape.
+    """
+
+    def likeness(stack: Stack) -> int:
+        place = stack.place
+        if isinstance(place, PerExpert):
+            return 2 * is_stored(place.module(0))
+        has_shape = store.shape(place.tensor) == place.shape(stack.num_experts, stack.expert_shape)
+        return (place.tensor in store) + has_shape
+
+    return max(map(spec.stacks, spec.storages), key=lambda stacks: sum(map(likeness, stacks)))
+
+
+def find_dense_stack(store: TensorStore, stack: Stack) -> LazyDense:
+    """The stacked matrix [E * N, K] of unquantized experts."""
+    place = stack.place
+    width, num_inputs = stack.expert_shape
+    name = f"{stack.module}.weight"
+    shape = stack.num_experts * width, num_inputs
+    if isinstance(place, PerExpert):
+        return LazyDense(_stack_modules(store, stack, place, "weight", stack.expert_shape), shape, transposed=False)
+    tensor = store.find(place.tensor, place.shape(stack.num_experts, stack.expert_shape))
+
+    def read_expert(expert: int) -> Tensor:
+        (values,) = tensor.read(slice(expert, expert + 1))
+        return (values.T if place.transposed else values)[place.outputs(width)]
+
+    return LazyDense(_stacked(stack, name, shape, tensor, read_expert), shape, transposed=False)
+
+
+def find_stacked_bias(store: TensorStore, stack: Stack) -> StoredTensor:
+    """The stacked bias [E * N]."""
+    place = stack.place
+    width = stack.expert_shape[0]
+    if isinstance(place, PerExpert):
+        return _stack_modules(store, stack, place, "bias", (width,))
+    tensor = store.find(place.bias_tensor, (stack.num_experts, place.num_projections * width))
+
+    def read_expert(expert: int) -> Tensor:
+        return tensor.read(slice(expert, expert + 1))[0, place.outputs(width)]
+
+    return _stacked(stack, f"{stack.module}.bias", (stack.num_experts * width,), tensor, read_expert)
+
+
+def _stack_modules(
+    store: TensorStore, stack: Stack, place: PerExpert, field: str, expert_shape: tuple[int, ...]
+) -> StoredTensor:
+    """The tensor `field` of every expert's module. All must have the type of the first."""
+    first = store.find(f"{place.module(0)}.{field}", expert_shape)
+    assert isinstance(first.dtype, torch.dtype)
+    names = (f"{place.module(expert)}.{field}" for expert in range(stack.num_experts))
+    tensors = [store.find(name, expert_shape, (first.dtype,)) for name in names]
+    shape = (stack.num_experts * expert_shape[0], *expert_shape[1:])
+    return _stacked(stack, f"{stack.module}.{field}", shape, first, lambda expert: tensors[expert].read())
+
+
+def _stacked(
+    stack: Stack, name: str, shape: tuple[int, ...], like: StoredTensor, read_expert: Callable[[int], Tensor]
+) -> StoredTensor:
+    return _StackedTensor(
+        file=like.file, key=name, shape=shape, dtype=like.dtype, num_experts=stack.num_experts, read_expert=read_expert
+    )
+
+
+def unstack(tensors: Mapping[str, Tensor], stacks: Iterable[Stack]) -> dict[str, Tensor]:
+    """`tensors`, with the dense weight and the bias of each stack moved to the stack's place."""
+    result = dict(tensors)
+    for stack in stacks:
+        for field in ("weight", "bias"):
+            stacked = result.pop(f"{stack.module}.{field}", None)
+            if stacked is None:
+                continue
+            by_expert = torch.unflatten(stacked, 0, (stack.num_experts, -1))
+            if isinstance(stack.place, PerExpert):
+                for expert, values in enumerate(by_expert):
+                    result[f"{stack.place.module(expert)}.{field}"] = values.clone()
+            else:
+                _write_fused(result, stack, stack.place, by_expert)
+    return result
+
+
+def _write_fused(tensors: dict[str, Tensor], stack: Stack, place: Fused, values: Tensor) -> None:
+    """Write weights [E, N, K] or biases [E, N] into their fused tensor, which the first of its projections makes."""
+    width = stack.expert_shape[0]
+    if values.dim() == 2:
+        name, shape = place.bias_tensor, (stack.num_experts, place.num_projections * width)
+        whole = tensors.setdefault(name, values.new_empty(shape))
+    else:
+        whole = tensors.setdefault(place.tensor, values.new_empty(place.shape(stack.num_experts, stack.expert_shape)))
+        if place.transposed:
+            whole = whole.transpose(1, 2)
+    whole[:, place.outputs(width)] = values
