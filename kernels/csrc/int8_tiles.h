@@ -59,30 +59,30 @@ INLINE void prefetch(const uint8_t* from) {
   UNROLL for (int i = 0; i < NumBytes; i += 64) __builtin_prefetch(from + i);
 }
 
-// Where a tile's outputs go, and what they start from: the bias, nothing (null), or y itself.
+// Where a tile's outputs go, and what they start from.
 struct TileOutputs {
-  float* y;
-  const float* start;
-  Index y_stride, start_stride;  // from one token to the next
-  Index gap;                     // from one panel to the next
+  float* y[kIntTokens];  // for each token
+  const float* bias;     // may be null
+  bool continues;        // whether y holds the sums of earlier inputs, bias included
+  Index gap;             // from one panel to the next
 };
 
 // Gives a tile's sums their first values.
 template <int P, int T>
 INLINE void start_tile(Floats (&total)[P][T], const TileOutputs& out) {
-  UNROLL for (int p = 0; p < P; ++p) {
-    UNROLL for (int t = 0; t < T; ++t) {
-      total[p][t] = out.start ? load(out.start + t * out.start_stride + p * out.gap) : Floats{};
-    }
+  UNROLL for (int t = 0; t < T; ++t) {
+    const float* start = out.continues ? out.y[t] : out.bias;
+    UNROLL for (int p = 0; p < P; ++p) total[p][t] = start ? load(start + p * out.gap) : Floats{};
   }
 }
 
 // Writes a tile's sums to y.
 template <int P, int T>
 INLINE void finish_tile(const Floats (&total)[P][T], const TileOutputs& out) {
-  const TileOutputs to = out;  // a copy, which the stores cannot change
+  const Index gap = out.gap;  // copies, which the stores cannot change
   UNROLL for (int t = 0; t < T; ++t) {
-    UNROLL for (int p = 0; p < P; ++p) store(to.y + t * to.y_stride + p * to.gap, total[p][t]);
+    float* const y = out.y[t];
+    UNROLL for (int p = 0; p < P; ++p) store(y + p * gap, total[p][t]);
   }
 }
 

@@ -10,11 +10,69 @@
 // codes are first spread to bytes, once for all of them. Every tile does the same float operations
 // in the same order for an output, so a token's result does not depend on its batch.
 #pragma once
+#include <tuple>
+
 #include "host.h"
 #include "int8_tiles.h"
 #include "pool.h"
 
 namespace NYBBLE_MODULE {
+
+// Rounds inputs to 8 bits, in the form that the tiles of one weight read.
+class InputRounding {
+ public:
+  InputRounding() = default;
+
+  explicit InputRounding(const Panels& w)
+      : width_(w.num_inputs),
+        num_blocks_(w.num_blocks() * w.weights_per_code),
+        per_group_(w.blocks_per_segment() * w.weights_per_code),
+        unit_(w.table ? w.table->step : 1),
+        zero_(common_zero(w)),
+        splits_blocks_(w.splits_blocks()),
+        has_pairs_(w.weights_per_code == 2) {}
+
+  // The blocks of one token.
+  Index num_blocks() const { return num_blocks_; }
+
+  bool operator==(const InputRounding& other) const { return fields() == other.fields(); }
+
+  // Rounds one token's inputs into blocks that lie `stride` apart.
+  void round(const float* x, RoundedBlock* out, Index stride) const {
+    if (splits_blocks_) return round_split_row(x, width_, num_blocks_, unit_, zero_, out, stride);
+    round_row(x, width_, num_blocks_, per_group_, unit_, zero_, out, stride);
+    if (has_pairs_) {
+      for (Index block = 0; block < num_blocks_; ++block) put_in_pair_order(out[block * stride]);
+    }
+  }
+
+ private:
+  std::tuple<Index, Index, Index, float, float, bool, bool> fields() const {
+    return {width_, num_blocks_, per_group_, unit_, zero_, splits_blocks_, has_pairs_};
+  }
+
+  // The operand that stands for zero in every row.
+  static float common_zero(const Panels& w) {
+    if (w.has_zeros) return 1;  // the tiles multiply by each row's own
+    if (w.table) return shared_zero(table_bits(w.bits)) - w.table->offset;
+    return shared_zero(w.bits);
+  }
+
+  Index width_, num_blocks_, per_group_;
+  float unit_, zero_;
+  bool splits_blocks_, has_pairs_;
+};
+
+// The rows of a result: those of `rows`, or, if there is a `list`, wherever it points.
+struct OutputRows {
+  Rows rows;
+  float* const* list = nullptr;
+
+  float* operator[](Index token) const { return list ? list[token] : rows[token]; }
+};
+
+// A job of at least this many tasks for each thread ends at about the same time on all of them.
+constexpr Index kTasksPerThread = 16;
 
 // One matmul, cut into tasks. It holds all that a task needs by value, because each pointer that another thread
 // follows costs it a trip to this one's cache.
@@ -22,39 +80,21 @@ class Int8Matmul {
  public:
   Int8Matmul() = default;
 
-  // `rounded` is scratch memory for the rounded inputs.
-  Int8Matmul(const Panels& w, Index num_tokens, RoundedBlock* rounded, Rows y, Index num_threads)
+  // When a task runs, `rounded` must hold the inputs, as [tile of kIntTokens tokens][block][token].
+  // A prompt's tasks are made small enough that there are `least_tasks`, if the weight has that many columns.
+  Int8Matmul(const Panels& w, Index num_tokens, const RoundedBlock* rounded, OutputRows y, Index least_tasks)
       : y_(y), bias_(w.bias), rounded_(rounded), num_tokens_(num_tokens) {
     const ByteTable* table = w.table ? &w.table->rounded : nullptr;
     whole_ = {w.data, w.panel_bytes(), w.num_blocks(), w.blocks_per_segment(), w.has_zeros, table, kPrefetchBytes};
     parts_ = w.weights_per_code;
-    splits_blocks_ = w.splits_blocks();
     choose_tiles(w);
-    choose_unit_and_zero(w);
-    cut_into_tasks(w, num_threads);
+    cut_into_tasks(w, least_tasks);
     fit_to_caches(w);
-  }
-
-  // Rounds the inputs of the tile of tokens that starts at `first`.
-  void round_tile(Rows x, Index first) const {
-    const Index num_blocks = whole_.num_blocks * parts_;
-    const Index per_group = whole_.per_segment * parts_;
-    RoundedBlock* tile = inputs(first, 0);
-    for (Index t = 0; t < height(first); ++t) {
-      if (splits_blocks_) {
-        round_split_row(x[first + t], x.width, num_blocks, unit_, zero_, tile + t, height(first));
-      } else {
-        round_row(x[first + t], x.width, num_blocks, per_group, unit_, zero_, tile + t, height(first));
-      }
-    }
-    if (parts_ == 2) {
-      for (Index i = 0; i < height(first) * num_blocks; ++i) put_in_pair_order(tile[i]);
-    }
   }
 
   Index num_tasks() const { return ceil_div(num_columns_, task_columns_); }
 
-  // Computes one task's columns of y, for all tokens. Every tile must have been rounded.
+  // Computes one task's columns of y, for all tokens.
   void run(Index task) const {
     const Index first_column = task * task_columns_;
     const Index end_column = std::min(num_columns_, first_column + task_columns_);
@@ -90,28 +130,16 @@ class Int8Matmul {
     }
   }
 
-  // What `round_row` needs to know of the codes.
-  void choose_unit_and_zero(const Panels& w) {
-    unit_ = w.table ? w.table->step : 1;
-    if (w.has_zeros) {
-      zero_ = 1;  // the tiles multiply by each row's own
-    } else if (w.table) {
-      zero_ = shared_zero(table_bits(w.bits)) - w.table->offset;
-    } else {
-      zero_ = shared_zero(w.bits);
-    }
-  }
-
   // A column is kTilePanels panels. Where memory is the bound, it has one from each quarter of the weight, so that the
   // next column continues the same streams: the hardware's prefetcher gives up on short ones. The quarters are an odd
   // number of panels long, and a last column takes what is left. Streams a large power of two apart would compete for
   // the same cache sets, which cost a 7B model's 4-bit layers 15% on Zen 3.
-  void cut_into_tasks(const Panels& w, Index num_threads) {
+  void cut_into_tasks(const Panels& w, Index least_tasks) {
     constexpr Index kTaskBytes = 32 << 10;  // of weights, times the tokens
     num_columns_ = w.num_panels() / kTilePanels;
     if (is_prefill()) {
       quarter_ = 0;
-      task_columns_ = std::clamp<Index>(num_columns_ / (16 * num_threads), 1, 4);
+      task_columns_ = std::clamp<Index>(num_columns_ / least_tasks, 1, 4);
     } else {
       quarter_ = (num_columns_ - 1) | 1;
       task_columns_ = ceil_div(kTaskBytes, kTilePanels * whole_.stride * num_tokens_);
@@ -137,7 +165,7 @@ class Int8Matmul {
   Index height(Index token) const { return std::min<Index>(kIntTokens, num_tokens_ - token); }
 
   // That tile's rounded inputs, from a block of codes on.
-  RoundedBlock* inputs(Index token, Index block) const {
+  const RoundedBlock* inputs(Index token, Index block) const {
     return rounded_ + (token * whole_.num_blocks + block * height(token)) * parts_;
   }
 
@@ -150,19 +178,17 @@ class Int8Matmul {
     slice.num_blocks = std::min(depth_, whole_.num_blocks - block);
     if (spread_) slice = spread_(slice);
 
-    const float* bias = bias_ ? bias_ + panel * kLanes : nullptr;
-    const bool starts_sums = block == 0;
+    TileOutputs outputs{{}, bias_ ? bias_ + panel * kLanes : nullptr, block > 0, gap * kLanes};
     for (Index token = first; token < std::min(num_tokens_, first + span_); token += kIntTokens) {
-      float* y = y_[token] + panel * kLanes;
-      const TileOutputs outputs{y, starts_sums ? bias : y, y_.stride, starts_sums ? 0 : y_.stride, gap * kLanes};
+      for (Index t = 0; t < height(token); ++t) outputs.y[t] = y_[token + t] + panel * kLanes;
       tiles_[height(token) - 1](slice, inputs(token, block), outputs);
       slice.prefetch_bytes = 0;  // the first tile has brought the weights into the cache
     }
   }
 
-  Rows y_;
+  OutputRows y_;
   const float* bias_;
-  RoundedBlock* rounded_;
+  const RoundedBlock* rounded_;
   PanelSlice whole_;                         // all of K, from the first panel
   PanelSlice (*spread_)(const PanelSlice&);  // null if the tiles read packed codes
   IntTiles tiles_;
@@ -173,8 +199,6 @@ class Int8Matmul {
   Index quarter_;              // its length in panels, which is also the number of columns that have one from each
   Index depth_, depth_bytes_;  // the blocks of a panel that one pass takes
   Index span_;                 // the tokens that one pass takes
-  float unit_, zero_;
-  bool splits_blocks_;
 };
 
 // A weight, and where its product goes.
@@ -198,14 +222,21 @@ inline void matmul_int8(Pool& pool, Rows x, Index num_tokens, const std::vector<
       matmuls[i].run(task);
     }
   } job;
+  InputRounding roundings[kMaxTargets];
   Index num_tasks = 0;
   for (size_t i = 0; i < targets.size(); ++i) {
-    job.matmuls[i] = Int8Matmul(targets[i].w, num_tokens, rounded + i * most_blocks, targets[i].y, pool.num_threads());
+    const auto& [w, y] = targets[i];
+    roundings[i] = InputRounding(w);
+    job.matmuls[i] = Int8Matmul(w, num_tokens, rounded + i * most_blocks, {y}, kTasksPerThread * pool.num_threads());
     job.num_tasks[i] = job.matmuls[i].num_tasks();
     num_tasks += job.num_tasks[i];
   }
   pool.for_rows(ceil_div(num_tokens, kIntTokens), x.width * kIntTokens, [&](Index tile) {
-    for (size_t i = 0; i < targets.size(); ++i) job.matmuls[i].round_tile(x, tile * kIntTokens);
+    const Index first = tile * kIntTokens, height = std::min<Index>(kIntTokens, num_tokens - first);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      RoundedBlock* blocks = rounded + i * most_blocks + first * roundings[i].num_blocks();
+      for (Index t = 0; t < height; ++t) roundings[i].round(x[first + t], blocks + t, height);
+    }
   });
   pool.run(num_tasks, job);
 }

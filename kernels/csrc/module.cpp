@@ -136,6 +136,7 @@ void bind_row_ops(nb::module_& m) {
 
 void bind_program(nb::module_& m) {
   nb::class_<MatmulTarget>(m, "MatmulTarget").def(nb::init<const Panels&, Rows>());
+  nb::class_<ExpertLinear>(m, "ExpertLinear").def(nb::init<Rows, const Panels&, Index, bool, Rows, Rows>());
 
   nb::class_<Program> program(m, "Program");
   program.def(nb::init<>());
@@ -143,6 +144,7 @@ void bind_program(nb::module_& m) {
   program.def("row_ops", &Program::row_ops);
   program.def("float_linear", &Program::float_linear);
   program.def("int8_linears", &Program::int8_linears);
+  program.def("expert_linears", &Program::expert_linears);
   program.def("logit_rows",
               [](Program& p, Rows x, Address rows, Rows out) { p.logit_rows(x, at<int32_t>(rows), out); });
   program.def("attention", [](Program& p, Rows q, Rows k, Rows v, Format format, Address keys, Address values,

@@ -71,6 +71,15 @@ struct Panels {
   Index segment_bytes() const { return groups_per_segment() * header_bytes() + blocks_per_segment() * bits * kBytes; }
   Index nbytes() const { return num_panels() * panel_bytes(); }
 
+  // Rows `first` to `first + count`, in the same memory. They must start a column of kTilePanels panels.
+  Panels rows(Index first, Index count) const {
+    Panels part = *this;
+    part.num_outputs = count;
+    part.data += first / kLanes * panel_bytes();
+    if (bias) part.bias += first;
+    return part;
+  }
+
   Index panel_bytes() const {
     if (!is_packed()) return num_inputs * (format == Format::fp32 ? kBytes : kBytes / 2);
     return round_up(num_groups(), groups_per_segment()) * header_bytes() + num_blocks() * bits * kBytes;

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "attention.h"
+#include "experts.h"
 #include "matmul_int8.h"
 #include "row_ops.h"
 
@@ -39,6 +40,11 @@ class Program {
   // Multiplies x, rounded to 8 bits, by each of up to kMaxTargets weights.
   void int8_linears(Rows x, const std::vector<MatmulTarget>& targets) {
     append([=](Pool& pool, Index num_rows) { matmul_int8(pool, x, num_rows, targets); });
+  }
+
+  // Grouped products that have the same input, routes and shape.
+  void expert_linears(const std::vector<ExpertLinear>& ops) {
+    append([=](Pool& pool, Index num_rows) { NYBBLE_MODULE::expert_linears(pool, ops, num_rows); });
   }
 
   void attention(const Attention& a) {

@@ -22,6 +22,7 @@ struct Rows {
   float* data;
   Index stride, width;
   float* operator[](Index row) const { return data + row * stride; }
+  Rows from(Index row) const { return {(*this)[row], stride, width}; }
 };
 
 // The bits of an fp16 and of a bf16 number.

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import BackendSettings, Draw, KVCache, page_size
+from nybble_kernels.backend import BackendSettings, Draw, Experts, KVCache, page_size
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.fusion import merge
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
@@ -63,6 +63,18 @@ class CpuBackend(RecordingBackend[PanelLayer]):
 
     def load(self, weight: Weight, bias: Tensor | None = None) -> PanelLayer:
         return repack(self._native, self._pool, self._arena, weight, bias, int8_activations=self.int8_activations)
+
+    def load_experts(self, weight: Weight, bias: Tensor | None, num_experts: int) -> Experts[PanelLayer]:
+        num_rows, num_inputs = weight.shape
+        assert num_rows % num_experts == 0
+        num_outputs = num_rows // num_experts
+        num_padded = padded_width(self._native, num_outputs)
+        if num_padded > num_outputs:  # no tile may span two experts, so each repeats its last row
+            firsts = num_outputs * torch.arange(num_experts)
+            rows = (firsts[:, None] + torch.arange(num_padded).clamp(max=num_outputs - 1)).flatten()
+            weight = weight.rows(rows)
+            bias = None if bias is None else bias[rows]
+        return Experts(stacked=self.load(weight, bias), num_experts=num_experts, shape=(num_outputs, num_inputs))
 
     def without_rounding(self, layer: PanelLayer) -> PanelLayer:
         return replace(layer, rounds_inputs=False) if layer.rounds_inputs else layer

@@ -36,6 +36,17 @@ class SharedInputLinears(ops.Op):
         return tuple(part.out for part in self.parts)
 
 
+@dataclass(frozen=True, eq=False)
+class SharedInputExperts(ops.Op):
+    """The experts' gate and up projections, which share the sorting of tokens and the rounding of their input."""
+
+    parts: tuple[ops.ExpertLinear, ops.ExpertLinear]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(part.out for part in self.parts)
+
+
 def merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op | None:
     """The CPU's `MergeRule`. Its fused kernels store every result, so later uses do not matter."""
     first_rows, second_rows = _row_ops(first), _row_ops(second)
@@ -47,6 +58,11 @@ def merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op |
         linears = first_linears + second_linears
         if len(linears) <= MAX_LINEARS and is_same(linears[0].x, linears[-1].x):
             return SharedInputLinears(linears)
+
+    if isinstance(first, ops.ExpertLinear) and isinstance(second, ops.ExpertLinear):
+        sizes = {(op.experts.num_experts, op.experts.shape) for op in (first, second)}
+        if len(sizes) == 1 and is_same(first.x, second.x) and is_same(first.routes, second.routes):
+            return SharedInputExperts((first, second))
     return None
 
 

@@ -7,8 +7,8 @@ from typing import Any, assert_never
 import torch
 from torch import Tensor
 
-from nybble_kernels.cpu.fusion import MAX_LINEARS, RowChain, RowOp, SharedInputLinears
-from nybble_kernels.cpu.native import address, as_rows, element_format
+from nybble_kernels.cpu.fusion import MAX_LINEARS, RowChain, RowOp, SharedInputExperts, SharedInputLinears
+from nybble_kernels.cpu.native import address, as_rows, element_format, padded_width
 from nybble_kernels.oplist import ops
 
 _NO_WINDOW = 2**31  # longer than any sequence
@@ -36,6 +36,10 @@ class Program:
                 self._int8_linears([op])
             case ops.Linear():
                 self._program.float_linear(self._rows(op.x), op.layer.panels, self._rows(op.out))
+            case ops.ExpertLinear():
+                self._expert_linears([op])
+            case SharedInputExperts():
+                self._expert_linears(op.parts)
             case ops.Attention():
                 self._attention(op)
             case ops.LogitRows():
@@ -77,6 +81,15 @@ class Program:
         assert len(linears) <= MAX_LINEARS == self._native.MAX_TARGETS
         targets = [self._native.MatmulTarget(linear.layer.panels, self._rows(linear.out)) for linear in linears]
         self._program.int8_linears(self._rows(linears[0].x), targets)
+
+    def _expert_linears(self, linears: Sequence[ops.ExpertLinear]) -> None:
+        described = []
+        for op in linears:
+            layer, num_experts = op.experts.stacked, op.experts.num_experts
+            assert layer.shape[0] == num_experts * padded_width(self._native, op.experts.shape[0])
+            x, routes, out = self._rows(op.x), self._rows(op.routes), self._rows(op.out)
+            described.append(self._native.ExpertLinear(x, layer.panels, num_experts, layer.rounds_inputs, routes, out))
+        self._program.expert_linears(described)
 
     def _attention(self, op: ops.Attention) -> None:
         cache, batch, pages = op.cache, op.batch, op.batch.page_tables[op.group]
