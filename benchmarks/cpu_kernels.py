@@ -5,14 +5,14 @@ from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 import harness
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Draw
+from nybble_kernels.backend import Draw, Experts
 from nybble_kernels.batch import KV_BLOCK, make_batch
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.panels import PanelLayer
@@ -20,6 +20,7 @@ from nybble_kernels.doctor import inputs, timing
 from nybble_kernels.doctor.checks import scaled_error, tolerance
 from nybble_kernels.doctor.roofline import CpuGauge, Roofline
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
+from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight
@@ -29,6 +30,18 @@ COLUMNS = f"{'Tokens':>6}{'Time, us':>11}{'GB/s':>8}{'GOP/s':>8}{'Roofline':>10}
 NUM_DISTINCT_ROWS = 64  # of a weight; speed does not depend on the values
 MAX_PRODUCTS = 1e10  # in a lap. More would only repeat work that arithmetic bounds, and not memory
 FLOAT_COST = 4  # of an fp32 operation in operations on bytes, of which a vector holds four times as many
+
+
+class Mixture(NamedTuple):
+    """The shapes of a layer's experts."""
+
+    hidden_size: int
+    inner_size: int
+    num_experts: int
+    top_k: int
+
+
+MIXTURES = {"qwen3-30b-a3b": Mixture(2048, 768, 128, 8), "granite-1b-a400m": Mixture(1024, 512, 32, 8)}
 
 
 class WeightKind(NamedTuple):
@@ -126,11 +139,15 @@ def project(ops: CpuBackend, x: Tensor, transform: InputTransform | None, layer:
     return ops.linear(x, layer)
 
 
+def sized_kind(name: str, hidden_size: int) -> WeightKind:
+    """A kind of weight, with the group size that the quantizer chooses unless it has its own."""
+    kind = KINDS[name]
+    return kind._replace(group_size=kind.group_size or (64 if hidden_size < 2048 else 128))
+
+
 def projection_rows(ops: CpuBackend, model: ModelShape, name: str, counts: list[int]) -> list[Row]:
     """A layer's four projections in one kind of weight, at each count of tokens."""
-    kind = KINDS[name]
-    if kind.group_size is None:
-        kind = kind._replace(group_size=64 if model.hidden_size < 2048 else 128)  # as the quantizer chooses
+    kind = sized_kind(name, model.hidden_size)
     projections = [make_projection(ops, shape, kind, counts) for shape in model.linears()]
     nbytes = sum(projection.weight.nbytes for projection in projections)
     num_weights = sum(num_outputs * num_inputs for num_outputs, num_inputs in model.linears())
@@ -153,6 +170,48 @@ def projection_rows(ops: CpuBackend, model: ModelShape, name: str, counts: list[
             num_copies=len(used_copies),
             nbytes=nbytes,
             operations=2 * num_tokens * num_weights,
+        )
+        rows.append(row)
+    return rows
+
+
+def run_experts(ops: CpuBackend, x: Tensor, layer: list[Experts[PanelLayer]], routes: Tensor) -> Tensor:
+    """A layer's three grouped products, with the activation between them."""
+    gate, up, down = layer
+    gates, ups = ops.expert_linear(x, gate, routes), ops.expert_linear(x, up, routes)
+    return ops.expert_linear(ops.activate(gates, "silu", ups), down, routes)
+
+
+def expert_rows(ops: CpuBackend, mixture: Mixture, name: str, counts: list[int]) -> list[Row]:
+    """A layer's experts in one kind of weight, without its input transform. Only the chosen experts' bytes count."""
+    hidden_size, inner_size, num_experts, top_k = mixture
+    kind = sized_kind(name, hidden_size)._replace(hadamard=1, gathers=False)
+    up = make_projection(ops, (num_experts * inner_size, hidden_size), kind, counts).weight
+    down = make_projection(ops, (num_experts * hidden_size, inner_size), kind, counts).weight
+    layer_bytes = 2 * up.nbytes + down.nbytes
+    copies = []
+    for _ in range(timing.num_copies(ops.device, layer_bytes)):
+        copies.append([ops.load_experts(weight, None, num_experts) for weight in (up, up, down)])
+
+    rows = []
+    for num_tokens in counts:
+        x = inputs.randn(num_tokens, hidden_size)
+        orders = inputs.randn(num_tokens, num_experts).argsort(1)
+        # Few tokens take several steps on a copy, each with the next experts in their orders.
+        steps = orders.split(top_k, dim=1)[: ceil_div(num_experts, num_tokens * top_k)]
+        products = 3 * hidden_size * inner_size * top_k * num_tokens
+        calls = []
+        for chosen in steps:
+            routes = torch.cat([chosen.float(), torch.ones(num_tokens, top_k)], dim=1)
+            calls += [partial(run_experts, ops, x, layer, routes) for layer in copies]
+        calls = calls[: max(1, int(MAX_PRODUCTS / products))]
+        row = Row(
+            name=name,
+            num_tokens=num_tokens,
+            run=timing.capture_calls(ops, calls, num_tokens),
+            num_copies=len(calls),
+            nbytes=int(mean(len(chosen.unique()) for chosen in steps) * layer_bytes / num_experts),
+            operations=2 * products,
         )
         rows.append(row)
     return rows
@@ -188,11 +247,8 @@ def attention_row(ops: CpuBackend, model: ModelShape, span: range) -> Row:
     )
 
 
-def report_projections(ops: CpuBackend, gauge: CpuGauge, args: Namespace) -> None:
-    """Print the roofline and the table of matmuls."""
-    rows = []
-    for name in args.kinds:
-        rows += projection_rows(ops, SHAPES[args.model], name, args.tokens)
+def report_products(title: str, rows: list[Row], gauge: CpuGauge, args: Namespace) -> None:
+    """Print the roofline and a table of matmuls."""
     rooflines = []
     for _ in range(args.rounds):  # the kinds take turns, so that a drift in the machine's speed hits them all
         for row in rows:
@@ -202,9 +258,9 @@ def report_projections(ops: CpuBackend, gauge: CpuGauge, args: Namespace) -> Non
     bandwidths = [roofline.bytes_per_s / 1e9 for roofline in rooflines]
     peak = median(roofline.operations_per_s / 1e9 for roofline in rooflines)
     memory = f"{median(bandwidths):.1f} GB/s of memory ({min(bandwidths):.1f} to {max(bandwidths):.1f})"
-    print(f"Roofline: {memory}, {peak:.0f} GOP/s on bytes")
+    print(f"\nRoofline: {memory}, {peak:.0f} GOP/s on bytes")
 
-    print(f"\n{'Projections of a layer':24}{COLUMNS}  Speed against the first")
+    print(f"{title:24}{COLUMNS}  Speed against the first")
     firsts = {row.num_tokens: row for row in rows if row.name == args.kinds[0]}
     for row in rows:
         pairs = zip(firsts[row.num_tokens].seconds, row.seconds, strict=True)
@@ -236,7 +292,9 @@ def report_sampling(ops: CpuBackend, vocab_size: int) -> None:
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", choices=SHAPES, default="7b", help="whose shapes")
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument("--model", choices=SHAPES, default="7b", help="whose shapes")
+    shapes.add_argument("--experts", choices=MIXTURES, help="time only a layer's experts, of this model's shapes")
     parser.add_argument("--kinds", choices=KINDS, nargs="*", default=list(KINDS), help="a number is an affine width")
     parser.add_argument("--tokens", type=harness.positive, nargs="+", default=[1, 16, 256], help="in a step")
     parser.add_argument("--context", type=harness.positive, default=2048, help="positions before the attending tokens")
@@ -244,18 +302,28 @@ def main() -> None:
     parser.add_argument("--rounds", type=harness.positive, default=5, help="in each of which every kind has a turn")
     parser.add_argument("--threads", type=harness.positive, default=torch.get_num_threads(), help="to compute on")
     args = parser.parse_args()
+    if args.experts and not args.kinds:
+        parser.error("--experts needs at least one of --kinds")
     try:
         ops = CpuBackend(num_threads=args.threads, int8_activations=args.activations == "int8")
     except ImportError:
         sys.exit(harness.NOT_BUILT)
     torch.set_num_threads(1)  # torch's pool would fight the native one
-    print(f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.model} shapes", flush=True)
+    print(
+        f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.experts or args.model} shapes",
+        flush=True,
+    )
 
     gauge = CpuGauge(ops)
     patterns = ", ".join(f"{pattern.num_streams} x {pattern.prefetch_bytes}" for pattern in gauge.patterns)
     print(f"Fastest reads, as streams x bytes prefetched: {patterns}", flush=True)
+    if args.experts:
+        rows = [row for name in args.kinds for row in expert_rows(ops, MIXTURES[args.experts], name, args.tokens)]
+        report_products("Experts of a layer", rows, gauge, args)
+        return
     if args.kinds:
-        report_projections(ops, gauge, args)
+        rows = [row for name in args.kinds for row in projection_rows(ops, SHAPES[args.model], name, args.tokens)]
+        report_products("Projections of a layer", rows, gauge, args)
     report_attention(ops, gauge, args)
     report_sampling(ops, SHAPES[args.model].vocab_size)
 
