@@ -11,6 +11,7 @@
 // exactly zero, so prefill in any chunks and decoding give the same bits.
 #pragma once
 #include "matmul_float.h"
+#include "rowwise.h"
 
 namespace NYBBLE_MODULE {
 
@@ -20,18 +21,20 @@ constexpr int kScoreStride = kPart + 16;  // + 16 spreads rows over cache sets
 
 // The arguments of one attention op. backend.py and batch.py explain them.
 struct Attention {
-  Rows q, k, v, out;
+  Rows q, k, v, out;  // k and v have no data if an earlier layer has written them to the cache
   Format format;
   void *keys, *values;
-  Index head_dim;
+  Index num_kv_heads, head_dim;
   const int32_t *positions, *slots, *seq_starts, *block_tables;
   Index table_stride;
   float scale;
   Index window;
+  const float* sinks;  // may be null
+  float soft_cap;      // 0 for none
 
   Index padded_dim() const { return round_up(head_dim, 16); }
-  Index num_kv_heads() const { return k.width / head_dim; }
-  Index heads_per_kv() const { return q.width / k.width; }
+  Index kv_width() const { return num_kv_heads * head_dim; }
+  Index heads_per_kv() const { return q.width / kv_width(); }
   Index scale_size() const { return format == Format::int8 ? sizeof(float) : 0; }
   Index page_size() const { return (padded_dim() + scale_size()) * kPage; }
 
@@ -88,7 +91,7 @@ void write_cache(const Attention& a, Index token) {
   const Index block = a.slots[token] / kPage;
   const Index offset = a.slots[token] % kPage;
   const Index dim = a.padded_dim();
-  const Index num_heads = a.num_kv_heads();
+  const Index num_heads = a.num_kv_heads;
   for (Index head = 0; head < num_heads; ++head) {
     Element* keys = static_cast<Element*>(a.keys) + (block * num_heads + head) * a.page_size();
     Element* values = static_cast<Element*>(a.values) + (block * num_heads + head) * a.page_size();
@@ -199,7 +202,7 @@ void attend(const Attention& a, const AttentionTile& tile, Index first, Index la
     for (Index d = 0; d < dim; d += kLanes) store(queries + r * dim + d, load(query + d, a.head_dim - d) * a.scale);
   }
   const int32_t* table = a.block_tables + tile.seq * a.table_stride;
-  const Index block_size = a.num_kv_heads() * a.page_size();
+  const Index block_size = a.num_kv_heads * a.page_size();
   const Index tile_end = rows[num_rows - 1].end;
   const Element* head_keys = static_cast<const Element*>(a.keys) + tile.kv_head * a.page_size();
   const Element* head_values = static_cast<const Element*>(a.values) + tile.kv_head * a.page_size();
@@ -217,6 +220,7 @@ void attend(const Attention& a, const AttentionTile& tile, Index first, Index la
         num_rows, [&](auto height) { score_keys<decltype(height)::value, Element>(queries, keys, scores); });
     for (int r = 0; r < num_rows; ++r) {
       float* weights = scores + r * kScoreStride;
+      if (a.soft_cap > 0) soft_cap_row(weights, a.soft_cap, weights, length);
       softmax_weights(weights, length, rows[r].begin - begin, rows[r].end - begin, result + r * size + dim);
       if constexpr (std::is_same_v<Element, int8_t>) {
         for (Index i = 0; i < length; i += kLanes) store(weights + i, load(weights + i) * values.scales(i));
@@ -237,8 +241,11 @@ inline void merge_parts(const Attention& a, const AttentionTile& tile, float* re
     const QueryRow row = query_row(a, tile, r);
     float* first = results + r * a.result_size() + (row.begin / kPart - tile.first_part) * stride;
     const float* last = first + (ceil_div(row.end, kPart) - row.begin / kPart) * stride;
-    float largest = -kInfinity, total = 0;
+    // A sink is one more part, with a single score and no values.
+    const float sink = a.sinks ? a.sinks[row.column / a.head_dim] : -kInfinity;
+    float largest = sink;
     for (float* part = first; part < last; part += stride) largest = std::max(largest, part[dim]);
+    float total = a.sinks ? exponential(splat(sink - largest))[0] : 0;
     for (float* part = first; part < last; part += stride) {
       part[dim] = exponential(splat(part[dim] - largest))[0];
       total += part[dim] * part[dim + 1];
@@ -256,7 +263,7 @@ inline std::vector<AttentionTile> cut_into_tiles(const Attention& a, Index num_t
   std::vector<AttentionTile> tiles;
   for (Index seq = 0; a.seq_starts[seq] < num_tokens; ++seq) {
     const Index num_rows = (a.seq_starts[seq + 1] - a.seq_starts[seq]) * a.heads_per_kv();
-    for (Index head = 0; head < a.num_kv_heads(); ++head) {
+    for (Index head = 0; head < a.num_kv_heads; ++head) {
       for (Index row = 0; row < num_rows; row += kFloatRows) {
         AttentionTile tile{seq, head, row, std::min<Index>(kFloatRows, num_rows - row)};
         tile.first_part = query_row(a, tile, 0).begin / kPart;
@@ -305,7 +312,7 @@ void attend_by_part(Pool& pool, const Attention& a, const std::vector<AttentionT
 template <class Element>
 void attention_on(Pool& pool, const Attention& a, Index num_tokens) {
   constexpr Index kSplitUpToTokens = 32;  // more tokens make enough tiles for all threads
-  pool.for_rows(num_tokens, 4 * a.k.width, [&](Index token) { write_cache<Element>(a, token); });
+  if (a.k.data) pool.for_rows(num_tokens, 4 * a.kv_width(), [&](Index token) { write_cache<Element>(a, token); });
 
   const std::vector<AttentionTile> tiles = cut_into_tiles(a, num_tokens);
   auto has_several_parts = [](const AttentionTile& tile) { return tile.num_parts > 1; };
@@ -316,7 +323,7 @@ void attention_on(Pool& pool, const Attention& a, Index num_tokens) {
   }
 }
 
-// Writes the new keys and values to the cache, and then attends over it.
+// Writes any new keys and values to the cache, and then attends over it.
 inline void attention(Pool& pool, const Attention& a, Index num_tokens) {
   if (a.format == Format::int8) return attention_on<int8_t>(pool, a, num_tokens);
   with_element(a.format, [&](auto element) { attention_on<decltype(element)>(pool, a, num_tokens); });

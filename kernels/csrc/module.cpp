@@ -118,7 +118,14 @@ void bind_row_ops(nb::module_& m) {
   nb::class_<RowOp>(m, "RowOp");
   m.def("add", &add_op);
   m.def("scale", &scale_op);
+  m.def("multiply", &multiply_op);
+  m.def("clamp", &clamp_op);
+  m.def("soft_cap", &soft_cap_op);
+  m.def("concat", &concat_op);
+  m.def("combine", &combine_op);
+  m.def("mean_square", &mean_square_op);
   m.def("rotate", &rotate_op);
+  m.def("clamped_swiglu", &clamped_swiglu_op);
   m.def("activate", &activate_op, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   m.def("embed", [](Address ids, const Panels& table, Index first_id, Rows out) {
     return embed_op(at<int32_t>(ids), table, first_id, out);
@@ -128,6 +135,17 @@ void bind_row_ops(nb::module_& m) {
   });
   m.def("norm", [](Rows x, Address weight, Address bias, Index span, float eps, bool center, Rows out) {
     return norm_op(x, at<float>(weight), at<float>(bias), span, eps, center, out);
+  });
+  m.def("split_norm", [](Rows x, Rows mean_square, Address weight, float eps, Rows out) {
+    return split_norm_op(x, mean_square, at<float>(weight), eps, out);
+  });
+  m.def("scale_by_position", [](Rows x, Address positions, float beta, Index period, Rows out) {
+    return scale_by_position_op(x, at<int32_t>(positions), beta, period, out);
+  });
+  m.def("route", [](Rows logits, bool is_softmax, Index top_k, bool normalize, float scale, Index num_groups,
+                    Index top_groups, Address selection_bias, Address expert_scales, Rows out) {
+    const float *bias = at<float>(selection_bias), *scales = at<float>(expert_scales);
+    return route_op(logits, {is_softmax, top_k, normalize, scale, num_groups, top_groups, bias, scales}, out);
   });
   m.def("rotary_angles", [](Address positions, Address frequencies, float gain, Rows out) {
     return rotary_angles_op(at<int32_t>(positions), at<float>(frequencies), gain, out);
@@ -147,12 +165,14 @@ void bind_program(nb::module_& m) {
   program.def("expert_linears", &Program::expert_linears);
   program.def("logit_rows",
               [](Program& p, Rows x, Address rows, Rows out) { p.logit_rows(x, at<int32_t>(rows), out); });
-  program.def("attention", [](Program& p, Rows q, Rows k, Rows v, Format format, Address keys, Address values,
-                              Index head_dim, Address positions, Address slots, Address seq_starts,
-                              Address block_tables, Index table_stride, float scale, Index window, Rows out) {
-    p.attention({q, k, v, out, format, at<void>(keys), at<void>(values), head_dim, at<int32_t>(positions),
-                 at<int32_t>(slots), at<int32_t>(seq_starts), at<int32_t>(block_tables), table_stride, scale, window});
-  });
+  program.def("attention",
+              [](Program& p, Rows q, Rows k, Rows v, Format format, Address keys, Address values, Index num_kv_heads,
+                 Index head_dim, Address positions, Address slots, Address seq_starts, Address block_tables,
+                 Index table_stride, float scale, Index window, Address sinks, float soft_cap, Rows out) {
+                p.attention({q, k, v, out, format, at<void>(keys), at<void>(values), num_kv_heads, head_dim,
+                             at<int32_t>(positions), at<int32_t>(slots), at<int32_t>(seq_starts),
+                             at<int32_t>(block_tables), table_stride, scale, window, at<float>(sinks), soft_cap});
+              });
 }
 
 void bind(nb::module_& m) {

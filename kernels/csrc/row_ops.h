@@ -7,13 +7,14 @@
 #include <optional>
 
 #include "panels.h"
+#include "routing.h"
 #include "rowwise.h"
 
 namespace NYBBLE_MODULE {
 
 // An op that computes its result one row at a time.
 struct RowOp {
-  Index width;  // of the result, as a measure of the work in a row
+  Index width;  // a measure of the work in a row: mostly the floats that it writes
   std::function<void(Index row)> compute;
 };
 
@@ -41,12 +42,62 @@ inline RowOp scale_op(Rows x, float factor, Rows out) {
   return {out.width, [=](Index row) { scale_row(x[row], factor, out[row], out.width); }};
 }
 
+inline RowOp multiply_op(Rows x, Rows factors, Rows out) {
+  const Index span = out.width / factors.width;
+  return {out.width, [=](Index row) { multiply_row(x[row], factors[row], span, out[row], out.width); }};
+}
+
+inline RowOp scale_by_position_op(Rows x, const int32_t* positions, float beta, Index period, Rows out) {
+  auto compute = [=](Index row) {
+    const float factor = 1 + beta * std::log1p(float(positions[row] / period));
+    scale_row(x[row], factor, out[row], out.width);
+  };
+  return {out.width, compute};
+}
+
+inline RowOp clamp_op(Rows x, float limit, Rows out) {
+  return {out.width, [=](Index row) { clamp_row(x[row], limit, out[row], out.width); }};
+}
+
+inline RowOp soft_cap_op(Rows x, float cap, Rows out) {
+  return {out.width, [=](Index row) { soft_cap_row(x[row], cap, out[row], out.width); }};
+}
+
+inline RowOp concat_op(Rows x, Rows y, Rows out) {
+  auto compute = [=](Index row) {
+    std::copy_n(x[row], x.width, out[row]);
+    std::copy_n(y[row], y.width, out[row] + x.width);
+  };
+  return {out.width, compute};
+}
+
+inline RowOp route_op(Rows logits, const Routing& rule, Rows out) {
+  return {logits.width * rule.top_k, [=](Index row) { route_row(logits[row], logits.width, rule, out[row]); }};
+}
+
+inline RowOp combine_op(Rows y, Rows routes, Rows out) {
+  const Index top_k = routes.width / 2;
+  return {y.width, [=](Index row) { combine_row(y[row], routes[row] + top_k, top_k, out[row], out.width); }};
+}
+
 // Normalizes each run of `span` columns by itself: a whole row, or each head.
 inline RowOp norm_op(Rows x, const float* weight, const float* bias, Index span, float eps, bool center, Rows out) {
   auto compute = [=](Index row) {
     for (Index i = 0; i < out.width; i += span) norm_row(x[row] + i, weight, bias, eps, center, out[row] + i, span);
   };
   return {out.width, compute};
+}
+
+inline RowOp mean_square_op(Rows x, Index full_width, Rows out) {
+  return {x.width, [=](Index row) { *out[row] = sum_of_squares(x[row], 0, x.width) / full_width; }};
+}
+
+inline RowOp split_norm_op(Rows x, Rows mean_square, const float* weight, float eps, Rows out) {
+  return {out.width, [=](Index row) { normalize_row(x[row], 0, *mean_square[row], weight, eps, out[row], out.width); }};
+}
+
+inline RowOp clamped_swiglu_op(Rows gates, Rows ups, float alpha, float limit, Rows out) {
+  return {out.width, [=](Index row) { clamped_swiglu_row(gates[row], ups[row], alpha, limit, out[row], out.width); }};
 }
 
 inline RowOp activate_op(Rows x, Activation kind, std::optional<Rows> times, Rows out) {

@@ -16,6 +16,38 @@ inline void scale_row(const float* x, float factor, float* out, Index width) {
   for (Index i = 0; i < width; ++i) out[i] = x[i] * factor;
 }
 
+// x times a factor for each run of `span` columns.
+inline void multiply_row(const float* x, const float* factors, Index span, float* out, Index width) {
+  if (span == 1) {
+    for (Index i = 0; i < width; i += kLanes) {
+      store(out + i, load(x + i, width - i) * load(factors + i, width - i), width - i);
+    }
+    return;
+  }
+  for (Index i = 0; i < width; i += span) scale_row(x + i, *factors++, out + i, span);
+}
+
+inline void clamp_row(const float* x, float limit, float* out, Index width) {
+  for (Index i = 0; i < width; i += kLanes) store(out + i, clamped(load(x + i, width - i), limit), width - i);
+}
+
+// cap * tanh(x / cap), within 1e-6 relative. NaN stays NaN.
+INLINE Floats soft_capped(Floats x, float cap) {
+  const Floats u = x * (1 / cap);
+  const Floats magnitude = larger(u, -u);
+  const Floats decay = exponential(-2 * magnitude);
+  const Floats far = cap * (1 - decay) / (1 + decay);
+  // Near zero 1 - decay cancels, so the Taylor series of tanh(u) / u takes over.
+  Floats series = splat(62.0f / 2835);
+  UNROLL for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fused(series, u * u, splat(term));
+  return magnitude < 0.25f ? x * series : x < 0 ? -far : far;
+}
+
+// `out` may be x.
+inline void soft_cap_row(const float* x, float cap, float* out, Index width) {
+  for (Index i = 0; i < width; i += kLanes) store(out + i, soft_capped(load(x + i, width - i), cap), width - i);
+}
+
 // Those stages of a Hadamard transform of `size` that stay within a vector.
 template <int Half = 1>
 INLINE Floats butterflies_in_lanes(Floats x, Index size) {
@@ -67,20 +99,32 @@ inline void prepare_row(const float* x, const int32_t* gather, const float* scal
   }
 }
 
-// RMSNorm, or LayerNorm with `center`. `bias` may be null.
-inline void norm_row(const float* x, const float* weight, const float* bias, float eps, bool center, float* out,
-                     Index width) {
-  Floats sum{}, squares{};
-  if (center) {
-    for (Index i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
-  }
-  const float mean = lane_sum(sum) / width;
+// The sum of (x - mean)^2.
+INLINE float sum_of_squares(const float* x, float mean, Index width) {
+  Floats squares{};
   for (Index i = 0; i < width; i += kLanes) {
     const Floats centered = load(x + i, width - i, mean) - mean;
     squares = fused(centered, centered, squares);
   }
-  const float gain = 1 / std::sqrt(lane_sum(squares) / width + eps);
+  return lane_sum(squares);
+}
+
+// The second half of a norm, once the row's mean and variance are known.
+inline void normalize_row(const float* x, float mean, float variance, const float* weight, float eps, float* out,
+                          Index width) {
+  const float gain = 1 / std::sqrt(variance + eps);
   for (Index i = 0; i < width; ++i) out[i] = (x[i] - mean) * gain * weight[i];
+}
+
+// RMSNorm, or LayerNorm with `center`. `bias` may be null.
+inline void norm_row(const float* x, const float* weight, const float* bias, float eps, bool center, float* out,
+                     Index width) {
+  Floats sum{};
+  if (center) {
+    for (Index i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
+  }
+  const float mean = lane_sum(sum) / width;
+  normalize_row(x, mean, sum_of_squares(x, mean, width) / width, weight, eps, out, width);
   if (bias) add_row(out, bias, out, width);
 }
 
@@ -118,6 +162,16 @@ inline void activate_row(const float* in, Activation kind, const float* times, f
         break;
     }
     store(out + i, times ? x * load(times + i, width - i) : x, width - i);
+  }
+}
+
+// `ClampedSwiglu` of backend.py.
+inline void clamped_swiglu_row(const float* gates, const float* ups, float alpha, float limit, float* out,
+                               Index width) {
+  for (Index i = 0; i < width; i += kLanes) {
+    const Floats gate = smaller(splat(limit), load(gates + i, width - i));
+    const Floats up = clamped(load(ups + i, width - i), limit);
+    store(out + i, times_sigmoid(gate, alpha * gate) * (up + 1), width - i);
   }
 }
 

@@ -44,7 +44,8 @@ INLINE V read(const void* from) {
 INLINE Floats splat(float x) { return x - Floats{}; }  // x - 0 is x for every x, so no instruction remains
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }  // both give b if either is NaN
+INLINE Floats clamped(Floats x, float limit) { return larger(splat(-limit), smaller(splat(limit), x)); }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const Half* from) { return from_half(read<Halves>(from)); }
@@ -155,10 +156,10 @@ INLINE float largest_magnitude(Ints magnitudes) {
 
 // e^x within 2e-7 relative. Exactly 0 below -87, saturating above 88; NaN stays NaN.
 INLINE Floats exponential(Floats x) {
-  Floats clamped = larger(splat(-87), smaller(splat(88), x));
-  Floats shifted = fused(clamped, splat(1.44269504f), splat(kRounder));  // x / ln 2, rounded
+  Floats bounded = larger(splat(-87), smaller(splat(88), x));
+  Floats shifted = fused(bounded, splat(1.44269504f), splat(kRounder));  // x / ln 2, rounded
   Floats n = shifted - kRounder;
-  Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), clamped));  // x - n ln 2, in two parts
+  Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), bounded));  // x - n ln 2, in two parts
   Floats series = splat(1.0f / 720);
   UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fused(series, r, splat(term));
   Floats power = (Floats)(((Words)shifted + 127) << 23);

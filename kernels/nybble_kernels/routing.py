@@ -1,11 +1,12 @@
 """How a router's logits choose a token's experts, and the layout of those choices."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+Scoring = Literal["softmax", "sigmoid"]
 SUM_EPS = 1e-20  # added to the sum that normalizes the weights, since every chosen sigmoid may be zero
 
 
@@ -22,7 +23,7 @@ class Routing:
     6. Each weight is multiplied by `scale`, and by its expert's entry in `expert_scales`.
     """
 
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Scoring
     top_k: int
     normalize: bool
     scale: float = 1.0
@@ -43,6 +44,8 @@ class Routing:
 
     def check(self, num_experts: int) -> None:
         """Raise ValueError unless the rule can choose among this many experts."""
+        if self.scoring not in get_args(Scoring):
+            raise ValueError(f"no router scores experts by {self.scoring!r}")
         if not 1 <= self.top_groups <= self.num_groups:
             raise ValueError(f"{self.top_groups} of {self.num_groups} groups of experts cannot be chosen")
         group_size, left_over = divmod(num_experts, self.num_groups)

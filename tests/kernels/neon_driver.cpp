@@ -62,14 +62,19 @@ int main(int, char** argv) {
     program.row_ops({norm_op(x, tensor<float>(), nullptr, width, 1e-5f, true, out)});
   } else if (op == "silu") {
     program.row_ops({activate_op(x, Activation::silu, std::nullopt, out)});
-  } else if (op == "attention") {  // of one sequence in blocks 0, 1, ..., so `counting` is positions, slots and table
+  } else if (op == "attention") {  // of one KV head in blocks 0, 1, ..., so `counting` is positions, slots and table
     int32_t *counting = zeroed<int32_t>(num_rows), *starts = zeroed<int32_t>(2);
     std::iota(counting, counting + num_rows, 0);
     starts[1] = num_rows;
     const Rows k = input(), v = input();
     const Index size = 4 * round_up(num_rows, kPage) * k.width;
-    program.attention({x, k, v, out, Format(int(number())), zeroed<float>(size), zeroed<float>(size), Index(number()), counting, counting,
-                       starts, counting, 0, 0.2f, num_rows});
+    const Format format = Format(int(number()));
+    const float* sinks = tensor<float>();
+    const float soft_cap = sinks ? number() : 0;
+    program.attention({x, k, v, out, format, zeroed<float>(size), zeroed<float>(size), 1, k.width, counting, counting,
+                       starts, counting, 0, 0.2f, num_rows, sinks, soft_cap});
+  } else if (op == "route") {
+    program.row_ops({route_op(x, {true, width / 2, true, 1, 1, 1, nullptr, nullptr}, out)});
   } else if (op == "sample") {
     for (Index row = 0; row < num_rows; ++row) *out[row] = sample_row(x[row], x.width, {1, 0, 0.9, 0, 0.4});
   }

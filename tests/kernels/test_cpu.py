@@ -8,7 +8,7 @@ from functools import partial, reduce
 import pytest
 import torch
 
-from nybble_kernels.backend import Draw, kv_head_bytes
+from nybble_kernels.backend import ClampedSwiglu, Draw, kv_head_bytes
 from nybble_kernels.batch import KV_BLOCK, BatchSize
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.packing import WIDTHS, pack_codes
@@ -224,13 +224,33 @@ def test_rowwise_ops(native, width):
         lambda ops: ops.norm(x, weight, bias, eps=1e-2, center=True),
         lambda ops: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.2), width),
         lambda ops: ops.activate(x * 50, "silu", y),
+        lambda ops: ops.activate(x, ClampedSwiglu(alpha=1.702, limit=2.0), y),
+        *(lambda ops, count=count: ops.multiply(x, y[:, :count]) for count in (1, 2, 2 * width)),
+        lambda ops: ops.scale_by_position(x, positions, beta=0.1, period=700),
+        lambda ops: ops.clamp(x, 3.0),
+        lambda ops: ops.soft_cap(x, 3.0),
+        lambda ops: ops.concat(x, y[:, :5]),
+        lambda ops: ops.mean_square(x, 3 * width),
+        lambda ops: ops.split_norm(x[:, :width], ops.mean_square(y, 3 * width), weight, eps=1e-2),
         *(lambda ops, kind=kind: ops.activate(x, kind) for kind in ("silu", "gelu", "gelu_tanh", "relu")),
     ]
     for number, call in enumerate(calls):
         assert relative_error(*map(call, backends(native))) < 1e-5, number
 
 
-def attend_in_steps(ops, lengths, steps, heads, window):
+def test_limits_are_accurate_at_every_magnitude_and_keep_nan(native):
+    magnitudes = torch.cat([torch.logspace(-20, 20, 401), torch.linspace(0, 30, 300), torch.tensor([torch.inf])])
+    x = torch.stack([magnitudes, -magnitudes, magnitudes * torch.nan])
+    calls = [
+        lambda ops: ops.soft_cap(x, 30.0),
+        lambda ops: ops.clamp(x, 8.0),
+        lambda ops: ops.activate(x.abs(), ClampedSwiglu(alpha=1.702, limit=7.0), x.roll(1, 0)),
+    ]
+    for call in calls:
+        torch.testing.assert_close(*map(call, backends(native)), rtol=2e-6, atol=0, equal_nan=True)
+
+
+def attend_in_steps(ops, lengths, steps, heads, window, **options):
     """Each sequence's outputs, computed `steps[i][s]` tokens at a time in a cache full of NaN.
 
     The block after the last stays NaN. The other cache group names it, and so do the entries that left the window.
@@ -248,7 +268,7 @@ def attend_in_steps(ops, lengths, steps, heads, window):
         held = [without_pages_before_window(tables[s], span, window, num_blocks) for s, span in spans.items()]
         batch = as_second_group(make_batch(list(spans.values()), held), num_blocks)
         qkv = torch.cat([inputs[s][span.start : span.stop] for s, span in spans.items()]).split(widths, dim=1)
-        out = ops.attention(*qkv, cache, batch, group=1, scale=head_dim**-0.5, window=window)
+        out = ops.attention(*qkv, cache, batch, group=1, scale=head_dim**-0.5, window=window, **options)
         for (s, span), part in zip(spans.items(), out.split([len(span) for span in spans.values()]), strict=True):
             outputs[s].append(part)
             done[s] = span.stop
@@ -275,6 +295,40 @@ def test_a_context_split_among_threads_has_the_bits_of_one_pass(native, window, 
     chunked = attend_in_steps(ours, lengths, steps, heads, window)
     assert relative_error(chunked, attend_in_steps(reference, lengths, [lengths], heads, window)) < ROUNDING
     assert torch.equal(chunked, attend_in_steps(ours, lengths, [lengths], heads, window))
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "kv_dtype", "sink_size", "soft_cap"),
+    [
+        ((8, 2, 16), 5, torch.float16, 3, None),
+        ((2, 1, 16), None, torch.int8, 100, None),  # some sinks take all of the weight, and some none
+        ((3, 3, 24), None, torch.bfloat16, None, 1.5),
+        ((2, 1, 16), 270, torch.int8, 3, 50.0),
+        ((2, 1, 512), None, torch.float16, None, None),
+        ((2, 2, 256), 40, torch.int8, None, None),
+    ],
+)
+def test_sinks_soft_caps_and_wide_heads_match_and_ignore_chunking(native, heads, window, kv_dtype, sink_size, soft_cap):
+    ours, reference = backends(native, kv_dtype=kv_dtype)
+    lengths, steps = [290, 9], [(250, 1), (5, 1), (1, 1), (1, 5), (33, 1)]
+    sinks = None if sink_size is None else torch.linspace(-sink_size, sink_size, heads[0])
+    attend = partial(attend_in_steps, heads=heads, window=window, sinks=sinks, soft_cap=soft_cap)
+    chunked = attend(ours, lengths, steps)
+    assert relative_error(chunked, attend(reference, lengths, [lengths])) < ROUNDING
+    assert torch.equal(chunked, attend(ours, lengths, [lengths]))
+
+
+def test_a_layer_without_keys_of_its_own_reads_an_earlier_layers_and_writes_nothing(native):
+    q, k, v, later_q = randn(40, 192).split([64, 32, 32, 64], dim=1)
+    batch = make_batch([range(33), range(7)], [[3, 0, 2], [1]])
+    for ops in backends(native, kv_dtype=torch.int8):
+        cache = ops.new_kv_cache(4, 2, 16)
+        attend = partial(ops.attention, cache=cache, batch=batch, group=0, scale=0.25, window=20)
+        attend(q, k, v)
+        keys, values = cache.keys.clone(), cache.values.clone()
+        shared = attend(later_q, None, None)
+        assert torch.equal(cache.keys, keys) and torch.equal(cache.values, values)
+        assert torch.equal(shared, attend(later_q, k, v))
 
 
 @pytest.mark.parametrize("window", [1, 16, 17, 40])

@@ -11,6 +11,7 @@ from nybble_kernels.backend import Draw
 from nybble_kernels.cpu.native import load_module
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import AffineWeight, DenseWeight
@@ -95,8 +96,23 @@ def test_attention(run, kv_dtype):
     q, k, v = randn(270, 96).split([48, 24, 24], dim=1)
     reference, batch = ReferenceBackend(kv_dtype=kv_dtype), make_batch([range(270)], [list(range(17))])
     expected = reference.attention(q, k, v, reference.new_kv_cache(17, 1, 24), batch, group=0, scale=0.2, window=None)
-    actual = run("attention", q, 48, (24, 24, format_number(FORMATS[kv_dtype]), 24), (k, v))
+    actual = run("attention", q, 48, (24, 24, format_number(FORMATS[kv_dtype])), (k, v))
     assert relative_error(actual, expected) < ROUNDING
+
+
+def test_attention_with_sinks_and_a_soft_cap(run):
+    q, k, v = randn(20, 96).split([48, 24, 24], dim=1)
+    reference, batch, sinks = ReferenceBackend(), make_batch([range(20)], [[0, 1]]), randn(2)
+    cache = reference.new_kv_cache(2, 1, 24)
+    expected = reference.attention(q, k, v, cache, batch, group=0, scale=0.2, window=None, sinks=sinks, soft_cap=2.0)
+    actual = run("attention", q, 48, (24, 24, format_number("fp32"), 2.0), (k, v, sinks))
+    assert relative_error(actual, expected) < ROUNDING
+
+
+def test_routing(run):
+    logits = randn(9, 30)
+    expected = ReferenceBackend().route(logits, Routing(scoring="softmax", top_k=4, normalize=True))
+    torch.testing.assert_close(run("route", logits, 8), expected)
 
 
 def test_rowwise_ops_and_sampling(run):

@@ -11,7 +11,25 @@ from nybble_kernels.oplist.step import is_same
 MAX_LINEARS = 3  # kMaxTargets in csrc/matmul_int8.h
 
 # The ops for which a row of the result depends on the same row of the inputs alone.
-RowOp = ops.Embed | ops.Prepare | ops.Add | ops.Scale | ops.Norm | ops.Activate | ops.RotaryAngles | ops.Rotate
+RowOp = (
+    ops.Embed
+    | ops.Prepare
+    | ops.Route
+    | ops.Combine
+    | ops.Add
+    | ops.Scale
+    | ops.Multiply
+    | ops.ScaleByPosition
+    | ops.Clamp
+    | ops.SoftCap
+    | ops.Concat
+    | ops.Norm
+    | ops.MeanSquare
+    | ops.SplitNorm
+    | ops.Activate
+    | ops.RotaryAngles
+    | ops.Rotate
+)
 
 
 @dataclass(frozen=True, eq=False)

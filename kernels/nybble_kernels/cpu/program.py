@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, assert_never
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nybble_kernels.cpu.fusion import MAX_LINEARS, RowChain, RowOp, SharedInputExperts, SharedInputLinears
 from nybble_kernels.cpu.native import address, as_rows, element_format, padded_width
+from nybble_kernels.cpu.row_ops import bind_row_op
 from nybble_kernels.oplist import ops
 
 _NO_WINDOW = 2**31  # longer than any sequence
@@ -29,7 +30,7 @@ class Program:
         """Add the kernel of an op whose tensors, results included, are real."""
         match op:
             case RowChain():
-                self._program.row_ops([self._row_op(part) for part in op.parts])
+                self._program.row_ops([bind_row_op(self._native, part) for part in op.parts])
             case SharedInputLinears():
                 self._int8_linears(op.parts)
             case ops.Linear() if op.layer.rounds_inputs:
@@ -46,36 +47,9 @@ class Program:
                 wanted = address(op.batch.logit_rows, torch.int32)
                 self._program.logit_rows(self._rows(op.x), wanted, self._rows(op.out))
             case _ if isinstance(op, RowOp):
-                self._program.row_ops([self._row_op(op)])
+                self._program.row_ops([bind_row_op(self._native, op)])
             case _:
                 raise NotImplementedError(f"The cpu back end has no kernel for {type(op).__name__}.")
-
-    def _row_op(self, op: RowOp) -> Any:
-        native, out = self._native, self._rows(op.out)
-        match op:
-            case ops.Embed():
-                return native.embed(address(op.ids, torch.int32), op.table.panels, op.first_id, out)
-            case ops.Prepare(transform=transform):
-                assert transform.gather is None or transform.gather.max() < op.x.shape[1]
-                gather, scale = address(transform.gather, torch.int32), address(transform.scale, torch.float32)
-                return native.prepare(self._rows(op.x), gather, scale, transform.hadamard, out)
-            case ops.Add():
-                return native.add(self._rows(op.x), self._rows(op.y), out)
-            case ops.Scale():
-                return native.scale(self._rows(op.x), op.factor, out)
-            case ops.Norm():
-                weight, bias = address(op.weight, torch.float32), address(op.bias, torch.float32)
-                return native.norm(self._rows(op.x), weight, bias, len(op.weight), op.eps, op.center, out)
-            case ops.Activate():
-                times = None if op.times is None else self._rows(op.times)
-                return native.activate(self._rows(op.x), native.Activation[op.kind], times, out)
-            case ops.RotaryAngles():
-                positions, frequencies = address(op.positions, torch.int32), address(op.frequencies, torch.float32)
-                return native.rotary_angles(positions, frequencies, op.gain, out)
-            case ops.Rotate():
-                return native.rotate(self._rows(op.x), self._rows(op.angles), op.head_dim, out)
-            case _:
-                assert_never(op)
 
     def _int8_linears(self, linears: Sequence[ops.Linear]) -> None:
         assert len(linears) <= MAX_LINEARS == self._native.MAX_TARGETS
@@ -93,15 +67,16 @@ class Program:
 
     def _attention(self, op: ops.Attention) -> None:
         cache, batch, pages = op.cache, op.batch, op.batch.page_tables[op.group]
-        assert op.k is not None and op.v is not None and op.sinks is None and op.soft_cap is None
         kv_dtype = cache.keys.dtype
+        no_rows = self._native.Rows(0, 0, 0)
         self._program.attention(
             self._rows(op.q),
-            self._rows(op.k),
-            self._rows(op.v),
+            no_rows if op.k is None else self._rows(op.k),
+            no_rows if op.v is None else self._rows(op.v),
             element_format(self._native, kv_dtype),
             address(cache.keys, kv_dtype),
             address(cache.values, kv_dtype),
+            cache.num_kv_heads,
             cache.head_dim,
             address(batch.positions, torch.int32),
             address(pages.slots, torch.int32),
@@ -110,6 +85,8 @@ class Program:
             pages.block_tables.stride(0),
             op.scale,
             op.window or _NO_WINDOW,
+            address(op.sinks, torch.float32),
+            op.soft_cap or 0.0,
             self._rows(op.out),
         )
 

@@ -81,6 +81,7 @@ class RecordingBackend(Backend[L]):
         return self._submit(ops.ScaleByPosition(x, positions, beta, period, out=self._out(*x.shape)))
 
     def clamp(self, x: Tensor, limit: float) -> Tensor:
+        assert limit > 0
         return self._submit(ops.Clamp(x, limit, out=self._out(*x.shape)))
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
