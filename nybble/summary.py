@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from nybble_kernels.batch import KV_BLOCK
+from nybble_model.architecture.experts import experts_of
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
@@ -61,6 +62,8 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
         "model_type": model.config["model_type"],
         "num_layers": spec.num_layers,
         "num_parameters": model.num_parameters,
+        "num_active_parameters": model.num_parameters - spec.num_idle_parameters,
+        "experts": _expert_counts(spec),
         "max_model_len": spec.max_position_embeddings,
         "bits_per_weight": 8 * model.nbytes / model.num_parameters,
         "memory": {"weights_bytes": model.nbytes, **_kv_sizes(spec)},
@@ -97,6 +100,13 @@ def summarize_forecast(model: Checkpoint | Outline, name: str, forecast: Forecas
         },
         "warnings": [*notes, *model.notes],
     }
+
+
+def _expert_counts(spec: ModelSpec) -> dict[str, int] | None:
+    routers = [experts.router for layer in spec.layers for experts in experts_of(layer)]
+    if not routers:
+        return None
+    return {"num_layers": len(routers), "per_layer": routers[0].num_experts, "per_token": routers[0].top_k}
 
 
 def _kv_sizes(spec: ModelSpec) -> dict[str, int]:

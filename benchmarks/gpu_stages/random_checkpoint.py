@@ -8,16 +8,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from gpu_stages.random_model import RandomModel
 from nybble.bench.words import WORDS
 from nybble_kernels.doctor.shapes import Mix
+from nybble_kernels.weights import DenseWeight
 from nybble_model.architecture.families import read_layout
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import store_packed
+from nybble_model.formats.stacks import published_stacks, unstack
+from nybble_model.nn.expert_probe import record_experts
 from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.weights import Overlay
 from nybble_model.storage import manifest
@@ -42,7 +46,7 @@ def write_dense(folder: Path, config: dict[str, Any], device: torch.device) -> N
         for module, shape in layout.matrices(part).items():
             values = torch.randn(shape, dtype=torch.float16, device=device) * shape[1] ** -0.5
             tensors |= dense_tensors(layout, module, values)
-        writer.write(tensors)
+        writer.write(unstack(tensors, published_stacks(layout, part)))
     _finish(writer, config, "model")
 
 
@@ -56,6 +60,9 @@ def write_packed(folder: Path, config: dict[str, Any], mix: Mix, device: torch.d
         tensors = {name: model.vectors[name].read() for name in layout.vectors(part)}
         for module in layout.matrices(part):
             matrix = model.matrices[module]
+            if isinstance(matrix.weight, DenseWeight):
+                tensors |= dense_tensors(layout, module, matrix.weight.values)
+                continue
             records[module], packed = store_packed(module, matrix.weight, matrix.transform)
             tensors |= packed
         writer.write(tensors)
@@ -87,10 +94,14 @@ def _score(model: RandomModel, device: torch.device) -> tuple[manifest.Evidence 
     table = model.matrices[embedding]
     on_host = InMemoryWeight(table.weight.to(torch.device("cpu")), table.transform)  # where a stream looks tokens up
     stream = Stream(windows, Overlay(model, {embedding: on_host}), ops)
-    for layer in spec.layers:
-        stream.advance(DecoderLayer(ops, model, layer))
+    signatures = {}
+    for layer_spec in spec.layers:
+        layer = DecoderLayer(ops, model, layer_spec)
+        stream.advance(layer)
+        signatures |= record_experts(ops, layer)
     run = ModelRun(model, stream.hidden)
-    return measure(windows, None, run, ops, text="random tokens")
+    evidence, probe = measure(windows, None, run, ops, text="random tokens")
+    return evidence, msgspec.structs.replace(probe, experts=signatures)
 
 
 def _new_writer(folder: Path, num_shards: int) -> ShardWriter:

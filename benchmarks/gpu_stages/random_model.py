@@ -1,4 +1,4 @@
-"""A Llama with random packed weights, which needs no download. Speed does not depend on the values."""
+"""Models with random packed weights, which need no download. Speed does not depend on the values."""
 
 import math
 import zlib
@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble_kernels.doctor.inputs import random_transform, random_weight
 from nybble_kernels.doctor.shapes import Mix, ModelShape
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import Weight, WeightFormat
+from nybble_kernels.weights import DenseWeight, Weight, WeightFormat
 from nybble_model.architecture.families import read_layout
 from nybble_model.formats.in_memory import InMemoryWeight
 
@@ -34,6 +34,29 @@ def llama_config(shape: ModelShape, max_model_len: int, dtype_name: str = "float
         **shape._asdict(),
         "max_position_embeddings": max_model_len,
         "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": False,
+        "dtype": dtype_name,
+    }
+
+
+def qwen3_moe_config(num_layers: int, num_experts: int = 128, dtype_name: str = "float16") -> dict[str, Any]:
+    """The config.json of Qwen3-30B-A3B, which has 48 layers of 128 experts, with other numbers of them."""
+    return {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_hidden_layers": num_layers,
+        "num_experts": num_experts,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
         "rope_theta": 1e6,
         "tie_word_embeddings": False,
         "dtype": dtype_name,
@@ -70,6 +93,10 @@ class RandomModel:
         for index, layer in enumerate(layout.spec.layers):
             formats = mix.layers[index % len(mix.layers)]
             for site in layer.sites:
+                if site.is_router:
+                    (module,) = site.modules
+                    self._add_router(module, site.shape(module))
+                    continue
                 transform = self._transform(next(iter(site.modules)), site.num_inputs)
                 for module in site.modules:
                     weight_format = getattr(formats, _ROLES[module.rpartition(".")[2]])
@@ -82,6 +109,10 @@ class RandomModel:
         if (role, weight_format) not in self._weights:
             self._weights[role, weight_format] = random_weight(weight_format, shape, self._device, _seed(role))
         self.matrices[module] = InMemoryWeight(self._weights[role, weight_format], transform)
+
+    def _add_router(self, module: str, shape: tuple[int, int]) -> None:
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(_seed(module))) * shape[1] ** -0.5
+        self.matrices[module] = InMemoryWeight(DenseWeight(values.to(self._device, torch.float16)))
 
     def _transform(self, module: str, width: int) -> InputTransform | None:
         """As the default recipe writes it: scales of both signs, and then a rotation."""

@@ -15,6 +15,7 @@ def print_summary(summary: dict[str, Any]) -> None:
     kinds = Counter(map(_kind, summary["layers"].values()))
     lines = [
         ("Model", f"{summary['model']} ({summary['model_type']}, {summary['num_parameters'] / 1e6:,.1f}M parameters)"),
+        *_expert_lines(summary),
         ("Format", summary["format"]),
         ("Weights", f"{format_bytes(memory['weights_bytes'])}, {summary['bits_per_weight']:.2f} bits each with scales"),
         ("Matrices", ", ".join(f"{count} x {kind}" for kind, count in kinds.most_common())),
@@ -27,6 +28,14 @@ def print_summary(summary: dict[str, Any]) -> None:
         lines += _plan_lines(summary["plan"], context)
     for label, value in lines:
         print(f"{label:10}{printable(value)}")
+
+
+def _expert_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    experts = summary["experts"]
+    if experts is None:
+        return []
+    counts = f"{experts['per_layer']} in each of {experts['num_layers']} layers; a token uses {experts['per_token']}"
+    return [("Experts", f"{counts}, and {summary['num_active_parameters'] / 1e6:,.1f}M parameters in all")]
 
 
 def _quantizer_lines(quantizer: dict[str, Any] | None) -> list[tuple[str, str]]:

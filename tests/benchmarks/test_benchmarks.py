@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import nybble
 from nybble_kernels.doctor import roofline, timing
-from tests.models import save_model
+from tests.models import logprob_gap, random_ids, save_model
 from tests.processes import serving
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -58,3 +59,24 @@ def test_engine_prints_the_figures_that_are_asked_for(tmp_path, monkeypatch, cap
     prefix, steps = capsys.readouterr().out.splitlines()
     assert prefix.startswith("first token of 2,000: ")
     assert re.findall(r"(\d+): ", steps) == ["1", "2", "3", "4", "6", "8", "16"]
+
+
+def test_random_experts_writes_a_model_to_serve_and_one_that_transformers_reads(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    script = importlib.import_module("random_experts")
+    real = script.qwen3_moe_config
+    (tmp_path / "config.json").write_text(json.dumps(real(48)))
+    summary = nybble.inspect(tmp_path / "config.json")
+    # The 30B and the A3B of its name.
+    assert (summary["num_parameters"] // 10**8, summary["num_active_parameters"] // 10**8) == (305, 33)
+
+    small = {"hidden_size": 128, "moe_intermediate_size": 128, "num_attention_heads": 4, "head_dim": 32}
+    monkeypatch.setattr(script, "qwen3_moe_config", lambda *counts: real(*counts) | small)
+    for weights in ("plain", "dense"):
+        flags = f"--weights {weights} --layers 1 --experts 9 --vocab-size 400"
+        monkeypatch.setattr(sys, "argv", ["random_experts.py", str(tmp_path / weights), *flags.split()])
+        script.main()
+    llm = nybble.LLM(tmp_path / "plain", device="cpu", max_model_len=64)
+    assert len(llm.generate([5], max_tokens=3, ignore_eos=True).token_ids) == 3
+    dense = nybble.LLM(tmp_path / "dense", device="cpu", dtype="float32", max_model_len=64)
+    assert logprob_gap(dense, tmp_path / "dense", random_ids(20)) < 1e-3

@@ -111,6 +111,16 @@ class ModelSpec:
         """The most inputs that any matrix has."""
         return max(site.num_inputs for site in self.sites())
 
+    @property
+    def num_idle_parameters(self) -> int:
+        """Those of the experts that a token does not go to."""
+        count = 0
+        for site in self.sites():
+            if site.top_k is not None:
+                per_expert = sum(each.width * (site.num_inputs + each.linear.bias) for each in site.projections)
+                count += (site.num_experts - site.top_k) * per_expert
+        return count
+
     def sites(self) -> Iterator[Site]:
         """Those of all layers, in the order in which they run."""
         for layer in self.layers:

@@ -10,10 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from nybble_model.architecture.experts import Stack, experts_of
-from nybble_model.architecture.layout import Layout
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.formats.stacks import unstack
+from nybble_model.formats.stacks import published_stacks, unstack
 from nybble_model.progress import tracked
 from nybble_model.storage.writer import ShardWriter
 
@@ -36,15 +34,9 @@ def write_export(
         tensors = {name: vector(name) for name in layout.vectors(part)}
         for module in layout.matrices(part):
             tensors |= module_tensors(module)
-        writer.write(unstack(tensors, _published_stacks(layout, part)))
+        writer.write(unstack(tensors, published_stacks(layout, part)))
     writer.finish(config, checkpoint.source.path)
     return writer.checksums
-
-
-def _published_stacks(layout: Layout, part: int | None) -> list[Stack]:
-    if part is None:
-        return []
-    return [stack for experts in experts_of(layout.spec.layers[part]) for stack in experts.stacks(experts.storages[0])]
 
 
 def config_with_dtype(config: Mapping[str, Any], dtype_name: str) -> dict[str, Any]:

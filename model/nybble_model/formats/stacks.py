@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from nybble_model.architecture.expert_storage import Fused, PerExpert
-from nybble_model.architecture.experts import ExpertsSpec, Stack
+from nybble_model.architecture.experts import ExpertsSpec, Stack, experts_of
+from nybble_model.architecture.layout import Layout
 from nybble_model.formats.dense import LazyDense
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
+
+_ReadExpert = Callable[[int, slice], Tensor]  # gives some of the N rows of an expert
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +20,7 @@ class _StackedTensor(StoredTensor):
     """A tensor [E * N, ...] that no file holds as such. A read takes only the experts whose rows it asks for."""
 
     num_experts: int
-    read_expert: Callable[[int], Tensor]  # gives [N, ...]
+    read_expert: _ReadExpert
 
     def read(self, *index: slice) -> Tensor:
         rows = range(self.shape[0])[index[0]] if index else range(self.shape[0])
@@ -30,7 +33,7 @@ class _StackedTensor(StoredTensor):
         start = rows.start
         while start < rows.stop:
             expert, skipped = divmod(start, height)
-            part = self.read_expert(expert)[skipped : skipped + rows.stop - start]
+            part = self.read_expert(expert, slice(skipped, skipped + rows.stop - start))
             values[start - rows.start :][: len(part)] = part[columns]
             start += len(part)
         return values
@@ -62,9 +65,9 @@ def find_dense_stack(store: TensorStore, stack: Stack) -> LazyDense:
         return LazyDense(_stack_modules(store, stack, place, "weight", stack.expert_shape), shape, transposed=False)
     tensor = store.find(place.tensor, place.shape(stack.num_experts, stack.expert_shape))
 
-    def read_expert(expert: int) -> Tensor:
+    def read_expert(expert: int, rows: slice) -> Tensor:
         (values,) = tensor.read(slice(expert, expert + 1))
-        return (values.T if place.transposed else values)[place.outputs(width)]
+        return (values.T if place.transposed else values)[place.outputs(width)][rows]
 
     return LazyDense(_stacked(stack, name, shape, tensor, read_expert), shape, transposed=False)
 
@@ -77,8 +80,8 @@ def find_stacked_bias(store: TensorStore, stack: Stack) -> StoredTensor:
         return _stack_modules(store, stack, place, "bias", (width,))
     tensor = store.find(place.bias_tensor, (stack.num_experts, place.num_projections * width))
 
-    def read_expert(expert: int) -> Tensor:
-        return tensor.read(slice(expert, expert + 1))[0, place.outputs(width)]
+    def read_expert(expert: int, rows: slice) -> Tensor:
+        return tensor.read(slice(expert, expert + 1))[0, place.outputs(width)][rows]
 
     return _stacked(stack, f"{stack.module}.bias", (stack.num_experts * width,), tensor, read_expert)
 
@@ -92,15 +95,22 @@ def _stack_modules(
     names = (f"{place.module(expert)}.{field}" for expert in range(stack.num_experts))
     tensors = [store.find(name, expert_shape, (first.dtype,)) for name in names]
     shape = (stack.num_experts * expert_shape[0], *expert_shape[1:])
-    return _stacked(stack, f"{stack.module}.{field}", shape, first, lambda expert: tensors[expert].read())
+    return _stacked(stack, f"{stack.module}.{field}", shape, first, lambda expert, rows: tensors[expert].read(rows))
 
 
 def _stacked(
-    stack: Stack, name: str, shape: tuple[int, ...], like: StoredTensor, read_expert: Callable[[int], Tensor]
+    stack: Stack, name: str, shape: tuple[int, ...], like: StoredTensor, read_expert: _ReadExpert
 ) -> StoredTensor:
     return _StackedTensor(
         file=like.file, key=name, shape=shape, dtype=like.dtype, num_experts=stack.num_experts, read_expert=read_expert
     )
+
+
+def published_stacks(layout: Layout, part: int | None) -> list[Stack]:
+    """The stacks of a part of the layout, in the places that the family's published models have."""
+    if part is None:
+        return []
+    return [stack for experts in experts_of(layout.spec.layers[part]) for stack in experts.stacks(experts.storages[0])]
 
 
 def unstack(tensors: Mapping[str, Tensor], stacks: Iterable[Stack]) -> dict[str, Tensor]:
@@ -114,7 +124,7 @@ def unstack(tensors: Mapping[str, Tensor], stacks: Iterable[Stack]) -> dict[str,
             by_expert = torch.unflatten(stacked, 0, (stack.num_experts, -1))
             if isinstance(stack.place, PerExpert):
                 for expert, values in enumerate(by_expert):
-                    result[f"{stack.place.module(expert)}.{field}"] = values.clone()
+                    result[f"{stack.place.module(expert)}.{field}"] = values
             else:
                 _write_fused(result, stack, stack.place, by_expert)
     return result

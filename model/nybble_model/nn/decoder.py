@@ -48,8 +48,8 @@ class Decoder:
             self._head_rows = tables[layout.head]
             self.nbytes += self._head.nbytes
         indices = tracked("Loading the layers", shard.layers)
-        self._layers = [DecoderLayer(ops, weights, self.spec.layers[index], group) for index in indices]
-        self.nbytes += sum(layer.nbytes for layer in self._layers)
+        self.layers = [DecoderLayer(ops, weights, self.spec.layers[index], group) for index in indices]
+        self.nbytes += sum(layer.nbytes for layer in self.layers)
 
     def new_kv_caches(self, num_blocks: Sequence[int], dtype: torch.dtype | None = None) -> dict[str, KVCache]:
         """Empty caches for its layers. `num_blocks` has an entry for each of the model's cache groups.
@@ -60,7 +60,7 @@ class Decoder:
         if dtype is not None and dtype != ops.kv_dtype:
             ops = ops.with_kv_dtype(dtype)
         by_group = dict(zip(self.spec.cache_groups, num_blocks, strict=True))
-        return new_caches(ops, (layer.spec for layer in self._layers), self._shard.rank, by_group)
+        return new_caches(ops, (layer.spec for layer in self.layers), self._shard.rank, by_group)
 
     def __call__(
         self,
@@ -76,7 +76,7 @@ class Decoder:
         x = self._embedding(batch.token_ids, batch.positions) if self._shard.has_embedding else batch.hidden
         assert x is not None
         context = StepContext(batch, caches, observer, rounding)
-        for layer in self._layers:
+        for layer in self.layers:
             x = layer(x, context)
         if not self._shard.has_head:
             return x

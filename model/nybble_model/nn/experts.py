@@ -22,7 +22,7 @@ class MixtureOfExperts:
         self._spec = spec
         self._router_norm = Norm(ops, weights, spec.router_norm)
         self._input_norm = Norm(ops, weights, spec.input_norm)
-        self._routing = _read_routing(weights, spec.router).to(ops.device)
+        self._routing = read_routing(weights, spec.router).to(ops.device)
         self._activation = _kernel_activation(spec)
         self.nbytes = self._router_norm.nbytes + self._input_norm.nbytes + self._routing.nbytes
 
@@ -42,7 +42,9 @@ def _kernel_activation(spec: ExpertsSpec) -> Activation | ClampedSwiglu:
     return spec.activation
 
 
-def _read_routing(weights: ModelWeights, router: RouterSpec) -> Routing:
+def read_routing(weights: ModelWeights, router: RouterSpec) -> Routing:
+    """The kernels' rule for a router, with its vectors on the host."""
+
     def read(name: str | None) -> Tensor | None:
         return None if name is None else weights.vectors[name].read().to(torch.float32)
 

@@ -78,14 +78,17 @@ class Sublayer:
 
     def contribution(self, mixed: SiteInput, context: StepContext) -> Tensor:
         """What `write` adds to the residual stream, [num_tokens, hidden_size]."""
-        (output,) = self._project(context, self.spec.sites[-1], mixed)
-        if mixed.routes is not None:
-            output = self._ops.combine(output, mixed.routes)
-        output = self._group.sum(self._ops, output)
-        output = self._norm_after(output)
+        output = self._norm_after(self.mixer_output(mixed, context))
         if self.spec.residual_scale != 1:
             output = self._ops.scale(output, self.spec.residual_scale)
         return output
+
+    def mixer_output(self, mixed: SiteInput, context: StepContext) -> Tensor:
+        """The output of the last site, summed over a token's experts and over the tensor ranks."""
+        (output,) = self._project(context, self.spec.sites[-1], mixed)
+        if mixed.routes is not None:
+            output = self._ops.combine(output, mixed.routes)
+        return self._group.sum(self._ops, output)
 
     def site_input(self, site: Site, x: Tensor, context: StepContext) -> SiteInput:
         """What one of its sites reads, given the sublayer's input. Only the sites before it are computed."""
@@ -112,13 +115,13 @@ class DecoderLayer:
 
     def __init__(self, ops: Backend[Any], weights: ModelWeights, spec: LayerSpec, group: TensorGroup = ALONE) -> None:
         self.spec = spec
-        self._sublayers = [Sublayer(ops, weights, sublayer, group) for sublayer in spec.sublayers]
-        self.nbytes = sum(sublayer.nbytes for sublayer in self._sublayers)
+        self.sublayers = [Sublayer(ops, weights, sublayer, group) for sublayer in spec.sublayers]
+        self.nbytes = sum(sublayer.nbytes for sublayer in self.sublayers)
 
     def __call__(self, layer_input: Tensor, context: StepContext) -> Tensor:
         """The residual stream, [num_tokens, hidden_size], before and after the layer."""
         x = residual = layer_input
-        for sublayer in self._sublayers:
+        for sublayer in self.sublayers:
             if not sublayer.spec.parallel:
                 x = residual
             residual = sublayer.write(x, residual, sublayer.mix(x, context), context)

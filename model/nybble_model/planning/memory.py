@@ -108,9 +108,18 @@ def _working_bytes(spec: ModelSpec, shard: Shard, workload: Workload) -> int:
 
     It is an estimate for planning. A server on a GPU measures what it needs before it sizes its KV cache.
     """
-    splits = {site.input_split for site in spec.sites() if site.input_split is not None}
-    inner_width = max(len(split.cut(shard.rank.size, shard.rank.index)) for split in splits)
-    token_bytes = workload.activation_bytes * (6 * inner_width + 12 * spec.hidden_size)
+    inner_width = 0  # the most channels that the rank has between a sublayer's matrices, outside experts
+    token_width = 0
+    for site in spec.sites():
+        if site.input_split is None:
+            continue
+        width = len(site.input_split.cut(shard.rank.size, shard.rank.index))
+        if site.top_k is None:
+            inner_width = max(inner_width, width)
+            token_width = max(token_width, 6 * width)
+        else:  # each of a token's experts has its own channels, and its own output until they are combined
+            token_width = max(token_width, site.top_k * (6 * width + 2 * spec.hidden_size))
+    token_bytes = workload.activation_bytes * (token_width + 12 * spec.hidden_size)
     nbytes = workload.max_tokens_per_step * token_bytes
     if shard.has_head:
         logit_bytes = 28 if workload.on_gpu else 12

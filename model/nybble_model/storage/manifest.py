@@ -101,11 +101,12 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     original_perplexity: float
 
 
-class Probe(msgspec.Struct, frozen=True, kw_only=True):
+class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A short text and its log-probabilities, which a server must reproduce at start-up."""
 
     token_ids: list[int]
     logprobs: list[float]  # of each token after the first
+    experts: dict[str, bytes] = {}  # by mixture of experts, a signature of each one's output for a fixed input
 
 
 class FileRecord(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import msgspec
+
 from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.in_memory import InMemoryWeight
+from nybble_model.nn.expert_probe import record_experts
 from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.weights import ModelWeights, Overlay
 from nybble_model.storage.manifest import Evidence, Probe
@@ -63,6 +66,7 @@ class LayerQuantizer:
         self._calibrator: Calibrator | None = None
         self._original_stream: Stream | None = None
         self._head: dict[str, InMemoryWeight] = {}  # the only quantized matrix that outlives its step
+        self._expert_signatures: dict[str, bytes] = {}
 
     def embedding(self, measured: InputStatistics | None, earlier: StepResult | None) -> StepResult:
         """Quantize the embedding. `measured` is what the backward pass for sensitivities saw of it, if one ran."""
@@ -93,7 +97,9 @@ class LayerQuantizer:
             self._calibrator.skip(layer, quantized)
         if self._original_stream is not None:
             self._original_stream.advance(DecoderLayer(self._ops, self._source, layer))
-        self._quantized_stream.advance(DecoderLayer(self._ops, quantized, layer))
+        quantized_layer = DecoderLayer(self._ops, quantized, layer)
+        self._quantized_stream.advance(quantized_layer)
+        self._expert_signatures |= record_experts(self._ops, quantized_layer)
         return result
 
     def head(self, earlier: StepResult | None) -> StepResult:
@@ -114,7 +120,8 @@ class LayerQuantizer:
         if self._original_stream is not None:
             original = ModelRun(self._source, self._original_stream.hidden)
         quantized = ModelRun(Overlay(self._source, self._head), self._quantized_stream.hidden)
-        return measure(self._texts.held_out, original, quantized, self._ops, text=HELD_OUT_NAME)
+        evidence, probe = measure(self._texts.held_out, original, quantized, self._ops, text=HELD_OUT_NAME)
+        return evidence, msgspec.structs.replace(probe, experts=self._expert_signatures)
 
     def _quantize_layer(self, layer: LayerSpec) -> StepResult:
         result = StepResult()

@@ -6,12 +6,13 @@
 #
 # No fixed limit would do: outliers make some layers a hundred times as sensitive to rounding as others. So the
 # reference runs twice, in fp32 and in the server's types, and the limit follows from how far apart those two are.
+# Tokens at which a router nearly ties are left out.
 
 import logging
 import math
 import random
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,15 +23,20 @@ from nybble_kernels.batch import KV_BLOCK, make_batch
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import ALL, Weight
+from nybble_model.architecture.experts import experts_of
+from nybble_model.architecture.sites import Site
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import LazyWeight
+from nybble_model.nn.context import SiteInput
 from nybble_model.nn.decoder import Decoder
+from nybble_model.nn.experts import read_routing
 from nybble_model.nn.weights import ModelWeights, Overlay
 from nybble_model.planning.sharding import Shard
 from nybble_server.engine.plan import Limits, Plan, PoolSize, Work
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.worker.input_buffers import InputBuffers
+from nybble_server.worker.near_ties import is_near_tie
 
 log = logging.getLogger(__name__)
 
@@ -99,12 +105,13 @@ def _covering_layers(checkpoint: Checkpoint, layers: range) -> list[range]:
 def _traits(checkpoint: Checkpoint, layer: int) -> set[object]:
     """What decides which kernels a layer runs: its cache groups, weight formats and kinds of input transform."""
     traits: set[object] = {state.group for state in checkpoint.spec.layers[layer].states}
-    for module in checkpoint.layout.matrices(layer):
-        matrix = checkpoint.matrices[module]
-        traits.add(matrix.read(slice(0, 1)).format)
-        transform = matrix.transform
-        if transform is not None:
-            traits.add((transform.gather is None, transform.scale is None, transform.hadamard))
+    for site in checkpoint.spec.layers[layer].sites:
+        for module in site.modules:
+            matrix = checkpoint.matrices[module]
+            traits.add((matrix.read(slice(0, 1)).format, site.is_routed))  # experts have kernels of their own
+            transform = matrix.transform
+            if transform is not None:
+                traits.add((transform.gather is None, transform.scale is None, transform.hadamard))
     return traits
 
 
@@ -164,19 +171,34 @@ class _ReadOnce:
         return self._parts[key]
 
 
+@dataclass(frozen=True, slots=True)
+class _ReferenceRun:
+    """What the reference computes at the rows whose logits the plans ask for."""
+
+    logits: Tensor
+    router_logits: dict[Site, Tensor]
+
+
 def _compare(
     ops: Backend[Any], checkpoint: Checkpoint, trial: Shard, plans: list[Plan], max_model_len: int
 ) -> tuple[float, float]:
     """The largest relative error of a row of the trial's logits, and the most that rounding explains."""
     weights = Overlay(checkpoint, {module: _ReadOnce(matrix) for module, matrix in checkpoint.matrices.items()})
-    exact = _reference_logits(ReferenceBackend(ops.device), weights, trial, plans)
+    exact = _run_reference(ReferenceBackend(ops.device), weights, trial, plans)
     rounding = ReferenceBackend(ops.device, dtype=ops.dtype, kv_dtype=ops.kv_dtype)
-    rounded = _reference_logits(rounding, weights, trial, plans)
+    rounded = _run_reference(rounding, weights, trial, plans)
     actual = _captured_logits(ops, weights, trial, plans, max_model_len)
 
-    noise = _row_errors(rounded, exact)
+    noise = _row_errors(rounded.logits, exact.logits)
     is_telling = noise.isfinite()  # where the reference overflows too, the kernels are not at fault
-    error = _row_errors(actual, exact).where(is_telling, 0).max().item()
+    for index in trial.layers:
+        for experts in experts_of(checkpoint.spec.layers[index]):
+            router = experts.sites[0]
+            routing = read_routing(checkpoint, experts.router).to(ops.device)
+            is_telling &= ~is_near_tie(
+                exact.router_logits[router], rounded.router_logits[router], routing, _ROUNDING_FACTOR
+            )
+    error = _row_errors(actual, exact.logits).where(is_telling, 0).max().item()
     most_noise = noise.where(is_telling, 0).max().item()
     return math.inf if math.isnan(error) else error, _ROUNDING_FACTOR * (most_noise + torch.finfo(ops.dtype).eps)
 
@@ -195,8 +217,8 @@ def _num_blocks(plans: list[Plan]) -> int:
     return 1 + max(max(work.block_tables[0]) for plan in plans for work in plan)
 
 
-def _reference_logits(ops: ReferenceBackend, weights: ModelWeights, trial: Shard, plans: list[Plan]) -> Tensor:
-    """The logits that the plans ask for, from one pass over the whole sequences."""
+def _run_reference(ops: ReferenceBackend, weights: ModelWeights, trial: Shard, plans: list[Plan]) -> _ReferenceRun:
+    """One pass over the plans' whole sequences."""
     works = [work for plan in plans for work in plan]
     token_ids: list[int] = []
     first_rows, spans, tables = [], [], []
@@ -211,7 +233,14 @@ def _reference_logits(ops: ReferenceBackend, weights: ModelWeights, trial: Shard
     decoder = Decoder(ops, weights, trial, _keep_own_part)
     num_groups = len(decoder.spec.cache_groups)
     batch = make_batch(spans, tables, token_ids, ops.device, num_groups=num_groups)
-    return decoder(batch, decoder.new_kv_caches([_num_blocks(plans)] * num_groups))[rows]
+    router_logits = {}
+
+    def keep_router_logits(site: Site, x: SiteInput, outputs: list[Tensor]) -> None:
+        if site.is_router:
+            router_logits[site] = outputs[0][rows]
+
+    logits = decoder(batch, decoder.new_kv_caches([_num_blocks(plans)] * num_groups), keep_router_logits)
+    return _ReferenceRun(logits[rows], router_logits)
 
 
 def _captured_logits(

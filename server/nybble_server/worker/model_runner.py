@@ -2,22 +2,26 @@
 
 import logging
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import torch
 
 from nybble_kernels.backend import Backend
+from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
-from nybble_model.errors import format_bytes
+from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import release_freed_memory
 from nybble_model.nn.decoder import Decoder
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.out_of_memory import explained, explaining
 from nybble_model.planning.sharding import make_shard
+from nybble_model.storage.folder import read_config
 from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, PoolSize, Result, RoundingReport
 from nybble_server.worker.collectives import Collectives
+from nybble_server.worker.expert_check import check_experts
 from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.kernel_check import check_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
@@ -48,6 +52,15 @@ def describe(ops: Backend[Any], checkpoint: Checkpoint) -> Numerics:
     )
 
 
+def is_changed_by_overrides(checkpoint: Checkpoint) -> bool:
+    """Whether it computes anything else than its own config.json says. A longer context alone does not count."""
+    try:
+        stated = read_layout(read_config(checkpoint.folder)).spec
+    except NybbleError:
+        return True
+    return replace(stated, max_position_embeddings=checkpoint.spec.max_position_embeddings) != checkpoint.spec
+
+
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -70,7 +83,7 @@ class ModelRunner:
         *,
         verify: bool = False,
     ) -> None:
-        """Load the weights. With `verify`, a GPU's kernels are first compared with the reference."""
+        """Load the weights. With `verify`, check a GPU's kernels against the reference, and experts against a probe."""
         self._ops = ops
         self._rank = rank
         self._peers = peers
@@ -84,6 +97,8 @@ class ModelRunner:
                 check_kernels(ops, checkpoint, self._shard, limits.max_model_len, limits.max_tokens_per_step)
                 self._meter.release_dropped()
             self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
+            if verify and checkpoint.manifest is not None and not is_changed_by_overrides(checkpoint):
+                check_experts(ops, self._decoder, checkpoint.manifest.probe)
         self._weights_bytes = self._decoder.nbytes
         self._rounding = NONE_SPARED
         self._kv_dtype = ops.kv_dtype

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from nybble_model.architecture.families import read_layout
 from nybble_model.backends import count_gpus, make_backend
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
@@ -20,7 +18,6 @@ from nybble_model.planning.sharding import check_split
 from nybble_model.progress import reporting_to, stage
 from nybble_model.progress.displays import LineDisplay
 from nybble_model.source import FolderSource
-from nybble_model.storage.folder import read_config
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
@@ -33,7 +30,7 @@ from nybble_server.worker.distributed.coordinator import RankCoordinator
 from nybble_server.worker.distributed.link import Address, Hello, Loaded
 from nybble_server.worker.distributed.rank_process import RankSetup, run_torchrun_rank
 from nybble_server.worker.memory_meter import MemoryMeter
-from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe
+from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe, is_changed_by_overrides
 from nybble_server.worker.startup.decode_check import check_decoding
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
@@ -82,7 +79,7 @@ def start_engine(
                 check_decoding(trial_engine, checkpoint.spec.vocab_size)
         engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
         if checkpoint.manifest and config.verify:
-            if config.hf_overrides and _is_changed_by_overrides(checkpoint):
+            if config.hf_overrides and is_changed_by_overrides(checkpoint):
                 log.info("Checksums match. --hf-overrides changes the model, so its probe is not replayed.")
             else:
                 with stage("Replaying the probe"):
@@ -118,15 +115,6 @@ def _locate_with_progress(locate: Callable[[], Path]) -> Path:
     display = LineDisplay(title)
     with display.running(), reporting_to(display, title):
         return locate()
-
-
-def _is_changed_by_overrides(checkpoint: Checkpoint) -> bool:
-    """Whether it computes anything else than its own config.json says. A longer context alone does not count."""
-    try:
-        stated = read_layout(read_config(checkpoint.folder)).spec
-    except NybbleError:
-        return True
-    return replace(stated, max_position_embeddings=checkpoint.spec.max_position_embeddings) != checkpoint.spec
 
 
 def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -> None:
