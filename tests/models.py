@@ -38,15 +38,22 @@ def save_tokenizer(folder, chat_template=TEMPLATE):
 
 
 def save_model(folder, family="llama", *, dtype=torch.float32, shard_size="1GB", **settings):
+    config = tiny_config(family, **settings)
+    save_random(folder, transformers.AutoModelForCausalLM, config, dtype=dtype, shard_size=shard_size)
+    return folder
+
+
+def save_random(folder, auto_class, config, *, dtype=torch.float32, shard_size="1GB"):
+    """Save a random model of that config with a tokenizer, and return the model."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **settings))
+    model = auto_class.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # or norms and biases would be ones and zeros, and prove nothing
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
-    return folder
+    return model
 
 
 def edit_json(path, **changes):

@@ -48,6 +48,12 @@ def _use_gpu(choice: Device) -> bool:
 
 def pick_dtype(choice: Dtype, checkpoint: Checkpoint, *, sixteen_bit: bool) -> torch.dtype:
     """The KV cache's type. `sixteen_bit`: the activations have it too, as on a GPU."""
+    if sixteen_bit and checkpoint.spec.overflows_float16:
+        if choice == "float16":
+            cause = f"The activations of {checkpoint.config['model_type']} models overflow --dtype float16."
+            raise NybbleError(cause, "Use --dtype bfloat16, or leave it out.")
+        if choice == "auto":
+            return torch.bfloat16
     if choice != "auto":
         dtype: torch.dtype = getattr(torch, choice)
         return dtype

@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nybble_model.architecture.overrides import Overrides
+from nybble_model.architecture.wrappers import find_wrapper
 from nybble_model.storage.folder import list_files, read_config, refuse_adapter
 from nybble_model.storage.manifest import QUANT_METHOD, Manifest, read_manifest
 from nybble_model.storage.quantization_config import QuantizationSettings, read_settings
-from nybble_model.storage.tensor_store import TensorStore
+from nybble_model.storage.tensor_store import TensorFile, TensorStore
+from nybble_model.storage.unwrapping import DecoderFile, unwrapped_settings
 from nybble_model.storage.weight_files import open_weight_files
 from nybble_model.text.tokenizer import Tokenizer
+from nybble_model.textfiles import read_json_object
 
 
 class Source(Protocol):
@@ -28,22 +31,34 @@ class Source(Protocol):
 
 
 class FolderSource:
-    """The `Source` for a folder in Hugging Face format. Making one needs neither the weights nor the tokenizer."""
+    """The `Source` for a folder in Hugging Face format. Making one needs neither the weights nor the tokenizer.
+
+    Of a wrapper it gives the text decoder alone.
+    """
 
     def __init__(self, folder: Path, overrides: Overrides | None = None) -> None:
         self.path = folder
         self.config = read_config(folder, overrides)
         refuse_adapter(list_files(folder), folder)
         self.quantization = read_settings(folder)
+        self._wrapper = find_wrapper(read_json_object(folder / "config.json"))
+        if self._wrapper is not None:
+            self.quantization = unwrapped_settings(self.quantization)
         self.manifest = read_manifest(folder) if self.quantization.method == QUANT_METHOD else None
 
     def open_tensors(self, prefix: str) -> TensorStore:
         """The tensors of the folder's safetensors files or pickles."""
-        return TensorStore(self.path, open_weight_files(self.path, self.config, self.quantization), prefix)
+        return TensorStore(
+            self.path, map(self.unwrapped, open_weight_files(self.path, self.config, self.quantization)), prefix
+        )
 
     def tokenizer(self) -> Tokenizer:
         """Load the folder's tokenizer."""
         return Tokenizer(self.path)
+
+    def unwrapped(self, file: TensorFile) -> TensorFile:
+        """The text decoder's part of one of the model's files."""
+        return file if self._wrapper is None else DecoderFile(file, self._wrapper)
 
 
 def as_source(model: Source | Path) -> Source:

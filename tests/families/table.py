@@ -4,6 +4,7 @@ Every row's logits are checked. The slower checks run on `REPRESENTATIVES`, a fe
 kind of sublayer and every option of one. So a family made of known parts adds about a second to the tests.
 """
 
+import copy
 import dataclasses
 
 import transformers
@@ -29,13 +30,28 @@ _MULTIPLIERS = {
     "logits_scaling": 1.7,
 }
 _EXPERTS = _LLAMA | {"intermediate_size": 72, "num_local_experts": 6, "num_experts_per_tok": 2}
+_GEMMA = {"head_dim": 32, "sliding_window": 19}
+_YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 16.0, "original_max_position_embeddings": 16}
+_LONGROPE = {
+    "max_position_embeddings": 1024,
+    "original_max_position_embeddings": 256,
+    "partial_rotary_factor": 0.4,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4},
+}
 
 ROWS = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 21},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 32},
-    "gemma3_text": _LLAMA | {"head_dim": 32, "sliding_window": 19, "sliding_window_pattern": 2},
+    "gemma3_text": _LLAMA | _GEMMA | {"sliding_window_pattern": 2},
+    "gemma2": _LLAMA | _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.5},
+    "phi3": _LLAMA | _LONGROPE | {"sliding_window": 21},
+    "olmo2": _LLAMA,
+    "olmo3": _LLAMA | {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"]},
+    "smollm3": _LLAMA | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 19},
+    "glm4": _LLAMA | {"head_dim": 24},
+    "ministral3": _LLAMA | {"head_dim": 24, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.4}},
     "granite": _LLAMA | _MULTIPLIERS,
     "gpt_neox": _NEOX,
     "gpt2": {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_positions": 256},
@@ -46,7 +62,9 @@ ROWS = {
 
 
 def tiny_config(family, **settings):
-    return transformers.AutoConfig.for_model(family, **_COMMON | ROWS[family] | settings)
+    return transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(_COMMON | ROWS[family] | settings)
+    )  # it edits them
 
 
 def layout_of(family):

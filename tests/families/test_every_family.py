@@ -83,6 +83,6 @@ def test_a_familys_defaults_are_those_of_transformers(model_type):
 
 @pytest.mark.parametrize("model_type", ROWS)
 def test_a_config_without_rope_parameters_gets_those_that_transformers_fills_in(model_type):
-    filled_in = tiny_config(model_type).to_dict()
-    bare = {key: value for key, value in filled_in.items() if key != "rope_parameters"}
+    filled_in = tiny_config(model_type, rope_parameters=None).to_dict()
+    bare = ROWS[model_type] | filled_in | {"rope_parameters": None}
     assert read_layout(bare) == read_layout(filled_in)

@@ -51,6 +51,10 @@ class Config:
             self.reject(name, "it must be a positive number")
         return float(value)
 
+    def optional_number(self, name: str) -> float | None:
+        """A positive, finite number, or None if it is missing or null."""
+        return None if self.fields.get(name) is None else self.number(name)
+
     def flag(self, name: str, default: bool = False) -> bool:
         """True or false."""
         return self.get(name, bool, default)

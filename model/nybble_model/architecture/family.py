@@ -33,7 +33,13 @@ REQUIRED_EVERYWHERE: dict[str, object] = {
 }
 
 # For these, null is a value of its own. For any other key it stands for the default.
-_NULLABLE = ("num_key_value_heads", "sliding_window")
+_NULLABLE = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "num_key_value_heads",
+    "per_layer_config",
+    "sliding_window",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,6 +50,8 @@ class Family:
     reads: Mapping[str, object]  # each key with transformers' default, or None
     harmless: tuple[str, ...] = ()  # keys that do not change the logits
     requires: Mapping[str, object] = field(default_factory=dict)  # keys of which only this value is implemented
+    has_ropes_by_layer_type: bool = False  # whether `rope_parameters` has a set for each
+    own_class: str | None = None  # what published files name in auto_map, if transformers has taken that code in
 
     def layout(self, config: Config) -> Layout:
         """Raises NybbleError, naming the key, for a setting that the family does not implement."""

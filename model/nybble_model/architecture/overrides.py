@@ -23,6 +23,7 @@ _OLD_ROPE_KEYS = {
     "rope_theta": ("full_attention", "rope_theta"),
     "rope_local_base_freq": ("sliding_attention", "rope_theta"),
     "rotary_emb_base": ("full_attention", "rope_theta"),
+    "partial_rotary_factor": ("full_attention", "partial_rotary_factor"),
     "rotary_pct": ("full_attention", "partial_rotary_factor"),
 }
 _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor")  # the parameters that a new scaling leaves as they are
@@ -38,6 +39,9 @@ def apply_overrides(config: Mapping[str, Any], overrides: Overrides | None) -> d
     """The config with each of these keys replaced. Raises NybbleError for a key that would have no effect."""
     if not overrides:
         return dict(config)
+    # vLLM's users name a wrapper's keys so. `config` is already that of its decoder.
+    overrides = {**overrides, **Config(overrides, _FLAG).child("text_config").fields}
+    overrides.pop("text_config", None)
     changed = {**config, **overrides}
     family = FAMILIES.get(Config(changed).get("model_type", str, ""))
     if family is None:
@@ -71,7 +75,7 @@ def _restate_rope(changed: dict[str, Any], config: Config, overrides: Config, fa
 
     The file and the overrides may use different spellings. Left side by side, one would hide the other.
     """
-    has_layer_types = "rope_local_base_freq" in family.reads
+    has_layer_types = family.has_ropes_by_layer_type
     ropes = _ropes_by_layer_type(config, has_layer_types)
     for layer_type, new in _ropes_by_layer_type(overrides, has_layer_types).items():
         unscaled = {key: value for key, value in ropes.get(layer_type, {}).items() if key in _UNSCALED_ROPE}

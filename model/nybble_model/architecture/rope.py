@@ -6,14 +6,15 @@ beside an optional `rope_scaling`, whose kind was under `type` and later under `
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 from nybble_model.architecture.config import Config
 
 # The keys of config.json that `read_rope` reads, beside max_position_embeddings.
 ROPE_KEYS = dict.fromkeys(("rope_parameters", "rope_scaling", "original_max_position_embeddings"))
 
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _WIDEST_HEAD = 4096  # far above any model; a damaged width would exhaust memory
 
 
@@ -35,13 +36,15 @@ class Rope:
     @property
     def context_length(self) -> int:
         """YaRN is switched on by editing the RoPE settings alone, so it may reach past the stated length."""
-        if self._kind != "yarn":
+        if self.kind != "yarn":
             return self.stated_context
-        return max(self.stated_context, int(self._original_context * self.parameters.number("factor", 1.0)))
+        return max(self.stated_context, int(self.original_context * self.parameters.number("factor", 1.0)))
 
     def rotary(self, head_dim: int, *, may_be_partial: bool = False) -> Rotary:
         """`may_be_partial` says whether the family can rotate only the first channels of a head."""
         parameters = self.parameters
+        if self.kind == "proportional":
+            return self._proportional(head_dim)
         if not may_be_partial:
             parameters.require("partial_rotary_factor", 1)
         width = int(head_dim * parameters.number("partial_rotary_factor", 1.0))
@@ -50,7 +53,7 @@ class Rope:
         theta = parameters.number("rope_theta")
         plain = [theta ** (-channel / width) for channel in range(0, width, 2)]
 
-        match self._kind:
+        match self.kind:
             case "default" | "dynamic":  # dynamic scaling starts only past max_position_embeddings, where we stop
                 return Rotary(frequencies=tuple(plain))
             case "linear":
@@ -59,16 +62,36 @@ class Rope:
                 return self._llama3(plain)
             case "yarn":
                 return self._yarn(plain, theta)
-        return parameters.unsupported("rope_type" if "rope_type" in parameters.fields else "type")
+        return self.refuse_kind()
+
+    def unscaled(self) -> "Rope":
+        """The same base and rotated share of a head, without the scaling."""
+        return replace(self, parameters=Config({**self.parameters.fields, "rope_type": "default"}))
+
+    def refuse_kind(self) -> NoReturn:
+        """Refuse its kind of scaling, by the key that names it."""
+        self.parameters.unsupported("rope_type" if "rope_type" in self.parameters.fields else "type")
 
     @property
-    def _kind(self) -> str:
+    def kind(self) -> str:
+        """Its kind of scaling."""
         old_spelling = self.parameters.get("type", str, "default")
         return self.parameters.get("rope_type", str, old_spelling)
 
     @property
-    def _original_context(self) -> int:
+    def original_context(self) -> int:
+        """The length on which the model was trained before it was scaled."""
         return self.parameters.size("original_max_position_embeddings", self.stated_context)
+
+    def _proportional(self, head_dim: int) -> Rotary:
+        """Pairs and frequencies are those of a whole head, but only the first share of the pairs turns."""
+        share = self.parameters.number("partial_rotary_factor", 1.0)
+        if share > 1:
+            self.parameters.reject("partial_rotary_factor", "it must be at most 1")
+        whole = Rope(Config({"rope_theta": self.parameters.number("rope_theta")}), self.stated_context).rotary(head_dim)
+        factor = self.parameters.number("factor", 1.0)
+        turning = [frequency / factor for frequency in whole.frequencies[: int(share * head_dim // 2)]]
+        return Rotary(frequencies=(*turning, *[0.0] * (head_dim // 2 - len(turning))))
 
     def _llama3(self, plain: list[float]) -> Rotary:
         """Pairs that turn only a few times over the original context are slowed, and fast ones are kept."""
@@ -76,17 +99,17 @@ class Rope:
         high = self.parameters.number("high_freq_factor")
         shares = []
         for frequency in plain:
-            turns = frequency * self._original_context / math.tau
+            turns = frequency * self.original_context / math.tau
             shares.append((high - turns) / max(high - low, 1e-9))
         return Rotary(frequencies=_slowed(plain, shares, self.parameters.number("factor")))
 
     def _yarn(self, plain: list[float], theta: float) -> Rotary:
         """Peng et al., "YaRN: Efficient Context Window Extension of Large Language Models" (2023)."""
         parameters = self.parameters
-        factor = parameters.number("factor", self.stated_context / self._original_context)
+        factor = parameters.number("factor", self.stated_context / self.original_context)
 
         def pair_with(turns: float) -> float:
-            return len(plain) * math.log(self._original_context / (turns * math.tau)) / math.log(theta)
+            return len(plain) * math.log(self.original_context / (turns * math.tau)) / math.log(theta)
 
         first = pair_with(parameters.number("beta_fast", 32.0))
         last = pair_with(parameters.number("beta_slow", 1.0))
@@ -111,11 +134,29 @@ def read_rope(config: Config, **defaults: float) -> Rope:
     """The parameters that all layers share. `defaults` are those that the old spelling has at the top level."""
     key = "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
     parameters = dict(config.get(key, dict, {}))
-    if parameters.keys() & {"full_attention", "sliding_attention"}:
+    if parameters.keys() & _LAYER_TYPES:
         config.reject(key, "a model of this type has one set for all its layers")
     if config.fields.get("original_max_position_embeddings") is not None:  # transformers prefers this one
         parameters["original_max_position_embeddings"] = config.size("original_max_position_embeddings")
     return make_rope(config, parameters, **defaults)
+
+
+def read_ropes_by_layer_type(config: Config, *, full_theta: float, sliding_theta: float) -> dict[str, Rope]:
+    """The parameters of each layer type, given their usual bases. `rope_scaling` applies only to full attention."""
+    by_type = config.child("rope_parameters")
+    has_flat_keys = bool(by_type.fields.keys() - _LAYER_TYPES)
+    has_both_sets = by_type.fields.keys() >= _LAYER_TYPES
+    if has_flat_keys and not has_both_sets:  # GPTQModel writes flat keys beside both, and transformers ignores them
+        config.reject("rope_parameters", "it must have one set for each layer type")
+    scaling: dict[str, object] = config.get("rope_scaling", dict, {})
+    if "type" in scaling and "rope_type" not in scaling:
+        config.reject("rope_scaling", "its type must be under rope_type, or transformers ignores it")
+    full = by_type.get("full_attention", dict, {}) | scaling
+    sliding = by_type.get("sliding_attention", dict, {})
+    return {
+        "full_attention": make_rope(config, full, rope_theta=full_theta),
+        "sliding_attention": make_rope(config, sliding, rope_theta=sliding_theta),
+    }
 
 
 def make_rope(config: Config, parameters: Mapping[str, Any], **defaults: float) -> Rope:

@@ -35,6 +35,7 @@ class Projection:
     # What a given relative error in it costs, against other projections. Recipes that read no text go by this.
     # The figures are round ones, from the measured sensitivities of small models.
     sensitivity_prior: float
+    head_order: tuple[int, ...] = ()  # the stored channel behind each output of a head, if they are not in order
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A decoder as plain data: layers of sublayers, free of any family's spelling."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,6 +95,8 @@ class ModelSpec:
     final_norm: NormSpec
     tie_word_embeddings: bool
     embedding_scale: float = 1.0
+    logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
+    overflows_float16: bool = False  # its residual stream is known to pass 65,504
     fragile_keys: bool = False  # attention scores hang on differences between keys that 16 bits round away
 
     @property
@@ -105,6 +108,12 @@ class ModelSpec:
         """The kinds of state that its layers keep, the widest window first."""
         groups = {state.group for layer in self.layers for state in layer.states}
         return sorted(groups, key=lambda group: group.window or float("inf"), reverse=True)
+
+    @cached_property
+    def shared_states(self) -> frozenset[str]:
+        """The names of the states that several sublayers read. The first of those writes each."""
+        counts = Counter(state.name for layer in self.layers for state in layer.states)
+        return frozenset(name for name, count in counts.items() if count > 1)
 
     @property
     def widest_input(self) -> int:

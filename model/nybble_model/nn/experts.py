@@ -11,13 +11,14 @@ from nybble_model.architecture.experts import ClampedSwigluSpec, ExpertsSpec, Ro
 from nybble_model.nn.context import SiteInput, StepContext
 from nybble_model.nn.mixer import Project
 from nybble_model.nn.norm import Norm
+from nybble_model.nn.parallel import TensorGroup
 from nybble_model.nn.weights import ModelWeights
 
 
 class MixtureOfExperts:
     """The mixer of an `ExpertsSpec`. Every tensor rank runs the whole router, and its own channels of each expert."""
 
-    def __init__(self, ops: Backend[Any], weights: ModelWeights, spec: ExpertsSpec) -> None:
+    def __init__(self, ops: Backend[Any], weights: ModelWeights, spec: ExpertsSpec, group: TensorGroup) -> None:
         self._ops = ops
         self._spec = spec
         self._router_norm = Norm(ops, weights, spec.router_norm)

@@ -16,6 +16,7 @@ class Head:
     def __init__(self, ops: Backend[Any], weights: ModelWeights) -> None:
         self._ops = ops
         self._module = weights.layout.head
+        self._cap = weights.layout.spec.logit_cap
         self.norm = Norm(ops, weights, weights.layout.spec.final_norm)
         transform = weights.matrices[weights.layout.head].transform
         self._transform = None if transform is None else transform.to(ops.device)
@@ -28,4 +29,5 @@ class Head:
 
     def logits(self, prepared: Tensor, rows: Loaded, rounding: Rounding = NONE_SPARED) -> Tensor:
         """[num_tokens, rows] fp32."""
-        return rounding.linear(self._ops, self._module, prepared, rows, float32=True)
+        logits = rounding.linear(self._ops, self._module, prepared, rows, float32=True)
+        return logits if self._cap is None else self._ops.soft_cap(logits, self._cap)

@@ -24,7 +24,7 @@ from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
 
 # The kinds of sublayer, by the type of their spec.
-MIXERS: dict[type, Callable[[Backend[Any], ModelWeights, Any], Mixer]] = {
+MIXERS: dict[type, Callable[[Backend[Any], ModelWeights, Any, TensorGroup], Mixer]] = {
     AttentionSpec: Attention,
     MlpSpec: Mlp,
     ExpertsSpec: MixtureOfExperts,
@@ -53,7 +53,7 @@ class Sublayer:
         self._norm_before = Norm(ops, weights, spec.norm_before)
         self._norm_after = Norm(ops, weights, spec.norm_after)
         self._norm_of_sum = Norm(ops, weights, spec.norm_of_sum)
-        self._mixer = MIXERS[type(spec.mixer)](ops, weights, spec.mixer)
+        self._mixer = MIXERS[type(spec.mixer)](ops, weights, spec.mixer, group)
         cut = SublayerCut(weights.matrices, spec, group.rank)
         self._linears = {site: SiteLinear(ops, weights, site, cut) for site in spec.sites}
         self.nbytes = self._norm_before.nbytes + self._norm_after.nbytes + self._norm_of_sum.nbytes + self._mixer.nbytes

@@ -8,6 +8,7 @@ from nybble_kernels.backend import Backend
 from nybble_model.architecture.mlp import MlpSpec
 from nybble_model.nn.context import SiteInput, StepContext
 from nybble_model.nn.mixer import Project
+from nybble_model.nn.parallel import TensorGroup
 from nybble_model.nn.weights import ModelWeights
 
 
@@ -16,7 +17,7 @@ class Mlp:
 
     nbytes = 0
 
-    def __init__(self, ops: Backend[Any], weights: ModelWeights, spec: MlpSpec) -> None:
+    def __init__(self, ops: Backend[Any], weights: ModelWeights, spec: MlpSpec, group: TensorGroup) -> None:
         self._ops = ops
         self._spec = spec
 

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nybble_model.architecture.families import plain_config
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.opening.memory import MemoryWeights
 from nybble_model.progress import tracked
+from nybble_model.source import FolderSource
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.tensor_store import FLOATS, StoredTensor
+from nybble_model.textfiles import read_json_object
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # Keys of a config that loading, saving or training sets, and that do not describe the model.
@@ -72,17 +75,20 @@ class LoadedModel:
     def is_same_as(self, folder: Path) -> bool:
         """Whether the folder's model has the same config and the same values, in whatever type."""
         try:
-            saved = Checkpoint(folder, quiet=True)
-            saved_config = json.loads(type(self._model.config).from_dict(dict(saved.config)).to_json_string())
+            source = FolderSource(folder)
+            saved = Checkpoint(source, quiet=True)
+            stated = read_json_object(folder / "config.json")
+            saved_config = json.loads(type(self._model.config).from_dict(stated).to_json_string())
+            tensors = source.unwrapped(self.weights).tensors
         except (NybbleError, TypeError, ValueError):  # the folder has been changed since, or holds no weights
             return False
         saved_config["tie_word_embeddings"] = saved.spec.tie_word_embeddings
         if saved.format != "dense" or _essential(saved_config) != _essential(self.config):
             return False
-        if saved.num_parameters != sum(math.prod(tensor.shape) for tensor in self.weights.tensors):
+        if saved.num_parameters != sum(math.prod(tensor.shape) for tensor in tensors):
             return False
         store = saved.source.open_tensors(saved.layout.names.prefix)
-        for tensor in tracked("Comparing the model with its files", self.weights.tensors):
+        for tensor in tracked("Comparing the model with its files", tensors):
             key = tensor.key
             if key == "lm_head.weight" and key not in store:  # transformers renames GPT-NeoX's head when it loads it
                 key = f"{saved.layout.head}.weight"
@@ -170,7 +176,7 @@ def _cached_snapshots(hub_id: str) -> list[Path]:
 
 
 def _essential(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in _INCIDENTAL_KEYS}
+    return {key: value for key, value in plain_config(config).items() if key not in _INCIDENTAL_KEYS}
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:

@@ -64,7 +64,7 @@ class MemorySource(FolderSource):
 
     def open_tensors(self, prefix: str) -> TensorStore:
         """The tensors in memory."""
-        return TensorStore(self._weights.path, [self._weights], prefix)
+        return TensorStore(self._weights.path, [self.unwrapped(self._weights)], prefix)
 
 
 class MemoryContent:

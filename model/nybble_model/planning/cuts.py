@@ -75,7 +75,10 @@ def stored_rows(site: Site, projection: Projection) -> Tensor:
     by_group = torch.arange(site.shape(module)[0]).view(num_groups, -1)
     shares = [other.width // projection.linear.num_row_groups for other in fused]
     by_projection: tuple[Tensor, ...] = by_group.split(shares, dim=1)
-    return by_projection[fused.index(projection)].flatten()
+    rows = by_projection[fused.index(projection)].flatten()
+    if projection.head_order:
+        rows = rows.view(-1, len(projection.head_order))[:, projection.head_order].flatten()
+    return rows
 
 
 def _sort_inputs(transform: InputTransform | None) -> tuple[Tensor | None, InputTransform | None]:

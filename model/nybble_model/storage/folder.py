@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble_model.architecture.config import Config
+from nybble_model.architecture.families import plain_config
 from nybble_model.architecture.overrides import Overrides, apply_overrides
 from nybble_model.errors import NybbleError
 from nybble_model.storage.quantization_config import HQQ_PICKLE, QuantizationSettings
@@ -43,10 +44,10 @@ def as_hub_model(folder: Path) -> ModelFolder | None:
 
 
 def read_config(folder: Path, overrides: Overrides | None = None) -> dict[str, Any]:
-    """The contents of a model folder's config.json, with any `overrides` applied."""
+    """The contents of a model folder's config.json, for its text model alone and with any `overrides` applied."""
     if not (folder / "config.json").is_file():
         raise NybbleError(f"{folder} has no config.json.", "Give the folder of a model in Hugging Face format.")
-    return apply_overrides(read_json_object(folder / "config.json"), overrides)
+    return apply_overrides(plain_config(read_json_object(folder / "config.json")), overrides)
 
 
 def refuse_adapter(available: Collection[str], model: object) -> None:

@@ -23,13 +23,25 @@ from nybble_model.textfiles import read_json_object, read_text, refuse_lfs_point
 _GENERIC = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is
 # By model type: the class for files that name none,
 _DEFAULT_CLASSES = {
+    "gemma2": "GemmaTokenizer",
+    "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
     "gpt_neox": "GPTNeoXTokenizer",
     "qwen3": "Qwen2Tokenizer",
 }
 # and the class that is used whatever they name.
-_FIXED_CLASSES = {"granite": _GENERIC, "mistral": _GENERIC, "qwen2": "Qwen2Tokenizer"}
+_FIXED_CLASSES = {
+    "glm4": _GENERIC,
+    "ministral3": _GENERIC,
+    "mistral3": _GENERIC,
+    "olmo2": _GENERIC,
+    "olmo3": _GENERIC,
+    "phi3": _GENERIC,
+    "granite": _GENERIC,
+    "mistral": _GENERIC,
+    "qwen2": "Qwen2Tokenizer",
+}
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # best first
 _REMEDY = "Download its files again, or pass --tokenizer."

@@ -13,6 +13,7 @@ import msgspec
 
 from nybble_model.errors import NybbleError
 from nybble_model.spellings import parse_path
+from nybble_model.storage.folder import read_config
 from nybble_model.textfiles import read_json_object
 from nybble_server.config import GenerationConfig
 from nybble_server.engine.sampling_params import RequestError, SamplingParams, check_between
@@ -117,7 +118,7 @@ def _parse(fields: dict[str, Any], source: str) -> dict[str, Any]:
 def _own_eos_ids(folder: Path, fields: dict[str, Any]) -> list[int | None]:
     eos_ids = fields.get("eos_token_id")
     if eos_ids is None:
-        eos_ids = read_json_object(folder / "config.json").get("eos_token_id")
+        eos_ids = read_config(folder).get("eos_token_id")
     return _as_ids(eos_ids, folder / _FILE)
 
 

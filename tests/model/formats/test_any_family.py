@@ -1,16 +1,11 @@
 """Readers and exports know no family. Those with norms and multipliers of their own answer as in transformers."""
 
-import json
-
 import pytest
 import torch
 import transformers
 
 import nybble
-from nybble import NybbleError
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.outline import Outline
-from tests.families.table import tiny_config
 from tests.model.formats import samples as s
 from tests.model.formats.cases import CASES
 from tests.models import edit_json, random_ids, save_model, transformers_logprobs
@@ -62,28 +57,3 @@ def test_a_packed_export_gives_the_same_answers(family, format, tmp_path):
     exported = Checkpoint(nybble.export(tmp_path / "packed", tmp_path / "out", format=format))
     assert exported.format == format and not exported.notes
     assert (s.logprobs(exported, IDS) - expected).abs().mean() < TOLERANCE
-
-
-@pytest.fixture
-def gemma_with_vision(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(
-        text_config=tiny_config("gemma3_text"),
-        vision_config=vision | {"image_size": 28, "patch_size": 14},
-        mm_tokens_per_image=4,
-    )
-    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "wrapper")
-    return tmp_path / "wrapper"
-
-
-@pytest.mark.parametrize("open_model", [Checkpoint, Outline, nybble.LLM])
-def test_gemma_with_a_vision_tower_is_refused_by_name(gemma_with_vision, open_model):
-    with pytest.raises(NybbleError, match="Gemma3ForConditionalGeneration: a vision wrapper"):
-        open_model(gemma_with_vision)
-
-
-def test_its_weights_are_refused_under_a_text_config_too(gemma_with_vision):
-    path = gemma_with_vision / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text())["text_config"]))
-    with pytest.raises(NybbleError, match=r"lack the tensor model\.layers\.0.*but hold .*language_model"):
-        Checkpoint(gemma_with_vision)

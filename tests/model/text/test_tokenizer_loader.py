@@ -14,6 +14,7 @@ from tokenizers import normalizers
 
 from nybble import LLM, NybbleError
 from nybble_model.architecture.families import FAMILIES
+from nybble_model.architecture.wrappers import WRAPPERS
 from nybble_model.text.tokenizer import Tokenizer
 from tests.families.table import VOCAB
 from tests.models import TEMPLATE, edit_json, held_out_prose
@@ -67,9 +68,9 @@ def check_agreement(folder):
         assert ours.encode(text) == ids and ours.decode(ids) == theirs.decode(ids)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*FAMILIES, *WRAPPERS])
 def test_every_family_gets_the_class_that_transformers_chooses(vocabularies, model_type, tmp_path):
-    is_gemma = model_type == "gemma3_text"
+    is_gemma = model_type.startswith("gemma")
     own = ["GemmaTokenizer", "LlamaTokenizerFast"] if is_gemma else ["GPT2TokenizerFast", "Qwen2Tokenizer"]
     vocabulary = vocabularies["sentencepiece" if is_gemma else "byte-level"]
     check_agreement(make_folder(vocabulary, tmp_path / "bare", model_type))

@@ -9,27 +9,41 @@ from typing import Any
 
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.families import (
+    gemma2,
     gemma3,
+    glm4,
     gpt2,
     gpt_neox,
     granite,
     granite_moe,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    olmo,
+    phi3,
     qwen,
     qwen_moe,
+    smollm3,
 )
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
+from nybble_model.architecture.wrappers import WRAPPERS, find_wrapper
 from nybble_model.errors import NybbleError
 
 FAMILIES: dict[str, Family] = {
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
+    "ministral3": ministral3.MINISTRAL3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "gemma2": gemma2.GEMMA2,
     "gemma3_text": gemma3.GEMMA3_TEXT,
+    "phi3": phi3.PHI3,
+    "olmo2": olmo.OLMO2,
+    "olmo3": olmo.OLMO3,
+    "smollm3": smollm3.SMOLLM3,
+    "glm4": glm4.GLM4,
     "granite": granite.GRANITE,
     "gpt_neox": gpt_neox.GPT_NEOX,
     "gpt2": gpt2.GPT2,
@@ -39,15 +53,28 @@ FAMILIES: dict[str, Family] = {
 }
 
 
+def plain_config(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The contents of a config.json as they are for the text model alone, in transformers' own class."""
+    wrapper = find_wrapper(fields)
+    plain = dict(fields) if wrapper is None else wrapper.decoder_config(Config(fields))
+    config = Config(plain)
+    family = FAMILIES.get(config.get("model_type", str, ""))
+    own_class = config.child("auto_map").get("AutoModelForCausalLM", str, "")
+    if family is not None and own_class.rpartition("--")[2] == family.own_class:  # a repository's name may come first
+        del plain["auto_map"]
+    return plain
+
+
 def read_layout(fields: Mapping[str, Any]) -> Layout:
     """The layout of the model that the contents of a config.json describe."""
-    config = Config(fields)
+    config = Config(plain_config(fields))
     model_type = config.get("model_type", str, None)
     if model_type not in FAMILIES:
-        _refuse_wrapper(config)
-        raise NybbleError(
-            f"The model's type, {model_type!r}, is not supported.", f"Use a model of type {', '.join(FAMILIES)}."
-        )
+        remedy = f"Use a model of type {', '.join([*FAMILIES, *WRAPPERS])}."
+        inner_type = config.child("text_config").get("model_type", str, None)
+        if inner_type in FAMILIES:
+            remedy = f"Its language model is a {inner_type}, which is: save that on its own with transformers."
+        raise NybbleError(f"The model's type, {model_type!r}, is not supported.", remedy)
     for name in config.get("architectures", list, []):
         if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
             raise NybbleError(f"The model is a {name}, which does not generate text.", "Use a causal language model.")
@@ -57,19 +84,3 @@ def read_layout(fields: Mapping[str, Any]) -> Layout:
             f"Remove auto_map if the model is a plain {model_type}.",
         )
     return FAMILIES[model_type].layout(config)
-
-
-def _refuse_wrapper(config: Config) -> None:
-    """Explain the refusal of a model whose language model we would read, if it stood alone."""
-    inner_type = config.child("text_config").get("model_type", str, None)
-    if inner_type is None and config.fields.get("model_type") == "gemma3":
-        inner_type = "gemma3_text"
-    if inner_type not in FAMILIES:
-        return
-    name = (config.strings("architectures") or [config.fields["model_type"]])[0]
-    kind = "vision" if "vision_config" in config.fields or inner_type == "gemma3_text" else "multimodal"
-    raise NybbleError(
-        f"The model is a {name}: a {kind} wrapper, which is not supported, around a language model of type "
-        f"{inner_type}, which is.",
-        "Use a text-only model, or save the language model on its own with transformers.",
-    )

@@ -1,6 +1,7 @@
 """Llama, and the parts that its many descendants reuse."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
@@ -15,7 +16,8 @@ from nybble_model.architecture.splits import HeadSplit
 
 NAMES = Names(prefix="model.", embedding="model.embed_tokens", head="lm_head", skippable=("*.rotary_emb.inv_freq",))
 
-# What the functions below read in every descendant. They also read attention_bias and mlp_bias where a family does.
+# What the functions below read in every descendant. Where a family has them, they also read
+# attention_bias, mlp_bias and partial_rotary_factor.
 KEYS = ROPE_KEYS | {
     "vocab_size": None,
     "hidden_size": None,
@@ -39,7 +41,11 @@ def layer_names(config: Config) -> list[str]:
 
 def rope(config: Config) -> Rope:
     """The RoPE parameters of a model whose layers all share them."""
-    return read_rope(config, rope_theta=config.number("rope_theta"))
+    return read_rope(
+        config,
+        rope_theta=config.number("rope_theta"),
+        partial_rotary_factor=config.number("partial_rotary_factor", 1.0),
+    )
 
 
 def norm(config: Config, module: str, width: int | None = None) -> NormSpec:
@@ -47,8 +53,8 @@ def norm(config: Config, module: str, width: int | None = None) -> NormSpec:
     return NormSpec(module, width or config.size("hidden_size"), config.number("rms_norm_eps"))
 
 
-def attention(config: Config, layer: str, layer_rope: Rope) -> AttentionSpec:
-    """Grouped-query attention over the whole context."""
+def attention(config: Config, layer: str, layer_rope: Rope, *, may_be_partial: bool = False) -> AttentionSpec:
+    """Grouped-query attention over the whole context. `may_be_partial` lets RoPE turn only a part of each head."""
     name = f"{layer}.self_attn"
     hidden_size = config.size("hidden_size")
     num_heads = config.size("num_attention_heads")
@@ -64,7 +70,33 @@ def attention(config: Config, layer: str, layer_rope: Rope) -> AttentionSpec:
         value=Linear(f"{name}.v_proj", bias),
         output=Linear(f"{name}.o_proj", bias),
         score_scale=head_dim**-0.5,
-        rotary=layer_rope.rotary(head_dim),
+        rotary=layer_rope.rotary(head_dim, may_be_partial=may_be_partial),
+    )
+
+
+def with_qkv_biases(own: AttentionSpec) -> AttentionSpec:
+    """The attention, with biases on its queries, keys and values."""
+    assert own.key is not None and own.value is not None
+    query, key, value = (replace(linear, bias=True) for linear in (own.query, own.key, own.value))
+    return replace(own, query=query, key=key, value=value)
+
+
+def with_head_norms(config: Config, own: AttentionSpec) -> AttentionSpec:
+    """The attention, with an RMSNorm within each head of its queries and keys."""
+    return replace(
+        own,
+        query_norm=norm(config, f"{own.name}.q_norm", own.heads.head_dim),
+        key_norm=norm(config, f"{own.name}.k_norm", own.heads.head_dim),
+    )
+
+
+def with_wide_norms(config: Config, own: AttentionSpec) -> AttentionSpec:
+    """The attention, with one RMSNorm across all heads of its queries, and one across those of its keys."""
+    return replace(
+        own,
+        query_norm=norm(config, f"{own.name}.q_norm", own.heads.width),
+        key_norm=norm(config, f"{own.name}.k_norm", replace(own.heads, of_kv=True).width),
+        has_wide_norms=True,
     )
 
 
@@ -79,6 +111,12 @@ def mlp(config: Config, layer: str, activation_key: str = "hidden_act") -> MlpSp
         up=Linear(f"{layer}.mlp.up_proj", bias),
         down=Linear(f"{layer}.mlp.down_proj", bias),
     )
+
+
+def fused_mlp(config: Config, layer: str) -> MlpSpec:
+    """A gated MLP whose gate and up projections are one module, the gate first."""
+    fused = Linear(f"{layer}.mlp.gate_up_proj")
+    return replace(mlp(config, layer), gate=fused, up=fused)
 
 
 def layer(config: Config, name: str, own_attention: AttentionSpec, residual_scale: float = 1.0) -> LayerSpec:
@@ -112,6 +150,12 @@ def layer_types(config: Config, default: list[str]) -> list[str]:
     if any(kind not in ("full_attention", "sliding_attention") for kind in types):
         config.unsupported("layer_types")
     return types
+
+
+def periodic_layer_types(config: Config, *, period: int) -> list[str]:
+    """`layer_types` of a model in which, unless its config lists them, only every `period`-th layer has no window."""
+    numbers = range(1, config.num_layers("num_hidden_layers") + 1)
+    return layer_types(config, ["sliding_attention" if number % period else "full_attention" for number in numbers])
 
 
 def window(config: Config, layer_type: str) -> int | None:

@@ -20,21 +20,7 @@ _KEYS = llama.KEYS | {
 
 
 def _with_biases(config: Config, attention: AttentionSpec) -> AttentionSpec:
-    return replace(
-        attention,
-        query=replace(attention.query, bias=True),
-        key=replace(attention.key, bias=True),
-        value=replace(attention.value, bias=True),
-    )
-
-
-def with_head_norms(config: Config, attention: AttentionSpec) -> AttentionSpec:
-    """The attention, with an RMSNorm within each head of its queries and keys."""
-    return replace(
-        attention,
-        query_norm=llama.norm(config, f"{attention.name}.q_norm", attention.heads.head_dim),
-        key_norm=llama.norm(config, f"{attention.name}.k_norm", attention.heads.head_dim),
-    )
+    return llama.with_qkv_biases(attention)
 
 
 def _build(adapt: Callable[[Config, AttentionSpec], AttentionSpec], config: Config) -> Layout:
@@ -52,4 +38,4 @@ def _build(adapt: Callable[[Config, AttentionSpec], AttentionSpec], config: Conf
 
 
 QWEN2 = Family(build=partial(_build, _with_biases), reads=_KEYS)
-QWEN3 = Family(build=partial(_build, with_head_norms), reads=_KEYS | {"head_dim": 128, "attention_bias": False})
+QWEN3 = Family(build=partial(_build, llama.with_head_norms), reads=_KEYS | {"head_dim": 128, "attention_bias": False})

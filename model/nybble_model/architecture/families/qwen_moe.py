@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.families import llama, moe, qwen
+from nybble_model.architecture.families import llama, moe
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 
@@ -19,7 +19,7 @@ def _build(config: Config) -> Layout:
     rope = llama.rope(config)
     layers = []
     for index, name in enumerate(llama.layer_names(config)):
-        attention = qwen.with_head_norms(config, llama.attention(config, name, rope))
+        attention = llama.with_head_norms(config, llama.attention(config, name, rope))
         if config.flag("use_sliding_window"):
             attention = replace(attention, window=llama.window(config, "sliding_attention"))
         if not _has_experts(config, index):

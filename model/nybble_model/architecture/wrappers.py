@@ -1,0 +1,75 @@
+"""Wrappers: models that hold a text decoder beside towers for images or sound.
+
+The decoder is taken out where a model is opened. So families, checkpoints and exports know only plain text models.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nybble_model.architecture.config import Config
+
+# Where the wrapper states one of these, it holds for the decoder too.
+_OUTER_KEYS = (
+    "auto_map",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "pad_token_id",
+    "quantization_config",
+    "tie_word_embeddings",
+    "tokenizer_class",
+    "torch_dtype",
+    "transformers_version",
+    "transformers_weights",
+)
+# transformers has had both orders, on disk and in memory. A dot is escaped where the name is a regular expression.
+_HEAD = re.compile(r"language_model\\?\.lm_head")
+_DECODER = re.compile(r"(model\\?\.)?language_model(\\?\.model\b)?")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wrapper:
+    """The wrappers of one `model_type`."""
+
+    # The types of decoder that it may hold, each with its class as a model of its own. The first is the default.
+    decoders: Mapping[str, str]
+    towers: tuple[str, ...]  # the modules that text does not pass through
+
+    def decoder_config(self, config: Config) -> dict[str, Any]:
+        """The contents of the config.json that the decoder would have on its own."""
+        inner = config.child("text_config")
+        model_type = inner.choice("model_type", list(self.decoders), next(iter(self.decoders)))
+        outer = {key: config.fields[key] for key in _OUTER_KEYS if config.fields.get(key) is not None}
+        if outer.keys() & {"dtype", "torch_dtype"}:
+            inner = Config({key: value for key, value in inner.fields.items() if key not in ("dtype", "torch_dtype")})
+        # A class with another head, such as a classifier's, keeps its name and is refused by it.
+        others = [name for name in config.strings("architectures") if not name.endswith("ForConditionalGeneration")]
+        identity = {"model_type": model_type, "architectures": others or [self.decoders[model_type]]}
+        return {**inner.fields, **outer, **identity}
+
+    def is_in_tower(self, name: str) -> bool:
+        """Whether a tensor or a module belongs to a tower."""
+        return name.removeprefix("model.").partition(".")[0] in self.towers
+
+
+_LLAVA_TOWERS = ("vision_tower", "multi_modal_projector")
+_GEMMA4_TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
+
+WRAPPERS = {
+    "gemma3": Wrapper(decoders={"gemma3_text": "Gemma3ForCausalLM"}, towers=_LLAVA_TOWERS),
+    "mistral3": Wrapper(
+        decoders={"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}, towers=_LLAVA_TOWERS
+    ),
+}
+
+
+def find_wrapper(fields: Mapping[str, Any]) -> Wrapper | None:
+    """The wrapper that the contents of a config.json describe, if they do."""
+    return WRAPPERS.get(Config(fields).get("model_type", str, ""))
+
+
+def unwrapped_name(name: str) -> str:
+    """A wrapper's name for a tensor or a module of its decoder, or a pattern of such names, as the decoder has it."""
+    return _DECODER.sub("model", _HEAD.sub("lm_head", name))
