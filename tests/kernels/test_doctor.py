@@ -1,6 +1,9 @@
 """`nybble doctor`, on the CPU."""
 
 import json
+from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -34,6 +37,10 @@ def failures(ops):
     return {r.op: r.failure for r in checks.check_backend(ops, width=256, bandwidth=None) if r.failure}
 
 
+def names_with(word):
+    return {case.name for case in cases.cases(256) if word in case.name}
+
+
 def test_this_cpu_passes_in_both_modes_and_reports_as_json():
     run = doctor("--json", "--threads", "1")
     report = json.loads(run.stdout)
@@ -65,14 +72,16 @@ def test_kernels_that_are_wrong_or_raise_are_failed_rows(monkeypatch):
         "prepare": "RuntimeError: no kernel image",
         **{case.name: "RuntimeError: no kernel image" for case in fused_cases(256)},
     }
-    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("22 of ")
+    assert run.exit_code == 1 and run.stdout.splitlines()[-1].startswith("30 of ")
 
 
-@pytest.mark.parametrize("op", sorted(Backend.__abstractmethods__ - {"create"}))
-def test_every_op_of_the_interface_is_run(op):
-    ops = ReferenceBackend()
-    setattr(ops, op, None)
-    assert failures(ops)
+def test_every_op_of_the_interface_is_run():
+    ops, interface = ReferenceBackend(), Backend.__abstractmethods__ - {"create"}
+    for op in interface:
+        setattr(ops, op, Mock(wraps=getattr(ops, op)))
+    for case in cases.cases(128):
+        case.bind(ops, case.num_tokens).run()
+    assert {op for op in interface if not getattr(ops, op).called} == set()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -80,8 +89,26 @@ def test_16_bit_rounding_passes_but_a_dropped_input_does_not(dtype):
     ops = ReferenceBackend(dtype=dtype, kv_dtype=dtype)
     assert not failures(ops)
     linear = ops.linear
-    ops.linear = lambda x, layer: linear(x.index_fill(1, torch.tensor([7]), 0), layer)
-    assert set(failures(ops)) == {case.name for case in cases.cases(256) if case.name.startswith("linear")}
+    ops.linear = lambda x, layer, **options: linear(x.index_fill(1, torch.tensor([7]), 0), layer, **options)
+    assert set(failures(ops)) == names_with("linear") | names_with("experts")
+
+
+@pytest.mark.parametrize(
+    ("op", "mistake", "word"),
+    [
+        ("attention", lambda call, *args, sinks=None, **options: call(*args, **options), "sinks"),
+        ("attention", lambda call, *args, soft_cap=None, **options: call(*args, **options), ", soft cap"),
+        ("route", lambda call, logits, rule: call(logits, replace(rule, scale=rule.scale * 1.001)), "route "),
+        ("route", lambda call, logits, rule: call(logits, replace(rule, num_groups=1, top_groups=1)), "groups"),
+        ("linear", lambda call, x, layer, float32: call(x, layer), "router"),
+        ("load_experts", lambda call, weight, bias, count: call(weight, None, count), "codebook 4-bit, g32"),
+    ],
+)
+def test_an_option_that_is_ignored_fails_even_in_16_bits(op, mistake, word):
+    ops = ReferenceBackend(dtype=torch.bfloat16, kv_dtype=torch.bfloat16)
+    setattr(ops, op, partial(mistake, getattr(ops, op)))
+    results = [checks.check_case(ops, case, bandwidth=None) for case in cases.cases(256) if word in case.name]
+    assert {result.failure for result in results} == {"differs from the reference"}
 
 
 @pytest.mark.parametrize(

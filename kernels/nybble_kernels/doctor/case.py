@@ -10,9 +10,11 @@ from torch import Tensor
 from nybble_kernels.backend import Backend, KVCache
 from nybble_kernels.batch import KV_BLOCK, make_batch
 from nybble_kernels.doctor import inputs
+from nybble_kernels.weights import Weight
 
 Ops = Backend[Any]
 PREFILL_TOKENS = 96  # enough for every back end to use its prefill kernels
+LONG_TOKENS = 520  # enough for a GPU to multiply by a dequantized copy of the weight
 
 
 class Call(NamedTuple):
@@ -31,6 +33,14 @@ class Case:
     bind: Callable[[Ops, int], Call]  # takes num_tokens; each call places a new copy of the same inputs
     waits: bool = False  # the call returns to the host, so it cannot be captured
     rounds_to_kv_dtype: bool = False  # it caches what it computed, so it is only as exact as the cache's type
+    is_float32: bool = False  # its result, whatever the type of the back end's activations
+    comparable: Callable[[Tensor], Tensor] | None = None  # turns a result into the numbers whose error is measured
+
+
+@lru_cache(maxsize=1)
+def made(make: Callable[[], Weight]) -> Weight:
+    """A weight is made when a case first needs it, and serves that case's copies and the cases right after."""
+    return make()
 
 
 @lru_cache(maxsize=4)

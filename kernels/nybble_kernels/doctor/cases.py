@@ -1,43 +1,28 @@
 """Each op of the back end interface, with inputs that can be placed on any back end."""
 
 from collections.abc import Callable, Iterator
-from copy import copy
-from functools import lru_cache, partial
-from typing import get_args
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from nybble_kernels.backend import Activation, Draw
-from nybble_kernels.batch import make_batch
+from nybble_kernels.backend import Draw
 from nybble_kernels.doctor import inputs
-from nybble_kernels.doctor.case import (
-    PREFILL_TOKENS,
-    Call,
-    Case,
-    Ops,
-    activations,
-    decoding_spans,
-    exact_values,
-    fill_cache,
-    head_size,
-    prefill_spans,
-)
+from nybble_kernels.doctor.attention_cases import attention_cases
+from nybble_kernels.doctor.case import LONG_TOKENS, PREFILL_TOKENS, Call, Case, Ops, activations, exact_values, made
+from nybble_kernels.doctor.expert_cases import expert_cases
 from nybble_kernels.doctor.fused_cases import fused_cases
+from nybble_kernels.doctor.row_cases import row_cases
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.weights import DenseWeight, Weight
-
-_LONG_TOKENS = 520  # enough for a GPU to multiply by a dequantized copy of the weight
 
 
 def cases(width: int) -> Iterator[Case]:
     """All the cases, for a model `width` channels wide: a power of two, 128 or more."""
     yield from _weight_cases(width)
-    activates = (f"activate {kind}" for kind in get_args(Activation))
-    for name in ("prepare", "add", "scale", "norm rms", "norm layer", "rotary", *activates, "logit rows"):
-        yield Case(name, PREFILL_TOKENS, partial(_row_op, name, width))
-    yield from _attention_cases(width)
+    yield from expert_cases(width)
+    yield from row_cases(width)
+    yield from attention_cases(width)
     yield from fused_cases(width)
     yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
 
@@ -61,11 +46,11 @@ def _weight_cases(width: int) -> Iterator[Case]:
         "dense": lambda: DenseWeight(exact_values(*square)),
     }
     token_counts = {
-        "affine 4-bit": (1, 16, PREFILL_TOKENS, _LONG_TOKENS),
-        "symmetric 5-bit": (1, 16, PREFILL_TOKENS, _LONG_TOKENS),
-        "affine 4-bit, g16": (1, PREFILL_TOKENS, _LONG_TOKENS),
-        "affine 4-bit, ragged": (1, PREFILL_TOKENS, _LONG_TOKENS),
-        "codebook 4-bit, pairs": (1, PREFILL_TOKENS, _LONG_TOKENS),
+        "affine 4-bit": (1, 16, PREFILL_TOKENS, LONG_TOKENS),
+        "symmetric 5-bit": (1, 16, PREFILL_TOKENS, LONG_TOKENS),
+        "affine 4-bit, g16": (1, PREFILL_TOKENS, LONG_TOKENS),
+        "affine 4-bit, ragged": (1, PREFILL_TOKENS, LONG_TOKENS),
+        "codebook 4-bit, pairs": (1, PREFILL_TOKENS, LONG_TOKENS),
     }
     for name, make in weights.items():
         for num_tokens in token_counts.get(name, (1, PREFILL_TOKENS)):
@@ -74,23 +59,8 @@ def _weight_cases(width: int) -> Iterator[Case]:
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]))
 
 
-def _attention_cases(width: int) -> Iterator[Case]:
-    decoding, chunk = decoding_spans(width), prefill_spans(width)
-    for suffix, kv_dtype in (("", None), (", int8 KV", torch.int8)):
-        attention = partial(_attention, width, kv_dtype=kv_dtype)
-        yield Case(f"attention decode{suffix}", len(decoding), partial(attention, decoding, None))
-        yield Case(f"attention prefill{suffix}", PREFILL_TOKENS, partial(attention, chunk, None))
-    yield Case("attention prefill, window", PREFILL_TOKENS, partial(_attention, width, chunk, 50))
-
-
-@lru_cache(maxsize=1)
-def _made(make: Callable[[], Weight]) -> Weight:
-    """A weight is made when a case first needs it, and serves that case's copies and the cases right after."""
-    return make()
-
-
 def _linear(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
-    weight = _made(make)
+    weight = made(make)
     num_outputs, num_inputs = weight.shape
     is_ragged = num_outputs != num_inputs
     layer = ops.load(weight, inputs.randn(num_outputs) if is_ragged else None)
@@ -100,47 +70,9 @@ def _linear(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
 
 def _embed(make: Callable[[], Weight], ops: Ops, num_tokens: int) -> Call:
     """The first ids and the last fall outside the table."""
-    weight = _made(make)
+    weight = made(make)
     ids = torch.linspace(0, weight.shape[0] + 10, num_tokens).to(ops.device, torch.int32)
     return Call(partial(ops.embed, ids, ops.load(weight), 5))
-
-
-def _row_op(name: str, width: int, ops: Ops, num_tokens: int) -> Call:
-    """In a model these find their input in the cache, where the op before left it."""
-    x, y = (activations(ops, num_tokens, width, seed=seed) for seed in range(2))
-    weight, bias = (inputs.randn(width, seed=seed).to(ops.device) for seed in (2, 3))
-    transform = inputs.random_transform(width, hadamard=128).to(ops.device)
-    batch = make_batch([range(num_tokens)], [[0] * num_tokens], device=ops.device)
-    batch.logit_rows.copy_(batch.logit_rows.flip(0))
-    positions, head_dim = batch.positions * 300, head_size(width)
-    frequencies = torch.logspace(0, -4, head_dim // 2).to(ops.device)
-    runs: dict[str, Callable[[], Tensor]] = {
-        "prepare": lambda: ops.prepare(x, transform),
-        "add": lambda: ops.add(x, y),
-        "scale": lambda: ops.scale(x, 0.22),
-        "norm rms": lambda: ops.norm(x, weight, None, eps=1e-5, center=False),
-        "norm layer": lambda: ops.norm(x, weight, bias, eps=1e-5, center=True),
-        "rotary": lambda: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.1), head_dim),
-        **{f"activate {kind}": partial(ops.activate, x, kind, y) for kind in get_args(Activation)},
-        "logit rows": lambda: ops.logit_rows(x, batch),
-    }
-    return Call(runs[name])
-
-
-def _attention(
-    width: int, spans: list[range], window: int | None, ops: Ops, num_tokens: int, kv_dtype: torch.dtype | None = None
-) -> Call:
-    head_dim, kv_width = head_size(width), width // 4
-    tables, num_blocks = inputs.shuffled_tables([span.stop for span in spans])
-    allocator = copy(ops)  # `attention` takes the type from the cache
-    allocator.kv_dtype = kv_dtype or ops.kv_dtype
-    cache = allocator.new_kv_cache(num_blocks, kv_width // head_dim, head_dim)
-    fill_cache(ops, cache)
-
-    q, k, v = activations(ops, num_tokens, width + 2 * kv_width, seed=2).split([width, kv_width, kv_width], dim=1)
-    batch = make_batch(spans, tables, device=ops.device)
-    run = partial(ops.attention, q, k, v, cache, batch, group=0, scale=head_dim**-0.5, window=window)
-    return Call(run, cache.nbytes if num_tokens < PREFILL_TOKENS else None)
 
 
 _DRAWS = [

@@ -71,7 +71,10 @@ def check_case(ops: Ops, case: Case, *, bandwidth: float | None) -> Result:
     try:
         call = case.bind(ops, case.num_tokens)
         expected = case.bind(reference, case.num_tokens).run()
-        _compare(result, call.run(), expected, ops.kv_dtype if case.rounds_to_kv_dtype else ops.dtype)
+        actual = call.run()
+        if case.comparable is not None:
+            actual, expected = case.comparable(actual), case.comparable(expected)
+        _compare(result, actual, expected, _exactness(ops, case))
         if result.failure is None and bandwidth:
             result.seconds = _time(case, ops, call)
             if call.read_bytes is not None:
@@ -79,6 +82,13 @@ def check_case(ops: Ops, case: Case, *, bandwidth: float | None) -> Result:
     except Exception as exception:  # compilers and drivers raise many kinds
         result.failure = summarize(exception)
     return result
+
+
+def _exactness(ops: Ops, case: Case) -> torch.dtype:
+    """The type whose rounding the case's result may show."""
+    if case.is_float32:
+        return torch.float32
+    return ops.kv_dtype if case.rounds_to_kv_dtype else ops.dtype
 
 
 def _compare(result: Result, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble_kernels.backend import Experts
 from nybble_kernels.batch import Batch, make_batch
 from nybble_kernels.doctor import inputs
 from nybble_kernels.doctor.case import (
@@ -21,8 +22,13 @@ from nybble_kernels.doctor.case import (
     head_size,
     prefill_spans,
 )
-from nybble_kernels.doctor.shapes import affine
+from nybble_kernels.doctor.shapes import GROUP_SIZE, affine
+from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
+from nybble_kernels.weights import DenseWeight
+
+_NUM_EXPERTS = 8
+_ROUTING = Routing(scoring="softmax", top_k=4, normalize=True)
 
 
 def fused_cases(width: int) -> Iterator[Case]:
@@ -33,6 +39,8 @@ def fused_cases(width: int) -> Iterator[Case]:
         yield case("linear, add, norm, prepare", bind=partial(_into_residual, width, spans))
         yield case("linear, activate, prepare", bind=partial(_into_activation, width, spans))
         yield case("linear, rotary, attention", bind=partial(_into_attention, width, spans), rounds_to_kv_dtype=True)
+        yield case("route, experts, activate", bind=partial(_into_experts, width, spans))
+        yield case("experts, combine, add, norm", bind=partial(_out_of_experts, width, spans))
 
 
 def _row_ops(width: int, spans: list[range], ops: Ops, num_tokens: int) -> Call:
@@ -92,6 +100,37 @@ def _into_attention(width: int, spans: list[range], ops: Ops, num_tokens: int) -
     return call
 
 
+def _into_experts(width: int, spans: list[range], ops: Ops, num_tokens: int) -> Call:
+    """The router copies its first inputs, so that no rounding can change a token's experts."""
+    router = ops.load(DenseWeight(torch.eye(_NUM_EXPERTS, width, dtype=torch.float16)))
+    gate, up = (_experts(ops, (width // _ROUTING.top_k, width), seed) for seed in range(2))
+    transform = _transform(ops, width)
+
+    def forward(hidden: Tensor, batch: Batch) -> Tensor:
+        routes = ops.route(ops.linear(hidden, router, float32=True), _ROUTING)
+        gates, ups = ops.expert_linear(hidden, gate, routes), ops.expert_linear(hidden, up, routes)
+        return ops.prepare(ops.activate(gates, "silu", ups), transform)
+
+    return _captured(ops, forward, spans, width)
+
+
+def _out_of_experts(width: int, spans: list[range], ops: Ops, num_tokens: int) -> Call:
+    router = ops.load(DenseWeight(torch.eye(_NUM_EXPERTS, width, dtype=torch.float16)))
+    num_channels = max(GROUP_SIZE, width // _NUM_EXPERTS)
+    down = _experts(ops, (width, num_channels))
+    weight, transform = _norm_weight(ops, width), _transform(ops, width)
+    widths = [width, _ROUTING.top_k * num_channels]
+
+    def forward(hidden: Tensor, batch: Batch) -> Tensor:
+        residual, x = hidden.split(widths, dim=1)
+        routes = ops.route(ops.linear(residual, router, float32=True), _ROUTING)
+        residual = ops.add(residual, ops.combine(ops.expert_linear(x, down, routes), routes))
+        prepared = ops.prepare(ops.norm(residual, weight, None, eps=1e-5, center=False), transform)
+        return ops.add(residual, prepared)
+
+    return _captured(ops, forward, spans, sum(widths))
+
+
 def _captured(ops: Ops, forward: Callable[[Tensor, Batch], Tensor], spans: list[range], width: int) -> Call:
     """A replay of `forward` on random activations of that width."""
     tables, _ = inputs.shuffled_tables([span.stop for span in spans])
@@ -117,6 +156,12 @@ def _captured(ops: Ops, forward: Callable[[Tensor, Batch], Tensor], spans: list[
 
 def _layer(ops: Ops, bits: int, num_outputs: int, num_inputs: int) -> Any:
     return ops.load(inputs.random_weight(affine(bits), (num_outputs, num_inputs), ops.device))
+
+
+def _experts(ops: Ops, shape: tuple[int, int], seed: int = 0) -> Experts[Any]:
+    """`shape` is one expert's."""
+    weight = inputs.random_weight(affine(4), (_NUM_EXPERTS * shape[0], shape[1]), ops.device, seed)
+    return ops.load_experts(weight, None, _NUM_EXPERTS)
 
 
 def _norm_weight(ops: Ops, width: int) -> Tensor:
