@@ -64,8 +64,8 @@ def compare(
     methods: Default: gptq, hqq and auto. Or a dict from a name to keywords of `quantize`.
     bits: The widths. Default: 4.
     checkpoints: Folders or Hub ids that join as rows, or a dict of them by name. Given alone, nothing is quantized.
-    calibration: The text to calibrate on, in any form that `quantize` takes. Default: a built-in corpus.
-    text: The text to score on, in the same forms. Default: the built-in held-out text.
+    calibration: The text to calibrate on, in any form that `quantize` takes, and with the same default.
+    text: The text to score on, from the same sources. Default: the built-in held-out text.
     tokenizer: A loaded one, a folder or a Hub id. A loaded model needs one.
     """
     folder = ComparisonFolder(Path(check_path("output", output)))
@@ -77,7 +77,7 @@ def compare(
         widths = plan.parse_bits(plan.USUAL_BITS if bits is None else bits)
         shared = {each.name: settings[each.name] for each in _RECIPE_SETTINGS} | {
             "allocation": settings["allocation"] or plan.common_allocation(widths),
-            "calibration": None if calibration is None else corpora.short_name(calibration),
+            "calibration": corpora.calibration_name(calibration),
             "text_column": calibration_column,
             "seq_len": settings["seq_len"],
             "device": settings["device"],
@@ -149,6 +149,5 @@ def _read_calibration(
     needed_tokens = [pair.recipe.num_tokens for pair in pairs if pair.recipe.reads_text]
     if not needed_tokens:
         return []
-    source = corpora.CALIBRATION if calibration is None else calibration
     with stage("Reading the calibration text"):
-        return corpora.read_rows(source, column, argument="calibration", num_tokens=max(needed_tokens))
+        return corpora.read_calibration(calibration, column, num_tokens=max(needed_tokens))

@@ -23,7 +23,7 @@ from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
 from nybble_model.storage.quantization_config import read_settings
 from nybble_model.storage.staging import OutputTakenError
 from nybble_quantize.job.identity import run_identity
-from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.job.recipe import Recipe, quick_recipe
 from nybble_server.config import ModelConfig
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig,
 
 def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:
     tokenizer = str(resolve_tokenizer(config.tokenizer, download_dir=config.download_dir)) if config.tokenizer else None
-    # A sound figure for the loss would take longer than all the rest of the start, so none is recorded.
-    recipe = Recipe(samples=0, bits=float(bits), device=compute.device, tokenizer=tokenizer, measures_loss=False)
+    recipe = quick_recipe(bits, compute.device, tokenizer)
     source = resolve_model(model, config.revision, download_dir=config.download_dir)
     read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
     if read_settings(source.path).method != "dense":

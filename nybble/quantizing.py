@@ -66,7 +66,8 @@ _CALIBRATION_KEYWORD = replace(
     type=Any | None,
     convert=None,
     help="A file, a folder, a `dataset:` name or a datasets.Dataset; or a list or any iterable of strings, "
-    "conversations or token ids. Default: a built-in corpus.",
+    "conversations or token ids. Or `self` or `built-in`. "
+    "Default: a built-in corpus, and beyond it the model's own text.",
 )
 
 
@@ -79,7 +80,7 @@ def quantize(model: Any, output: str | Path, *, tokenizer: Any = None, progress:
     """
     output = Path(check_path("output", output)).expanduser()
     calibration = settings["calibration"]
-    calibration_name = None if calibration is None else corpora.short_name(calibration)
+    calibration_name = corpora.calibration_name(calibration)
     recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load, calibration=calibration_name)
     check_output(output, overwrite=settings["overwrite"])
 
@@ -87,12 +88,18 @@ def quantize(model: Any, output: str | Path, *, tokenizer: Any = None, progress:
         rows = None
         if calibration is not None:  # a fault in it is reported now, and not after a long download
             with stage("Reading the calibration text"):
-                column = recipe.text_column
-                rows = corpora.read_rows(calibration, column, argument="calibration", num_tokens=recipe.num_tokens)
+                rows = corpora.read_calibration(calibration, recipe.text_column, num_tokens=recipe.num_tokens)
         with open_model(model, tokenizer, revision=settings["revision"]) as source:
             with stage("Importing torch"):
+                from nybble.text_writer import open_writer
                 from nybble_quantize.job.pipeline import quantize_model
             quantize_model(
-                source, output, recipe, rows=rows, overwrite=settings["overwrite"], threads=settings["threads"]
+                source,
+                output,
+                recipe,
+                rows=rows,
+                open_writer=open_writer,
+                overwrite=settings["overwrite"],
+                threads=settings["threads"],
             )
     return output

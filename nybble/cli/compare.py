@@ -11,7 +11,7 @@ from nybble.cli.flags import JsonOption, ModelArgument, with_flags
 from nybble.comparison.plan import USUAL_BITS, USUAL_METHODS
 from nybble.display.tables import printable
 from nybble_model.settings import check_not_blank
-from nybble_quantize.job.recipe import METHODS, TEXT_FORMS
+from nybble_quantize.job.recipe import CALIBRATION_FORMS, METHODS
 
 _METHODS_HELP = f"Some of {', '.join(METHODS)}. Default: {','.join(USUAL_METHODS)}."
 _CHECKPOINT_HELP = "An existing checkpoint of the same model to add as a row, by any tool. Repeatable."
@@ -25,7 +25,7 @@ def compare(
     bits: Annotated[list[str] | None, Option(metavar="N,M", help=f"The widths. Default: {USUAL_BITS}.")] = None,
     checkpoints: Annotated[list[str] | None, Option("--checkpoint", metavar="MODEL", help=_CHECKPOINT_HELP)] = None,
     output: Annotated[str, Option("--output", "-o", metavar="PATH", help=_OUTPUT_HELP)] = comparing.USUAL_OUTPUT,
-    calibration: Annotated[str | None, Option(help=f"{TEXT_FORMS} Default: a built-in corpus.")] = None,
+    calibration: Annotated[str | None, Option(help=CALIBRATION_FORMS)] = None,
     text: TextOption = None,
     tokenizer: TokenizerOption = None,
     as_json: JsonOption = False,

@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from nybble.llm import LLM
+from nybble.text_writer import open_writer
 from nybble_model.compute import Device
 from nybble_model.progress import stage
 from nybble_model.storage.content import ModelContent
@@ -49,7 +50,9 @@ def device_name(device: torch.device) -> str:
 def measure_cost(source: ModelFolder, output: Path, recipe: Recipe, rows: list[Row] | None, threads: int) -> Cost:
     """Quantize. The peaks are the process's, so it must have done nothing else."""
     # A checkpoint is there only if a run ended between writing it and recording its cost.
-    manifest = quantize_model(source, output, recipe, rows=rows, overwrite=True, threads=threads)
+    manifest = quantize_model(
+        source, output, recipe, rows=rows, open_writer=open_writer, overwrite=True, threads=threads
+    )
     return Cost(
         digest=ModelContent(output).digest,
         seconds=manifest.cost.seconds,

@@ -14,12 +14,13 @@ from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.allocation.allocator import Allocator
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.data.corpora import Row
-from nybble_quantize.data.windows import calibration_windows, check_tokens
+from nybble_quantize.data.windows import blank_windows, calibration_windows, check_tokens
 from nybble_quantize.job.kinship import are_tokenizers_alike, find_other_base, has_tokenizer
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.memory import check_memory
 from nybble_quantize.job.preflight import held_out_windows
 from nybble_quantize.job.scored_models import ReadModel
+from nybble_quantize.job.writer_plan import check_writer_fits, plan_writer
 
 
 def check_pairs(
@@ -33,9 +34,11 @@ def check_pairs(
     """Try each recipe against the model's shapes, the text and the free memory."""
 
     @cache
-    def texts(samples: int | None, seq_len: int | None) -> Texts:
+    def texts(samples: int | None, seq_len: int | None, writes_text: bool) -> Texts:
         windows = []
-        if samples and seq_len:
+        if samples and seq_len and writes_text:
+            windows = blank_windows(samples, seq_len)
+        elif samples and seq_len:
             windows = calibration_windows(calibration, tokenizer, count=samples, length=seq_len)
             check_tokens(windows, source.spec)
         return Texts(held_out=held_out_windows(source.spec, tokenizer, num_predicted=1), calibration=windows)
@@ -46,7 +49,10 @@ def check_pairs(
             allocator = Allocator(source, recipe)
             if recipe.allocation == "uniform":
                 allocator.uniform()  # the target's format may lack that width
-            check_memory(source, recipe, texts(recipe.samples, recipe.seq_len), device)
+            check_memory(source, recipe, texts(recipe.samples, recipe.seq_len, recipe.writes_text), device)
+            if recipe.writes_text:
+                on_gpu = device.type == "cuda"
+                check_writer_fits(plan_writer(source, source.num_parameters, recipe, on_gpu=on_gpu), device)
         except NybbleError as error:
             faults.add(pair.name, error)
 

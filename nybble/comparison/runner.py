@@ -215,11 +215,11 @@ class ComparisonRunner:
         return {"weights": model.content.digest, "files": model.content.settings_digests, "device": self._device_name}
 
     def _conditions(self, pairs: list[Pair]) -> Conditions:
-        recipes = [pair.recipe for pair in pairs if pair.recipe.reads_text]
+        recipes = [pair.recipe.resolved(self._original.checkpoint.spec) for pair in pairs if pair.recipe.reads_text]
         return Conditions(
             model=self._original.opened.name,
             original_bytes=self._original.checkpoint.nbytes,
-            calibration=(recipes[0].calibration or "built-in corpus") if recipes else None,
+            calibration=max(recipes, key=lambda recipe: recipe.num_tokens).text_name if recipes else None,
             text=self._text_name,
             num_windows=len(self._windows),
             seq_len=len(self._windows[0]),

@@ -1,18 +1,18 @@
 """`sensitivity`, which measures what quantizing each matrix would cost. It imports torch only when called."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nybble.sensitivities.table import Sensitivities, sensitivity_rows
 from nybble_model.compute import ComputeConfig
-from nybble_model.errors import check_choice, check_path, check_positive
+from nybble_model.errors import NybbleError, check_choice, check_path, check_positive
 from nybble_model.opening import open_model
 from nybble_model.progress import reporting, stage
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
 from nybble_quantize.allocation.settings import GROUP_SIZES, WHOLE_BITS
 from nybble_quantize.data import corpora
-from nybble_quantize.job.recipe import Method, Recipe
+from nybble_quantize.job.recipe import TEXT_FORMS, Method, Recipe
 from nybble_server.config import ModelConfig
 
 
@@ -35,7 +35,9 @@ class SensitivityConfig:
 
 SENSITIVITY_SETTINGS = [
     *settings_of(SensitivityConfig),
-    *settings_of(Recipe, "hadamard_size", "seq_len", "calibration", "text_column"),
+    *settings_of(Recipe, "hadamard_size", "seq_len"),
+    *(replace(each, help=f"{TEXT_FORMS} Default: a built-in corpus.") for each in settings_of(Recipe, "calibration")),
+    *settings_of(Recipe, "text_column"),
     *settings_of(ComputeConfig, "device", "threads"),
     *settings_of(ModelConfig, "revision"),
 ]
@@ -56,13 +58,15 @@ def sensitivity(
     """
     if isinstance(calibration, str | os.PathLike):
         check_path("calibration", calibration)
-    text_name = None if calibration is None else corpora.short_name(calibration)
-    recipe = build_config(Recipe, settings, allocation="measured", calibration=text_name)
+    text_name = corpora.calibration_name(calibration)
+    if text_name == corpora.SELF:
+        cause = "Only quantize and compare have the model write calibration text."
+        raise NybbleError(cause, "Leave out --calibration, or give it a text.")
+    recipe = build_config(Recipe, settings, allocation="measured", calibration=text_name or corpora.BUILT_IN)
 
     with reporting("Measuring sensitivities", quiet=not progress):
         with stage("Reading the calibration text"):
-            text = corpora.CALIBRATION if calibration is None else calibration
-            rows = corpora.read_rows(text, recipe.text_column, argument="calibration", num_tokens=recipe.num_tokens)
+            rows = corpora.read_calibration(calibration, recipe.text_column, num_tokens=recipe.num_tokens)
         with open_model(model, tokenizer, revision=settings["revision"]) as source:
             with stage("Importing torch"):
                 from nybble_quantize.job.sensitivity import survey_model
@@ -72,7 +76,7 @@ def sensitivity(
         "method": recipe.method,
         "bits": recipe.bits,
         "group_size": survey.group_size,
-        "text": text_name or "built-in corpus",
+        "text": recipe.text_name,
         "num_tokens": survey.num_tokens,
     }
     return Sensitivities(sensitivity_rows(survey.layout, survey.kl), conditions)

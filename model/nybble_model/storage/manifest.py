@@ -37,13 +37,21 @@ class SourceRecord(msgspec.Struct, frozen=True, kw_only=True):
         return self.revision is not None or (self.in_memory and "/" in self.model)
 
 
-class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True):
+class OwnTextRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of the calibration text that the model wrote itself, with its prompts."""
+
+    num_tokens: int
+    bits: float  # of the uncalibrated copy that wrote it
+
+
+class CalibrationRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The calibration text, and how much of it was used."""
 
     text: str
     samples: int
     seq_len: int
     num_tokens: int
+    own_text: OwnTextRecord | None = None
 
 
 class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):

@@ -81,6 +81,9 @@ def _answer(request: bytes) -> dict[str, Any]:
     """Render a request of [source, variables]. The answer holds `text`, `error` or `runaway`."""
     try:
         source, variables = json.loads(request)
+        if "fixed_date" in variables:  # for text that must be the same on every day
+            date = datetime.fromisoformat(variables.pop("fixed_date"))
+            variables["strftime_now"] = lambda layout: date.strftime(layout)
         text = _compile(source).render(variables)
         return {"text": text} if len(text) <= MAX_OUTPUT_CHARS else {"runaway": True}
     except jinja2.TemplateSyntaxError as error:

@@ -10,6 +10,8 @@ from nybble_model.text.control_tokens import ControlTokens, Mask
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.data.conversations import Message
 
+_DATE = "2025-06-16"  # some templates write the date, and a run must give the same bytes on any day
+
 
 class ChatRenderer:
     """Renders conversations for one model. As in the server, a message's text never becomes control tokens."""
@@ -33,8 +35,11 @@ class ChatRenderer:
 
         return self._control_tokens.encode(text, render_masked, add_special_tokens=False)
 
-    def render(self, messages: list[Message], tools: Any = None) -> str:
-        """The messages as they are if the template takes them whole, and otherwise as plain alternating turns."""
+    def render(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
+        """The messages as they are if the template takes them whole, and otherwise as plain alternating turns.
+
+        `variables` are the template's, such as `add_generation_prompt`.
+        """
         template = self._tokenizer.template
         if template is None:
             return "\n\n".join(_as_text(message) for message in _with_tools_as_text(messages, tools))
@@ -44,14 +49,15 @@ class ChatRenderer:
         if "tool_calls" not in source:
             messages = [_with_calls_as_text(message) for message in messages]
         try:
-            text = self._tokenizer.render_chat(messages, tools=tools)
+            text = self._tokenizer.render_chat(messages, tools=tools, fixed_date=_DATE, **variables)
             if _holds_every_request(text, messages):
                 return text
         except TemplateFault:
             raise
         except NybbleError:
             pass  # some templates have no system or tool role, or want the user and the assistant to alternate
-        return self._tokenizer.render_chat(_alternating(_with_tools_as_text(messages, tools)))
+        turns = _alternating(_with_tools_as_text(messages, tools))
+        return self._tokenizer.render_chat(turns, fixed_date=_DATE, **variables)
 
 
 def _holds_every_request(text: str, messages: list[Message]) -> bool:

@@ -12,7 +12,20 @@ from nybble_quantize.data.files import Record, data_files, file_records, has_rec
 from nybble_quantize.data.objects import object_records
 from nybble_quantize.data.rows import FORMS, Row, is_blank, rows_of
 
-__all__ = ["CALIBRATION", "HELD_OUT", "HELD_OUT_NAME", "Row", "Text", "is_plain_text", "read_rows", "short_name"]
+__all__ = [
+    "BUILT_IN",
+    "CALIBRATION",
+    "HELD_OUT",
+    "HELD_OUT_NAME",
+    "SELF",
+    "Row",
+    "Text",
+    "calibration_name",
+    "is_plain_text",
+    "read_calibration",
+    "read_rows",
+    "short_name",
+]
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +33,9 @@ CALIBRATION = Path(__file__).parent / "corpus" / "calibration.jsonl"
 HELD_OUT = Path(__file__).parent / "corpus" / "heldout.jsonl"
 HELD_OUT_NAME = "built-in held-out text"
 DATASET = "dataset:"  # then NAME[:CONFIG[:SPLIT]]
+# What --calibration takes beside a source. A file of such a name is given as ./self.
+BUILT_IN = "built-in"  # the built-in corpus alone
+SELF = "self"  # only text that the model writes
 
 Text = str | os.PathLike[str] | Iterable[Any]  # a path or a `dataset:` name, or else the rows themselves
 
@@ -65,6 +81,24 @@ def read_rows(
     if not rows:
         raise NybbleError(f"{name} holds no text.", FORMS if is_named else "If it is an iterator, make a new one.")
     return rows
+
+
+def read_calibration(source: Text | None, column: str | None, *, num_tokens: int) -> list[Row]:
+    """The rows that --calibration gives, before the model has written any. None is the built-in corpus."""
+    keyword = source if isinstance(source, str) else None
+    if keyword == SELF:
+        return []
+    if source is None or keyword == BUILT_IN:
+        source = CALIBRATION
+    return read_rows(source, column, argument="calibration", num_tokens=num_tokens)
+
+
+def calibration_name(source: Text | None) -> str | None:
+    """What a recipe calls the value of --calibration. A file's name is never taken for `SELF` or `BUILT_IN`."""
+    if source is None or (isinstance(source, str) and source in (SELF, BUILT_IN)):
+        return source
+    name = short_name(source)
+    return f"./{name}" if name in (SELF, BUILT_IN) else name
 
 
 def is_plain_text(source: str | Path) -> bool:

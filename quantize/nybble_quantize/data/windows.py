@@ -66,6 +66,11 @@ def first_windows(rows: list[Row], tokenizer: Tokenizer, *, count: int, length: 
     return [ids[offset : offset + length] for offset in range(0, len(ids), length)]
 
 
+def blank_windows(count: int, length: int) -> list[list[int]]:
+    """Stand-ins for windows, where only their sizes count."""
+    return [[0] * length] * count
+
+
 def check_tokens(windows: list[list[int]], spec: HasVocabulary) -> None:
     """Raise NybbleError unless there are windows, and the model has an embedding for each of their tokens."""
     if not windows:

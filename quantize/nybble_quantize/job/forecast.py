@@ -8,9 +8,11 @@ from nybble_model.outline import Outline
 from nybble_model.planning.sizes import PaperModel
 from nybble_quantize.allocation.allocator import Allocator, Schemes
 from nybble_quantize.allocation.sensitivity import prior_sensitivities
+from nybble_quantize.data.windows import blank_windows
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.memory import memory_needs
 from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.job.writer_plan import plan_writer
 from nybble_quantize.quality.evidence import MAX_TOKENS
 
 _PROCESS_BYTES = 500_000_000  # Python, a CPU build of torch, the tokenizer and what the allocator keeps
@@ -48,21 +50,22 @@ def forecast(model: Checkpoint | Outline, recipe: Recipe) -> Forecast:
 
     length = min(_HELD_OUT_WINDOW, model.spec.max_position_embeddings)
     texts = Texts(
-        held_out=_blank_windows(MAX_TOKENS // length, length),
-        calibration=_blank_windows(recipe.samples or 0, recipe.seq_len or 0),
+        held_out=blank_windows(MAX_TOKENS // length, length),
+        calibration=blank_windows(recipe.samples or 0, recipe.seq_len or 0),
     )
     on_cpu = memory_needs(model, recipe, texts, on_gpu=False)
     on_gpu = memory_needs(model, recipe, texts, on_gpu=True)
+    cpu_bytes = on_cpu.host_bytes + on_cpu.device_bytes
+    gpu_bytes = on_gpu.device_bytes
+    if recipe.writes_text:  # which is over before the rest begins
+        cpu_bytes = max(cpu_bytes, plan_writer(model, model.num_parameters, recipe, on_gpu=False).nbytes)
+        gpu_bytes = max(gpu_bytes, plan_writer(model, model.num_parameters, recipe, on_gpu=True).nbytes)
     return Forecast(
         recipe=recipe,
         schemes=schemes,
         sizes=sizes,
         nbytes=model.nbytes - saved_bytes,
-        cpu_bytes=_PROCESS_BYTES + on_cpu.host_bytes + on_cpu.device_bytes,
-        gpu_bytes=on_gpu.device_bytes,
+        cpu_bytes=_PROCESS_BYTES + cpu_bytes,
+        gpu_bytes=gpu_bytes,
         gpu_host_bytes=_PROCESS_BYTES + on_gpu.host_bytes,
     )
-
-
-def _blank_windows(count: int, length: int) -> list[list[int]]:
-    return [[0] * length] * count

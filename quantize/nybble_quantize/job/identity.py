@@ -42,8 +42,8 @@ def run_identity(source: Content, recipe: Recipe, calibration: list[Row] | None 
         "the source's weights or config": source.digest,
         **{f"the source's {name}": digest for name, digest in source.settings_digests.items()},
         "the tokenizer": _tokenizer_digest(recipe.tokenizer),
-        # Not its tokens: some chat templates write the date, and a run may be resumed on another day.
         "the text of --calibration": text_digest(ascii(calibration)),
+        "whether the model writes calibration text": str(recipe.writes_text),
     }
 
 

@@ -29,10 +29,18 @@ class JournalEntry(msgspec.Struct, kw_only=True):
     notes: list[str] = []
 
 
+class OwnText(msgspec.Struct, kw_only=True):
+    """The calibration text that the model has written so far."""
+
+    documents: list[tuple[int, ...]] = []  # token ids: a prompt and its answer
+    num_prompts: int = 0  # that were answered, usably or not
+
+
 class Journal(msgspec.Struct, kw_only=True):
     """A run's plan, and the steps of it that are done."""
 
     identity: Identity
+    own_text: OwnText = msgspec.field(default_factory=OwnText)
     schemes: dict[str, WeightFormat | None] = {}
     sensitivities: dict[str, float] = {}
     entries: list[JournalEntry] = []

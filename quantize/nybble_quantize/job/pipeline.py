@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -46,15 +47,18 @@ from nybble_quantize.calibration.rotation import smaller_block_notes
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.data import corpora
 from nybble_quantize.data.corpora import Row
+from nybble_quantize.data.windows import calibration_windows
 from nybble_quantize.job import preflight
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.journal import Journal, JournalEntry, open_journal, read_shard
 from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
 from nybble_quantize.job.memory import check_memory
 from nybble_quantize.job.originals import remember_place
+from nybble_quantize.job.own_text import OpenWriter, write_own_text
 from nybble_quantize.job.progress import Progress, show_progress
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
+from nybble_quantize.job.writer_plan import plan_writer
 from nybble_quantize.quality.report import write_reports
 
 log = logging.getLogger(__name__)
@@ -67,6 +71,7 @@ def quantize_model(
     *,
     content: Content | None = None,
     rows: list[Row] | None = None,
+    open_writer: OpenWriter | None = None,
     private: bool = False,
     overwrite: bool = False,
     threads: int | None = None,
@@ -75,11 +80,12 @@ def quantize_model(
     """Write a checkpoint of `source` to `output`, which only its owner may read if it is `private`.
 
     `content` is the source's, and `rows` are the calibration text's, if the caller has read them.
+    Without `open_writer`, the model writes no calibration text of its own.
     With `overwrite`, an earlier checkpoint in `output` is replaced.
     """
     remedy = "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."
     with reporting("Quantizing", quiet=quiet), computing(threads, remedy):
-        job = _Job(source, content or content_of(source), recipe, rows)
+        job = _Job(source, content or content_of(source), recipe, rows, open_writer)
         with (
             staged_folder(output, resumable=True, private=private, overwrite=overwrite) as folder,
             show_progress(quiet=quiet) as progress,
@@ -102,7 +108,14 @@ _HEAD = _Step("head")
 class _Job:
     """One run. Making it reads the texts and refuses what cannot work, before anything is written."""
 
-    def __init__(self, source: ModelFolder, content: Content, recipe: Recipe, rows: list[Row] | None) -> None:
+    def __init__(
+        self,
+        source: ModelFolder,
+        content: Content,
+        recipe: Recipe,
+        rows: list[Row] | None,
+        open_writer: OpenWriter | None,
+    ) -> None:
         self._started_s = time.monotonic()
         self._source = source
         self._content = content
@@ -112,14 +125,18 @@ class _Job:
         self._recipe = recipe.resolved(self._checkpoint.spec)
         self._ops = ExactBackend(pick_device(recipe.device))
         self._allocator = Allocator(self._checkpoint, self._recipe)
-        tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
+        self._tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
         if rows is None and self._recipe.reads_text:
-            text = recipe.calibration or corpora.CALIBRATION
-            rows = corpora.read_rows(text, recipe.text_column, argument="calibration", num_tokens=recipe.num_tokens)
+            rows = corpora.read_calibration(recipe.calibration, recipe.text_column, num_tokens=recipe.num_tokens)
         self._rows = rows
+        self._open_writer = open_writer
+        self._writer_plan = None
+        if open_writer is not None and self._recipe.writes_text:
+            on_gpu = self._ops.device.type == "cuda"
+            self._writer_plan = plan_writer(self._checkpoint, self._checkpoint.num_parameters, recipe, on_gpu=on_gpu)
         with stage("Tokenizing the text"):
             self._texts, self._calibration_record, self._notes = preflight.read_texts(
-                self._checkpoint, tokenizer, self._recipe, rows, self._ops.device
+                self._checkpoint, self._tokenizer, self._recipe, rows, self._ops.device, self._writer_plan
             )
         for note in smaller_block_notes(self._checkpoint.spec, self._recipe.hadamard_size):
             log.warning(note)
@@ -135,6 +152,7 @@ class _Job:
         journal = open_journal(folder, run_identity(self._content, self._recipe, self._rows))
         self._keep_dense(preflight.check_weights(checkpoint))
         self._started_s -= journal.seconds
+        self._add_own_text(journal, folder)
         table_inputs = None
         if journal.entries:
             log.info("Resuming after step %d.", len(journal.entries))
@@ -175,6 +193,25 @@ class _Job:
         if origin is not None and self._source.revision is None:
             remember_place(self._content.digest, origin)
         return manifest
+
+    def _add_own_text(self, journal: Journal, folder: Path) -> None:
+        """Fill in the calibration windows, if the model is to write some of their text."""
+        record = self._calibration_record
+        if record is None or record.own_text is None:
+            return
+        plan = self._writer_plan
+        assert plan is not None and self._open_writer is not None and self._rows is not None
+        documents = write_own_text(
+            partial(self._open_writer, self._source, self._content, plan),
+            self._tokenizer,
+            journal,
+            folder,
+            num_tokens=record.own_text.num_tokens,
+            context=plan.max_model_len,
+        )
+        rows = [*self._rows, *documents]
+        windows = calibration_windows(rows, self._tokenizer, count=record.samples, length=record.seq_len)
+        self._texts = replace(self._texts, calibration=windows)
 
     def _keep_dense(self, notes: dict[str, str]) -> None:
         """Leave these matrices as they are, as an override would."""

@@ -1,6 +1,7 @@
 """What is read and checked before the slow work begins."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -9,12 +10,13 @@ from nybble_kernels.weights import DenseWeight
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.progress import tracked
-from nybble_model.storage.manifest import CalibrationRecord
+from nybble_model.storage.manifest import CalibrationRecord, OwnTextRecord
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.data import corpora
-from nybble_quantize.data.windows import calibration_windows, check_tokens, spread_windows
+from nybble_quantize.data.windows import blank_windows, calibration_windows, check_tokens, spread_windows
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.job.writer_plan import WriterPlan
 from nybble_quantize.methods.solver import check_finite, oversize_note
 from nybble_quantize.quality.evidence import PROBE_TOKENS, num_evidence_windows
 
@@ -24,9 +26,17 @@ _HELD_OUT_WINDOW = 256
 
 
 def read_texts(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, recipe: Recipe, rows: list[corpora.Row] | None, device: torch.device
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    recipe: Recipe,
+    rows: list[corpora.Row] | None,
+    device: torch.device,
+    writer: WriterPlan | None,
 ) -> tuple[Texts, CalibrationRecord | None, list[str]]:
-    """The tokenized texts, the manifest's record of the calibration text, and notes of where that falls short."""
+    """The tokenized texts, the manifest's record of the calibration text, and notes of where that falls short.
+
+    With a `writer`, the record says how much text the model is to add, and the windows are blank until it has.
+    """
     spec = checkpoint.spec
     if recipe.measures_loss:
         length = min(_HELD_OUT_WINDOW, spec.max_position_embeddings)
@@ -38,9 +48,19 @@ def read_texts(
     if not recipe.reads_text:
         return Texts(held_out=held_out, calibration=[], measures_loss=recipe.measures_loss), None, []
 
-    assert rows and recipe.samples and recipe.seq_len
+    assert rows is not None and recipe.samples and recipe.seq_len
     windows = calibration_windows(rows, tokenizer, count=recipe.samples, length=recipe.seq_len)
-    check_tokens(windows, spec)
+    if rows or writer is None:
+        check_tokens(windows, spec)
+    own_text = None
+    num_missing = recipe.num_tokens - sum(map(len, windows))
+    if writer is not None and num_missing > 0:
+        assert writer.recipe.bits
+        own_text = OwnTextRecord(num_tokens=num_missing, bits=writer.recipe.bits)
+        windows = blank_windows(recipe.samples, recipe.seq_len)
+    name = recipe.text_name
+    if recipe.writes_text and own_text is None:  # the built-in corpus is enough, or all that there is
+        name = replace(recipe, calibration=corpora.BUILT_IN).text_name
     num_tokens = sum(map(len, windows))
     notes = []
     if num_tokens < recipe.samples * recipe.seq_len:
@@ -53,8 +73,9 @@ def read_texts(
         )
     for note in notes:
         log.warning(note)
-    name = corpora.short_name(recipe.calibration or "built-in corpus")
-    record = CalibrationRecord(text=name, samples=len(windows), seq_len=recipe.seq_len, num_tokens=num_tokens)
+    record = CalibrationRecord(
+        text=name, samples=len(windows), seq_len=recipe.seq_len, num_tokens=num_tokens, own_text=own_text
+    )
     return Texts(held_out=held_out, calibration=windows, measures_loss=recipe.measures_loss), record, notes
 
 

@@ -9,12 +9,18 @@ from nybble_model.compute import Device
 from nybble_model.errors import NybbleError, check_choice, check_positive
 from nybble_model.settings import check_settings, number, setting
 from nybble_quantize.allocation.settings import GROUP_SIZES, WHOLE_BITS, Fit, Override, Target
+from nybble_quantize.data import amount
+from nybble_quantize.data.corpora import BUILT_IN, SELF, short_name
 from nybble_quantize.methods.steps import HADAMARD_SIZES, Steps
 
 Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]
 
 TEXT_FORMS = "Text, JSON lines, JSON, CSV or Parquet, a folder of them, or dataset:NAME[:CONFIG[:SPLIT]]."
+CALIBRATION_FORMS = (
+    f"{TEXT_FORMS} {SELF}: text that the model writes. {BUILT_IN}: a corpus of about 32,000 tokens. "
+    "Default: that corpus, and beyond it the model's own text."
+)
 
 _SAMPLES = 64
 _SEQ_LEN = 512
@@ -46,6 +52,11 @@ def _check_samples(flag: str, samples: int) -> None:
         check_positive(flag, samples)
 
 
+def _default_samples(num_tokens: int, seq_len: int) -> int:
+    """Windows that are shorter than usual do not become more."""
+    return max(_SAMPLES, num_tokens // max(seq_len, _SEQ_LEN))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
     """How to quantize a model: the method, the size and the calibration text."""
@@ -72,12 +83,14 @@ class Recipe:
         metavar="PATTERN=BITS",
     )
     target: Target = setting("nybble", "Keep to what `nybble export` can write in that format.")
-    calibration: str | None = setting(None, f"{TEXT_FORMS} Default: a built-in corpus.", convert=str)
+    calibration: str | None = setting(None, CALIBRATION_FORMS, convert=str)
     text_column: str | None = setting(
         None, "The column or field that holds the text, if it has no usual name.", aliases=("--calibration-column",)
     )
     samples: int | None = setting(
-        None, "Calibration windows. Default: 64. With 0, auto reads no text.", check=_check_samples
+        None,
+        "Calibration windows. Default: 64, or up to 512 for a wide model. With 0, auto reads no text.",
+        check=_check_samples,
     )
     seq_len: int | None = setting(None, "Tokens in a window. Default: 512.", check=check_positive)
     device: Device = "auto"  # the setting is declared in ComputeConfig
@@ -89,8 +102,8 @@ class Recipe:
         check_settings(self)
         for text in self.overrides:
             Override.parse(text)
-        if self.text_column is not None and self.calibration is None:
-            raise NybbleError("--text-column names a column of --calibration.", "Add that, or leave it out.")
+        if self.text_column is not None and self.calibration in (None, SELF, BUILT_IN):
+            raise NybbleError("--text-column names a column of --calibration.", "Give that a table, or leave it out.")
         self._check_size()
         self._check_method()
 
@@ -115,8 +128,25 @@ class Recipe:
 
     @property
     def num_tokens(self) -> int:
-        """The most calibration tokens that the run uses."""
-        return (self.samples or _SAMPLES) * (self.seq_len or _SEQ_LEN)
+        """The most calibration tokens that the run uses: on any model, unless the recipe is resolved."""
+        seq_len = self.seq_len or _SEQ_LEN
+        return (self.samples or _default_samples(amount.MAX_TOKENS, seq_len)) * seq_len
+
+    @property
+    def writes_text(self) -> bool:
+        """Of a resolved recipe: whether the model writes the calibration text, or what the built-in corpus lacks."""
+        if not self.reads_text:
+            return False
+        return self.calibration == SELF or (self.calibration is None and self.num_tokens > amount.USUAL_TOKENS)
+
+    @property
+    def text_name(self) -> str:
+        """Of a resolved recipe: what reports call its calibration text."""
+        if self.calibration == SELF:
+            return "the model's own text"
+        if self.calibration is not None and self.calibration != BUILT_IN:
+            return short_name(self.calibration)
+        return "built-in corpus and the model's own text" if self.writes_text else "built-in corpus"
 
     def resolved(self, spec: ModelSpec) -> "Recipe":
         """A copy with a size and an allocation chosen, and the calibration windows too if it reads text."""
@@ -129,7 +159,9 @@ class Recipe:
         context = spec.max_position_embeddings
         if self.seq_len and self.seq_len > context:
             raise NybbleError(f"--seq-len {self.seq_len} exceeds the model's context.", f"Use {context} or less.")
-        return replace(recipe, samples=self.samples or _SAMPLES, seq_len=self.seq_len or min(_SEQ_LEN, context))
+        seq_len = self.seq_len or min(_SEQ_LEN, context)
+        samples = self.samples or _default_samples(amount.default_num_tokens(spec), seq_len)
+        return replace(recipe, samples=samples, seq_len=seq_len)
 
     def _choose_allocation(self, bits: float | None) -> Allocation:
         if self.allocation != "auto":
@@ -169,3 +201,9 @@ class Recipe:
             raise NybbleError(
                 f"--method higgs cannot have groups of {self.group_size}.", "Use --group-size 64 or more."
             )
+
+
+def quick_recipe(bits: float, device: Device, tokenizer: str | None) -> Recipe:
+    """The recipe for a copy that is needed at once, such as that of `serve --bits`."""
+    # A sound figure for the loss would take longer than all the rest, so none is recorded.
+    return Recipe(samples=0, bits=float(bits), device=device, tokenizer=tokenizer, measures_loss=False)
