@@ -11,9 +11,10 @@ from typing import Literal, Self, cast, get_args
 import torch
 from torch import Tensor
 
+from nybble_kernels import trellis
 from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, packed_bytes, unpack_codes
 
-WeightType = Literal["affine", "codebook", "dense"]
+WeightType = Literal["affine", "codebook", "trellis", "dense"]
 TensorReader = Callable[[str, slice, slice], Tensor]  # reads some rows and columns of the tensor of that name
 
 ALL = slice(None)
@@ -48,7 +49,7 @@ class WeightFormat:
     def __post_init__(self) -> None:
         if self.type not in get_args(WeightType):
             raise ValueError(f"type is {self.type!r}, not one of {get_args(WeightType)}")
-        widths = (16, 32) if self.type == "dense" else WIDTHS
+        widths = {"dense": (16, 32), "trellis": tuple(trellis.CODES)}.get(self.type, WIDTHS)
         if self.bits not in widths:
             raise ValueError(f"bits is {self.bits}, not one of {widths}")
         if self.has_zeros and self.type != "affine":
@@ -56,7 +57,7 @@ class WeightFormat:
         entry_sizes = (1, 2) if self.type == "codebook" else (1,)
         if self.weights_per_code not in entry_sizes:
             raise ValueError(f"weights_per_code is {self.weights_per_code}, not one of {entry_sizes}")
-        step = smallest_group_size(self.weights_per_code)
+        step = trellis.GROUP_STEP if self.type == "trellis" else smallest_group_size(self.weights_per_code)
         if self.type != "dense" and (not 0 < self.group_size < 2**31 or self.group_size % step):
             raise ValueError(f"group_size is {self.group_size}, not a positive multiple of {step} below 2 ** 31")
 
@@ -93,6 +94,8 @@ class WeightFormat:
         sizes = {"bits": self.bits, "group_size": self.group_size, "num_inputs": num_inputs}
         if self.type == "codebook":
             return CodebookWeight(codes=codes, scales=scales, table=tensors["table"], **sizes)
+        if self.type == "trellis":
+            return TrellisWeight(codes=codes, scales=scales, history=tensors.get("history"), **sizes)
         zeros = tensors["zeros"] if self.has_zeros else None
         return AffineWeight(codes=codes, scales=scales, zeros=zeros, **sizes)
 
@@ -109,6 +112,9 @@ class WeightFormat:
                 tensors[name] = read(name, rows, slice(up_to_start[name].shape[1], spec.shape[1]))
             else:
                 tensors[name] = read(name, ALL, ALL)
+        if self.type == "trellis" and start > 0:
+            first_byte = packed_bytes(start, self.bits)
+            tensors["history"] = read("codes", rows, slice(first_byte - packed_bytes(BLOCK, self.bits), first_byte))
         return self.build(tensors, stop - start)
 
 
@@ -143,6 +149,10 @@ class DenseWeight:
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that the format names."""
         return {"values": self.values}
+
+    def row_tensor_names(self) -> list[str]:
+        """Those of its tensors that have a row for each output channel."""
+        return ["values"]
 
     def rows(self, index: slice | Tensor) -> "DenseWeight":
         """The weight of some output channels."""
@@ -199,12 +209,15 @@ class _PackedWeight:
         """The tensors that the format names."""
         return {name: getattr(self, name) for name in self._specs()}
 
+    def row_tensor_names(self) -> list[str]:
+        """Those of its tensors that have a row for each output channel."""
+        return [name for name, spec in self._specs().items() if spec.is_per_row]
+
     def rows(self, index: slice | Tensor) -> Self:
         """The weight of some output channels."""
         tensors = self.tensors()
-        for name, spec in self._specs().items():
-            if spec.is_per_row:
-                tensors[name] = tensors[name][index]
+        for name in self.row_tensor_names():
+            tensors[name] = tensors[name][index]
         return cast(Self, self.format.build(tensors, self.num_inputs))
 
     def to(self, device: torch.device) -> Self:
@@ -291,7 +304,43 @@ class CodebookWeight(_PackedWeight):
         return self._scaled(self._by_group(entries.flatten(1)[:, : self.num_inputs]))
 
 
-Weight = DenseWeight | AffineWeight | CodebookWeight
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrellisWeight(_PackedWeight):
+    """A weight matrix whose codes are the symbols of a trellis code, which trellis.py turns into values.
+
+    w[n, k] = scales[n, k // group_size] * value(code[n, k], code[n, k - 8], code[n, k - 16], code[n, k - 24]).
+    """
+
+    # The packed block of 32 codes before the first column, in columns that were cut from the middle of a matrix.
+    # None means zeros, as at the start of a row. It is never in a checkpoint.
+    history: Tensor | None = None
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(type="trellis", bits=self.bits, group_size=self.group_size)
+
+    @property
+    def code(self) -> trellis.TrellisCode:
+        return trellis.CODES[self.bits]
+
+    @property
+    def kind(self) -> object:
+        """Weights of equal kind can be stacked."""
+        return self.format, self.history is None
+
+    def dequantize(self) -> Tensor:
+        """The values, as [N, K] fp32."""
+        history = None if self.history is None else unpack_codes(self.history, self.bits, BLOCK)
+        return self._scaled(self._by_group(self.code.decode(self.unpack(), history)))
+
+    def _specs(self) -> dict[str, TensorSpec]:
+        specs = self.format.tensor_specs(self.shape)
+        if self.history is not None:
+            specs["history"] = TensorSpec(torch.uint8, (len(self.codes), packed_bytes(BLOCK, self.bits)))
+        return specs
+
+
+Weight = DenseWeight | AffineWeight | CodebookWeight | TrellisWeight
 
 
 def stack_rows(weights: Sequence[Weight]) -> Weight:
@@ -301,7 +350,6 @@ def stack_rows(weights: Sequence[Weight]) -> Weight:
         return first
     assert all(weight.kind == first.kind and weight.shape[1] == first.shape[1] for weight in weights)
     tensors = first.tensors()
-    for name, spec in first.format.tensor_specs(first.shape).items():
-        if spec.is_per_row:
-            tensors[name] = torch.cat([getattr(weight, name) for weight in weights])
+    for name in first.row_tensor_names():
+        tensors[name] = torch.cat([getattr(weight, name) for weight in weights])
     return first.format.build(tensors, first.shape[1])

@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble_kernels.cpu.memory import Arena
 from nybble_kernels.cpu.native import address, element_format, padded_width
 from nybble_kernels.tables import round_table
-from nybble_kernels.weights import CodebookWeight, DenseWeight, Weight
+from nybble_kernels.weights import CodebookWeight, DenseWeight, TrellisWeight, Weight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +31,8 @@ def repack(
     native: ModuleType, pool: Any, arena: Arena, weight: Weight, bias: Tensor | None, *, int8_activations: bool
 ) -> PanelLayer:
     """Copy a weight and its bias into memory from `arena`, on the threads of `pool`."""
+    if isinstance(weight, TrellisWeight):
+        raise NotImplementedError("The cpu back end has no kernels for trellis weights.")
     num_outputs = weight.shape[0]
     panels = _describe(native, weight)
     bias_bytes = 0 if bias is None else 4 * padded_width(native, num_outputs)

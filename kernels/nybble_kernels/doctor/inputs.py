@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.batch import KV_BLOCK
-from nybble_kernels.packing import ceil_div, pack_codes
+from nybble_kernels.packing import BLOCK, ceil_div, pack_codes
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight, WeightFormat
+from nybble_kernels.trellis import CODES
+from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, Weight, WeightFormat
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
@@ -51,12 +52,29 @@ def random_codebook(
     )
 
 
+def random_trellis(
+    num_outputs: int, num_inputs: int, bits: int, group_size: int, *, history: bool = False, seed: int = 0
+) -> TrellisWeight:
+    """A trellis weight with scales of both signs. With `history` it is as if cut from the middle of a matrix."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(0, 2**bits, (num_outputs, BLOCK + num_inputs), generator=generator, dtype=torch.uint8)
+    scales = torch.randn(num_outputs, ceil_div(num_inputs, group_size), generator=generator)
+    return TrellisWeight(
+        codes=pack_codes(codes[:, BLOCK:], bits),
+        scales=(scales / CODES[bits].center).half(),
+        history=pack_codes(codes[:, :BLOCK], bits) if history else None,
+        bits=bits,
+        group_size=group_size,
+        num_inputs=num_inputs,
+    )
+
+
 def random_weight(weight_format: WeightFormat, shape: tuple[int, int], device: torch.device, seed: int = 0) -> Weight:
-    """A packed weight of whole groups that is made on the device, where even a large one takes milliseconds.
+    """A packed weight that is made on the device, where even a large one takes milliseconds.
 
     Its outputs are about as large as its inputs, so that a model of such weights stays within fp16.
     """
-    assert weight_format.type != "dense" and shape[1] % weight_format.column_step == 0
+    assert weight_format.type != "dense"
     generator = torch.Generator(device).manual_seed(seed)
     specs = weight_format.tensor_specs(shape)
     num_levels = 2**weight_format.bits
@@ -72,6 +90,8 @@ def random_weight(weight_format: WeightFormat, shape: tuple[int, int], device: t
         tensors["zeros"] = uniform("zeros", 0.4 * num_levels, 0.6 * num_levels).round().half()
     # Levels and scales are uniform, so a weight's mean square is (num_levels ** 2 / 12) * (largest_scale ** 2 / 3).
     largest_scale = 6 / (num_levels * shape[1] ** 0.5)
+    if weight_format.type == "trellis":  # the root mean square of its values is about 0.4 of their centre
+        largest_scale = 3**0.5 / (0.4 * CODES[weight_format.bits].center * shape[1] ** 0.5)
     tensors["scales"] = uniform("scales", -largest_scale, largest_scale).half()
     return weight_format.build(tensors, shape[1])
 

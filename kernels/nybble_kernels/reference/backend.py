@@ -18,7 +18,7 @@ from nybble_kernels.reference.sampling import sample
 from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight, Weight
+from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, Weight
 
 _CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
 
@@ -90,7 +90,7 @@ class ReferenceBackend(Backend[PlainLayer]):
         return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))
 
     def without_rounding(self, layer: PlainLayer) -> PlainLayer:
-        is_packed = isinstance(layer.weight, AffineWeight | CodebookWeight)
+        is_packed = isinstance(layer.weight, AffineWeight | CodebookWeight | TrellisWeight)
         return replace(layer, is_spared=True) if self.int8_activations and is_packed else layer
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
@@ -105,7 +105,7 @@ class ReferenceBackend(Backend[PlainLayer]):
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
         x, weight = x.float(), layer.weight
         rounds_inputs = self.int8_activations and not layer.is_spared
-        if rounds_inputs and isinstance(weight, AffineWeight):
+        if rounds_inputs and isinstance(weight, AffineWeight | TrellisWeight):
             x = round_to_int8(x)
         elif rounds_inputs and isinstance(weight, CodebookWeight):
             rounded = round_table(weight.table)
