@@ -51,6 +51,9 @@ def save_random(folder, auto_class, config, *, dtype=torch.float32, shard_size="
         for parameter in model.parameters():
             if parameter.dim() == 1:  # or norms and biases would be ones and zeros, and prove nothing
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("_proj_bias", "e_score_correction_bias")):  # of experts: 2-D, or no parameter
+                tensor += 0.2 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return model

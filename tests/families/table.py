@@ -30,6 +30,14 @@ _MULTIPLIERS = {
     "logits_scaling": 1.7,
 }
 _EXPERTS = _LLAMA | {"intermediate_size": 72, "num_local_experts": 6, "num_experts_per_tok": 2}
+_GLM_ROUTER = {
+    "moe_intermediate_size": 56,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.4,
+}
 _GEMMA = {"head_dim": 32, "sliding_window": 19}
 _YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 16.0, "original_max_position_embeddings": 16}
 _LONGROPE = {
@@ -58,6 +66,9 @@ ROWS = {
     "qwen3_moe": _EXPERTS | {"head_dim": 32, "moe_intermediate_size": 56, "mlp_only_layers": [0]},
     "mixtral": _EXPERTS | {"sliding_window": 21},
     "granitemoe": _EXPERTS | _MULTIPLIERS | {"num_experts_per_tok": 3},
+    "olmoe": _EXPERTS | {"clip_qkv": 1.2},
+    "glm4_moe": _EXPERTS | _GLM_ROUTER | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True},
+    "gpt_oss": _EXPERTS | {"head_dim": 24, "sliding_window": 19, "swiglu_limit": 1.5},
 }
 
 

@@ -24,6 +24,9 @@ PUBLISHED = {
     "qwen3_moe": ("mlp.experts.5.up_proj.weight", (56, 80)),
     "mixtral": ("block_sparse_moe.experts.5.w3.weight", (72, 80)),
     "granitemoe": ("block_sparse_moe.input_linear.weight", (6, 144, 80)),
+    "olmoe": ("mlp.experts.5.down_proj.weight", (80, 72)),
+    "glm4_moe": ("mlp.experts.5.gate_proj.weight", (56, 80)),
+    "gpt_oss": ("mlp.experts.gate_up_proj", (6, 80, 144)),
 }
 UP = "model.layers.1.mlp.experts.up_proj"
 
@@ -71,6 +74,25 @@ def test_experts_are_read_as_transformers_holds_them_in_memory(model, tmp_path):
     assert any(name.endswith("experts.gate_up_proj") for name in in_memory)
     folder = with_tensors(model, tmp_path / "fused", in_memory)
     torch.testing.assert_close(values_of(folder), values_of(model), rtol=0, atol=0)
+
+
+def test_transposed_experts_are_told_from_others_even_if_one_tensor_is_square(tmp_path):
+    model = save_model(tmp_path / "plain", "qwen3_moe", moe_intermediate_size=40)
+    in_memory = transformers.AutoModelForCausalLM.from_pretrained(model).state_dict()
+    transposed = {name: x.mT.contiguous() if x.dim() == 3 else x for name, x in in_memory.items()}
+    for name, tensors in {"fused": in_memory, "transposed": transposed}.items():
+        folder = with_tensors(model, tmp_path / name, tensors)
+        torch.testing.assert_close(values_of(folder), values_of(model), rtol=0, atol=0)
+
+
+def test_glms_drafting_layer_is_skipped_only_if_its_config_has_one(tmp_path):
+    model = save_model(tmp_path / "plain", "glm4_moe")
+    drafting = {f"model.layers.2.{name}.weight": torch.ones(2) for name in ("eh_proj", "mlp.experts.0.up_proj")}
+    folder = with_tensors(model, tmp_path / "drafting", tensors_of(model) | drafting)
+    assert Checkpoint(folder).num_parameters == Checkpoint(model).num_parameters
+    edit_json(folder / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(NybbleError, match=r"model\.layers\.2\..* has no place for"):
+        Checkpoint(folder)
 
 
 def test_any_rows_and_columns_of_a_stack_can_be_read(model):
@@ -142,6 +164,10 @@ def test_more_experts_than_the_config_has_are_refused(qwen, tmp_path):
         ("mixtral", {"num_experts": 4}, "num_experts to 4, but num_local_experts, which means the same, is 6"),
         ("qwen3_moe", {"mlp_only_layers": ["0"]}, "mlp_only_layers"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ("glm4_moe", {"n_group": 4}, "n_group to 4, but 6 experts must form"),
+        ("glm4_moe", {"topk_group": 1}, "topk_group to 1, but .* fewer than a token's 3"),
+        ("glm4_moe", {"num_nextn_predict_layers": 10**9}, "num_nextn_predict_layers"),
+        ("gpt_oss", {"swiglu_limit": -1}, "swiglu_limit"),
     ],
 )
 def test_impossible_settings_of_experts_are_refused_by_name(family, changes, message):

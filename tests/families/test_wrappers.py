@@ -25,10 +25,13 @@ from tests.ranks import logits_in_steps
 IDS = random_ids(30)
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _PATCHES = {"vision_config": _VISION | {"image_size": 28, "patch_size": 14}, "image_token_index": 1}
+_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
+_THREE_AXES = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 
 # By the wrapper's type and its decoder's, the wrapper's own settings.
 ROWS = {
     ("gemma3", "gemma3_text"): _PATCHES | {"mm_tokens_per_image": 4},
+    ("qwen3_vl_moe", "qwen3_moe"): {"vision_config": _QWEN_VISION},
     ("mistral3", "mistral"): _PATCHES | {"tie_word_embeddings": False},
     ("mistral3", "ministral3"): _PATCHES,  # tied, though the decoder's own config says otherwise
 }
@@ -36,6 +39,8 @@ ROWS = {
 
 def save_wrapper(folder, wrapper, decoder, **sizes):
     text_config = tiny_config(decoder, **sizes).to_dict()
+    if wrapper == "qwen3_vl_moe":
+        text_config |= {"model_type": "qwen3_vl_moe_text", "rope_parameters": _THREE_AXES}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text_config, **ROWS[wrapper, decoder])
     return save_random(folder, transformers.AutoModelForImageTextToText, config).eval().requires_grad_(False)
 

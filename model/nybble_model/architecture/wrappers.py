@@ -4,7 +4,7 @@ The decoder is taken out where a model is opened. So families, checkpoints and e
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,14 @@ class Wrapper:
     # The types of decoder that it may hold, each with its class as a model of its own. The first is the default.
     decoders: Mapping[str, str]
     towers: tuple[str, ...]  # the modules that text does not pass through
+    # For a decoder that transformers has only inside this wrapper: its settings as those of a type that stands alone.
+    translate: Callable[[Config], Config] | None = None
 
     def decoder_config(self, config: Config) -> dict[str, Any]:
         """The contents of the config.json that the decoder would have on its own."""
         inner = config.child("text_config")
+        if self.translate is not None:
+            inner = self.translate(inner)
         model_type = inner.choice("model_type", list(self.decoders), next(iter(self.decoders)))
         outer = {key: config.fields[key] for key in _OUTER_KEYS if config.fields.get(key) is not None}
         if outer.keys() & {"dtype", "torch_dtype"}:
@@ -54,11 +58,23 @@ class Wrapper:
         return name.removeprefix("model.").partition(".")[0] in self.towers
 
 
+def _as_qwen3_moe(inner: Config) -> Config:
+    """Qwen3-VL's decoder has a position on each of three axes. In text they are equal, which leaves plain RoPE."""
+    inner.require("model_type", "qwen3_vl_moe_text")
+    fields = {"num_key_value_heads": 16, "max_position_embeddings": 128_000, "rope_theta": 500_000.0, **inner.fields}
+    for key in ("rope_parameters", "rope_scaling"):
+        parameters = inner.child(key).fields
+        if parameters:
+            fields[key] = {name: value for name, value in parameters.items() if not name.startswith("mrope_")}
+    return Config(fields | {"model_type": "qwen3_moe", "norm_topk_prob": True, "use_sliding_window": False})
+
+
 _LLAVA_TOWERS = ("vision_tower", "multi_modal_projector")
 _GEMMA4_TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
 
 WRAPPERS = {
     "gemma3": Wrapper(decoders={"gemma3_text": "Gemma3ForCausalLM"}, towers=_LLAVA_TOWERS),
+    "qwen3_vl_moe": Wrapper(decoders={"qwen3_moe": "Qwen3MoeForCausalLM"}, towers=("visual",), translate=_as_qwen3_moe),
     "mistral3": Wrapper(
         decoders={"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}, towers=_LLAVA_TOWERS
     ),

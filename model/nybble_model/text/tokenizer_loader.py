@@ -28,7 +28,10 @@ _DEFAULT_CLASSES = {
     "gemma3_text": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
     "gpt_neox": "GPTNeoXTokenizer",
+    "olmoe": "GPTNeoXTokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+    "qwen3_vl_moe": "Qwen2Tokenizer",
 }
 # and the class that is used whatever they name.
 _FIXED_CLASSES = {
@@ -39,7 +42,10 @@ _FIXED_CLASSES = {
     "olmo3": _GENERIC,
     "phi3": _GENERIC,
     "granite": _GENERIC,
+    "granitemoe": _GENERIC,
+    "glm4_moe": _GENERIC,
     "mistral": _GENERIC,
+    "mixtral": _GENERIC,
     "qwen2": "Qwen2Tokenizer",
 }
 

@@ -12,8 +12,10 @@ from nybble_model.architecture.families import (
     gemma2,
     gemma3,
     glm4,
+    glm4_moe,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
     granite_moe,
     llama,
@@ -21,6 +23,7 @@ from nybble_model.architecture.families import (
     mistral,
     mixtral,
     olmo,
+    olmoe,
     phi3,
     qwen,
     qwen_moe,
@@ -50,6 +53,9 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen_moe.QWEN3_MOE,
     "mixtral": mixtral.MIXTRAL,
     "granitemoe": granite_moe.GRANITE_MOE,
+    "olmoe": olmoe.OLMOE,
+    "glm4_moe": glm4_moe.GLM4_MOE,
+    "gpt_oss": gpt_oss.GPT_OSS,
 }
 
 

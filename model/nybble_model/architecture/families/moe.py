@@ -1,11 +1,13 @@
 """The parts that Llama's descendants with experts reuse."""
 
+from dataclasses import replace
+
 from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.expert_storage import ExpertStorage, fused, per_expert
 from nybble_model.architecture.experts import ExpertsSpec, RouterSpec, read_num_experts
 from nybble_model.architecture.families import llama
-from nybble_model.architecture.mlp import read_activation
+from nybble_model.architecture.mlp import MlpSpec, read_activation
 from nybble_model.architecture.sites import Linear
 from nybble_model.architecture.spec import LayerSpec, SublayerSpec
 
@@ -54,3 +56,9 @@ def layer(
         SublayerSpec(own_experts, experts_norm, residual_scale=residual_scale),
     )
     return LayerSpec(name, sublayers)
+
+
+def with_shared_expert(own_layer: LayerSpec, shared: MlpSpec) -> LayerSpec:
+    """The layer, with an MLP beside its experts that reads their input for every token."""
+    beside = replace(own_layer.sublayers[-1], mixer=shared, parallel=True, shares_norm=True)
+    return replace(own_layer, sublayers=(*own_layer.sublayers, beside))

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from nybble_model.architecture.config import Config
+from nybble_model.architecture.expert_storage import fused
+from nybble_model.architecture.experts import ExpertsSpec
 from nybble_model.architecture.families import llama, moe
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
@@ -15,6 +17,13 @@ def _has_experts(config: Config, index: int) -> bool:
     return index not in dense_layers and (index + 1) % config.size("decoder_sparse_step") == 0
 
 
+def _experts(config: Config, layer: str) -> ExpertsSpec:
+    router = moe.router(config, f"{layer}.mlp.gate", normalize=config.flag("norm_topk_prob"))
+    experts = moe.experts(config, f"{layer}.mlp.experts", router, size_key="moe_intermediate_size")
+    in_vision_models = fused(experts.name, transposed=True)
+    return replace(experts, storages=(*experts.storages, in_vision_models))
+
+
 def _build(config: Config) -> Layout:
     rope = llama.rope(config)
     layers = []
@@ -22,12 +31,10 @@ def _build(config: Config) -> Layout:
         attention = llama.with_head_norms(config, llama.attention(config, name, rope))
         if config.flag("use_sliding_window"):
             attention = replace(attention, window=llama.window(config, "sliding_attention"))
-        if not _has_experts(config, index):
+        if _has_experts(config, index):
+            layers.append(moe.layer(config, name, attention, _experts(config, name)))
+        else:
             layers.append(llama.layer(config, name, attention))
-            continue
-        router = moe.router(config, f"{name}.mlp.gate", normalize=config.flag("norm_topk_prob"))
-        experts = moe.experts(config, f"{name}.mlp.experts", router, size_key="moe_intermediate_size")
-        layers.append(moe.layer(config, name, attention, experts))
     return Layout(llama.model(config, layers, rope.context_length), llama.NAMES)
 
 

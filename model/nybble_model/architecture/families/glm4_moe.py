@@ -1,0 +1,100 @@
+"""GLM-4.5 to 4.7: dense layers first, and then experts with a sigmoid router, beside a shared expert."""
+
+from dataclasses import replace
+
+from nybble_model.architecture.attention import AttentionSpec
+from nybble_model.architecture.config import Config
+from nybble_model.architecture.experts import RouterSpec
+from nybble_model.architecture.families import llama, moe
+from nybble_model.architecture.family import Family
+from nybble_model.architecture.layout import Layout
+from nybble_model.architecture.rope import Rope
+from nybble_model.architecture.sites import Linear
+from nybble_model.architecture.spec import LayerSpec
+
+_MOST_MTP_LAYERS = 64  # far above any model
+
+
+def _attention(config: Config, layer: str, rope: Rope) -> AttentionSpec:
+    attention = llama.attention(config, layer, rope, may_be_partial=True)
+    attention = replace(attention, output=replace(attention.output, bias=False))
+    return llama.with_head_norms(config, attention) if config.flag("use_qk_norm") else attention
+
+
+def _router(config: Config, module: str) -> RouterSpec:
+    router = moe.router(config, module, normalize=config.flag("norm_topk_prob"), count_key="n_routed_experts")
+    num_groups = config.size("n_group")
+    group_size, left_over = divmod(router.num_experts, num_groups)
+    if left_over or group_size < 2:
+        config.reject("n_group", f"{router.num_experts} experts must form that many equal groups of two or more")
+    top_groups = config.size("topk_group", at_most=num_groups)
+    if top_groups * group_size < router.top_k:
+        config.reject("topk_group", f"that many groups hold fewer than a token's {router.top_k} experts")
+    return replace(
+        router,
+        scoring="sigmoid",
+        scale=config.number("routed_scaling_factor"),
+        num_groups=num_groups,
+        top_groups=top_groups,
+        selection_bias=f"{module}.e_score_correction_bias",
+    )
+
+
+def _layer_with_experts(config: Config, name: str, attention: AttentionSpec) -> LayerSpec:
+    router = _router(config, f"{name}.mlp.gate")
+    experts = moe.experts(config, f"{name}.mlp.experts", router, size_key="moe_intermediate_size")
+    shared = replace(
+        llama.mlp(config, name),
+        intermediate_size=experts.intermediate_size * config.size("n_shared_experts"),
+        gate=Linear(f"{name}.mlp.shared_experts.gate_proj"),
+        up=Linear(f"{name}.mlp.shared_experts.up_proj"),
+        down=Linear(f"{name}.mlp.shared_experts.down_proj"),
+    )
+    return moe.with_shared_expert(moe.layer(config, name, attention, experts), shared)
+
+
+def _mtp_tensors(config: Config, num_layers: int) -> list[str]:
+    """Layers that draft further tokens are stored after the last one. Plain decoding has no use for them."""
+    key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in config.fields else "num_mtp_layers"
+    count = config.get(key, int, 0)
+    if not 0 <= count <= _MOST_MTP_LAYERS:
+        config.reject(key, f"it must be from 0 to {_MOST_MTP_LAYERS}")
+    return [f"model.layers.{num_layers + index}.*" for index in range(count)]
+
+
+def _build(config: Config) -> Layout:
+    rope = llama.rope(config)
+    layers = []
+    for index, name in enumerate(llama.layer_names(config)):
+        attention = _attention(config, name, rope)
+        if index < config.get("first_k_dense_replace", int, 0):
+            layers.append(llama.layer(config, name, attention))
+        else:
+            layers.append(_layer_with_experts(config, name, attention))
+    names = replace(llama.NAMES, skippable=(*llama.NAMES.skippable, *_mtp_tensors(config, len(layers))))
+    return Layout(llama.model(config, layers, rope.context_length), names)
+
+
+GLM4_MOE = Family(
+    build=_build,
+    reads={
+        **moe.KEYS,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "partial_rotary_factor": 0.5,
+        "rms_norm_eps": 1e-5,
+        "attention_bias": False,
+        "use_qk_norm": False,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": None,
+        "n_routed_experts": None,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.0,
+        "num_nextn_predict_layers": None,
+        "num_mtp_layers": 1,
+    },
+    harmless=moe.HARMLESS,
+)
