@@ -23,6 +23,7 @@ from nybble_kernels.doctor.shapes import MODELS, ModelShape
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
+from nybble_kernels.trellis import CODES
 from nybble_kernels.weights import Weight
 
 SHAPES = {"7b": MODELS["7b"], "135m": ModelShape(576, 1536, 9, 3, 30, 49152)}  # the second is SmolLM2-135M
@@ -69,6 +70,7 @@ KINDS = {
     "4-act-order": WeightKind(affine(4, zeros=True), group_size=128, gathers=True),
     **{str(bits): WeightKind(affine(bits)) for bits in (2, 3, 5, 6, 8)},
     **{f"{bits}-groups-16": WeightKind(affine(bits), group_size=16) for bits in (4, 6)},
+    **{f"trellis-{bits}": WeightKind(partial(inputs.random_trellis, bits=bits), group_size=256) for bits in CODES},
     "nf4": WeightKind(partial(inputs.random_codebook, bits=4), group_size=64),
     **{f"higgs-{bits}": higgs(bits) for bits in (2, 3, 4)},
 }

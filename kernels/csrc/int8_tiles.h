@@ -1,16 +1,18 @@
 // The innermost loops of matmul_int8.h: a few panels times a few tokens, for each kind of codes.
 #pragma once
 #include "rounding.h"
+#include "trellis_reader.h"
 
 namespace NYBBLE_MODULE {
 
 // The ways in which a block of kStored vectors becomes 8 * kParts quads of operands for Dot<kBits>.
+// `TrellisReader` is one more, and the only one that remembers earlier quads.
 
 // The codes of an affine weight, which are the operands themselves.
 template <int Bits>
 struct AffineCodes {
   static constexpr int kStored = Bits, kParts = 1, kBits = Bits;
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) {
+  static INLINE Words quad(const uint8_t* block, int quad, const CodeTables&) {
     return Dot<Bits>::prepare(read_quad<Bits>(block, quad));
   }
 };
@@ -19,8 +21,8 @@ struct AffineCodes {
 template <int Bits>
 struct SingleCodes {
   static constexpr int kStored = Bits, kParts = 1, kBits = table_bits(Bits);
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) {
-    return look_up<Bits>(*table, read_quad<Bits>(block, quad));
+  static INLINE Words quad(const uint8_t* block, int quad, const CodeTables& tables) {
+    return look_up<Bits>(*tables.codebook, read_quad<Bits>(block, quad));
   }
 };
 
@@ -28,8 +30,8 @@ struct SingleCodes {
 template <int Bits>
 struct PairCodes {
   static constexpr int kStored = Bits, kParts = 2, kBits = table_bits(Bits);
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable* table) {
-    return look_up_pairs<Bits>(*table, read_quad<Bits>(block, quad / 2))[quad % 2];
+  static INLINE Words quad(const uint8_t* block, int quad, const CodeTables& tables) {
+    return look_up_pairs<Bits>(*tables.codebook, read_quad<Bits>(block, quad / 2))[quad % 2];
   }
 };
 
@@ -37,7 +39,7 @@ struct PairCodes {
 template <int Bits>
 struct SpreadCodes {
   static constexpr int kStored = 8, kParts = 1, kBits = Bits;
-  static INLINE Words quad(const uint8_t* block, int quad, const ByteTable*) {
+  static INLINE Words quad(const uint8_t* block, int quad, const CodeTables&) {
     return read<Words>(block + quad * kBytes);
   }
 };
@@ -48,11 +50,21 @@ struct PanelSlice {
   Index stride;  // bytes from one panel to the next
   Index num_blocks, per_segment;
   bool has_zeros;
-  const ByteTable* table;
+  bool has_previous;  // whether a trellis weight's block lies just before `data`
+  CodeTables tables;
   Index prefetch_bytes;  // how far ahead to fetch; 0 if they are in the cache
 
   Index header_bytes() const { return has_zeros ? kBytes : kBytes / 2; }
 };
+
+// Makes a reader ready for the first block of a slice's panel. Only a trellis code depends on the block before.
+template <class Codes>
+INLINE void start_reading(Codes&, const PanelSlice&, Index) {}
+
+template <int Bits>
+INLINE void start_reading(TrellisReader<Bits>& reader, const PanelSlice& w, Index panel) {
+  if (w.has_previous) reader.resume_after(w.data + panel * w.stride - Bits * kBytes);
+}
 
 template <int NumBytes>
 INLINE void prefetch(const uint8_t* from) {
@@ -87,15 +99,15 @@ INLINE void finish_tile(const Floats (&total)[P][T], const TileOutputs& out) {
 }
 
 // Adds the integer products of NumQuads quads, from quad `first` of each panel's block, and the inputs that they meet.
-template <class Codes, int NumQuads, int P, int T>
-INLINE void multiply_quads(Ints (&dots)[P][T], const PanelSlice& w, const uint8_t* block, int first,
-                           const RoundedBlock* x) {
+template <int NumQuads, class Codes, int P, int T>
+INLINE void multiply_quads(Ints (&dots)[P][T], Codes (&readers)[P], const PanelSlice& w, const uint8_t* block,
+                           int first, const RoundedBlock* x) {
   using Product = Dot<Codes::kBits>;
   Ints run[P][T] = {};
   UNROLL for (int i = 0; i < NumQuads; ++i) {
     const int quad = first + i;
     Words codes[P];
-    UNROLL for (int p = 0; p < P; ++p) codes[p] = Codes::quad(block + p * w.stride, quad, w.table);
+    UNROLL for (int p = 0; p < P; ++p) codes[p] = readers[p].quad(block + p * w.stride, quad, w.tables);
     UNROLL for (int t = 0; t < T; ++t) {
       const Words inputs = Words{} + read<uint32_t>(x[t].values + 4 * (quad % 8));
       UNROLL for (int p = 0; p < P; ++p) {
@@ -119,6 +131,8 @@ void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs
   const uint8_t* stream = w.data;
   Floats total[P][T];
   start_tile(total, out);
+  Codes readers[P];
+  UNROLL for (int p = 0; p < P; ++p) start_reading(readers[p], w, p);
 
   for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_segment) {
     const uint8_t* header = stream;
@@ -140,7 +154,7 @@ void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs
       }
       UNROLL for (int part = 0; part < Codes::kParts; ++part, x += T) {
         Ints dots[P][T] = {};
-        multiply_quads<Codes, 8>(dots, w, stream, 8 * part, x);
+        multiply_quads<8>(dots, readers, w, stream, 8 * part, x);
         UNROLL for (int t = 0; t < T; ++t) {
           UNROLL for (int p = 0; p < P; ++p) sums[p][t] = fused(to_floats(dots[p][t]), splat(x[t].step), sums[p][t]);
         }
@@ -167,6 +181,7 @@ void split_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutput
   Floats total[P][T];
   start_tile(total, out);
 
+  Codes readers[P];
   const uint8_t* headers = nullptr;
   for (Index blocks_left = w.num_blocks, block = 0; blocks_left > 0; --blocks_left) {
     if (block == 0) {
@@ -180,7 +195,7 @@ void split_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutput
     }
     UNROLL for (int half = 0; half < 2; ++half) {
       Ints dots[P][T] = {};
-      multiply_quads<Codes, 4>(dots, w, stream, 4 * half, x);
+      multiply_quads<4>(dots, readers, w, stream, 4 * half, x);
       const uint8_t* header = headers + group_of_half(block, half, w.per_segment) * w.header_bytes();
       UNROLL for (int p = 0; p < P; ++p) {
         const Floats scales = read_scales(header + p * w.stride);
@@ -210,6 +225,8 @@ PanelSlice spread(const PanelSlice& slice) {
   for (int p = 0; p < kIntPanels; ++p) {
     const uint8_t* in = w.data + p * w.stride;
     uint8_t* out = copy + p * stride;
+    Codes reader;
+    start_reading(reader, w, p);
     for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= w.per_segment) {
       // A header is at most a vector long, and codes stay aligned.
       UNROLL for (int i = 0; i < kHeaders; ++i) store(out + i * kBytes, read<Words>(in + i * kBytes));
@@ -218,15 +235,15 @@ PanelSlice spread(const PanelSlice& slice) {
       for (Index b = std::min(w.per_segment, blocks_left); b > 0; --b, in += Codes::kStored * kBytes) {
         prefetch<Codes::kStored * kBytes>(in + w.prefetch_bytes);
         UNROLL for (int quad = 0; quad < 8 * Codes::kParts; quad += 2, out += 2 * kBytes) {
-          const Words first = Codes::quad(in, quad, w.table);
-          const Words second = Codes::quad(in, quad + 1, w.table);
+          const Words first = reader.quad(in, quad, w.tables);
+          const Words second = reader.quad(in, quad + 1, w.tables);
           store(out, first);
           store(out + kBytes, second);
         }
       }
     }
   }
-  return {copy, stride, num_blocks, w.per_segment * Codes::kParts, w.has_zeros, nullptr, 0};
+  return {copy, stride, num_blocks, w.per_segment * Codes::kParts, w.has_zeros, false, {}, 0};
 }
 
 using IntTile = void (*)(const PanelSlice&, const RoundedBlock*, const TileOutputs&);
@@ -271,9 +288,21 @@ IntKernels single_kernels(const Panels& w) {
   return w.splits_blocks() ? int8_kernels<Codes, Packed, true>() : int8_kernels<Codes, Packed, false>();
 }
 
+// A trellis code takes so long to read that even two tokens gain by reading it once.
+template <int Bits>
+IntKernels trellis_kernels() {
+  IntKernels kernels = int8_kernels<TrellisReader<Bits>, false, false>();
+  kernels.decode = int8_tile<TrellisReader<Bits>, kTilePanels, 1>;
+  return kernels;
+}
+
 // The kernels for a weight's format.
 inline IntKernels int8_kernels_for(const Panels& w) {
   IntKernels kernels;
+  if (w.is_trellis()) {
+    with_constant<6, 2>(w.bits, [&](auto bits) { kernels = trellis_kernels<decltype(bits)::value>(); });
+    return kernels;
+  }
   with_bits(w.bits, [&](auto bits) {
     constexpr int Bits = decltype(bits)::value;
     if (!w.table) {

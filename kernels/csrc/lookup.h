@@ -3,6 +3,7 @@
 //   pick<Bits>(floats, codes)           the float that each lane's code names
 //   look_up<Bits>(table, codes)         the first byte of the entry that each byte names
 //   look_up_pairs<Bits>(table, codes)   both bytes. Byte i of a lane's eight results is its weight kPairOrder[i].
+//   look_up_nibbles(sixteen, indices)   the one of 16 bytes that each byte names
 #pragma once
 #include <array>
 
@@ -38,7 +39,22 @@ INLINE Floats from_fp8(Ints codes) {
   return (codes & 0x7f) == 0x7f ? Floats{} : values;
 }
 
+constexpr uint32_t kNibbles = 0x0f0f0f0f;
+
+// The low nibbles of bytes below 128, as indices for `look_up_nibbles`. x86's shuffles ignore the other bits.
+INLINE Words as_nibbles(Words bytes) {
+#if defined(NYBBLE_AVX512) || defined(NYBBLE_AVX2)
+  return bytes;
+#else
+  return bytes & kNibbles;
+#endif
+}
+
 #if defined(NYBBLE_AVX512)
+
+INLINE Words look_up_nibbles(const uint8_t* sixteen, Words indices) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(sixteen)), (__m512i)indices);
+}
 
 constexpr int kPairOrder[] = {0, 1, 4, 5, 2, 3, 6, 7};
 
@@ -78,9 +94,7 @@ INLINE TwoQuads look_up_pairs(const ByteTable& table, Words codes) {
 
 template <int Bits>
 INLINE Words look_up(const ByteTable& table, Words codes) {
-  if constexpr (Bits <= 4) {
-    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table.firsts)), (__m512i)codes);
-  }
+  if constexpr (Bits <= 4) return look_up_nibbles(table.firsts, codes);
   const TwoQuads words = look_up_pairs<Bits>(table, codes);  // whose second bytes are zero
   return words[0] | words[1] << 8;
 }
@@ -147,6 +161,8 @@ inline __attribute__((noinline)) Words look_up_bytes(const uint8_t* bytes, Words
 }
 
 #endif
+
+INLINE Words look_up_nibbles(const uint8_t* sixteen, Words indices) { return look_up_bytes<4>(sixteen, indices); }
 
 inline ByteTable arrange_table(const uint8_t (&bytes)[2][256]) {
   ByteTable table;

@@ -1,7 +1,7 @@
 // y = x @ w.T + bias in fp32, for dense weights, and for packed ones whose inputs are not to be rounded.
 // Each output is one chain of fused multiply-adds in input order, whatever the tile.
 #pragma once
-#include "panels.h"
+#include "dequantize.h"
 #include "pool.h"
 
 namespace NYBBLE_MODULE {

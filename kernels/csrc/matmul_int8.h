@@ -2,8 +2,9 @@
 //
 //   y = sum over groups of scale * (sum over blocks of step * dot(codes, xq)  -  zero * sum of x)
 //
-// A codebook's table is rounded too, so that a look-up turns its codes into affine ones. Where groups split blocks,
-// each half of a block counts as a group. The two halves still share the step of their inputs.
+// A codebook's table is rounded too, so that a look-up turns its codes into affine ones. A trellis code's values are
+// such integers already. Where groups split blocks, each half of a block counts as a group. The two halves still share
+// the step of their inputs.
 //
 // Decoding is bound by memory: its tile is four panels, so a thread reads four streams at once.
 // Prefill is bound by arithmetic: its tile is kIntPanels by kIntTokens, and with enough tokens the
@@ -55,7 +56,7 @@ class InputRounding {
   static float common_zero(const Panels& w) {
     if (w.has_zeros) return 1;  // the tiles multiply by each row's own
     if (w.table) return shared_zero(table_bits(w.bits)) - w.table->offset;
-    return shared_zero(w.bits);
+    return shared_zero(w.is_trellis() ? trellis_value_bits(w.bits) : w.bits);
   }
 
   Index width_, num_blocks_, per_group_;
@@ -84,8 +85,8 @@ class Int8Matmul {
   // A prompt's tasks are made small enough that there are `least_tasks`, if the weight has that many columns.
   Int8Matmul(const Panels& w, Index num_tokens, const RoundedBlock* rounded, OutputRows y, Index least_tasks)
       : y_(y), bias_(w.bias), rounded_(rounded), num_tokens_(num_tokens) {
-    const ByteTable* table = w.table ? &w.table->rounded : nullptr;
-    whole_ = {w.data, w.panel_bytes(), w.num_blocks(), w.blocks_per_segment(), w.has_zeros, table, kPrefetchBytes};
+    whole_ = {w.first_segment(0), w.panel_bytes(), w.num_blocks(), w.blocks_per_segment(),
+              w.has_zeros,        w.has_history,   w.tables,       kPrefetchBytes};
     parts_ = w.weights_per_code;
     choose_tiles(w);
     cut_into_tasks(w, least_tasks);
@@ -175,6 +176,7 @@ class Int8Matmul {
     PanelSlice slice = whole_;
     slice.data += panel * whole_.stride + offset;
     slice.stride *= gap;
+    slice.has_previous |= block > 0;
     slice.num_blocks = std::min(depth_, whole_.num_blocks - block);
     if (spread_) slice = spread_(slice);
 

@@ -25,10 +25,11 @@ T* at(Address address) {
 }
 
 // Fills the panels of `w` from the tensors of a weight.
-void repack(const Panels& w, Pool& pool, Address values, Address scales, Address zeros) {
+void repack(const Panels& w, Pool& pool, Address values, Address scales, Address zeros, Address history) {
   std::lock_guard lock(pool.submitting);
-  pool.run(ceil_div(w.num_outputs, kLanes),
-           [&](Index panel) { repack_panel(w, panel, at<uint8_t>(values), at<Half>(scales), at<Half>(zeros)); });
+  pool.run(ceil_div(w.num_outputs, kLanes), [&](Index panel) {
+    repack_panel(w, panel, at<uint8_t>(values), at<Half>(scales), at<Half>(zeros), at<uint8_t>(history));
+  });
 }
 
 // Picks a token from each row of logits.
@@ -82,7 +83,8 @@ void bind_types(nb::module_& m) {
       .value("bf16", Format::bf16)
       .value("int8", Format::int8)
       .value("affine", Format::affine)
-      .value("codebook", Format::codebook);
+      .value("codebook", Format::codebook)
+      .value("trellis", Format::trellis);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -110,6 +112,9 @@ void bind_panels(nb::module_& m) {
   });
   panels.def("set_table", [](Panels& w, Address values, Address rounded, float step, float offset) {
     set_table(w, at<float>(values), at<int8_t>(rounded), step, offset);
+  });
+  panels.def("set_trellis", [](Panels& w, Address first, Address second, bool has_history) {
+    set_trellis(w, at<uint8_t>(first), at<uint8_t>(second), has_history);
   });
   panels.def("repack", &repack, WithoutGil());
 }

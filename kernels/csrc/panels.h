@@ -1,4 +1,4 @@
-// The CPU's weight layout, with its repacking and dequantization. N is output rows and K inputs.
+// The CPU's weight layout, with its repacking. N is output rows and K inputs.
 //
 // Rows are cut into panels of kLanes, one row to a vector lane. A panel is one forward stream:
 //   dense    for each input:  kLanes values
@@ -9,6 +9,8 @@
 //
 //   groups of 64   header A | AA AA         groups of 16   header A, header B | AB
 //   (a letter is 16 codes)                  groups of 48   header A, header B | AA AB BB
+//
+// The panels of a trellis weight that was cut from the middle of a matrix begin with the block before their first.
 //
 // A block is 32 codes: 8 quads, where byte i of lane r of quad j is code 4j + i of row r.
 // That is the shape of the integer dot instructions. It is stored in `bits` vectors. Each byte holds as
@@ -29,7 +31,7 @@ constexpr int kBlock = 32, kHalfBlock = kBlock / 2;
 constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, so tiles have no edge in N
 
 // The element type of a dense weight or a KV cache, or the type of a packed weight.
-enum class Format { fp32, fp16, bf16, int8, affine, codebook };
+enum class Format { fp32, fp16, bf16, int8, affine, codebook, trellis };
 
 // A codebook's table, in the forms that the kernels read.
 struct Codebook {
@@ -42,6 +44,15 @@ struct Codebook {
 
 // The bits to which a table is rounded, as in tables.py.
 constexpr int table_bits(int code_bits) { return code_bits <= 4 ? 7 : 8; }
+
+// The bits of the sum of a trellis code's two table entries, as in trellis.py. Half of their range stands for zero.
+constexpr int trellis_value_bits(int symbol_bits) { return std::max(5, symbol_bits + 1); }
+
+// What the tiles need to turn codes into the operands of a dot instruction.
+struct CodeTables {
+  const ByteTable* codebook;
+  uint8_t first[16], second[16];  // of a trellis code
+};
 
 // What stands for zero among the operands of Dot<bits>, in a weight with no zeros of its own.
 constexpr int shared_zero(int bits) { return (1 << (bits - 1)) - (bits == 8 ? Dot<8>::kOffset : 0); }
@@ -57,8 +68,11 @@ struct Panels {
   uint8_t* data = nullptr;
   const float* bias = nullptr;  // padded like N
   std::shared_ptr<const Codebook> table = nullptr;
+  CodeTables tables = {};
+  bool has_history = false;  // whether each panel begins with the block before its first
 
-  bool is_packed() const { return format == Format::affine || format == Format::codebook; }
+  bool is_packed() const { return format == Format::affine || format == Format::codebook || is_trellis(); }
+  bool is_trellis() const { return format == Format::trellis; }
   bool takes_int8() const { return is_packed() && (!table || table->step > 0); }
   Index block_inputs() const { return kBlock * weights_per_code; }
   Index num_panels() const { return round_up(ceil_div(num_outputs, kLanes), kTilePanels); }
@@ -69,6 +83,8 @@ struct Panels {
   Index groups_per_segment() const { return splits_blocks() ? 2 : 1; }
   Index blocks_per_segment() const { return ceil_div(groups_per_segment() * group_size, block_inputs()); }
   Index segment_bytes() const { return groups_per_segment() * header_bytes() + blocks_per_segment() * bits * kBytes; }
+  Index history_bytes() const { return has_history ? bits * kBytes : 0; }
+  uint8_t* first_segment(Index panel) const { return data + panel * panel_bytes() + history_bytes(); }
   Index nbytes() const { return num_panels() * panel_bytes(); }
 
   // Rows `first` to `first + count`, in the same memory. They must start a column of kTilePanels panels.
@@ -82,7 +98,8 @@ struct Panels {
 
   Index panel_bytes() const {
     if (!is_packed()) return num_inputs * (format == Format::fp32 ? kBytes : kBytes / 2);
-    return round_up(num_groups(), groups_per_segment()) * header_bytes() + num_blocks() * bits * kBytes;
+    const Index num_headers = round_up(num_groups(), groups_per_segment());
+    return history_bytes() + num_headers * header_bytes() + num_blocks() * bits * kBytes;
   }
 };
 
@@ -132,90 +149,7 @@ INLINE Index group_of_half(Index block, int half, Index blocks_per_segment) {
   return 2 * block + half >= blocks_per_segment ? 1 : 0;
 }
 
-// How a code becomes a weight, before its scale.
-enum class Values { affine, table, fp8 };
-
-// Writes `num_blocks` blocks of one panel, each as block_inputs() vectors of fp32 weights.
-template <int Bits, Values Kind, bool Splits>
-void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  constexpr int kPieces = Splits ? 2 : 1;  // of a block, each within one group
-  const Index per_segment = w.blocks_per_segment(), segment_bytes = w.segment_bytes();
-  const Index parts = Kind == Values::table ? w.weights_per_code : 1;
-  const float* table = Kind == Values::table ? w.table->values : nullptr;
-  const uint8_t* segment = w.data + panel * w.panel_bytes() + first_block / per_segment * segment_bytes;
-  for (Index block = first_block % per_segment; num_blocks > 0; --num_blocks, ++block) {
-    if (block == per_segment) {
-      block = 0;
-      segment += segment_bytes;
-    }
-    const uint8_t* codes = segment + kPieces * w.header_bytes() + block * Bits * kBytes;
-    UNROLL for (int i = 0; i < Bits * kBytes; i += 64) __builtin_prefetch(codes + 1024 + i);
-    Words quads[kPieces][8 / kPieces];
-    UNROLL for (int quad = 0; quad < 8; ++quad) {
-      quads[quad / (8 / kPieces)][quad % (8 / kPieces)] = read_quad<Bits>(codes, quad);
-    }
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const uint8_t* header = segment + (Splits ? group_of_half(block, piece, per_segment) * w.header_bytes() : 0);
-      const Floats scales = read_scales(header);
-      const Floats zeros = w.has_zeros ? read_zeros(header) : splat(1 << (Bits - 1));
-      for (const Words& four : quads[piece]) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const Ints code = (Ints)(four >> 8 * i & 0xff);
-          if constexpr (Kind == Values::fp8) {
-            store(out + i * kLanes, from_fp8(code) * scales);
-          } else if constexpr (Kind == Values::table) {
-            float* weights = out + i * parts * kLanes;
-            store(weights, pick<Bits>(table, code) * scales);
-            if (parts == 2) store(weights + kLanes, pick<Bits>(table + 256, code) * scales);
-          } else {
-            store(out + i * kLanes, (to_floats(code) - zeros) * scales);
-          }
-        }
-        out += 4 * parts * kLanes;
-      }
-    }
-  }
-}
-
-// `dequantize_blocks`, for any width and kind of codes.
-template <bool Splits>
-INLINE void dequantize_any_codes(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  if (w.table && w.table->is_fp8) {
-    return dequantize_blocks<8, Values::fp8, Splits>(w, panel, first_block, num_blocks, out);
-  }
-  with_bits(w.bits, [&](auto bits) {
-    constexpr int Bits = decltype(bits)::value;
-    if (w.table) {
-      dequantize_blocks<Bits, Values::table, Splits>(w, panel, first_block, num_blocks, out);
-    } else {
-      dequantize_blocks<Bits, Values::affine, Splits>(w, panel, first_block, num_blocks, out);
-    }
-  });
-}
-
-// `dequantize_blocks`, for any packed format.
-inline void dequantize(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  if (w.splits_blocks()) return dequantize_any_codes<true>(w, panel, first_block, num_blocks, out);
-  dequantize_any_codes<false>(w, panel, first_block, num_blocks, out);
-}
-
-// Writes the K weights of one row as fp32, for an embedding.
-inline void dequantize_row(const Panels& w, Index row, float* out) {
-  const Index panel = row / kLanes, lane = row % kLanes;
-  if (!w.is_packed()) {
-    return with_element(w.format, [&](auto element) {
-      const auto* values = reinterpret_cast<const decltype(element)*>(w.data + panel * w.panel_bytes());
-      for (Index k = 0; k < w.num_inputs; ++k) out[k] = load(values + k * kLanes)[lane];
-    });
-  }
-  float values[2 * kBlock * kLanes];
-  for (Index block = 0, k = 0; k < w.num_inputs; ++block) {
-    dequantize(w, panel, block, 1, values);
-    for (Index i = 0; i < w.block_inputs() && k < w.num_inputs; ++i) out[k++] = values[i * kLanes + lane];
-  }
-}
-
-// The two repackers fill one row of zeroed panels from the plain layouts of weights.py.
+// The repackers fill zeroed panels from the plain layouts of weights.py.
 
 template <class Element>
 void repack_dense_row(const Panels& w, Index row, const Element* values) {
@@ -223,12 +157,33 @@ void repack_dense_row(const Panels& w, Index row, const Element* values) {
   for (Index k = 0; k < w.num_inputs; ++k) lane[k * kLanes] = values[k];
 }
 
+// Writes one row's 32 codes to its lane of a block.
 template <int Bits>
-void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros) {
+INLINE void repack_block(const uint8_t* stream, uint8_t* block, Index lane) {
+  uint32_t words[Bits] = {};
+  uint64_t eight = 0;  // codes, which fill whole bytes
+  UNROLL for (int quad = 0; quad < 8; ++quad) {
+    if (quad % 2 == 0) std::memcpy(&eight, stream + quad / 2 * Bits, Bits);
+    uint32_t codes = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const uint32_t code = (eight >> ((quad % 2 * 4 + i) * Bits)) & ((1 << Bits) - 1);
+      codes |= code << (8 * i);
+    }
+    const bool is_in_spare_bits = quad >= 8 / Bits * Bits;
+    if (is_in_spare_bits) codes ^= read_quad<Bits, uint32_t>(reinterpret_cast<const uint8_t*>(words), quad);
+    each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { words[vector] |= (codes & mask) << shift; });
+  }
+  UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(block + v * kBytes + 4 * lane, &words[v], 4);
+}
+
+template <int Bits>
+void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros,
+                       const uint8_t* history) {
   const Index lane = row % kLanes;
   const Index per_segment = w.blocks_per_segment(), groups_per_segment = w.groups_per_segment();
   const Index num_blocks = w.num_blocks(), num_groups = w.num_groups();
-  uint8_t* out = w.data + row / kLanes * w.panel_bytes();
+  uint8_t* out = w.first_segment(row / kLanes);
+  if (w.has_history) repack_block<Bits>(history, out - w.history_bytes(), lane);
   for (Index block = 0, in_segment = 0, group = 0; block < num_blocks; ++block, out += Bits * kBytes) {
     if (in_segment == 0) {
       for (Index i = 0; i < groups_per_segment; ++i, ++group, out += w.header_bytes()) {
@@ -238,25 +193,13 @@ void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const 
       }
     }
     if (++in_segment == per_segment) in_segment = 0;
-    uint32_t words[Bits] = {};
-    uint64_t eight = 0;  // codes, which fill whole bytes
-    UNROLL for (int quad = 0; quad < 8; ++quad) {
-      if (quad % 2 == 0) std::memcpy(&eight, stream + (4 * block + quad / 2) * Bits, Bits);
-      uint32_t codes = 0;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const uint32_t code = (eight >> ((quad % 2 * 4 + i) * Bits)) & ((1 << Bits) - 1);
-        codes |= code << (8 * i);
-      }
-      const bool is_in_spare_bits = quad >= 8 / Bits * Bits;
-      if (is_in_spare_bits) codes ^= read_quad<Bits, uint32_t>(reinterpret_cast<const uint8_t*>(words), quad);
-      each_piece<Bits>(quad, [&](int vector, int shift, uint32_t mask) { words[vector] |= (codes & mask) << shift; });
-    }
-    UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(out + v * kBytes + 4 * lane, &words[v], 4);
+    repack_block<Bits>(stream + block * 4 * Bits, out, lane);
   }
 }
 
-// Fills a zeroed panel from contiguous tensors. `scales` and `zeros` are null where the weight has none.
-inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, const Half* scales, const Half* zeros) {
+// Fills a zeroed panel from contiguous tensors. Those after `values` are null where the weight has none.
+inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, const Half* scales, const Half* zeros,
+                         const uint8_t* history) {
   for (Index row = panel * kLanes; row < std::min(w.num_outputs, (panel + 1) * kLanes); ++row) {
     if (!w.is_packed()) {
       with_element(w.format, [&](auto element) {
@@ -267,7 +210,8 @@ inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, co
     with_bits(w.bits, [&](auto bits) {
       const Index group = row * w.num_groups();
       repack_packed_row<decltype(bits)::value>(w, row, values + row * w.num_blocks() * 4 * w.bits, scales + group,
-                                               zeros ? zeros + group : nullptr);
+                                               zeros ? zeros + group : nullptr,
+                                               history ? history + row * 4 * w.bits : nullptr);
     });
   }
 }
@@ -287,6 +231,14 @@ inline void set_table(Panels& w, const float* values, const int8_t* rounded, flo
   table->is_fp8 = w.bits == 8 && w.weights_per_code == 1;
   for (int code = 0; code < 256; ++code) table->is_fp8 &= table->values[code] == from_fp8(Ints{} + code)[0];
   w.table = table;
+  w.tables.codebook = &table->rounded;
+}
+
+// Gives a trellis weight the 16 entries of each of its tables. `has_history` changes its size.
+inline void set_trellis(Panels& w, const uint8_t* first, const uint8_t* second, bool has_history) {
+  std::copy_n(first, 16, w.tables.first);
+  std::copy_n(second, 16, w.tables.second);
+  w.has_history = has_history;
 }
 
 }  // namespace NYBBLE_MODULE

@@ -6,7 +6,7 @@
 #include <functional>
 #include <optional>
 
-#include "panels.h"
+#include "dequantize.h"
 #include "routing.h"
 #include "rowwise.h"
 

@@ -42,10 +42,16 @@ int main(int, char** argv) {
   const Rows x = input(), out{zeroed<float>(num_rows * stride), stride, width};
   if (op == "linear") {
     Panels w{Format(int(number())), width, x.width, int(number()), Index(number()), number() != 0, Index(number())};
-    w.data = zeroed<uint8_t>(w.nbytes());
     const uint8_t* values = tensor<uint8_t>();
     const Half *scales = tensor<Half>(), *zeros = tensor<Half>();
-    for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros);
+    const uint8_t* history = nullptr;
+    if (w.is_trellis()) {
+      const uint8_t* tables = tensor<uint8_t>();
+      history = tensor<uint8_t>();
+      set_trellis(w, tables, tables + 16, history != nullptr);
+    }
+    w.data = zeroed<uint8_t>(w.nbytes());
+    for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros, history);
     const bool int8 = number();
     if (const float* table = tensor<float>()) {
       const float step = number(), offset = number();

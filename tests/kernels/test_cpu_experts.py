@@ -9,6 +9,7 @@ import torch
 from nybble_kernels.batch import BatchSize
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.fusion import merge
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.oplist.fusion import fuse
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import DenseWeight
@@ -20,6 +21,7 @@ KINDS = {
     "groups of 16": partial(random_affine, bits=6, group_size=16, zeros=False),
     "codebook": partial(random_codebook, bits=4, group_size=32),
     "pairs": partial(random_codebook, bits=4, group_size=64, pairs=True),
+    "trellis": partial(random_trellis, bits=4, group_size=128, history=True),
     "dense": lambda *shape: DenseWeight(randn(*shape).bfloat16()),
 }
 

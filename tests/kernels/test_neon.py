@@ -9,12 +9,14 @@ import torch
 
 from nybble_kernels.backend import Draw
 from nybble_kernels.cpu.native import load_module
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, DenseWeight
+from nybble_kernels.trellis import CODES
+from nybble_kernels.weights import AffineWeight, DenseWeight, TrellisWeight
 from tests.builders import make_batch, randn, random_affine, random_codebook, relative_error
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -58,6 +60,10 @@ def linear(run, x, weight, int8):
     elif isinstance(weight, AffineWeight):
         numbers = format_number("affine"), weight.bits, weight.group_size, int(weight.zeros is not None), 1, int(int8)
         tensors = [weight.codes, weight.scales, weight.zeros]
+    elif isinstance(weight, TrellisWeight):
+        numbers = format_number("trellis"), weight.bits, weight.group_size, 0, 1, int(int8)
+        tables = torch.tensor([weight.code.first, weight.code.second], dtype=torch.uint8)
+        tensors = [weight.codes, weight.scales, None, tables, weight.history]
     else:
         integers, *grid = round_table(weight.table)
         layout = weight.bits, weight.group_size, 0, weight.weights_per_code
@@ -77,6 +83,8 @@ def test_packed_matmuls_match_and_ignore_the_batch(run, bits):
     weights += [random_codebook(21, 200, bits, 128, pairs=pairs) for pairs in (False, True)]
     weights += [random_affine(21, 200, bits, 16), random_affine(21, 200, bits, 48, zeros=False)]
     weights += [random_codebook(21, 200, bits, 16)]
+    if bits in CODES:
+        weights += [random_trellis(21, 200, bits, 128, history=bits % 2 == 0)]
     x = randn(27, 200)
     for weight in weights:
         for int8 in (False, True):

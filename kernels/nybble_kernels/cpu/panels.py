@@ -31,10 +31,10 @@ def repack(
     native: ModuleType, pool: Any, arena: Arena, weight: Weight, bias: Tensor | None, *, int8_activations: bool
 ) -> PanelLayer:
     """Copy a weight and its bias into memory from `arena`, on the threads of `pool`."""
-    if isinstance(weight, TrellisWeight):
-        raise NotImplementedError("The cpu back end has no kernels for trellis weights.")
     num_outputs = weight.shape[0]
     panels = _describe(native, weight)
+    if isinstance(weight, TrellisWeight):
+        _set_trellis(panels, weight)
     bias_bytes = 0 if bias is None else 4 * padded_width(native, num_outputs)
     storage = arena.take(panels.nbytes + bias_bytes)
     if bias is not None:
@@ -46,7 +46,7 @@ def repack(
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weight.tensors().items()}
     values = tensors["values" if isinstance(weight, DenseWeight) else "codes"]
     scales, zeros = address(tensors.get("scales"), torch.float16), address(tensors.get("zeros"), torch.float16)
-    panels.repack(pool, values.data_ptr(), scales, zeros)
+    panels.repack(pool, values.data_ptr(), scales, zeros, address(tensors.get("history"), torch.uint8))
     rounds_inputs = int8_activations and panels.takes_int8
     return PanelLayer(panels=panels, storage=storage, shape=weight.shape, rounds_inputs=rounds_inputs)
 
@@ -58,6 +58,13 @@ def _describe(native: ModuleType, weight: Weight) -> Any:
     else:
         kind = native.Format[stored.type]
     return native.Panels(kind, *weight.shape, stored.bits, stored.group_size, stored.has_zeros, stored.weights_per_code)
+
+
+def _set_trellis(panels: Any, weight: TrellisWeight) -> None:
+    code = weight.code
+    assert code.value_bits == max(5, code.bits + 1)  # the tiles are compiled for this, so that no sum overflows
+    first, second = torch.tensor([code.first, code.second], dtype=torch.uint8, device="cpu")
+    panels.set_trellis(address(first, torch.uint8), address(second, torch.uint8), weight.history is not None)
 
 
 def _set_table(panels: Any, table: Tensor) -> None:
