@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble_kernels.backend import Activation
+from nybble_kernels.backend import Activation, ClampedSwiglu
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.triton import overlap, splits
-from nybble_kernels.triton.numerics import narrow
+from nybble_kernels.triton.numerics import clamp, narrow
 from nybble_kernels.triton.splits import load_activations
 from nybble_kernels.triton.transform import scale_and_rotate, source_columns, transform_arguments
 
@@ -41,7 +41,7 @@ def _activation(x, KIND: tl.constexpr):
 
 @triton.jit
 def _activate(
-    x_ptr, times_ptr, gather_ptr, scale_ptr, y_ptr, K, stride_x, split_x, stride_times, split_times,
+    x_ptr, times_ptr, gather_ptr, scale_ptr, y_ptr, K, stride_x, split_x, stride_times, split_times, alpha, limit,
     KIND: tl.constexpr, X_SPLITS: tl.constexpr, TIMES_SPLITS: tl.constexpr, HADAMARD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = y_ptr.dtype.element_ty
@@ -51,16 +51,26 @@ def _activate(
     source, live = source_columns(gather_ptr, k, K)
     x = load_activations(x_ptr + row * stride_x + source, live, split_x, X_SPLITS, DTYPE)
     if KIND is not None:
-        x = _activation(x, KIND)
         if times_ptr is not None:
-            x *= load_activations(times_ptr + row * stride_times + source, live, split_times, TIMES_SPLITS, DTYPE)
+            times = load_activations(times_ptr + row * stride_times + source, live, split_times, TIMES_SPLITS, DTYPE)
+        if KIND == "clamped_swiglu":
+            gate = tl.where(x > limit, limit, x)
+            x = gate * tl.sigmoid(alpha * gate) * (clamp(times, limit) + 1)
+        elif times_ptr is not None:
+            x = _activation(x, KIND) * times
+        else:
+            x = _activation(x, KIND)
         x = narrow(x, DTYPE).to(tl.float32)
     y = scale_and_rotate(x, scale_ptr, k, K, HADAMARD)
     tl.store(y_ptr + row * K + k, narrow(y, DTYPE), k < K)
 
 
 def activate(
-    x: Tensor, kind: Activation | None, times: Tensor | None, transform: InputTransform | None, dtype: torch.dtype
+    x: Tensor,
+    kind: Activation | ClampedSwiglu | None,
+    times: Tensor | None,
+    transform: InputTransform | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """`Backend.activate` if a kind is given, and then `Backend.prepare` if a transform is. Columns are adjacent."""
     M = len(x)
@@ -70,9 +80,14 @@ def activate(
         return y
     gather, scale, hadamard = transform_arguments(transform)
     block = max(_MIN_BLOCK, hadamard)
+    name: str | None
+    if isinstance(kind, ClampedSwiglu):
+        name, numbers = "clamped_swiglu", (float(kind.alpha), float(kind.limit))
+    else:
+        name, numbers = kind, (0.0, 0.0)
     _activate[M, ceil_div(K, block)](
-        x, times, gather, scale, y, K, *splits.strides(x), *splits.strides(times),
-        KIND=kind, X_SPLITS=splits.count(x), TIMES_SPLITS=splits.count(times), HADAMARD=hadamard, BLOCK=block,
+        x, times, gather, scale, y, K, *splits.strides(x), *splits.strides(times), *numbers,
+        KIND=name, X_SPLITS=splits.count(x), TIMES_SPLITS=splits.count(times), HADAMARD=hadamard, BLOCK=block,
         **overlap.launch_options(),
     )  # fmt: skip
     return y

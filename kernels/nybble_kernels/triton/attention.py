@@ -14,6 +14,9 @@
 # finds its sequence by bisection (as in arXiv 2511.11581). In a step that only decodes, programs own parts of a
 # context instead, as context_parts.py says.
 #
+# Scores are in units of log2, as is a soft cap on them. A sink only enlarges the softmax's denominator, so it is
+# applied after the loop, or in the merge of the parts.
+#
 # A padding token has a negative position, sees nothing and gives zeros. A padding sequence has no tokens.
 #
 # Positions that none of a program's queries can see are masked at the loads, block table included:
@@ -21,7 +24,6 @@
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -36,7 +38,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_kernels.triton import overlap, ptx
 from nybble_kernels.triton.activate import activate
 from nybble_kernels.triton.context_parts import count_parts, merge_parts, partition
-from nybble_kernels.triton.numerics import dot, narrow
+from nybble_kernels.triton.numerics import LOG2_E, dot, narrow, rough_tanh
 from nybble_kernels.triton.pages import PAGE, load_vectors, prefetch_pages
 
 _NO_WINDOW = 2**30  # longer than any sequence, and still int32
@@ -66,7 +68,7 @@ def _find_sequence(starts_ptr, num_seqs, program, GROUP: tl.constexpr, BLOCK_Q: 
 
 @triton.jit
 def _softmax_over(
-    q, position, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, kv_heads, scale_log2, window,
+    q, position, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, kv_heads, scale_log2, cap_log2, window,
     D: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
     """The attention of q over cached positions from low up to high, in fp32, and log2 of its denominator.
@@ -92,7 +94,10 @@ def _softmax_over(
         else:
             age = (position - p[None, :]).to(tl.uint32)  # a negative one becomes huge
             visible = age < window.to(tl.uint32)
-        scores = tl.where(visible, dot(q, tl.trans(keys), None) * scale_log2, float("-inf"))
+        scores = dot(q, tl.trans(keys), None) * scale_log2
+        if cap_log2 is not None:
+            scores = cap_log2 * rough_tanh(scores * (1 / cap_log2))
+        scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
@@ -108,8 +113,8 @@ def _softmax_over(
     do_not_specialize_on_alignment=["positions_ptr", "starts_ptr", "tables_ptr"],
 )
 def _attend(
-    q_ptr, keys_ptr, values_ptr, out_ptr, positions_ptr, starts_ptr, tables_ptr,
-    num_seqs, stride_q, stride_table, scale_log2, window,
+    q_ptr, keys_ptr, values_ptr, sinks_ptr, out_ptr, positions_ptr, starts_ptr, tables_ptr,
+    num_seqs, stride_q, stride_table, scale_log2, cap_log2, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
@@ -134,10 +139,12 @@ def _attend(
     origin = tl.load(positions_ptr + start)
     oldest = tl.maximum(origin + first_query // GROUP - window + 1, 0)
     end = origin + (tl.minimum(first_query + BLOCK_Q, num_queries) - 1) // GROUP + 1
-    out, _ = _softmax_over(
+    out, mass = _softmax_over(
         q, origin + query // GROUP, oldest, end, keys_ptr, values_ptr, tables_ptr + seq.to(tl.int64) * stride_table,
-        kv_head, KV_HEADS, scale_log2, window, D, BLOCK_KV,
+        kv_head, KV_HEADS, scale_log2, cap_log2, window, D, BLOCK_KV,
     )  # fmt: skip
+    if sinks_ptr is not None:
+        out *= 1 / (1 + tl.exp2(tl.load(sinks_ptr + head) * LOG2_E - mass))
     out_ptr += (token * KV_HEADS * GROUP + head) * D + d
     tl.store(out_ptr, narrow(out, q.dtype), (row < num_queries) & (d < D))
 
@@ -156,7 +163,7 @@ def _bounds(oldest, length, part, num_parts):
 )
 def _attend_parts(
     q_ptr, keys_ptr, values_ptr, parts_ptr, masses_ptr, positions_ptr, tables_ptr,
-    num_seqs, stride_q, stride_table, scale_log2, window,
+    num_seqs, stride_q, stride_table, scale_log2, cap_log2, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr, POSITIONS: tl.constexpr, MAX_PARTS: tl.constexpr,
     THREADS: tl.constexpr,
@@ -184,8 +191,9 @@ def _attend_parts(
     for part in range(first_part, num_parts, tl.num_programs(2)):
         low, high = _bounds(end - length, length, part, num_parts)
         out, mass = _softmax_over(
-            q, None, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, KV_HEADS, scale_log2, window, D, BLOCK_KV
-        )
+            q, None, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, KV_HEADS, scale_log2, cap_log2, window,
+            D, BLOCK_KV,
+        )  # fmt: skip
         result = (token * MAX_PARTS + part) * (KV_HEADS * GROUP) + head
         tl.store(parts_ptr + result * D + d, out, live)
         tl.store(masses_ptr + result, mass, member < GROUP)
@@ -207,7 +215,9 @@ def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | No
 
     block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
     blocks = _choose_blocks(block_d, only_decodes=only_decodes, is_int8=cache.keys.dtype == torch.int8)
-    numbers = num_seqs, q.stride(0), block_tables.stride(0), op.scale * math.log2(math.e), window
+    sinks = None if op.sinks is None else op.sinks.contiguous()
+    cap_log2 = None if op.soft_cap is None else op.soft_cap * LOG2_E.value
+    numbers = num_seqs, q.stride(0), block_tables.stride(0), op.scale * LOG2_E.value, cap_log2, window
     constants = {"KV_HEADS": kv_heads, "GROUP": group, "D": head_dim, "BLOCK_D": block_d}
     constants |= {"BLOCK_Q": blocks.queries, "BLOCK_KV": blocks.positions}
     constants |= {"num_warps": blocks.num_warps, "num_stages": blocks.num_stages}
@@ -218,8 +228,9 @@ def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | No
         num_programs = (num_tokens * group // blocks.queries + num_seqs) * kv_heads
         if num_tokens > 0:
             _attend[(num_programs,)](
-                q, cache.keys, cache.values, out, batch.positions, batch.seq_starts, block_tables, *numbers, **constants
-            )
+                q, cache.keys, cache.values, sinks, out, batch.positions, batch.seq_starts, block_tables,
+                *numbers, **constants,
+            )  # fmt: skip
         return out if transform is None else activate(out, None, None, transform, q.dtype)
 
     cuts = partition(kv_heads, block_tables.shape[1] * KV_BLOCK)
@@ -231,10 +242,12 @@ def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | No
         q, cache.keys, cache.values, parts, masses, batch.positions, block_tables, *numbers,
         POSITIONS=cuts.positions, MAX_PARTS=cuts.max_parts, THREADS=32 * blocks.num_warps, **constants,
     )  # fmt: skip
-    return merge_parts(parts, masses, batch.positions, window, cuts, transform, q.dtype)
+    return merge_parts(parts, masses, sinks, batch.positions, window, cuts, transform, q.dtype)
 
 
 def _choose_blocks(block_d: int, *, only_decodes: bool, is_int8: bool) -> _Blocks:
+    if block_d > 256:  # the queries, a tile of keys and one of values must fit sm_89's 99 KiB of shared memory
+        return _Blocks(16, 16 if is_int8 else 32, 8, 2) if only_decodes else _Blocks(32, 16, 8, 2)
     queries = 16 if only_decodes else 64  # in decoding a tall tile would stay empty
     # Larger accumulators need shorter tiles of positions, and then more warps, to stay in registers.
     positions = 64 if queries * block_d <= 4096 else 32

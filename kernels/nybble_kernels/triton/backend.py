@@ -20,13 +20,29 @@ from nybble_kernels.triton import tiles
 from nybble_kernels.triton.activate import activate
 from nybble_kernels.triton.attention import paged_attention
 from nybble_kernels.triton.cache_write import write_cache
-from nybble_kernels.triton.fusion import AddNorm, AfterLinears, RotateAttend, RotatePair, ThenPrepare, fuse_for_gpu
+from nybble_kernels.triton.choices import sort_choices
+from nybble_kernels.triton.combine import combine
+from nybble_kernels.triton.dense import is_router, router_matmul
+from nybble_kernels.triton.elementwise import Elementwise, elementwise, mean_square, with_adjacent_columns
+from nybble_kernels.triton.fusion import (
+    AddNorm,
+    AfterLinears,
+    GroupedLinear,
+    RotateAttend,
+    RotatePair,
+    RouteTokens,
+    SortChoices,
+    ThenPrepare,
+    fuse_for_gpu,
+)
 from nybble_kernels.triton.graphs import CapturedSteps, eager_recorder, graph_recorder
+from nybble_kernels.triton.grouped_matmul import Needs, grouped_matmul
 from nybble_kernels.triton.layers import DenseLayer, Layer, PackedLayer
 from nybble_kernels.triton.layout import repack
 from nybble_kernels.triton.norm import Residual, norm
 from nybble_kernels.triton.numerics import INTERPRETED
 from nybble_kernels.triton.rotary import rotate
+from nybble_kernels.triton.route import route
 from nybble_kernels.triton.sampling import sample
 from nybble_kernels.triton.splits import add_splits
 from nybble_kernels.weights import DenseWeight, TrellisWeight, Weight
@@ -72,7 +88,7 @@ class TritonBackend(RecordingBackend[Layer]):
         if bias is not None:
             bias = bias.to(self.device, torch.float32).contiguous()
         if isinstance(weight, DenseWeight):
-            return DenseLayer(weight.values.to(self.device, self.dtype), bias)
+            return DenseLayer(weight.values.to(self.device, self.dtype).contiguous(), bias)
         if isinstance(weight, TrellisWeight):
             raise NotImplementedError("The triton back end has no kernels for trellis weights.")
         planar = repack(weight, self.device, self.dtype)
@@ -86,7 +102,7 @@ class TritonBackend(RecordingBackend[Layer]):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         with self._current_device():
-            return sample(_with_adjacent_columns(logits), draws).tolist()
+            return sample(with_adjacent_columns(logits), draws).tolist()
 
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
         op_list = fuse_for_gpu(self.record(forward, buffers))
@@ -123,15 +139,23 @@ class TritonBackend(RecordingBackend[Layer]):
         for output, result in zip(op.outputs, results, strict=True):
             bindings.bind(output, result)
 
-    def _launch_linears(self, bindings: Bindings, linears: tuple[ops.Linear, ...]) -> None:
+    def _launch_linears(self, bindings: Bindings, linears: tuple[ops.Linear | GroupedLinear, ...]) -> None:
         """Launch matmuls that do not read each other's results, side by side, and leave those in splits."""
         inputs = [self._operand(bindings.resolve(linear.x)) for linear in linears]
         joins = False
         for linear, x in zip(linears, inputs, strict=True):
-            layer: PackedLayer = linear.layer
-            bindings.bind(linear.out, layer.multiply(x, self.dtype, joins=joins))
-            # cuBLAS would still be reading a decoded weight whose memory the next result may be given.
-            joins = layer.shape[0] > 0 and layer.tiling.for_tokens(len(x), float32=False) is not None
+            if isinstance(linear, GroupedLinear):
+                bindings.bind(linear.out, self._multiply_grouped(x, bindings.resolve(linear), joins=joins))
+            else:
+                bindings.bind(linear.out, _multiply(x, linear, joins=joins))
+            joins = _can_be_joined(linear, len(x))
+
+    def _multiply_grouped(self, x: Tensor, op: GroupedLinear, *, joins: bool) -> Tensor:
+        """The result of `op` for that input, which may be in splits."""
+        needs: Needs = "nothing" if joins else "x"
+        if op.is_first or not op.routes.is_contiguous():
+            needs = "routes"
+        return grouped_matmul(x, op.experts, op.routes.contiguous(), op.order, self.card, needs)
 
     def _launch(self, op: ops.Op, transform: InputTransform | None = None) -> tuple[Tensor, ...]:
         """Launch an op whose arguments are real. Returns a tensor for each of its outputs.
@@ -152,7 +176,7 @@ class TritonBackend(RecordingBackend[Layer]):
             case ops.Attention():
                 return (self._attend(op, op.q, op.k, None, transform),)
             case RotateAttend(rotate_q=q, rotate_k=k):
-                return (self._attend(op.attention, q.x, k.x, q.angles.contiguous(), transform),)
+                return (self._attend(op.attention, q.x, None if k is None else k.x, q.angles.contiguous(), transform),)
             case RotatePair():
                 return self._launch(op.first) + self._launch(op.second)
             case ops.Communicate():
@@ -162,6 +186,8 @@ class TritonBackend(RecordingBackend[Layer]):
 
     def _launch_alone(self, op: ops.Op) -> Tensor:
         """Launch an op that is never fused with a transform."""
+        if isinstance(op, Elementwise):
+            return elementwise(op)
         match op:
             case ops.Embed():
                 table: Layer = op.table
@@ -169,7 +195,23 @@ class TritonBackend(RecordingBackend[Layer]):
             case ops.Prepare():
                 return activate(self._operand(op.x), None, None, op.transform, self.dtype)
             case ops.Linear():
-                return add_splits(op.layer.multiply(self._operand(op.x), op.out.dtype), op.out.dtype)
+                return add_splits(_multiply(self._operand(op.x), op, joins=False), op.out.dtype)
+            case ops.Route():
+                return route(self._operand(op.logits, torch.float32), op.routing, None)
+            case RouteTokens():
+                return route(self._operand(op.logits, torch.float32), op.routing, op.positions)
+            case SortChoices():
+                return sort_choices(op.routes.contiguous(), op.num_experts)
+            case GroupedLinear():
+                return add_splits(self._multiply_grouped(self._operand(op.x), op, joins=False), self.dtype)
+            case ops.ExpertLinear():
+                x, routes = self._operand(op.x), op.routes.contiguous()
+                order = sort_choices(routes, op.experts.num_experts)
+                return add_splits(grouped_matmul(x, op.experts, routes, order, self.card), self.dtype)
+            case ops.Combine():
+                return combine(self._operand(op.y), op.routes.contiguous(), self.dtype)
+            case ops.MeanSquare():
+                return mean_square(self._operand(op.x), op.full_width)
             case ops.Add():
                 return op.x + op.y
             case ops.Scale():
@@ -183,20 +225,36 @@ class TritonBackend(RecordingBackend[Layer]):
         raise NotImplementedError(f"The triton back end has no kernel for {type(op).__name__}.")
 
     def _attend(
-        self, op: ops.Attention, q: Tensor, k: Tensor, angles: Tensor | None, transform: InputTransform | None
+        self, op: ops.Attention, q: Tensor, k: Tensor | None, angles: Tensor | None, transform: InputTransform | None
     ) -> Tensor:
         """The attention of `op` with these queries and keys, which are first rotated if there are angles."""
-        q, k, v = self._operand(q), self._operand(k), self._operand(op.v)
-        queries = write_cache(q, k, v, angles, op.cache, op.batch.page_tables[op.group].slots, self.dtype)
+        k, v = (None if x is None else self._operand(x) for x in (k, op.v))
+        slots = op.batch.page_tables[op.group].slots
+        queries = write_cache(self._operand(q), k, v, angles, op.cache, slots, self.dtype)
         return paged_attention(queries, op, transform)
 
-    def _operand(self, x: Tensor) -> Tensor:
-        """Activations, or their splits, as a kernel takes them."""
-        assert x.dtype == (self.dtype if x.dim() == 2 else torch.float32), f"activations are {x.dtype}"
+    def _operand(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Activations, or their splits, as a kernel takes them. They are in the back end's dtype unless it is given."""
+        assert x.dtype == ((dtype or self.dtype) if x.dim() == 2 else torch.float32), f"activations are {x.dtype}"
         assert x.device.type == self.device.type, f"activations are on {x.device}, not {self.device}"
-        return x if x.dim() == 3 else _with_adjacent_columns(x)
+        return x if x.dim() == 3 else with_adjacent_columns(x)
 
 
-def _with_adjacent_columns(x: Tensor) -> Tensor:
-    """Kernels take a row stride but no column stride."""
-    return x if x.stride(1) == 1 else x.contiguous()
+def _multiply(x: Tensor, op: ops.Linear, *, joins: bool) -> Tensor:
+    """The result of `op` for that input, which may be in splits."""
+    layer: Layer = op.layer
+    if isinstance(layer, PackedLayer):
+        return layer.multiply(x, op.out.dtype, joins=joins)
+    if is_router(layer, op.out.dtype):
+        return router_matmul(x, layer)
+    return layer.multiply(x, op.out.dtype)
+
+
+def _can_be_joined(op: ops.Linear | GroupedLinear, num_tokens: int) -> bool:
+    """Whether the matmul after this one may run beside it."""
+    if op.out.shape[1] == 0:
+        return False
+    if isinstance(op, GroupedLinear):
+        return True
+    # cuBLAS would still be reading a decoded weight whose memory the next result may be given.
+    return isinstance(op.layer, PackedLayer) and op.layer.tiling.for_tokens(num_tokens, float32=False) is not None

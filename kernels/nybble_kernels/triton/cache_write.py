@@ -3,6 +3,7 @@
 # Layout: q [M, kv_heads * GROUP * D], k and v [M, kv_heads * D], each with any row stride or in splits;
 # angles [M, 2F] fp32; the cache as in pages.py.
 # Work: one program owns a token's KV head and the query heads that read it. A padding token has slot -1.
+# A layer that shares another's cache has no k and v, and only its queries pass through.
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
@@ -29,8 +30,10 @@ def _write_cache(
     token, kv_head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     d = tl.arange(0, BLOCK_D)
-    k = load_rotated(k_ptr + token * stride_k + kv_head * D, angles_ptr, token, d, d < D, split_k, K_SPLITS, F, DTYPE)
-    v = load_rotated(v_ptr + token * stride_v + kv_head * D, None, token, d, d < D, split_v, V_SPLITS, F, DTYPE)
+    if k_ptr is not None:
+        k_ptr += token * stride_k + kv_head * D
+        k = load_rotated(k_ptr, angles_ptr, token, d, d < D, split_k, K_SPLITS, F, DTYPE)
+        v = load_rotated(v_ptr + token * stride_v + kv_head * D, None, token, d, d < D, split_v, V_SPLITS, F, DTYPE)
     if q_ptr is not None:
         member = tl.arange(0, BLOCK_GROUP)[:, None]
         start = (kv_head * GROUP + member) * D
@@ -39,21 +42,27 @@ def _write_cache(
         q = load_rotated(q_ptr + start, angles_ptr, token, d[None, :], live, split_q, Q_SPLITS, F, DTYPE)
         tl.store(queries_ptr + token * kv_heads * GROUP * D + start + d[None, :], q, live)
 
-    if slot >= 0:
+    if k_ptr is not None and slot >= 0:
         page = slot // PAGE * kv_heads + kv_head
         store_vector(keys_ptr, page, slot % PAGE, k, D)
         store_vector(values_ptr, page, slot % PAGE, v, D)
 
 
 def write_cache(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, slots: Tensor, dtype: torch.dtype
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    angles: Tensor | None,
+    cache: KVCache,
+    slots: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Store k and v, and return the queries as plain activations. With contiguous angles, q and k are rotated."""
+    """Store any k and v, and return the queries as plain activations. With contiguous angles, q and k are rotated."""
     is_ready = angles is None and splits.count(q) == 1
     queries = q if is_ready else torch.empty(q.shape[:2], dtype=dtype, device=q.device)
     if len(q) == 0:
         return queries
-    group = q.shape[1] // k.shape[1]
+    group = q.shape[1] // (cache.num_kv_heads * cache.head_dim)
     block_group, block_d = triton.next_power_of_2(group), triton.next_power_of_2(cache.head_dim)
     # An int8 cache must round its product and its sum apart, as the reference does.
     options = overlap.launch_options() | {"enable_fp_fusion": False}

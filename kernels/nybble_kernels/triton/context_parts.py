@@ -8,7 +8,7 @@
 #   masses  [num_tokens, MAX_PARTS, heads]     fp32   log2 of its softmax denominator
 #
 # Work of the merge: one program owns BLOCK columns of a token. It reads only the parts that the token has, and
-# can end in an input transform.
+# can end in an input transform. A head's sink joins here, once, as a part whose attention is zero.
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 # mypy: disable-error-code="assignment"
@@ -23,7 +23,7 @@ from torch import Tensor
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.triton import overlap
-from nybble_kernels.triton.numerics import narrow
+from nybble_kernels.triton.numerics import LOG2_E, narrow
 from nybble_kernels.triton.transform import scale_and_rotate, source_columns, transform_arguments
 
 _PART_POSITIONS = 128
@@ -57,7 +57,7 @@ def count_parts(length, POSITIONS: tl.constexpr, MAX_PARTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["positions_ptr"])
 def _merge(
-    parts_ptr, masses_ptr, positions_ptr, gather_ptr, scale_ptr, y_ptr, K, window,
+    parts_ptr, masses_ptr, sinks_ptr, positions_ptr, gather_ptr, scale_ptr, y_ptr, K, window,
     HEADS: tl.constexpr, D: tl.constexpr, POSITIONS: tl.constexpr, MAX_PARTS: tl.constexpr,
     HADAMARD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -81,6 +81,10 @@ def _merge(
     for part in tl.static_range(MAX_PARTS):
         peak = tl.maximum(peak, masses[part])
     total, acc = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + source // D, has_source, other=0.0) * LOG2_E
+        peak = tl.maximum(peak, sink)
+        total = tl.exp2(sink - peak)
     for part in tl.static_range(MAX_PARTS):
         weight = tl.exp2(masses[part] - peak)
         total += weight
@@ -93,6 +97,7 @@ def _merge(
 def merge_parts(
     parts: Tensor,
     masses: Tensor,
+    sinks: Tensor | None,
     positions: Tensor,
     window: int,
     cuts: Partition,
@@ -106,7 +111,7 @@ def merge_parts(
     gather, scale, hadamard = transform_arguments(transform)
     y = torch.empty((num_tokens, K), dtype=dtype, device=parts.device)
     _merge[num_tokens, ceil_div(K, _BLOCK)](
-        parts, masses, positions, gather, scale, y, K, window,
+        parts, masses, sinks, positions, gather, scale, y, K, window,
         HEADS=heads, D=width // heads, POSITIONS=cuts.positions, MAX_PARTS=cuts.max_parts,
         HADAMARD=hadamard, BLOCK=_BLOCK, num_warps=4, **overlap.launch_options(),
     )  # fmt: skip

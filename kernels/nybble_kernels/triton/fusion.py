@@ -1,13 +1,18 @@
 """The GPU's fused ops, and the rules that make them. Each saves a launch and a round trip through memory."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from nybble_kernels.backend import Experts
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.fusion import IsUsedLater, fuse
-from nybble_kernels.oplist.step import OpList, is_same, overlaps
+from nybble_kernels.oplist.step import OpList, is_same, overlaps, placeholder
+from nybble_kernels.routing import Routing
 from nybble_kernels.triton.context_parts import MAX_MERGED_HADAMARD
+from nybble_kernels.triton.dense import is_router
 from nybble_kernels.triton.layers import PackedLayer
 from nybble_kernels.triton.norm import can_transform
 
@@ -31,7 +36,7 @@ class RotateAttend(ops.Op):
     """Attention with the rotation of its queries and keys, which happens as the cache is written."""
 
     rotate_q: ops.Rotate
-    rotate_k: ops.Rotate
+    rotate_k: ops.Rotate | None  # None if it shares another layer's cache
     attention: ops.Attention
 
     @property
@@ -64,10 +69,38 @@ class ThenPrepare(ops.Op):
 
 
 @dataclass(frozen=True, eq=False)
+class RouteTokens(ops.Primitive):
+    """A `Route` with a row for each of the step's tokens, whose positions tell which are padding."""
+
+    logits: Tensor
+    routing: Routing
+    positions: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class SortChoices(ops.Primitive):
+    """The sort by expert that the grouped matmuls on some routes share."""
+
+    routes: Tensor
+    num_experts: int
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedLinear(ops.Primitive):
+    """An `ExpertLinear` after its `SortChoices`."""
+
+    x: Tensor
+    experts: Experts[Any]
+    routes: Tensor
+    order: Tensor
+    is_first: bool  # on these routes. The kernel just before a later one cannot be what writes them.
+
+
+@dataclass(frozen=True, eq=False)
 class AfterLinears(ops.Op):
     """Matmuls and the only op that reads their results, which adds up the splits of K itself."""
 
-    linears: tuple[ops.Linear, ...]
+    linears: tuple[ops.Linear | GroupedLinear, ...]
     reader: ops.Op
 
     @property
@@ -77,7 +110,35 @@ class AfterLinears(ops.Op):
 
 def fuse_for_gpu(op_list: OpList) -> OpList:
     """The list with its neighbours merged. Matmuls join their readers last, when those are whole."""
-    return fuse(fuse(op_list, _merge), _merge_linear)
+    return fuse(fuse(_share_sorts(_mark_token_routes(op_list)), _merge), _merge_linear)
+
+
+def _mark_token_routes(op_list: OpList) -> OpList:
+    """The list with the step's positions given to each `Route` that works on its tokens."""
+    marked, positions = list(op_list.ops), op_list.batch.positions
+    for index, op in enumerate(marked):
+        if isinstance(op, ops.LogitRows):
+            break
+        if isinstance(op, ops.Route) and len(op.logits) == len(positions):
+            marked[index] = RouteTokens(op.logits, op.routing, positions, out=op.out)
+    return OpList(marked, op_list.batch, op_list.result)
+
+
+def _share_sorts(op_list: OpList) -> OpList:
+    """The list with one sort for each run of `ExpertLinear` on the same routes."""
+    shared: list[ops.Op] = []
+    sort: SortChoices | None = None
+    for op in op_list.ops:
+        if isinstance(op, ops.Communicate) and sort is not None and overlaps(op.x, sort.routes):
+            sort = None
+        if not isinstance(op, ops.ExpertLinear):
+            shared.append(op)
+            continue
+        if sort is None or not is_same(sort.routes, op.routes) or sort.num_experts != op.experts.num_experts:
+            sort = SortChoices(op.routes, op.experts.num_experts, out=placeholder((0,), torch.int32))
+            shared.append(sort)
+        shared.append(GroupedLinear(op.x, op.experts, op.routes, sort.out, shared[-1] is sort, out=op.out))
+    return OpList(shared, op_list.batch, op_list.result)
 
 
 def _merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op | None:
@@ -90,6 +151,9 @@ def _merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op 
             return RotatePair(one, other)
         case RotatePair() as pair, ops.Attention() as attention if not any(map(is_used_later, pair.outputs)):
             return _rotate_into(pair, attention)
+        case ops.Rotate() as rotate, ops.Attention(k=None) as attention if not is_used_later(rotate.out):
+            is_its_own = is_same(rotate.out, attention.q) and rotate.head_dim == attention.cache.head_dim
+            return RotateAttend(rotate, None, attention) if is_its_own else None
         case _, ops.Prepare() as prepare if _can_prepare(first, prepare) and not is_used_later(prepare.x):
             return ThenPrepare(first, prepare)
     return None
@@ -111,6 +175,8 @@ def _rotate_alike(first: ops.Rotate, second: ops.Rotate) -> bool:
 
 
 def _rotate_into(pair: RotatePair, attention: ops.Attention) -> RotateAttend | None:
+    if attention.k is None or attention.v is None:
+        return None
     are_its_own = is_same(pair.first.out, attention.q) and is_same(pair.second.out, attention.k)
     are_also_values = any(overlaps(rotated, attention.v) for rotated in pair.outputs)
     if not are_its_own or are_also_values or pair.first.head_dim != attention.cache.head_dim:
@@ -132,19 +198,28 @@ def _can_prepare(op: ops.Op, prepare: ops.Prepare) -> bool:
 
 
 def _merge_linear(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op | None:
-    if not isinstance(first, ops.Linear) or not isinstance(first.layer, PackedLayer):
+    if not isinstance(first, ops.Linear | GroupedLinear) or is_used_later(first.out):
         return None
-    if first.out.dtype != first.x.dtype or is_used_later(first.out):
+    if isinstance(first, ops.Linear) and not _may_split(first):
         return None
     joined = second if isinstance(second, AfterLinears) else AfterLinears((), second)
-    if any(overlaps(first.out, linear.x) for linear in joined.linears) or not _takes_splits(joined.reader, first.out):
+    is_chained = any(overlaps(first.out, x) for linear in joined.linears for x in linear.tensors())
+    if is_chained or not _takes_splits(joined.reader, first.out):
         return None
     return replace(joined, linears=(first, *joined.linears))
 
 
+def _may_split(linear: ops.Linear) -> bool:
+    return isinstance(linear.layer, PackedLayer) or is_router(linear.layer, linear.out.dtype)
+
+
 def _takes_splits(op: ops.Op, x: Tensor) -> bool:
     """Whether the op reads x, and can take it in splits wherever it does."""
+    if x.dtype == torch.float32:
+        return isinstance(op, ops.Route | RouteTokens) and overlaps(x, op.logits)
     match op:
+        case ops.Combine():
+            return overlaps(x, op.y)
         case ThenPrepare():
             return _takes_splits(op.first, x)
         case AddNorm():

@@ -6,10 +6,17 @@ Kernels therefore touch bf16 only by loading it, storing it, widening it and cal
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
+import math
+
 import triton
 import triton.language as tl
 
+from nybble_kernels.triton.interpreter import skip_needless_work
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+if INTERPRETED:
+    skip_needless_work()
 
 
 @triton.jit
@@ -48,3 +55,26 @@ def from_bits(bits, DTYPE: tl.constexpr):
     else:
         x = bits.to(tl.float16, bitcast=True).to(tl.float32)
     return x
+
+
+@triton.jit
+def clamp(x, limit):
+    """fp32 x held within +-limit. Unlike a minimum and a maximum, this keeps NaN."""
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+
+
+@triton.jit
+def rough_tanh(x):
+    """tanh of fp32 x, with an absolute error near 1e-7. Triton's own is missing from the interpreter."""
+    decay = tl.exp(-2 * tl.abs(x))
+    size = (1 - decay) / (1 + decay)
+    return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def tanh(x):
+    """tanh of fp32 x, with a small relative error. Near zero, where `rough_tanh` cancels, it is Taylor's series."""
+    is_small = tl.abs(x) < 0.25
+    square = tl.where(is_small, x * x, 0.0)
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(is_small, x * series, rough_tanh(x))

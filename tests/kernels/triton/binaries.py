@@ -110,7 +110,7 @@ def describe(kernel, settings, *, count):
     else:
         text, usage = kernel.asm["ptx"], read_binary(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
         registers, stack = (re.search(rf"{name}:(\d+)", usage)[1] for name in ("REG", "STACK"))
-    is_counted = count and kernel.name == "_matmul"
+    is_counted = count and kernel.name in ("_matmul", "_grouped_matmul")
     if is_counted or "wgmma.mma" in text:
         loop = main_loop(read_binary(kernel, triton.knobs.nvidia.nvdisasm, "-c", "-ndf"))
         facts["races"] = count_races(loop)

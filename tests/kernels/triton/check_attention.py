@@ -27,7 +27,7 @@ WILD_BLOCK = 2**30  # following it would crash
 
 @pytest.fixture
 def check_attention(device, dtype, guarded):
-    def check(spans, num_heads, num_kv_heads, head_dim, *, window=None, gain=1.0, kv_dtype=dtype):
+    def check(spans, num_heads, num_kv_heads, head_dim, *, window=None, gain=1.0, kv_dtype=dtype, **options):
         backend, reference = TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype), ReferenceBackend(kv_dtype=kv_dtype)
         tables, num_blocks = shuffled_tables([span.stop for span in spans])
         ours, theirs = (b.new_kv_cache(num_blocks, num_kv_heads, head_dim) for b in (backend, reference))
@@ -43,7 +43,9 @@ def check_attention(device, dtype, guarded):
         widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
         qkv = (gain * randn(len(batch.positions), sum(widths), seed=2)).to(dtype)
         settings = {"scale": head_dim**-0.5, "window": window}
-        expected = reference.attention(*qkv.split(widths, dim=1), theirs, batch, group=0, **settings)
+        expected = reference.attention(*qkv.split(widths, dim=1), theirs, batch, group=0, **settings, **options)
+        if "sinks" in options:
+            options["sinks"] = guarded(options["sinks"])
 
         (pages,) = batch.page_tables
         for row, span, table in zip(pages.block_tables, spans, tables, strict=True):
@@ -55,7 +57,8 @@ def check_attention(device, dtype, guarded):
             seq_starts=guarded(batch.seq_starts, margin=1),
             page_tables=(replace(pages, slots=guarded(pages.slots, 1), block_tables=guarded(pages.block_tables, 1)),),
         )
-        out = backend.attention(*guarded(qkv, margin=16).split(widths, dim=1), ours, moved, group=0, **settings)
+        q, k, v = guarded(qkv, margin=16).split(widths, dim=1)
+        out = backend.attention(q, k, v, ours, moved, group=0, **settings, **options)
 
         assert out.dtype == dtype
         # Softmax weights and results are each rounded by up to eps / 2. Early tokens, which average few
@@ -80,6 +83,22 @@ def test_heads_of_any_grouping_and_width(check_attention, spans, num_heads, num_
 @pytest.mark.parametrize("window", [1, 16, 41])
 def test_sliding_windows(check_attention, spans, window):
     check_attention(spans, 3, 1, 16, window=window)
+
+
+@pytest.mark.parametrize("spans", [[range(20), range(40, 41)], [range(1), range(40, 41)]], ids=["mixed", "decoding"])
+@pytest.mark.parametrize("feature", ["sinks", "soft cap", "heads of 512"])
+def test_the_newer_families_attention(check_attention, spans, feature):
+    if feature == "sinks":  # one of them outweighs everything, and one nothing
+        check_attention(spans, 4, 2, 16, sinks=torch.tensor([1.0, 60.0, -60.0, 3.0]))
+    elif feature == "soft cap":  # which must leave the sinks alone
+        check_attention(spans, 2, 1, 16, gain=2.0, soft_cap=1.5, sinks=torch.tensor([3.0, -torch.inf]))
+    else:
+        check_attention(spans, 2, 1, 512)
+
+
+@pytest.mark.parametrize("options", [{}, {"sinks": torch.tensor([2.0, 0.0])}], ids=["plain", "sinks"])
+def test_parts_that_a_window_leaves_empty_add_nothing_and_a_sink_counts_once(check_attention, options):
+    check_attention([range(2000, 2001)], 2, 1, 16, window=16, **options)
 
 
 @pytest.mark.parametrize("window", [None, 1, 256, 300])

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 import torch
 
-from nybble_kernels.backend import Activation
+from nybble_kernels.backend import Activation, ClampedSwiglu
 from nybble_kernels.triton.fusion import fuse_for_gpu
 from nybble_kernels.triton.tiles import Tiling
 from tests.builders import make_batch, randn, random_affine, random_transform, relative_error, shuffled_tables
@@ -100,6 +100,8 @@ def test_the_reader_of_a_matmul_adds_its_splits(backend, dtype, guarded):
         ("AfterLinears", lambda x: ops.activate(ops.linear(x, thirds), "silu", ops.linear(x, halves))),
         ("AfterLinears", lambda x: ops.activate(ops.linear(x, whole), "silu", ops.linear(x, halves))),
         ("AfterLinears", lambda x: ops.activate(ops.linear(x, thirds)[:, 5:], "gelu")),
+        ("AfterLinears", lambda x: ops.activate(x[:, :96], ClampedSwiglu(alpha=2, limit=1), ops.linear(x, halves))),
+        ("Linear Clamp", lambda x: ops.clamp(ops.linear(x, halves), 1.0)),
         ("Linear AddNorm", lambda x: norm(ops.add(ops.linear(x, thirds), x[:, :96]))),
         ("Linear Norm Add", read_twice),
     ]
@@ -137,6 +139,32 @@ def test_attention_with_its_matmuls_rotation_and_transform(
     assert describe(op_list).removeprefix("RotaryAngles ") == "AfterLinears"
     assert_same(ops, ops.replay(op_list, batch), forward(batch, caches[1]))
     assert torch.equal(caches[0].keys, caches[1].keys) and torch.equal(caches[0].values, caches[1].values)
+
+
+@pytest.mark.parametrize("spans", [[range(20, 21), range(5, 6)], [range(3), range(7, 8)]], ids=["decoding", "mixed"])
+def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(backend, dtype, guarded, spans):
+    ops, device = backend, backend.device
+    queries, frequencies = split_layer(ops, 32, 256, 2), torch.logspace(0, -3, 4).to(device)
+    transform = random_transform(32, hadamard=16).to(device)
+    options = {"group": 0, "scale": 0.1, "window": None, "sinks": guarded(randn(2)), "soft_cap": 0.5}
+    batch = make_batch(spans, [[2, 0], [1]], device=device)
+    batch = replace(batch, hidden=guarded((randn(len(batch.positions), 256) / 8).to(dtype)))
+    cache = ops.new_kv_cache(3, 1, 16)
+    cache.keys.copy_(randn(*cache.keys.shape))
+    cache.values.copy_(randn(*cache.values.shape, seed=1))
+
+    def forward(batch, k=None, v=None):
+        angles = ops.rotary_angles(batch.positions, frequencies, 1.0)
+        q = ops.rotate(ops.linear(batch.hidden, queries), angles, 16)
+        return ops.prepare(ops.attention(q, k, v, cache, batch, **options), transform)
+
+    written = forward(batch, *batch.hidden[:, :32].chunk(2, dim=1))
+    keys, values = cache.keys.clone(), cache.values.clone()
+    op_list = fuse_for_gpu(ops.record(forward, batch))
+    assert describe(op_list) == "RotaryAngles AfterLinears"
+    assert_same(ops, ops.replay(op_list, batch), written)
+    assert torch.equal(forward(batch), written)
+    assert torch.equal(cache.keys, keys) and torch.equal(cache.values, values)
 
 
 def test_what_is_read_again_or_only_in_part_is_not_fused_away(backend, dtype, guarded):

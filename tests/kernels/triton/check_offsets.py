@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
-from nybble_kernels.backend import KVCache
+from nybble_kernels.backend import Experts, KVCache
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.triton.backend import TritonBackend
+from nybble_kernels.weights import DenseWeight
 from tests.builders import make_batch, randn, random_affine
 
 
@@ -29,6 +31,27 @@ def test_the_last_row_of_a_huge_table(device):
     table = replace(layer, weight=replace(row, low=low, groups=groups, gains=row.gains.repeat(num_rows)))
     ids = torch.tensor([num_rows - 1], dtype=torch.int32, device=device)
     assert torch.equal(backend.embed(ids, table), backend.embed(ids * 0, layer))
+
+
+@pytest.mark.parametrize("kind", ["packed", "dense"])
+def test_the_last_expert_of_a_huge_stack(device, kind):
+    backend = TritonBackend(device, dtype=torch.float16)
+    weight = random_affine(16, 640, 8, 640, zeros=False)
+    expert = backend.load_experts(weight if kind == "packed" else DenseWeight(weight.dequantize()), None, 1)
+    layer, num_rows = expert.stacked, 2**23 if kind == "packed" else 2**22
+    if kind == "packed":
+        one, num_experts = layer.weight, num_rows // 16
+        low = one.low.new_empty((one.num_tiles, num_rows, one.low.shape[2]))
+        low[:, -16:] = one.low
+        groups, gains = one.groups.repeat(1, num_experts, 1), one.gains.repeat(num_experts)
+        stacked = replace(layer, weight=replace(one, low=low, groups=groups, gains=gains))
+    else:
+        stacked = replace(layer, values=layer.values.new_empty((num_rows, 640)))
+        stacked.values[-16:] = layer.values
+    experts = Experts(stacked=stacked, num_experts=num_rows // 16, shape=expert.shape)
+    x = randn(1, 640).to(device, torch.float16)
+    last, first = (torch.tensor([[index, 1.0]], device=device) for index in (experts.num_experts - 1, 0))
+    assert torch.equal(backend.expert_linear(x, experts, last), backend.expert_linear(x, expert, first))
 
 
 def test_the_last_page_of_a_huge_cache(device):

@@ -17,6 +17,7 @@ ARCHS = ["sm_80", "sm_89", "sm_90"]
 KERNELS = {
     *("_matmul", "_add_splits", "_rows", "_norm", "_activate", "_rotate", "_sample"),
     *("_write_cache", "_attend", "_attend_parts", "_merge", "_round_block"),
+    *("_router_matmul", "_route", "_sort_choices", "_grouped_matmul", "_combine", "_elementwise", "_mean_square"),
 }
 
 
@@ -59,7 +60,8 @@ def test_every_kernel_fits_its_card_without_spills(binaries):
 
 
 def test_products_run_on_tensor_cores(binaries):
-    assert not [b for b in binaries if b["kernel"] in ("_matmul", "_attend", "_attend_parts") and not b["tensor_cores"]]
+    products = ("_matmul", "_grouped_matmul", "_router_matmul", "_attend", "_attend_parts")
+    assert not [b for b in binaries if b["kernel"] in products and not b["tensor_cores"]]
 
 
 def test_nothing_is_atomic(binaries):
@@ -94,6 +96,6 @@ def test_the_oldest_triton_neither_races_nor_sends_weights_through_shared_memory
     arguments = ["sm_80", "sm_90", "--cases", "loops", "--match", "symmetric [345] 128|affine 6 64"]
     found = build(pytestconfig.rootpath, arguments, PYTHONPATH=str(tmp_path))
     shutil.rmtree(tmp_path)  # it is large
-    loops = [binary for binary in found if binary["kernel"] == "_matmul"]
-    assert [(binary["triton"], binary["races"]) for binary in loops] == [("3.6.0", 0)] * 8
+    loops = [binary for binary in found if "loop_opcodes" in binary]
+    assert [(binary["triton"], binary["races"]) for binary in loops] == [("3.6.0", 0)] * 12
     assert not [binary for binary in loops if uses(binary, "STS", "STSM")]

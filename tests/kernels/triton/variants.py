@@ -14,19 +14,23 @@ from typing import get_args
 import torch
 import triton
 
-from nybble_kernels.backend import Activation, Draw
+from nybble_kernels.backend import Activation, ClampedSwiglu, Draw, Experts
 from nybble_kernels.packing import WIDTHS
+from nybble_kernels.routing import Routing
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.fusion import fuse_for_gpu
 from nybble_kernels.triton.gptq import round_block
 from nybble_kernels.triton.sampling import sample as sample_tokens
 from nybble_kernels.triton.tiles import H100, STEP_SIZES, TILES, Plan, Tiling, by_rule
+from nybble_kernels.weights import DenseWeight
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 GROUP_SIZES = [16, 32, 64, 128]
 LONG_TABLE = [0] * 512  # so that a context can have all its parts
 HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
+HEADS += [(16, 2, 512)]
+EXPERT_STEPS = [1, 64, 1024, 2048]  # with 8 of 128 experts: unsorted, and sorted into each height of tile
 
 
 def meta(*shape, dtype=torch.float32):
@@ -34,6 +38,8 @@ def meta(*shape, dtype=torch.float32):
 
 
 def load(ops, kind, bits, group_size, shape):
+    if kind == "dense":
+        return ops.load(DenseWeight(meta(*shape)), meta(shape[0]))
     if kind in ("singles", "pairs"):
         return ops.load(random_codebook(*shape, bits, group_size, pairs=kind == "pairs"))
     return ops.load(random_affine(*shape, bits, group_size, zeros=kind == "affine"))
@@ -62,6 +68,41 @@ def attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     q, k, v = meta(num_tokens, sum(widths), dtype=ops.dtype).split(widths, dim=1)
     batch = make_batch([range(num_tokens)], [LONG_TABLE], device="meta")
     ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, group=0, scale=0.1, window=None)
+
+
+def newer_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
+    """With sinks and a soft cap, on another layer's cache."""
+    q, cache = meta(num_tokens, num_heads * head_dim, dtype=ops.dtype), ops.new_kv_cache(1, num_kv_heads, head_dim)
+    batch = make_batch([range(num_tokens)], [LONG_TABLE], device="meta")
+    ops.attention(q, None, None, cache, batch, group=0, scale=0.1, window=None, sinks=meta(num_heads), soft_cap=50.0)
+
+
+def expert_linear(ops, kind, bits, group_size, num_tokens, shape=(16, 512), num_experts=128, top_k=8):
+    """The kernel reads the number of stacked rows from its arguments, so one expert's weight stands for all."""
+    experts = Experts(stacked=load(ops, kind, bits, group_size, shape), num_experts=num_experts, shape=shape)
+    ops.expert_linear(meta(num_tokens, shape[1], dtype=ops.dtype), experts, meta(num_tokens, 2 * top_k))
+
+
+def router(ops, num_experts, top_k, num_groups, width=2048):
+    layer, x = load(ops, "dense", 16, 1, (num_experts, width)), meta(2, width, dtype=ops.dtype)
+    routing = Routing(scoring="softmax", top_k=top_k, normalize=True)
+    if num_groups > 1:
+        vectors = {"selection_bias": meta(num_experts), "expert_scales": meta(num_experts)}
+        routing = replace(routing, scoring="sigmoid", num_groups=num_groups, top_groups=num_groups // 2, **vectors)
+    run_fused(ops, lambda _: ops.route(ops.linear(x, layer, float32=True), routing))
+
+
+def combine(ops, top_k, splits):
+    project, routes = splitting(ops, top_k * 2048, splits), meta(2, 2 * top_k)
+    run_fused(ops, lambda _: ops.combine(project(), routes))
+
+
+def small_ops(ops, width):
+    x = meta(2, width, dtype=ops.dtype)
+    ops.activate(x, ClampedSwiglu(alpha=1.702, limit=7.0), x)
+    ops.concat(ops.clamp(ops.multiply(x, x), 8.0), ops.split_norm(x, ops.mean_square(x, width), meta(width), eps=1e-5))
+    ops.scale_by_position(x, meta(2, dtype=torch.int32), beta=0.1, period=16384)
+    ops.soft_cap(meta(2, width), 30.0)
 
 
 def attention_int8(ops, *arguments):
@@ -162,7 +203,16 @@ def calls():
         yield family, decode_for_cublas, (kind, bits, group_size)
         for tile in TILES:
             yield (family, bits, TILES[tile].tokens == 16), linear, (kind, bits, group_size, tile)
+    for format_, num_tokens in product([*formats(), ("dense", 16, 1)], EXPERT_STEPS):
+        yield "dense" if format_[0] == "dense" else num_tokens, expert_linear, (*format_, num_tokens)
+    for num_experts, top_k, num_groups in [(8, 2, 1), (40, 8, 1), (128, 8, 1), (512, 10, 1), (160, 8, 4), (256, 8, 8)]:
+        yield num_groups > 1, router, (num_experts, top_k, num_groups)
+    for top_k, splits in product((2, 8), (1, 8)):
+        yield "any", combine, (top_k, splits)
+    for width in (4096, 1001):
+        yield "any", small_ops, (width,)
     for heads, num_tokens in product(HEADS, (1, 5)):
+        yield num_tokens, newer_attention, (*heads, num_tokens)
         yield (heads[2], num_tokens), attention, (*heads, num_tokens)
         yield num_tokens, attention_int8, (*heads, num_tokens)
         yield num_tokens, whole_attention, (*heads, min(2, num_tokens), 8)
@@ -185,6 +235,8 @@ def calls():
 
     for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8)], TILES):
         yield ("ragged", TILES[tile].tokens == 16), linear, (kind, bits, 128, tile, (1001, 1020))
+    for format_, num_tokens in product([("affine", 4, 128), ("singles", 4, 32), ("dense", 16, 1)], EXPERT_STEPS):
+        yield "ragged", expert_linear, (*format_, num_tokens, (1001, 1020), 60, 6)
     yield "ragged", embed, ("affine", 8, 128, (1001, 1020))
     yield "ragged", prepare, (4, True, True, 1020)
     yield "ragged", norm, (9001, True, True)
@@ -215,12 +267,13 @@ def sample(seed):
 def decode_loops():
     """The cases whose instructions are counted, at the tile that the rule picks for a wide layer.
 
-    They are every affine format that a recipe may choose, in alternating dtypes, and HIGGS's pairs.
+    They are every affine format that a recipe may choose, in alternating dtypes, HIGGS's pairs, and 4-bit experts.
     """
     layer = load(TritonBackend("meta", dtype=torch.float16), "affine", 4, 128, (16, 4096))
     wide = replace(layer.weight, low=meta(32, 28672, 32, dtype=torch.int16))
     tile = by_rule(wide, H100).plans[0].tile
     cases = [("bf16", linear, ("pairs", 8, 128, tile))]
+    cases += [(dtype, expert_linear, ("symmetric", 4, 128, count)) for dtype, count in (("fp16", 1), ("bf16", 64))]
     for dtype, format_ in zip(cycle(DTYPES), product(["symmetric", "affine"], WIDTHS, [32, 64, 128])):
         cases.append((dtype, linear, (*format_, tile)))
     return dict(case(*c) for c in cases)
