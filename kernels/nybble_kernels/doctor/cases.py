@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from nybble_kernels import trellis
 from nybble_kernels.backend import Draw
 from nybble_kernels.doctor import inputs
 from nybble_kernels.doctor.attention_cases import attention_cases
@@ -43,6 +44,9 @@ def _weight_cases(width: int) -> Iterator[Case]:
         "affine 4-bit, ragged": partial(inputs.random_affine, width - 5, width - 20, 4, 32, zeros=False),
         "codebook 4-bit": partial(inputs.random_codebook, *square, 4, GROUP_SIZE),
         "codebook 4-bit, pairs": partial(inputs.random_codebook, *square, 8, GROUP_SIZE, pairs=True),
+        **{f"trellis {bits}-bit": partial(inputs.random_trellis, *square, bits, GROUP_SIZE) for bits in trellis.CODES},
+        # A tensor rank's columns, whose first values depend on the codes before them.
+        "trellis 3-bit, ragged": partial(inputs.random_trellis, width - 5, width - 20, 3, 256, history=True),
         "dense": lambda: DenseWeight(exact_values(*square)),
     }
     token_counts = {
@@ -51,11 +55,13 @@ def _weight_cases(width: int) -> Iterator[Case]:
         "affine 4-bit, g16": (1, PREFILL_TOKENS, LONG_TOKENS),
         "affine 4-bit, ragged": (1, PREFILL_TOKENS, LONG_TOKENS),
         "codebook 4-bit, pairs": (1, PREFILL_TOKENS, LONG_TOKENS),
+        "trellis 4-bit": (1, 16, PREFILL_TOKENS, LONG_TOKENS),
+        "trellis 3-bit, ragged": (1, PREFILL_TOKENS, LONG_TOKENS),
     }
     for name, make in weights.items():
         for num_tokens in token_counts.get(name, (1, PREFILL_TOKENS)):
             yield Case(f"linear {name}", num_tokens, partial(_linear, make))
-    for name in ("affine 4-bit", "affine 4-bit, g16", "codebook 4-bit, pairs", "dense"):
+    for name in ("affine 4-bit", "affine 4-bit, g16", "codebook 4-bit, pairs", "trellis 3-bit", "dense"):
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]))
 
 

@@ -62,6 +62,7 @@ def _products(width: int) -> dict[str, _Product]:
         "4-bit, 8 of 64": _Product(symmetric, (16,), num_experts=64, top_k=8),
         "4-bit, ragged, down": _Product(ragged, has_own_inputs=True, has_bias=True),
         "codebook 4-bit, g32": _Product(partial(inputs.random_codebook, *square, 4, 32), has_bias=True),  # as MXFP4
+        "trellis 3-bit": _Product(partial(inputs.random_trellis, *square, 3, GROUP_SIZE)),
         "dense": _Product(lambda: DenseWeight(exact_values(*square))),
     }
 
