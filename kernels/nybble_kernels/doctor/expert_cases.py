@@ -27,6 +27,7 @@ class _Product:
     top_k: int = 4
     has_own_inputs: bool = False  # each of a token's experts, as in the down projection
     has_bias: bool = False
+    shows_bandwidth: bool = False  # which takes loading hundreds of copies, so only the usual formats do
 
 
 def expert_cases(width: int) -> Iterator[Case]:
@@ -58,11 +59,11 @@ def _products(width: int) -> dict[str, _Product]:
     symmetric = partial(inputs.random_affine, *square, 4, GROUP_SIZE, zeros=False)
     ragged = partial(inputs.random_affine, width - 24, width - 20, 4, 32)
     return {
-        "symmetric 4-bit": _Product(symmetric, (1, PREFILL_TOKENS, LONG_TOKENS)),
+        "symmetric 4-bit": _Product(symmetric, (1, PREFILL_TOKENS, LONG_TOKENS), shows_bandwidth=True),
         "4-bit, 8 of 64": _Product(symmetric, (16,), num_experts=64, top_k=8),
         "4-bit, ragged, down": _Product(ragged, has_own_inputs=True, has_bias=True),
         "codebook 4-bit, g32": _Product(partial(inputs.random_codebook, *square, 4, 32), has_bias=True),  # as MXFP4
-        "trellis 3-bit": _Product(partial(inputs.random_trellis, *square, 3, GROUP_SIZE)),
+        "trellis 3-bit": _Product(partial(inputs.random_trellis, *square, 3, GROUP_SIZE), shows_bandwidth=True),
         "dense": _Product(lambda: DenseWeight(exact_values(*square))),
     }
 
@@ -100,7 +101,7 @@ def _expert_linear(product: _Product, ops: Ops, num_tokens: int) -> Call:
     num_chosen = len(set(split_routes(routes)[0].flatten().tolist()))
     read_bytes = experts.nbytes * num_chosen // product.num_experts
     run = partial(ops.expert_linear, x, experts, routes.to(ops.device))
-    return Call(run, read_bytes if num_tokens < PREFILL_TOKENS else None)
+    return Call(run, read_bytes if product.shows_bandwidth and num_tokens < PREFILL_TOKENS else None)
 
 
 def _combine(width: int, ops: Ops, num_tokens: int) -> Call:
