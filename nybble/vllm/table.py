@@ -24,7 +24,7 @@ from nybble_server.engine.sampling_params import MAX_LOGPROBS
 _LEAVE_OUT = "Leave it out."
 _TEXT_ONLY = "nybble serves only text. Leave it out."
 _GENERATES = "nybble only generates text, and has no embedding or scoring models"
-_NO_EXPERTS = "nybble has no mixture-of-experts models. Use --tensor-parallel-size to share a model among GPUs."
+_NO_EXPERTS = "nybble has no expert parallelism or settings for experts. --tensor-parallel-size splits every expert."
 _NO_LORA = "Merge the adapter into the model with PEFT's merge_and_unload, and serve the result."
 _NO_OFFLOAD = "To fit a larger model, use --bits 4, `nybble quantize --fit`, or --pipeline-parallel-size."
 _NO_DRAFT_MODELS = "nybble drafts by prompt lookup only, which is on. Leave it out, or set --num-speculative-tokens."

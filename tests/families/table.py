@@ -68,7 +68,7 @@ ROWS = {
     "granitemoe": _EXPERTS | _MULTIPLIERS | {"num_experts_per_tok": 3},
     "olmoe": _EXPERTS | {"clip_qkv": 1.2},
     "glm4_moe": _EXPERTS | _GLM_ROUTER | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True},
-    "gpt_oss": _EXPERTS | {"head_dim": 24, "sliding_window": 19, "swiglu_limit": 1.5},
+    "gpt_oss": _EXPERTS | {"head_dim": 24, "sliding_window": 19, "swiglu_limit": 1.5, "rope_parameters": _YARN},
 }
 
 

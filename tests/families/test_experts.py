@@ -101,7 +101,14 @@ def test_any_rows_and_columns_of_a_stack_can_be_read(model):
         for module in site.modules if site.is_routed else ():
             matrix = checkpoint.matrices[module]
             whole = matrix.read().values
-            for rows in (slice(3, 9), slice(50, 171), slice(300, None), slice(7, 7)):
+            for rows in (
+                slice(3, 9),
+                slice(50, 171),
+                slice(300, None),
+                slice(7, 7),
+                slice(5, None, 13),
+                slice(1, 333, 150),
+            ):
                 assert torch.equal(matrix.read(rows, slice(8, 40)).values, whole[rows, 8:40]), (module, rows)
 
 

@@ -24,18 +24,18 @@ class _StackedTensor(StoredTensor):
 
     def read(self, *index: slice) -> Tensor:
         rows = range(self.shape[0])[index[0]] if index else range(self.shape[0])
-        assert rows.step == 1 and isinstance(self.dtype, torch.dtype)
+        assert isinstance(self.dtype, torch.dtype)
         columns = (slice(None), *index[1:])
         shape = torch.empty((len(rows), *self.shape[1:]), device="meta")[columns].shape
         values = torch.empty(shape, dtype=self.dtype)
 
         height = self.shape[0] // self.num_experts
-        start = rows.start
-        while start < rows.stop:
-            expert, skipped = divmod(start, height)
-            part = self.read_expert(expert, slice(skipped, skipped + rows.stop - start))
-            values[start - rows.start :][: len(part)] = part[columns]
-            start += len(part)
+        num_read = 0
+        while num_read < len(rows):
+            expert, first = divmod(rows[num_read], height)
+            part = self.read_expert(expert, slice(first, rows.stop - expert * height, rows.step))
+            values[num_read : num_read + len(part)] = part[columns]
+            num_read += len(part)
         return values
 
 

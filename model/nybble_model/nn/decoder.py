@@ -5,6 +5,7 @@ replay them.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class Decoder:
         caches: Mapping[str, KVCache],
         observer: SiteObserver | None = None,
         rounding: Rounding = NONE_SPARED,
+        routes: Mapping[str, Tensor] | None = None,  # by layer: what its experts follow, in place of their router
     ) -> Tensor:
         """[num_logits, shard's vocab] fp32 logits, or before the last stage [num_tokens, hidden_size] activations.
 
@@ -77,7 +79,7 @@ class Decoder:
         assert x is not None
         context = StepContext(batch, caches, observer, rounding)
         for layer in self.layers:
-            x = layer(x, context)
+            x = layer(x, context if routes is None else replace(context, routes=routes.get(layer.spec.name)))
         if not self._shard.has_head:
             return x
         x = self._ops.logit_rows(x, batch)

@@ -3,6 +3,9 @@
 One outlier among 32 activations leaves the others only a few levels, and some models have such outliers. So a short
 text is scored as it would be served and in float32. The choice is made once, from the weights alone, so it needs no
 record in the checkpoint, and a token still gets the same bits in any batch.
+
+Where a router nearly ties, any rounding may change a token's experts. That costs several times what the rounding itself
+does, and sparing layers is no cure for it. So roundings are judged with the experts that float32 chose.
 """
 
 import math
@@ -18,7 +21,9 @@ from torch import Tensor
 from nybble_kernels.backend import Backend
 from nybble_kernels.batch import KV_BLOCK, make_batch
 from nybble_kernels.packing import ceil_div
+from nybble_model.architecture.sites import Site
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.nn.context import SiteInput
 from nybble_model.nn.decoder import Decoder
 from nybble_model.nn.rounding import Rounding, RoundingObserver
 from nybble_model.planning.sharding import Shard
@@ -52,19 +57,22 @@ class RoundingSurvey:
         self._token_ids = _choose_text(checkpoint)
         self._recorded = None if checkpoint.manifest is None else checkpoint.manifest.probe.logprobs
         self._rounds_activations = ops.int8_activations and checkpoint.format != "dense"
+        layers = checkpoint.spec.layers
+        self._routed_layers = {site: layer.name for layer in layers for site in layer.sites if site.is_routed}
+        self._exact_routes: dict[str, Tensor] = {}  # by layer, once `_run_exactly` has run
 
     def run(self, *, may_widen_cache: bool) -> RoundingReport:
         """With `may_widen_cache`, a KV cache whose type costs anything noticeable is to be float32 instead."""
         kv_dtype = self._kv_dtype
         if kv_dtype == torch.float32 and not self._rounds_activations:
             return RoundingReport(token_errors=[0.0] * (len(self._token_ids) - 1))
-        served = self._logprobs((), kv_dtype)
+        served = self._logprobs((), kv_dtype, as_served=True)
         if self._recorded is not None:  # the probe was scored in float32, which saves most models the slow pass
             errors = _differences(self._recorded, self._next_token_logprobs(served))
             if errors and fmean(errors) <= _NEGLIGIBLE_ERROR:
                 return RoundingReport(token_errors=errors)
         exact, matmul_errors = self._run_exactly()
-        total_kl = self._divergence(exact, served)
+        total_kl = self._divergence(exact, self._logprobs((), kv_dtype) if self._routed_layers else served)
         if total_kl <= _NEGLIGIBLE_KL:
             return RoundingReport(token_errors=self._token_errors(exact, served))
 
@@ -76,7 +84,7 @@ class RoundingSurvey:
         if total_kl > _MAX_ACTIVATION_KL or any(error > _OUTLIER_ERROR for error in matmul_errors.values()):
             spared = self._choose_spared(exact, matmul_errors)
         if spared or widens_cache:
-            served = self._logprobs(spared, torch.float32 if widens_cache else kv_dtype)
+            served = self._logprobs(spared, torch.float32 if widens_cache else kv_dtype, as_served=True)
         return RoundingReport(
             spared=spared, cache_kl=cache_kl, widens_cache=widens_cache, token_errors=self._token_errors(exact, served)
         )
@@ -109,9 +117,17 @@ class RoundingSurvey:
         return exact, {module: math.sqrt(total / count) for module, (total, count) in by_module if count}
 
     def _logprobs(
-        self, spared: Collection[str], kv_dtype: torch.dtype, observer: RoundingObserver | None = None
+        self,
+        spared: Collection[str],
+        kv_dtype: torch.dtype,
+        observer: RoundingObserver | None = None,
+        *,
+        as_served: bool = False,
     ) -> Tensor | None:
-        """[num_tokens, vocab_size], on the first rank of the last stage alone."""
+        """[num_tokens, vocab_size], on the first rank of the last stage alone.
+
+        Unless it is `as_served`, tokens go to the experts of the first such run, which is the exact one.
+        """
         peers, spec = self._peers, self._decoder.spec
         num_tokens = len(self._token_ids)
         blocks = list(range(ceil_div(num_tokens, KV_BLOCK)))
@@ -123,12 +139,20 @@ class RoundingSurvey:
             batch = replace(batch, hidden=hidden)
 
         caches = self._decoder.new_kv_caches([len(blocks)] * num_groups, kv_dtype)
-        output = self._decoder(batch, caches, rounding=Rounding(frozenset(spared), observer))
+        rounding = Rounding(frozenset(spared), observer)
+        if as_served:
+            output = self._decoder(batch, caches, rounding=rounding)
+        else:
+            output = self._decoder(batch, caches, self._keep_routes, rounding, self._exact_routes)
         if peers and not self._shard.has_head:
             peers.send_on(output)
             return None
         logits = peers.gather_logits(output, spec.vocab_size) if peers else output
         return None if logits is None else logits.log_softmax(-1)
+
+    def _keep_routes(self, site: Site, x: SiteInput, outputs: list[Tensor]) -> None:
+        if x.routes is not None:
+            self._exact_routes.setdefault(self._routed_layers[site], x.routes)
 
     def _divergence(self, exact: Tensor | None, rounded: Tensor | None) -> float:
         """The mean KL divergence. It is 0 for a model that overflows even in float32, which nothing here can help."""
