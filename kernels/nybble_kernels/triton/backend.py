@@ -45,7 +45,7 @@ from nybble_kernels.triton.rotary import rotate
 from nybble_kernels.triton.route import route
 from nybble_kernels.triton.sampling import sample
 from nybble_kernels.triton.splits import add_splits
-from nybble_kernels.weights import DenseWeight, TrellisWeight, Weight
+from nybble_kernels.weights import DenseWeight, Weight
 
 
 class TritonBackend(RecordingBackend[Layer]):
@@ -89,8 +89,6 @@ class TritonBackend(RecordingBackend[Layer]):
             bias = bias.to(self.device, torch.float32).contiguous()
         if isinstance(weight, DenseWeight):
             return DenseLayer(weight.values.to(self.device, self.dtype).contiguous(), bias)
-        if isinstance(weight, TrellisWeight):
-            raise NotImplementedError("The triton back end has no kernels for trellis weights.")
         planar = repack(weight, self.device, self.dtype)
         tiling = self.tuned.get(tiles.key(planar)) or tiles.by_rule(planar, self.card)
         if bias is None:

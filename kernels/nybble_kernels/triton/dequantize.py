@@ -23,7 +23,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from nybble_kernels.triton import layout, ptx
+from nybble_kernels.triton import layout, ptx, trellis_decode
+from nybble_kernels.triton.fragments import halves, side_by_side
 
 TILE = tl.constexpr(layout.TILE)
 _MAX_UNCENTERED_BITS = tl.constexpr(layout.MAX_UNCENTERED_BITS)
@@ -31,17 +32,11 @@ _SIGN = tl.constexpr(0x8000)  # alone it is -0, which adds nothing
 
 
 @triton.jit
-def _side_by_side(a, b):
-    """Concatenates two [rows, columns] tiles along the columns. It stays in registers."""
-    return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
-
-
-@triton.jit
 def _shifted(words, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr):
     """COUNT copies of the words side by side, shifted right by FIRST, FIRST + STEP and so on."""
     if COUNT > 1:
         HALF: tl.constexpr = COUNT // 2
-        out = _side_by_side(_shifted(words, FIRST, STEP, HALF), _shifted(words, FIRST + HALF * STEP, STEP, HALF))
+        out = side_by_side(_shifted(words, FIRST, STEP, HALF), _shifted(words, FIRST + HALF * STEP, STEP, HALF))
     elif FIRST == 0:
         out = words
     else:
@@ -126,9 +121,9 @@ def _affine(words, groups, BITS: tl.constexpr, HAS_ZEROS: tl.constexpr, DTYPE: t
     place = tl.full(words.shape, ONE, tl.uint16)
     for level in tl.static_range(2):
         if FIELD << level < 8:
-            words = _side_by_side(words, words)
-            mask = _side_by_side(mask, mask << (FIELD << level))
-            place = _side_by_side(place, place - (FIELD << level << MANTISSA))
+            words = side_by_side(words, words)
+            mask = side_by_side(mask, mask << (FIELD << level))
+            place = side_by_side(place, place - (FIELD << level << MANTISSA))
     codes = ptx.select(mask, words, _constant(0))
 
     multiplier = groups.to(tl.uint16)
@@ -153,8 +148,14 @@ def _codebook(words, multiplier, table_ptr, BITS: tl.constexpr, CODES: tl.conste
     codes = ptx.select(_constant(2**BITS - 1), _shifted(words, 0, 16 // FIELDS, FIELDS // 2), _constant(0))
     entries = ptx.look_up(table_ptr, codes.to(tl.int32))
     if CODES < TILE:
-        entries = tl.interleave(entries.to(tl.int16), (entries >> 16).to(tl.int16))
+        entries = halves(entries)
     return ptx.fma(entries.to(tl.uint16), multiplier.to(tl.uint16), _constant(_SIGN), DTYPE)
+
+
+@triton.jit
+def _trellis(sums, groups, DTYPE: tl.constexpr):
+    """The weights that have those sums of table entries, which are below 256 and so serve as affine codes."""
+    return ptx.fma(sums, groups.to(tl.uint16), (groups >> 16).to(tl.uint16), DTYPE)
 
 
 @triton.jit
@@ -167,15 +168,22 @@ def load_tile(
     With a table, `ptx.bind_table` must have been called.
     """
     BITS: tl.constexpr = LOW + HIGH
-    low_bytes = _load_words(low_ptr, high_ptr, tile, n, live, N, LOW, HIGH, CODES)
-    high_bytes = ptx.shift(low_bytes, 8)
+    IS_TRELLIS: tl.constexpr = low_ptr.dtype.element_ty.is_int32()
+    if IS_TRELLIS:
+        first_sums, second_sums = trellis_decode.load_sums(low_ptr, tile, n, live, N, BITS)
+    else:
+        low_bytes = _load_words(low_ptr, high_ptr, tile, n, live, N, LOW, HIGH, CODES)
+        high_bytes = ptx.shift(low_bytes, 8)
     first_groups, second_groups = _load_groups(groups_ptr, tile, groups_per_tile, n, live, N, GROUPS)
     # The halves are decoded apart because the compiler may multiply them apart, and would else mix their registers.
-    if table_ptr is None:
+    if IS_TRELLIS:
+        first = _trellis(first_sums, first_groups, DTYPE)
+        second = _trellis(second_sums, second_groups, DTYPE)
+    elif table_ptr is None:
         HAS_ZEROS: tl.constexpr = groups_ptr.dtype.element_ty.is_int32()
         first = _affine(low_bytes, first_groups, BITS, HAS_ZEROS, DTYPE)
         second = _affine(high_bytes, second_groups, BITS, HAS_ZEROS, DTYPE)
     else:
         first = _codebook(low_bytes, first_groups, table_ptr, BITS, CODES, DTYPE)
         second = _codebook(high_bytes, second_groups, table_ptr, BITS, CODES, DTYPE)
-    return _side_by_side(first, second).to(DTYPE, bitcast=True)
+    return side_by_side(first, second).to(DTYPE, bitcast=True)

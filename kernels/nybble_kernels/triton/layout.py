@@ -8,6 +8,8 @@
 #   gains   [N]          fp32 powers of two
 #   table   [2 ** bits]  a codebook: int16, or int32 holding a pair
 #
+# A trellis weight has int32 planes in `low`, which trellis_layout.py draws, offsets, and no `high` or `table`.
+#
 # GROUPS counts the groups in a tile, and is 1 if they are as long or longer. Multipliers, offsets and the table are
 # the bits of numbers in the activations' dtype. A weight is its row's gain times what dequantize.py makes of those.
 #
@@ -34,7 +36,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nybble_kernels.packing import ceil_div, packed_bytes, row_chunks, unpack_codes
-from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_kernels.triton.trellis_layout import repack_symbols
+from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight
 
 TILE = 128
 MAX_UNCENTERED_BITS = 4  # of codes with zeros. dequantize.py says why wider ones are centred first.
@@ -63,7 +66,11 @@ class PlanarWeight:
 
     @property
     def num_tiles(self) -> int:
-        return self.low.shape[0]
+        return ceil_div(self.num_inputs, TILE)
+
+    @property
+    def is_trellis(self) -> bool:
+        return self.low.dtype == torch.int32
 
     @property
     def groups_per_tile(self) -> int:
@@ -73,6 +80,8 @@ class PlanarWeight:
     @property
     def constants(self) -> dict[str, int]:
         """The compile-time arguments of every kernel that reads this layout."""
+        if self.is_trellis:
+            return {"LOW": self.bits, "HIGH": 0, "CODES": TILE, "GROUPS": 1}
         low_bits = _LOW_BITS[self.bits]
         codes = self.low.shape[2] * 16 // low_bits
         return {"LOW": low_bits, "HIGH": self.bits - low_bits, "CODES": codes, "GROUPS": self.groups.shape[2]}
@@ -80,7 +89,9 @@ class PlanarWeight:
     @property
     def format(self) -> str:
         """Equal for weights that the same binaries read, such as "affine4/128"."""
-        if self.table is not None:
+        if self.is_trellis:
+            kind = "trellis"
+        elif self.table is not None:
             kind = "pairs" if self.table.dtype == torch.int32 else "singles"
         else:
             kind = "affine" if self.groups.dtype == torch.int32 else "symmetric"
@@ -97,7 +108,9 @@ class PlanarWeight:
         return replace(self, low=self.low.clone(), high=high, groups=self.groups.clone())
 
 
-def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: torch.dtype) -> PlanarWeight:
+def repack(
+    weight: AffineWeight | CodebookWeight | TrellisWeight, device: torch.device, dtype: torch.dtype
+) -> PlanarWeight:
     """Copy `weight` to `device` in the layout above, for activations of `dtype`."""
     num_tiles = ceil_div(weight.num_inputs, TILE)
     bits, table = weight.bits, None
@@ -106,8 +119,11 @@ def repack(weight: AffineWeight | CodebookWeight, device: torch.device, dtype: t
         if weight.weights_per_code == 1 and bits <= 4:
             table = _all_pairs(table)
             bits *= 2
-    tile_codes = TILE if table is None else TILE // table.shape[1]
-    low, high = _planes(weight, bits, (num_tiles, tile_codes), device)
+    if isinstance(weight, TrellisWeight):
+        low, high = repack_symbols(weight, device, _CHUNK_WEIGHTS), None
+    else:
+        tile_codes = TILE if table is None else TILE // table.shape[1]
+        low, high = _planes(weight, bits, (num_tiles, tile_codes), device)
 
     group_size = weight.group_size if weight.group_size < weight.num_inputs else num_tiles * TILE
     groups, gains = _groups_and_gains(weight, device, dtype)
@@ -154,7 +170,7 @@ def _planes(
 
 
 def _groups_and_gains(
-    weight: AffineWeight | CodebookWeight, device: torch.device, dtype: torch.dtype
+    weight: AffineWeight | CodebookWeight | TrellisWeight, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The words of `groups` as [N, G], and `gains`, which bring each row's largest scale to just under 1."""
     scales = weight.scales.to(device).float()
@@ -166,13 +182,17 @@ def _groups_and_gains(
         return multipliers.to(dtype).view(torch.int16), gains
 
     step = _LIFTED_STEP[dtype]
-    is_centered = weight.zeros is not None and weight.bits > MAX_UNCENTERED_BITS
+    is_centered = isinstance(weight, AffineWeight) and weight.zeros is not None and weight.bits > MAX_UNCENTERED_BITS
     lift = 1.0 if is_centered else 2.0 ** _LARGEST_EXPONENT[dtype]
     multipliers = (multipliers * lift).to(dtype)
-    if weight.zeros is None:
+    if isinstance(weight, TrellisWeight):  # whose loop has no instructions to spare for deriving the offset
+        zeros = torch.full_like(scales, weight.code.center)  # a power of two, so the offset is exact
+    elif weight.zeros is None:
         return multipliers.view(torch.int16), gains / step
+    else:
+        zeros = weight.zeros.to(device).float()
     center = 2 ** (weight.bits - 1) if is_centered else 0
-    offsets = (center - weight.zeros.to(device).float()) * (multipliers.double() * (step / lift))
+    offsets = (center - zeros) * (multipliers.double() * (step / lift))
     words = torch.stack([multipliers, offsets.to(dtype)], dim=2).view(torch.int32)[..., 0]
     return words, gains / step
 

@@ -1,6 +1,6 @@
 """The fused dequantize-and-multiply."""
 
-# y = x @ w.T + bias for affine and codebook weights. Reference: ReferenceBackend.linear.
+# y = x @ w.T + bias for affine, codebook and trellis weights. Reference: ReferenceBackend.linear.
 #
 # Layout
 #   x    [M, K]          fp16 or bf16, with any row stride
@@ -31,6 +31,7 @@ from nybble_kernels.triton.dequantize import TILE, load_tile
 from nybble_kernels.triton.layout import PlanarWeight
 from nybble_kernels.triton.numerics import dot, narrow
 from nybble_kernels.triton.tiles import Tile
+from nybble_kernels.triton.trellis_decode import PLANE_WORDS
 
 _PREFETCH_BYTES = 12 << 20  # 4 microseconds of an H100's memory, by its datasheet
 
@@ -49,7 +50,11 @@ def prefetch_weights(
     """Asks for some rows of the tiles from `first_tile` to `end` to be brought into the L2 cache, a tile a thread."""
     tiles = first_tile + tl.arange(0, THREADS)
     live = tiles < end
-    _prefetch_rows(low_ptr, tiles, live, first_row, num_rows, N, CODES * LOW // 16)
+    if low_ptr.dtype.element_ty.is_int32():  # trellis symbols
+        for plane in tl.static_range(LOW):
+            _prefetch_rows(low_ptr, tiles * LOW + plane, live, first_row, num_rows, N, PLANE_WORDS)
+    else:
+        _prefetch_rows(low_ptr, tiles, live, first_row, num_rows, N, CODES * LOW // 16)
     if HIGH > 0:
         _prefetch_rows(high_ptr, tiles, live, first_row, num_rows, N, CODES * HIGH // 16)
     _prefetch_rows(groups_ptr, tiles.to(tl.int64) * groups_per_tile >> 30, live, first_row, num_rows, N, GROUPS)
@@ -67,6 +72,8 @@ def multiply_tiles(
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     if table_ptr is not None:
         ptx.bind_table(table_ptr)
+    # Decoding beside an unfinished product takes spare registers, and a move for each. A short product is not worth it.
+    WAITS: tl.constexpr = low_ptr.dtype.element_ty.is_int32() and x_live.shape[0] <= 16
     acc = tl.zeros((n.shape[0], x_live.shape[0]), tl.float32)
     for tile in tl.range(first_tile, end, num_stages=STAGES):
         k = tile * TILE + tl.arange(0, TILE)[:, None]
@@ -75,7 +82,7 @@ def multiply_tiles(
             low_ptr, high_ptr, groups_ptr, table_ptr, tile, groups_per_tile, n, live, N,
             LOW, HIGH, CODES, GROUPS, DTYPE,
         )  # fmt: skip
-        acc = ptx.finish_products(dot(w, x, acc))
+        acc = ptx.finish_products(dot(w, x, acc), WAITS)
     return acc
 
 

@@ -4,7 +4,7 @@
 # pack=2 takes both at once. It also pins a table look-up to the registers that feed the tensor cores, where a
 # plain load would be staged through shared memory.
 #
-# Every operand and result is uint16 unless stated: floats travel as their bits.
+# Every operand and result is uint16 unless stated: floats travel as their bits. Trellis symbols are decoded as uint32.
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
@@ -48,6 +48,58 @@ def select(mask, a, b):
 
 
 @triton.jit
+def select_words(mask, a, b):
+    """`select` for uint32. Left to itself, the compiler spends two or three instructions."""
+    if ENABLED:
+        out = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, a, b], tl.uint32, True, 1)
+    else:
+        out = ((a ^ b) & mask) ^ b
+    return out
+
+
+@triton.jit
+def mix_words(mask, a, b):
+    """(a & mask) ^ b, for uint32."""
+    if ENABLED:
+        out = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", [mask, a, b], tl.uint32, True, 1)
+    else:
+        out = (a & mask) ^ b
+    return out
+
+
+@triton.jit
+def permute(a, b, selectors):
+    """The four bytes of a and b that the four low nibbles of `selectors` name, all as uint32. Those of a are 0 to 3.
+
+    A nibble of 8 or more gives zero, where the byte that its other bits name is below 128.
+    """
+    if ENABLED:
+        out = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selectors], tl.uint32, True, 1)
+    else:
+        place = tl.arange(0, 4).to(tl.uint32)[None, None, :]
+        nibbles = selectors[:, :, None] >> 4 * place
+        chosen = tl.where(nibbles & 4 == 0, a[:, :, None], b[:, :, None]) >> 8 * (nibbles & 3)
+        out = tl.sum(tl.where(nibbles & 8 == 0, chosen & 0xFF, 0) << 8 * place, 2)
+    return out
+
+
+@triton.jit
+def look_up_nibbles(nibbles, LOW: tl.constexpr, HIGH: tl.constexpr):
+    """`permute` of two constant words."""
+    if ENABLED:
+        # Only one may be an immediate, and the assembler would copy the other into a register for every use. So it is
+        # mixed with a zero that the assembler cannot see: the lanes that are both below and above this one.
+        out = tl.inline_asm_elementwise(
+            f"{{ .reg .b32 a, b; mov.b32 a, %lanemask_lt; mov.b32 b, %lanemask_gt; "
+            f"lop3.b32 a, a, b, {int(LOW)}, 0x6A; prmt.b32 $0, a, {int(HIGH)}, $1; }}",
+            "=r,r", [nibbles], tl.uint32, True, 1,
+        )  # fmt: skip
+    else:
+        out = permute(tl.full((1, 1), LOW, tl.uint32), tl.full((1, 1), HIGH, tl.uint32), nibbles)
+    return out
+
+
+@triton.jit
 def fma(a, b, c, DTYPE: tl.constexpr):
     """a * b + c in fp16 or bf16, rounded once. Subnormal numbers count at their value."""
     if not ENABLED:
@@ -60,13 +112,13 @@ def fma(a, b, c, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def finish_products(acc):
+def finish_products(acc, ALWAYS: tl.constexpr = False):
     """The same fp32 accumulator, for a loop whose left operand is in registers.
 
     On sm_90, Triton 3.6 lets the next pass decode into registers that an unfinished product still reads
-    (triton-lang/triton#9433). Any use of the accumulator makes it wait first.
+    (triton-lang/triton#9433). Any use of the accumulator makes it wait first. With ALWAYS, later versions wait too.
     """
-    if IS_OLD_TRITON and cuda_capability_geq(9, 0):
+    if (IS_OLD_TRITON or (ALWAYS and ENABLED)) and cuda_capability_geq(9, 0):
         acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, False, 1)
     return acc
 

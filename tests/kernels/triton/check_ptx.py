@@ -6,7 +6,9 @@ import pytest
 import torch
 import triton.language as tl
 
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.packing import WIDTHS
+from nybble_kernels.trellis import CODES
 from nybble_kernels.triton import ptx
 from nybble_kernels.triton.numerics import INTERPRETED
 from tests.builders import random_affine, random_codebook
@@ -39,6 +41,11 @@ def test_affine_weights(backend, check_twins, bits, zeros):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_codebooks(backend, check_twins, bits, pairs):
     check_twins(backend.load(random_codebook(128, 128, bits, 64, pairs=pairs)))
+
+
+@pytest.mark.parametrize("bits", CODES)
+def test_trellis_weights(backend, check_twins, bits):
+    check_twins(backend.load(random_trellis(128, 128, bits, 128, history=True)))
 
 
 def test_every_word_of_4_bit_codes(backend, check_twins):

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
+from nybble_kernels.trellis import CODES
 from nybble_kernels.triton import layout
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.tiles import MAX_SMALL_BATCH, STEP_SIZES, TILES, Plan, Tiling
@@ -211,6 +213,44 @@ def test_repacking_adds_only_a_gain_for_each_row(backend, group_size):
         for zeros in (True, False):
             weight = random_affine(5, 640, bits, group_size, zeros=zeros)
             assert backend.load(weight).nbytes == weight.nbytes + 5 * 4
+
+
+@pytest.mark.parametrize("bits", CODES)
+def test_trellis_values_are_exact(backend, guarded, monkeypatch, bits):
+    monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 7 * 256)  # so that the table is repacked in several chunks
+    weight = random_trellis(30, 251, bits, 128, history=bits != 4)
+    weight = replace(weight, scales=weight.scales.sign() * torch.tensor([2.0, 0.25]).half())
+    ids = torch.tensor([30, *range(29, -2, -1)], dtype=torch.int32)  # the first and the last are outside
+    rows = backend.embed(guarded(ids), backend.load(weight))
+    assert torch.equal(rows.cpu().float(), REFERENCE.embed(ids, REFERENCE.load(weight)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "num_tokens", "num_inputs", "group_size"),
+    [(2, 3, 5, 128), (3, MAX_SMALL_BATCH + 3, 300, 256), (5, STEP_SIZES[-1] + 1, 130, 4096)],
+)
+def test_trellis_weights_multiply(check_linear, bits, num_tokens, num_inputs, group_size):
+    check_linear(randn(num_tokens, num_inputs), random_trellis(21, num_inputs, bits, group_size), randn(21), margin=3)
+
+
+def test_trellis_lanes_run_on_through_splits_and_ranks(device, guarded):
+    # With integers every sum is exact, so one value that had lost its earlier symbols would show.
+    backend = TritonBackend(device, dtype=torch.float16)
+    whole = random_trellis(9, 384, 4, 128)
+    whole = replace(whole, scales=torch.ones_like(whole.scales))
+    x = (100 * randn(3, 384, seed=1)).round().half()
+    tiling = Tiling((Plan("16x64", 2),) * len(STEP_SIZES))
+    total = torch.zeros(3, 9)
+    for columns in (slice(0, 128), slice(128, 384)):
+        part = whole.format.load(lambda name, *index: whole.tensors()[name][index], whole.shape, columns=columns)
+        layer = replace(backend.load(part), tiling=tiling)
+        total += backend.linear(guarded(x[:, columns]), layer, float32=True).cpu()
+    assert torch.equal(total, REFERENCE.linear(x, REFERENCE.load(whole)))
+
+
+def test_repacking_a_trellis_weight_adds_its_history_and_offsets(backend):
+    weight = random_trellis(5, 640, 3, 256)
+    assert backend.load(weight).nbytes == weight.nbytes + 5 * (4 + 16 + 3 * 2)
 
 
 def test_float32_is_refused(device):

@@ -12,8 +12,18 @@ FLOATS = {"fma.rn.f16x2": torch.float16, "fma.rn.bf16x2": torch.bfloat16}
 
 
 def lop3(a, b, c, truth):
+    c = np.uint32(c)  # which may be an immediate
     terms = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if truth >> i & 1]
     return np.bitwise_or.reduce(terms)
+
+
+def prmt(a, b, selectors):
+    a, b, selectors = (np.uint32(x) for x in np.broadcast_arrays(a, b, selectors))
+    source = np.stack([a, b], axis=1).view(np.uint8)
+    nibbles = selectors[:, None] >> np.arange(0, 16, 4) & 15
+    chosen = np.take_along_axis(source, nibbles & 7, axis=1)
+    signs = (chosen.view(np.int8) >> 7).view(np.uint8)
+    return np.where(nibbles & 8, signs, chosen).view(np.uint32)[:, 0]
 
 
 def fma(dtype, *registers):
@@ -30,7 +40,8 @@ class Machine:
     """One thread for each register's worth of elements. Named registers last from one block to the next."""
 
     def __init__(self):
-        self.registers, self.opcodes = {}, set()
+        self.opcodes = set()
+        self.registers = {"%lanemask_lt": np.uint32(0x7), "%lanemask_gt": np.uint32(0xFFFFFFF0)}  # those of lane 3
 
     def execute(self, opcode, *x):
         self.opcodes.add(opcode)
@@ -43,6 +54,8 @@ class Machine:
                 return x[0] << x[1]
             case "lop3.b32":
                 return lop3(*x)
+            case "prmt.b32":
+                return prmt(*x)
             case "mad.wide.u32":
                 return x[0].astype(np.uint64) * x[1] + x[2]
             case "ld.global.nc.b32":
@@ -59,7 +72,7 @@ class Machine:
             assert array.itemsize * pack == np.dtype(register).itemsize
             self.registers[f"${i}"] = array.flatten().view(register)
         for statement in asm.strip("{} ;").split(";"):
-            opcode, target, *sources = re.findall(r"[\w.$]+", statement)
+            opcode, target, *sources = re.findall(r"[\w.$%]+", statement)
             if opcode != ".reg":
                 values = [int(s, 0) if s[0].isdigit() else self.registers[s] for s in sources]
                 self.registers[target] = self.execute(opcode, *values)

@@ -38,8 +38,10 @@ def binaries(pytestconfig):
     """The sample, shared out between the targets, and the decode loops for each."""
     jobs = [[arch, "--share", i, len(ARCHS)] for i, arch in enumerate(ARCHS)]
     # The default recipe's groups. sm_89's loops are nearly sm_80's.
-    formats = {"sm_80": " (64|128) ", "sm_89": " 4 (64|128) ", "sm_90": " (64|128) "}
-    jobs += [[arch, "--cases", "loops", "--match", formats[arch]] for arch in ARCHS]
+    formats = {"sm_80": " . (64|128) ", "sm_89": " 4 (64|128) ", "sm_90": " . (64|128) "}
+    trellis_bits = {"sm_80": 6, "sm_89": 4, "sm_90": 5}  # the longest loops
+    for arch in ARCHS:
+        jobs.append([arch, "--cases", "loops", "--match", f"(?<!trellis){formats[arch]}|trellis {trellis_bits[arch]}"])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return [binary for found in pool.map(partial(build, pytestconfig.rootpath), jobs) for binary in found]
 
@@ -86,6 +88,8 @@ def test_instructions_per_weight(loops):
         ceiling = 2.7 if (bits, group_size) == ("4", "128") else 4
         if kind == "pairs":
             ceiling = 5.5
+        if kind == "trellis":
+            ceiling = 5
         assert 1 < binary["instructions_per_weight"] <= ceiling, binary
 
 

@@ -15,8 +15,10 @@ import torch
 import triton
 
 from nybble_kernels.backend import Activation, ClampedSwiglu, Draw, Experts
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.routing import Routing
+from nybble_kernels.trellis import CODES
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.fusion import fuse_for_gpu
 from nybble_kernels.triton.gptq import round_block
@@ -27,6 +29,7 @@ from tests.builders import make_batch, random_affine, random_codebook, random_tr
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 GROUP_SIZES = [16, 32, 64, 128]
+TRELLIS_FORMATS = [("trellis", bits, 128) for bits in CODES]
 LONG_TABLE = [0] * 512  # so that a context can have all its parts
 HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
 HEADS += [(16, 2, 512)]
@@ -42,6 +45,8 @@ def load(ops, kind, bits, group_size, shape):
         return ops.load(DenseWeight(meta(*shape)), meta(shape[0]))
     if kind in ("singles", "pairs"):
         return ops.load(random_codebook(*shape, bits, group_size, pairs=kind == "pairs"))
+    if kind == "trellis":
+        return ops.load(random_trellis(*shape, bits, group_size))
     return ops.load(random_affine(*shape, bits, group_size, zeros=kind == "affine"))
 
 
@@ -203,7 +208,12 @@ def calls():
         yield family, decode_for_cublas, (kind, bits, group_size)
         for tile in TILES:
             yield (family, bits, TILES[tile].tokens == 16), linear, (kind, bits, group_size, tile)
-    for format_, num_tokens in product([*formats(), ("dense", 16, 1)], EXPERT_STEPS):
+    for format_ in TRELLIS_FORMATS:  # which share cells with affine ones where `decode_loops` covers them
+        yield "trellis", embed, format_
+        yield "affine", decode_for_cublas, format_
+        for tile in TILES:
+            yield ("affine", 4, True) if TILES[tile].tokens == 16 else "trellis", linear, (*format_, tile)
+    for format_, num_tokens in product([*formats(), *TRELLIS_FORMATS, ("dense", 16, 1)], EXPERT_STEPS):
         yield "dense" if format_[0] == "dense" else num_tokens, expert_linear, (*format_, num_tokens)
     for num_experts, top_k, num_groups in [(8, 2, 1), (40, 8, 1), (128, 8, 1), (512, 10, 1), (160, 8, 4), (256, 8, 8)]:
         yield num_groups > 1, router, (num_experts, top_k, num_groups)
@@ -233,7 +243,7 @@ def calls():
     yield "whole", gptq_block, (64, 1001)
     yield "whole", rotate, (128,)
 
-    for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8)], TILES):
+    for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8), ("trellis", 6)], TILES):
         yield ("ragged", TILES[tile].tokens == 16), linear, (kind, bits, 128, tile, (1001, 1020))
     for format_, num_tokens in product([("affine", 4, 128), ("singles", 4, 32), ("dense", 16, 1)], EXPERT_STEPS):
         yield "ragged", expert_linear, (*format_, num_tokens, (1001, 1020), 60, 6)
@@ -267,7 +277,7 @@ def sample(seed):
 def decode_loops():
     """The cases whose instructions are counted, at the tile that the rule picks for a wide layer.
 
-    They are every affine format that a recipe may choose, in alternating dtypes, HIGGS's pairs, and 4-bit experts.
+    They are every format that a recipe may choose, in alternating dtypes, HIGGS's pairs, and 4-bit experts.
     """
     layer = load(TritonBackend("meta", dtype=torch.float16), "affine", 4, 128, (16, 4096))
     wide = replace(layer.weight, low=meta(32, 28672, 32, dtype=torch.int16))
@@ -275,5 +285,7 @@ def decode_loops():
     cases = [("bf16", linear, ("pairs", 8, 128, tile))]
     cases += [(dtype, expert_linear, ("symmetric", 4, 128, count)) for dtype, count in (("fp16", 1), ("bf16", 64))]
     for dtype, format_ in zip(cycle(DTYPES), product(["symmetric", "affine"], WIDTHS, [32, 64, 128])):
+        cases.append((dtype, linear, (*format_, tile)))
+    for dtype, format_ in zip(cycle(DTYPES), TRELLIS_FORMATS):
         cases.append((dtype, linear, (*format_, tile)))
     return dict(case(*c) for c in cases)
