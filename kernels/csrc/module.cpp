@@ -180,12 +180,15 @@ void bind_program(nb::module_& m) {
               });
 }
 
+void bind_trellis_search(nb::module_& m);  // in trellis_search.cpp
+
 void bind(nb::module_& m) {
   nb::set_leak_warnings(false);  // a model that lives until the process ends is no leak
   bind_types(m);
   bind_panels(m);
   bind_row_ops(m);
   bind_program(m);
+  bind_trellis_search(m);
 
   m.attr("ROW_PADDING") = kTilePanels * kLanes;
   m.attr("MAX_TARGETS") = kMaxTargets;

@@ -60,6 +60,10 @@ class TrellisCode:
         """The value of each of the 256 pairs."""
         return [first + second - self.center for second in self.second for first in self.first]
 
+    def subsets(self) -> Tensor:
+        """The code as a search sees it, in [16, 2 ** bits] int8: s0 has the value [s1 % 16, s0 ^ the oldest symbol]."""
+        return _subsets(self)
+
     def decode(self, symbols: Tensor, history: Tensor | None = None) -> Tensor:
         """The [N, K] fp32 values of [N, K] uint8 symbols. `history` ends with the symbols before them, if any."""
         num_earlier, num_inputs = self.memory * LANES, symbols.shape[1]
@@ -111,6 +115,14 @@ CODES = {
         ),
     )
 }
+
+
+@cache
+def _subsets(code: TrellisCode) -> Tensor:
+    members = torch.arange(2**code.bits, device="cpu").expand(16, -1)
+    s1 = torch.arange(16, device="cpu")[:, None] % 2**code.bits
+    pairs = code.pair([members, s1, torch.zeros_like(s1), torch.zeros_like(s1)])
+    return _pair_values(code, members.device)[pairs].to(torch.int8)
 
 
 @cache

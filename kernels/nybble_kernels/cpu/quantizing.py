@@ -1,4 +1,7 @@
-"""The CPU's kernels for the quantizer, from csrc/quantizing.h. The quantizer's own torch code is their reference."""
+"""The CPU's kernels for the quantizer, from csrc/quantizing.h and csrc/trellis_search.h.
+
+The quantizer's own torch code is their reference.
+"""
 
 from types import ModuleType
 from typing import Any
@@ -8,9 +11,11 @@ from torch import Tensor
 
 from nybble_kernels.cpu.native import address
 from nybble_kernels.packing import ceil_div, packed_bytes
+from nybble_kernels.trellis import TrellisCode
 from nybble_kernels.weights import WeightFormat
 
 _WEIGHTS_PER_THREAD = 1 << 18  # fewer are done before a thread has started
+_SEARCH_COST = 32  # a trellis search takes at least this many times as long for a weight as the other kernels
 
 
 class QuantizingKernels:
@@ -70,9 +75,40 @@ class QuantizingKernels:
         self._native.scale_and_rotate(*self._job(weight), address(factors, torch.float32), hadamard, self._rows(out))
         return out
 
-    def _job(self, weight: Tensor) -> tuple[Any, Any, int]:
+    def search_trellis(
+        self,
+        weight: Tensor,
+        scales: Tensor,
+        group_size: int,
+        variances: Tensor,
+        lower: Tensor | None,
+        code: TrellisCode,
+        num_paths: int,
+    ) -> Tensor:
+        """The [N, K] uint8 symbols, for [N, G] fp32 scales. `variances` [K] and `lower` [K, K] go lane by lane."""
+        num_rows, num_inputs = weight.shape
+        assert scales.shape == (num_rows, ceil_div(num_inputs, group_size)) and variances.shape == (num_inputs,)
+        assert lower is None or lower.shape == (num_inputs, num_inputs)
+        assert num_paths.bit_count() == 1 and num_paths <= self._native.MOST_PATHS
+        weight, scales, variances = weight.contiguous(), scales.contiguous(), variances.contiguous()
+        symbols = torch.empty_like(weight, dtype=torch.uint8)
+        self._native.search_trellis(
+            *self._job(weight, _SEARCH_COST),
+            self._rows(scales),
+            group_size,
+            address(variances, torch.float32),
+            address(lower, torch.float32),
+            code.bits,
+            code.memory,
+            address(code.subsets(), torch.int8),
+            num_paths,
+            address(symbols, torch.uint8),
+        )
+        return symbols
+
+    def _job(self, weight: Tensor, cost: int = 1) -> tuple[Any, Any, int]:
         """Every kernel's first arguments. The pool ends with the call, so no idle thread competes with torch's."""
-        num_threads = min(torch.get_num_threads(), 1 + weight.numel() // _WEIGHTS_PER_THREAD)
+        num_threads = min(torch.get_num_threads(), 1 + cost * weight.numel() // _WEIGHTS_PER_THREAD)
         return self._native.Pool(num_threads), self._rows(weight), len(weight)
 
     def _rows(self, matrix: Tensor) -> Any:

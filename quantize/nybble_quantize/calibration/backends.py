@@ -46,9 +46,12 @@ def fastest_backend(exact: ExactBackend) -> Backend[Any]:
     return exact
 
 
-def kernels_for(weight: Tensor) -> QuantizingKernels | None:
-    """The CPU's kernels for rounding these weights. None where torch does the same work, as on a GPU."""
+def kernels_for(weight: Tensor, *, portable: bool = False) -> QuantizingKernels | None:
+    """The CPU's kernels for rounding these weights. None where torch does the same work, as on a GPU.
+
+    The portable kernels are taken only if asked for, since torch is faster at most of their work.
+    """
     if not weight.is_cpu or find_spec("nybble_kernels.cpu._portable") is None:  # a GPU needs no built checkout
         return None
     isa = supported_isas()[0]
-    return None if isa == "portable" else QuantizingKernels(load_module(isa))
+    return None if isa == "portable" and not portable else QuantizingKernels(load_module(isa))

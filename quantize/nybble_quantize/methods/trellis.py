@@ -1,0 +1,130 @@
+"""Trellis-coded quantization, with GPTQ's error feedback inside the search.
+
+The code is in nybble_kernels/trellis.py. Its lanes are independent, so they are searched one at a time, by the beam of
+beam.py, and each lane's errors move the targets of the lanes after it. That fixes the order of the inputs.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nybble_kernels.packing import pack_codes
+from nybble_kernels.trellis import CODES, LANES, TrellisCode
+from nybble_kernels.weights import TrellisWeight, WeightFormat
+from nybble_quantize.calibration.backends import kernels_for
+from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.methods.beam import lane_values, search_lane
+from nybble_quantize.methods.grid import grouped
+
+PATH_COUNTS = (2, 4, 8, 16, 32, 64)  # the widths of beam that the kernels take
+DEFAULT_NUM_PATHS = 16
+
+# By width and then by number of paths, as measured on Gaussian weights: the size of the weights in units of the best
+# scale, and the signal-to-noise ratio in dB.
+_SPREADS = {
+    2: (6.19, 6.54, 6.77, 6.9, 6.94, 6.94),
+    3: (4.44, 4.74, 4.97, 5.13, 5.24, 5.27),
+    4: (3.83, 4.18, 4.42, 4.65, 4.83, 4.91),
+    5: (7.77, 8.18, 8.57, 8.87, 9.05, 9.11),
+    6: (15.0, 15.8, 16.3, 16.6, 16.6, 16.7),
+}
+_DECIBELS = {
+    2: (9.31, 10.09, 10.55, 10.81, 10.9, 10.9),
+    3: (14.61, 15.55, 16.15, 16.51, 16.66, 16.66),
+    4: (20.14, 21.15, 21.8, 22.26, 22.52, 22.66),
+    5: (25.7, 26.88, 27.62, 28.05, 28.27, 28.39),
+    6: (31.08, 32.3, 33.09, 33.49, 33.66, 33.72),
+}
+_GAUSSIAN_SIXTH_MOMENT = 15
+_LEAST_ENERGY = 1e-3  # of the mean. An input that seems dead still gets weights near its own.
+
+LaneSearch = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor, TrellisCode, int], Tensor]  # as `search_lane`
+
+
+def trellis(
+    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, num_paths: int = DEFAULT_NUM_PATHS
+) -> TrellisWeight:
+    """Quantize [N, K] fp32 weights, with error feedback if `inputs` has a Hessian. Time grows with `num_paths`."""
+    assert weight_format.type == "trellis" and num_paths in PATH_COUNTS
+    code, group_size = CODES[weight_format.bits], weight_format.group_size
+    order = lane_order(weight.shape[1], weight.device)
+    if inputs.hessian is None:
+        lower = None
+        variances = inputs.energy[order] / inputs.energy.mean().clamp_min(1e-30) + _LEAST_ENERGY
+    else:
+        factor = inputs.factor_in(order)
+        lower, variances = factor.lower, factor.variances
+
+    spread = _SPREADS[code.bits][PATH_COUNTS.index(num_paths)]
+    stored_scales = (_group_sizes(weight, variances[order.argsort()], group_size) / spread).half()
+    scales = stored_scales.float()
+    kernels = kernels_for(weight, portable=True)
+    if kernels is None:
+        symbols = _search_by_lanes(weight, scales, group_size, variances, lower, code, num_paths)
+    else:
+        symbols = kernels.search_trellis(weight, scales, group_size, variances, lower, code, num_paths)
+    return TrellisWeight(
+        codes=pack_codes(symbols, code.bits),
+        scales=stored_scales,
+        bits=code.bits,
+        group_size=group_size,
+        num_inputs=weight.shape[1],
+    )
+
+
+def lane_order(num_inputs: int, device: torch.device) -> Tensor:
+    """The inputs as they are searched: all of lane 0, then lane 1, and so on. It is the same for every format."""
+    return (torch.arange(num_inputs, device=device) % LANES).argsort(stable=True)
+
+
+def typical_error(bits: int, num_paths: int = DEFAULT_NUM_PATHS) -> float:
+    """The mean squared error on Gaussian weights of variance 1, in long groups."""
+    return float(10 ** (-_DECIBELS[bits][PATH_COUNTS.index(num_paths)] / 10))
+
+
+def _group_sizes(weight: Tensor, importance: Tensor, group_size: int) -> Tensor:
+    """[N, G]: how large each group's weights are, which for Gaussian ones is their standard deviation.
+
+    The code's values thin out and then end at about 3 deviations, so the largest weights decide the best scale. On real
+    matrices the sixth moment gave 2% less error than the second.
+    """
+    shares = grouped(importance[None], group_size)
+    shares = shares / (shares.sum(2, keepdim=True) * _GAUSSIAN_SIXTH_MOMENT)
+    moments = grouped(weight, group_size).square().pow_(3).mul_(shares).sum(2)
+    return moments.double().pow_(1 / 6).float()  # in fp32, torch's vector and scalar roots differ in the last bit
+
+
+def _search_by_lanes(
+    weight: Tensor,
+    scales: Tensor,
+    group_size: int,
+    variances: Tensor,
+    lower: Tensor | None,
+    code: TrellisCode,
+    num_paths: int,
+) -> Tensor:
+    """The [N, K] uint8 symbols, for [N, G] scales. `variances` and `lower` are in the lanes' order."""
+    search = _choose_searcher(weight)
+    num_inputs = weight.shape[1]
+    groups = torch.arange(num_inputs, device=weight.device) // group_size
+    symbols = torch.empty_like(weight, dtype=torch.uint8)
+    errors = weight.new_empty(0 if lower is None else num_inputs, len(weight))  # [K, N], in the lanes' order
+    start = 0
+    for lane in range(min(LANES, num_inputs)):
+        weights = weight[:, lane::LANES].T.contiguous()
+        lane_scales = scales.T[groups[lane::LANES]].contiguous()
+        own = slice(start, start + len(weights))
+        if lower is None:
+            found = search(weights, weights, lane_scales, None, variances[own], code, num_paths)
+        else:
+            targets = torch.addmm(weights, lower[own, :start], errors[:start])
+            found = search(weights, targets, lane_scales, lower[own, own], variances[own], code, num_paths)
+            errors[own] = weights - lane_scales * lane_values(found, code)
+        symbols[:, lane::LANES] = found.T
+        start = own.stop
+    return symbols
+
+
+def _choose_searcher(weight: Tensor) -> LaneSearch:
+    return search_lane
