@@ -54,6 +54,8 @@ def save_random(folder, auto_class, config, *, dtype=torch.float32, shard_size="
         for name, tensor in model.state_dict().items():
             if name.endswith(("_proj_bias", "e_score_correction_bias")):  # of experts: 2-D, or no parameter
                 tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.5, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return model

@@ -28,7 +28,7 @@ def with_every_weight_type(source, output, manifest):
     )
     for seed, (name, matrix) in enumerate(original.matrices.items()):
         (n, k), (build, bits, options), settings = matrix.shape, next(kinds), next(transforms)
-        is_table = name in (original.layout.names.embedding, original.layout.names.position_embedding)
+        is_table = name in (*original.layout.token_tables, original.layout.names.position_embedding)
         transform = random_transform(k, **settings, seed=seed) if settings and not is_table else None
         weight = build(n, transform.width(k) if transform else k, bits, 64, seed=seed, **options)
         weight.scales.mul_(0.4)
@@ -45,7 +45,7 @@ def with_every_weight_type(source, output, manifest):
 
 def logits_on_threads(checkpoint, tensor_size, boundaries, ids, *, int8=False):
     """[len(ids), vocab], with the stages split at `boundaries`."""
-    barrier, parts, hidden = Barrier(tensor_size, timeout=60), {}, None
+    barrier, parts, outputs = Barrier(tensor_size, timeout=60), {}, [None] * tensor_size
 
     def run(rank):
         def all_reduce(x):
@@ -59,12 +59,12 @@ def logits_on_threads(checkpoint, tensor_size, boundaries, ids, *, int8=False):
         blocks = list(range(len(ids) // 16 + 1))
         num_groups = len(checkpoint.spec.cache_groups)
         batch = make_batch([range(len(ids))], [blocks], ids, num_groups=num_groups)
-        return decoder(dataclasses.replace(batch, hidden=hidden), decoder.new_kv_caches([len(blocks)] * num_groups))
+        batch = dataclasses.replace(batch, hidden=outputs[rank % tensor_size])
+        return decoder(batch, decoder.new_kv_caches([len(blocks)] * num_groups))
 
     for stage in range(len(boundaries) - 1):
         with ThreadPoolExecutor(tensor_size) as pool:
             outputs = list(pool.map(run, range(stage * tensor_size, (stage + 1) * tensor_size)))
-        hidden = outputs[0]
     return torch.cat(outputs, dim=1)
 
 

@@ -48,7 +48,7 @@ class Batch:
     seq_starts: Tensor  # [num_seqs + 1]
     page_tables: tuple[PageTable, ...]  # one for each cache group
     logit_rows: Tensor  # [num_logits]; the rows whose logits are wanted
-    hidden: Tensor | None = None  # [num_tokens, hidden_size] activations from the pipeline stage before, if any
+    hidden: Tensor | None = None  # [num_tokens, width] activations from the pipeline stage before, if any
 
     @property
     def size(self) -> BatchSize:

@@ -158,11 +158,11 @@ class Checkpoint:
         self.config["tie_word_embeddings"] = False
 
     def _check_tables(self) -> None:
-        """A lookup can undo a rotation and a scale of the token embedding, but no other transform."""
-        names = self.layout.names
-        for table in filter(None, (names.embedding, names.position_embedding)):
+        """A lookup can undo a rotation and a scale of a table of tokens, but no other transform."""
+        positions = self.layout.names.position_embedding
+        for table in filter(None, (*self.layout.token_tables, positions)):
             transform = self.matrices[table].transform
-            if transform is not None and (transform.gather is not None or table != names.embedding):
+            if transform is not None and (transform.gather is not None or table == positions):
                 cause = f"{table} has an input transform that a table of embeddings cannot have."
                 raise NybbleError(cause, "Quantize the model again.")
 

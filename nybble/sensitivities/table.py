@@ -30,6 +30,7 @@ def sensitivity_rows(layout: Layout, kl: Mapping[str, float]) -> list[Sensitivit
     shapes = layout.matrices(None)
     places: dict[str, tuple[int | None, str]] = {layout.head: (None, "head")}
     places[layout.names.embedding] = None, "embedding and head" if layout.spec.tie_word_embeddings else "embedding"
+    places |= dict.fromkeys(layout.token_tables[1:], (None, "per-layer embeddings"))
     for index, layer in enumerate(layout.spec.layers):
         shapes |= layout.matrices(index)
         places |= {module: (index, module.removeprefix(f"{layer.name}.")) for module in layout.matrices(index)}

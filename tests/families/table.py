@@ -39,6 +39,25 @@ _GLM_ROUTER = {
     "routed_scaling_factor": 1.4,
 }
 _GEMMA = {"head_dim": 32, "sliding_window": 19}
+_GEMMA4 = {
+    **_LLAMA,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 19,
+    "final_logit_softcapping": 2.5,
+}
+_GEMMA4_SMALL = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "intermediate_size": 72,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCAB,
+}
 _YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 16.0, "original_max_position_embeddings": 16}
 _LONGROPE = {
     "max_position_embeddings": 1024,
@@ -54,6 +73,8 @@ ROWS = {
     "qwen3": _LLAMA | {"head_dim": 32},
     "gemma3_text": _LLAMA | _GEMMA | {"sliding_window_pattern": 2},
     "gemma2": _LLAMA | _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.5},
+    "gemma4_text": _GEMMA4 | _GEMMA4_SMALL,
+    "gemma4_unified_text": _GEMMA4,
     "phi3": _LLAMA | _LONGROPE | {"sliding_window": 21},
     "olmo2": _LLAMA,
     "olmo3": _LLAMA | {"sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"]},
@@ -82,6 +103,10 @@ def layout_of(family):
     return read_layout(tiny_config(family).to_dict())
 
 
+# Options that splitting, calibration and export never see, and that so earn a row no slower checks.
+_CHECKED_BY_LOGITS = ("query_scaling", "overflows_float16")
+
+
 def traits(spec):
     """The kinds of spec inside a spec, and for each of their optional fields and flags, whether it is in use."""
     if isinstance(spec, tuple):
@@ -90,6 +115,8 @@ def traits(spec):
         return set()
     found = {(type(spec).__name__,)}
     for field in dataclasses.fields(spec):
+        if field.name in _CHECKED_BY_LOGITS:
+            continue
         value = getattr(spec, field.name)
         if field.default is not dataclasses.MISSING:
             found.add((type(spec).__name__, field.name, value != field.default))

@@ -101,7 +101,9 @@ def test_every_split_of_every_weight_type_matches_transformers(source, calibrate
     ids = random_ids(30)
     for folder, dense in [(source, source), (mixed, nybble.export(mixed, tmp_path / "exported"))]:
         expected = transformers_logprobs(dense, ids)
-        for tensor_size, boundaries in [(1, [0, 2]), (2, [0, 1, 2]), (3, [0, 2]), (4, [0, 0, 1, 2, 2])]:
+        last = Checkpoint(folder).spec.num_layers
+        one_each = [0, *range(last + 1), last]  # the embedding and the head have stages of their own too
+        for tensor_size, boundaries in [(1, [0, last]), (2, [0, 1, last]), (3, [0, last]), (4, one_each)]:
             logits = logits_on_threads(Checkpoint(folder), tensor_size, boundaries, ids)
             assert relative_error(logits.log_softmax(-1), expected) < 1e-3, (folder.name, tensor_size)
 

@@ -24,6 +24,7 @@ from tests.ranks import logits_in_steps
 
 IDS = random_ids(30)
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_UNIFIED_VISION = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
 _PATCHES = {"vision_config": _VISION | {"image_size": 28, "patch_size": 14}, "image_token_index": 1}
 _QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
 _THREE_AXES = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
@@ -32,13 +33,15 @@ _THREE_AXES = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [6,
 ROWS = {
     ("gemma3", "gemma3_text"): _PATCHES | {"mm_tokens_per_image": 4},
     ("qwen3_vl_moe", "qwen3_moe"): {"vision_config": _QWEN_VISION},
+    ("gemma4", "gemma4_text"): {"vision_config": _VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}},
+    ("gemma4_unified", "gemma4_unified_text"): {"vision_config": _UNIFIED_VISION, "audio_config": {}},
     ("mistral3", "mistral"): _PATCHES | {"tie_word_embeddings": False},
     ("mistral3", "ministral3"): _PATCHES,  # tied, though the decoder's own config says otherwise
 }
 
 
 def save_wrapper(folder, wrapper, decoder, **sizes):
-    text_config = tiny_config(decoder, **sizes).to_dict()
+    text_config = tiny_config(decoder, pad_token_id=0, **sizes).to_dict()
     if wrapper == "qwen3_vl_moe":
         text_config |= {"model_type": "qwen3_vl_moe_text", "rope_parameters": _THREE_AXES}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text_config, **ROWS[wrapper, decoder])

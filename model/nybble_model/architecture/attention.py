@@ -91,7 +91,8 @@ class AttentionSpec:
 
     @property
     def state(self) -> PagedState:
-        return PagedState(name=self.cache_owner or self.name, heads=self.heads, group=CacheGroup(self.window))
+        name = self.cache_owner or self.name
+        return PagedState(name=name, heads=self.heads, group=CacheGroup(self.window), is_borrowed=name != self.name)
 
     def _pairs_apart(self) -> tuple[int, ...]:
         """The order of a head's channels that turns adjacent pairs into the kernels'. It changes no score."""

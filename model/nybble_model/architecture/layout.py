@@ -29,6 +29,20 @@ class Layout:
         """The module whose matrix gives the logits."""
         return self.names.embedding if self.spec.tie_word_embeddings else self.names.head
 
+    @property
+    def token_tables(self) -> list[str]:
+        """The modules whose rows are looked up by token: the embedding, and any table of per-layer embeddings."""
+        second = self.spec.layer_embedding
+        return [self.names.embedding] if second is None else [self.names.embedding, second.table]
+
+    @property
+    def unquantized(self) -> list[str]:
+        """The small matrices outside the layers, which the quantizer copies as they are."""
+        modules = [self.names.position_embedding] if self.names.position_embedding else []
+        if self.spec.layer_embedding is not None:
+            modules.append(self.spec.layer_embedding.projection)
+        return modules
+
     def is_transposed(self, module: str) -> bool:
         """Whether the module's dense matrix is stored [K, N]."""
         return self.names.transposed and module not in self.matrices(None)
@@ -45,18 +59,24 @@ class Layout:
         shapes = dict.fromkeys((self.names.embedding, self.head), (spec.vocab_size, spec.hidden_size))
         if self.names.position_embedding:
             shapes[self.names.position_embedding] = (spec.max_position_embeddings, spec.hidden_size)
+        if spec.layer_embedding is not None:
+            shapes[spec.layer_embedding.table] = (spec.vocab_size, spec.layer_embedding.total_width)
+            shapes[spec.layer_embedding.projection] = (spec.layer_embedding.total_width, spec.hidden_size)
         return shapes
 
     def vectors(self, part: int | None) -> dict[str, int]:
         """The length of each tensor that is not a matrix, such as a norm's weight or a bias, by its name."""
         if part is None:
-            return self.spec.final_norm.vectors
+            second = self.spec.layer_embedding
+            return self.spec.final_norm.vectors | ({} if second is None else second.norm.vectors)
         layer = self.spec.layers[part]
         lengths: dict[str, int] = {}
         for sublayer in layer.sublayers:
             for norm in sublayer.norms:
                 lengths |= norm.vectors
             lengths |= sublayer.mixer.vectors
+            if sublayer.stream_scale is not None:
+                lengths[sublayer.stream_scale] = 1
         for site in layer.sites:
             for module, projections in site.modules.items():
                 if projections[0].linear.bias:

@@ -1,11 +1,11 @@
 """A decoder as plain data: layers of sublayers, free of any family's spelling."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+from nybble_model.architecture.layer_embedding import LayerEmbeddingSpec
 from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.sites import Projection, Site
 from nybble_model.architecture.state import CacheGroup, PagedState
@@ -49,6 +49,7 @@ class SublayerSpec:
     shares_norm: bool = False  # another sublayer has the same `norm_before`
     starts_sum: bool = False  # its contribution stands in for the residual stream, until a `norm_of_sum`
     norm_of_sum: NormSpec | None = None  # of its contribution plus those of the parallel sublayers before it
+    stream_scale: str | None = None  # a tensor [1] that multiplies the whole residual stream after it
 
     @property
     def sites(self) -> tuple[Site, ...]:
@@ -95,6 +96,7 @@ class ModelSpec:
     final_norm: NormSpec
     tie_word_embeddings: bool
     embedding_scale: float = 1.0
+    layer_embedding: LayerEmbeddingSpec | None = None
     logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
     overflows_float16: bool = False  # its residual stream is known to pass 65,504
     fragile_keys: bool = False  # attention scores hang on differences between keys that 16 bits round away
@@ -112,8 +114,11 @@ class ModelSpec:
     @cached_property
     def shared_states(self) -> frozenset[str]:
         """The names of the states that several sublayers read. The first of those writes each."""
-        counts = Counter(state.name for layer in self.layers for state in layer.states)
-        return frozenset(name for name, count in counts.items() if count > 1)
+        return frozenset(state.name for layer in self.layers for state in layer.states if state.is_borrowed)
+
+    def states(self, layers: Iterable[int]) -> list[PagedState]:
+        """What a rank with these layers keeps. A state that several of them read is there once."""
+        return list({state.name: state for index in layers for state in self.layers[index].states}.values())
 
     @property
     def widest_input(self) -> int:

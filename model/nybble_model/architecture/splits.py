@@ -31,6 +31,20 @@ class ChannelSplit:
         return share(self.width, num_ranks, rank, step)
 
 
+@dataclass(frozen=True, slots=True)
+class OrderedSplit:
+    """Channels that meet values from outside their sublayer. They may be cut anywhere, but keep their order."""
+
+    width: int
+
+    unit_name: ClassVar[str] = "channels of per-layer embeddings"
+    unit_width: ClassVar[int] = 1
+
+    def cut(self, num_ranks: int, rank: int, step: int = 1) -> range:
+        """The rank's channels. Its mixer must find them without knowing any matrix, so `step` is not honoured."""
+        return share(self.width, num_ranks, rank)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HeadSplit:
     """The channels of query heads or of KV heads. A query head stays whole, on a rank that has its KV head."""
@@ -71,4 +85,4 @@ class HeadSplit:
         return range(first + own.start, first + own.stop), range(kv_head, kv_head + 1)
 
 
-Split = ChannelSplit | HeadSplit
+Split = ChannelSplit | OrderedSplit | HeadSplit

@@ -16,6 +16,7 @@ class CacheGroup:
 class PagedState:
     """Keys and values, in blocks of the KV cache."""
 
-    name: str  # unique in the model
+    name: str  # of the sublayer that writes it
     heads: HeadSplit
     group: CacheGroup
+    is_borrowed: bool = False  # an earlier sublayer writes it, and this one only reads

@@ -75,6 +75,8 @@ _GEMMA4_TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_towe
 WRAPPERS = {
     "gemma3": Wrapper(decoders={"gemma3_text": "Gemma3ForCausalLM"}, towers=_LLAVA_TOWERS),
     "qwen3_vl_moe": Wrapper(decoders={"qwen3_moe": "Qwen3MoeForCausalLM"}, towers=("visual",), translate=_as_qwen3_moe),
+    "gemma4": Wrapper(decoders={"gemma4_text": "Gemma4ForCausalLM"}, towers=_GEMMA4_TOWERS),
+    "gemma4_unified": Wrapper(decoders={"gemma4_unified_text": "Gemma4UnifiedForCausalLM"}, towers=_GEMMA4_TOWERS),
     "mistral3": Wrapper(
         decoders={"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}, towers=_LLAVA_TOWERS
     ),

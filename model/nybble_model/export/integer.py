@@ -64,7 +64,9 @@ class IntegerExport(ABC):
             raise self._refusal("the model is a mixture of experts")
         self._folding = Folding(checkpoint)
         self.schemes: dict[str, IntegerScheme] = {}  # by packed module
-        self.dense: list[str] = []  # the layers' other modules
+        self.dense: list[str] = []  # the other linear modules, apart from the head
+        if checkpoint.spec.layer_embedding is not None:
+            self.dense.append(checkpoint.spec.layer_embedding.projection)
         for layer in range(checkpoint.spec.num_layers):
             for module in checkpoint.layout.matrices(layer):
                 scheme = self._scheme_of(module)

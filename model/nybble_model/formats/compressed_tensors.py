@@ -98,7 +98,7 @@ class CompressedTensorsReader(FormatReader):
         """The module's class in transformers."""
         if self.layout.is_transposed(module):
             return "Conv1D"
-        if module in (self.layout.names.embedding, self.layout.names.position_embedding):
+        if module in (*self.layout.token_tables, self.layout.names.position_embedding):
             return "Embedding"
         return "Linear"
 

@@ -39,6 +39,7 @@ class StepContext:
     rounding: Rounding = NONE_SPARED
     routes: Tensor | None = None  # if given, experts follow these in place of their routers' choices
     angles: dict[Rotary, Tensor] = field(default_factory=dict)  # filled in by the first sublayer that needs each
+    layer_embeddings: dict[int, Tensor] = field(default_factory=dict)  # [num_tokens, width], by the layer's index
     # This step's keys and values of each cache that several sublayers read, by the name of the state:
     shared_kv: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # Those of them that an earlier pipeline stage made. Their first reader here writes them to this stage's cache.

@@ -16,8 +16,10 @@ from nybble_kernels.batch import Batch
 from nybble_model.nn.caches import new_caches
 from nybble_model.nn.context import SiteObserver, StepContext
 from nybble_model.nn.embedding import Embedding
+from nybble_model.nn.handoff import Handoff
 from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer
+from nybble_model.nn.layer_embedding import LayerEmbedding
 from nybble_model.nn.parallel import AllReduce, TensorGroup
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.nn.weights import ModelWeights
@@ -36,6 +38,9 @@ class Decoder:
         layout = weights.layout
         self.spec = layout.spec
         group = TensorGroup(shard.rank, all_reduce)
+        self._received = Handoff(self.spec, shard.layers.start, shard.rank)
+        self._handed_on = Handoff(self.spec, shard.layers.stop, shard.rank)
+        self.received_width = self._received.width  # of `Batch.hidden`, on a stage after the first
 
         # The largest matrices go first, so that their temporary copies come while little else is resident.
         with stage("Loading the embedding"):
@@ -44,6 +49,11 @@ class Decoder:
         if shard.has_embedding:
             self._embedding = Embedding(ops, weights, tables[layout.names.embedding], shard.vocab.start, group)
             self.nbytes += self._embedding.nbytes
+        self._layer_embedding = None
+        if shard.has_embedding and self.spec.layer_embedding is not None:
+            table = tables[self.spec.layer_embedding.table]
+            self._layer_embedding = LayerEmbedding(ops, weights, table, shard.vocab.start, group)
+            self.nbytes += self._layer_embedding.nbytes
         if shard.has_head:
             self._head = Head(ops, weights)
             self._head_rows = tables[layout.head]
@@ -61,7 +71,7 @@ class Decoder:
         if dtype is not None and dtype != ops.kv_dtype:
             ops = ops.with_kv_dtype(dtype)
         by_group = dict(zip(self.spec.cache_groups, num_blocks, strict=True))
-        return new_caches(ops, (layer.spec for layer in self.layers), self._shard.rank, by_group)
+        return new_caches(ops, self.spec.states(self._shard.layers), self._shard.rank, by_group)
 
     def __call__(
         self,
@@ -71,26 +81,38 @@ class Decoder:
         rounding: Rounding = NONE_SPARED,
         routes: Mapping[str, Tensor] | None = None,  # by layer: what its experts follow, in place of their router
     ) -> Tensor:
-        """[num_logits, shard's vocab] fp32 logits, or before the last stage [num_tokens, hidden_size] activations.
+        """[num_logits, shard's vocab] fp32 logits, or before the last stage the `Handoff` to the next.
 
         The batch's keys and values are written to `caches`.
         """
-        x = self._embedding(batch.token_ids, batch.positions) if self._shard.has_embedding else batch.hidden
-        assert x is not None
         context = StepContext(batch, caches, observer, rounding)
+        x, embeddings = self._inputs(context)
+        if embeddings is not None:
+            assert self.spec.layer_embedding is not None
+            by_layer = embeddings.split(self.spec.layer_embedding.width, dim=1)
+            context.layer_embeddings.update(enumerate(by_layer, start=self.spec.num_layers - len(by_layer)))
         for layer in self.layers:
             x = layer(x, context if routes is None else replace(context, routes=routes.get(layer.spec.name)))
         if not self._shard.has_head:
-            return x
+            return self._handed_on.pack(self._ops, x, embeddings, context)
         x = self._ops.logit_rows(x, batch)
         return self._head.logits(self._head.prepare(x), self._head_rows, rounding)
 
+    def _inputs(self, context: StepContext) -> tuple[Tensor, Tensor | None]:
+        """The residual stream before its layers, and any per-layer embeddings from there to the model's last layer."""
+        batch = context.batch
+        if not self._shard.has_embedding:
+            assert batch.hidden is not None
+            return self._received.unpack(batch.hidden, context)
+        x = self._embedding(batch.token_ids, batch.positions)
+        return x, None if self._layer_embedding is None else self._layer_embedding(batch.token_ids, x)
+
 
 def _load_tables(ops: Backend[Any], weights: ModelWeights, shard: Shard) -> dict[str, Loaded]:
-    """The shard's rows of the embedding and of the head, by module. A tied pair is loaded once."""
+    """The shard's rows of the embeddings and of the head, by module. A tied pair is loaded once."""
     modules = []
     if shard.has_embedding:
-        modules.append(weights.layout.names.embedding)
+        modules += weights.layout.token_tables
     if shard.has_head:
         modules.append(weights.layout.head)
     rows = slice(shard.vocab.start, shard.vocab.stop)

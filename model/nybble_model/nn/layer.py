@@ -9,12 +9,14 @@ from torch import Tensor
 from nybble_kernels.backend import Backend
 from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.experts import ExpertsSpec
+from nybble_model.architecture.layer_embedding import EmbeddingGateSpec
 from nybble_model.architecture.mlp import MlpSpec
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec, SublayerSpec
 from nybble_model.nn.attention import Attention
 from nybble_model.nn.context import SiteInput, StepContext
 from nybble_model.nn.experts import MixtureOfExperts
+from nybble_model.nn.layer_embedding import EmbeddingGate
 from nybble_model.nn.linear import SiteLinear
 from nybble_model.nn.mixer import Mixer
 from nybble_model.nn.mlp import Mlp
@@ -27,6 +29,7 @@ from nybble_model.planning.cuts import SublayerCut
 MIXERS: dict[type, Callable[[Backend[Any], ModelWeights, Any, TensorGroup], Mixer]] = {
     AttentionSpec: Attention,
     MlpSpec: Mlp,
+    EmbeddingGateSpec: EmbeddingGate,
     ExpertsSpec: MixtureOfExperts,
 }
 
@@ -54,6 +57,7 @@ class Sublayer:
         self._norm_after = Norm(ops, weights, spec.norm_after)
         self._norm_of_sum = Norm(ops, weights, spec.norm_of_sum)
         self._mixer = MIXERS[type(spec.mixer)](ops, weights, spec.mixer, group)
+        self._stream_scale = 1.0 if spec.stream_scale is None else float(weights.vectors[spec.stream_scale].read())
         cut = SublayerCut(weights.matrices, spec, group.rank)
         self._linears = {site: SiteLinear(ops, weights, site, cut) for site in spec.sites}
         self.nbytes = self._norm_before.nbytes + self._norm_after.nbytes + self._norm_of_sum.nbytes + self._mixer.nbytes
@@ -72,9 +76,9 @@ class Sublayer:
         if self.spec.starts_sum:
             return contribution
         total = self._ops.add(residual, contribution)
-        if self.spec.norm_of_sum is None:
-            return total
-        return self._ops.add(x, self._norm_of_sum(total))
+        if self.spec.norm_of_sum is not None:
+            total = self._ops.add(x, self._norm_of_sum(total))
+        return total if self._stream_scale == 1 else self._ops.scale(total, self._stream_scale)
 
     def contribution(self, mixed: SiteInput, context: StepContext) -> Tensor:
         """What `write` adds to the residual stream, [num_tokens, hidden_size]."""

@@ -24,11 +24,10 @@ def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> lis
     """The bytes that a shard keeps for one position, in each cache group."""
     scale_bytes = _INT8_SCALE_BYTES if element_bytes == 1 else 0
     by_group = dict.fromkeys(spec.cache_groups, 0)
-    for index in shard.layers:
-        for state in spec.layers[index].states:
-            _, kv_heads = state.heads.heads(shard.rank.size, shard.rank.index)
-            head_bytes = round_up(state.heads.head_dim, 16) * element_bytes + scale_bytes
-            by_group[state.group] += 2 * len(kv_heads) * head_bytes
+    for state in spec.states(shard.layers):
+        _, kv_heads = state.heads.heads(shard.rank.size, shard.rank.index)
+        head_bytes = round_up(state.heads.head_dim, 16) * element_bytes + scale_bytes
+        by_group[state.group] += 2 * len(kv_heads) * head_bytes
     return list(by_group.values())
 
 

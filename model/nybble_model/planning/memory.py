@@ -119,6 +119,8 @@ def _working_bytes(spec: ModelSpec, shard: Shard, workload: Workload) -> int:
             token_width = max(token_width, 6 * width)
         else:  # each of a token's experts has its own channels, and its own output until they are combined
             token_width = max(token_width, site.top_k * (6 * width + 2 * spec.hidden_size))
+    if spec.layer_embedding is not None:  # its two parts and their sum, or the copies that pass between stages
+        token_width += 4 * spec.layer_embedding.total_width
     token_bytes = workload.activation_bytes * (token_width + 12 * spec.hidden_size)
     nbytes = workload.max_tokens_per_step * token_bytes
     if shard.has_head:

@@ -54,9 +54,8 @@ def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightS
                 nbytes += sum(loaded_bytes(module) * cut.fraction(site, module) for module in site.modules)
         return round(nbytes)
 
-    embedding = loaded_bytes(layout.names.embedding) * len(shard.vocab) // spec.vocab_size
-    if layout.names.position_embedding:
-        embedding += loaded_bytes(layout.names.position_embedding)
+    embedding = sum(map(loaded_bytes, layout.token_tables)) * len(shard.vocab) // spec.vocab_size
+    embedding += sum(map(loaded_bytes, layout.unquantized))
     head = loaded_bytes(layout.head) * len(shard.vocab) // spec.vocab_size
     return WeightSizes(
         layers=[0, *accumulate(map(layer_bytes, range(spec.num_layers)))],

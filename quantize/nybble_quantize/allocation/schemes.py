@@ -102,6 +102,7 @@ def matrix_kinds(layout: Layout) -> dict[str, MatrixKind]:
     """Every matrix that is quantized, by module, in the order in which they run."""
     is_tied = layout.spec.tie_word_embeddings
     kinds: dict[str, MatrixKind] = {layout.names.embedding: "tied" if is_tied else "embedding"}
+    kinds |= dict.fromkeys(layout.token_tables[1:], "embedding")
     for index in range(layout.spec.num_layers):
         kinds |= dict.fromkeys(layout.matrices(index), "layer")
     if not is_tied:

@@ -78,7 +78,7 @@ def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, step
             total = inputs.output_energy(weight).sum().clamp_min(1e-30)
             sensitivities[module] = priors[module] * float(loss / total)
 
-    for module in dict.fromkeys([layout.names.embedding, layout.head]):
+    for module in dict.fromkeys([*layout.token_tables, layout.head]):
         add_site([module], estimate_table_energy(weights, module))
     for layer in tracked("Estimating sensitivities", layout.spec.layers):
         for sublayer in layer.sublayers:
@@ -89,7 +89,7 @@ def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, step
 
 def prior_sensitivities(layout: Layout) -> dict[str, float]:
     """What a given relative error in each matrix costs, going by its role alone, in no unit."""
-    priors = {layout.names.embedding: _EMBEDDING_PRIOR}
+    priors = dict.fromkeys(layout.token_tables, _EMBEDDING_PRIOR)
     priors[layout.head] = priors.get(layout.head, 0) + _HEAD_PRIOR
     for site in layout.spec.sites():
         for module, projections in site.modules.items():

@@ -22,6 +22,8 @@ _source_energies: WeakKeyDictionary[ModelWeights, dict[Site, Tensor]] = WeakKeyD
 
 def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -> Tensor:
     """[K]: of the input of one of the sublayer's sites."""
+    if not site.made_from and site.writes_residual:  # attention over another layer's values, which are normed
+        return torch.ones(site.num_inputs)
     if not site.made_from:
         return _norm_energy(weights, sublayer.norm_before)
     known = _source_energies.setdefault(weights, {})
@@ -35,9 +37,11 @@ def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -
 
 
 def estimate_table_energy(weights: ModelWeights, module: str) -> Tensor:
-    """[hidden_size]: of the head's input. For an embedding that is not the head, all channels count alike."""
+    """[K]: of the head's input. For an embedding that is not the head, all channels count alike."""
     layout = weights.layout
-    return _norm_energy(weights, layout.spec.final_norm if module == layout.head else None)
+    if module != layout.head:
+        return torch.ones(weights.matrices[module].shape[1])
+    return _norm_energy(weights, layout.spec.final_norm)
 
 
 def _output_energy(weights: ModelWeights, sublayer: SublayerSpec, projection: Projection) -> Tensor:

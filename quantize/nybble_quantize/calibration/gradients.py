@@ -24,6 +24,7 @@ from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import stored_rows
 from nybble_model.storage.file_errors import reading, writing
 from nybble_quantize.calibration.backends import ExactBackend
+from nybble_quantize.calibration.side_gradients import SideGradients
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream
 from nybble_quantize.calibration.vocabulary import vocabulary_chunks
@@ -74,17 +75,18 @@ def measure_curvatures(
         with torch.enable_grad():
             residual = stream.hidden.to(ops.device, copy=True).requires_grad_()
             head_input = Head(ops, weights).norm(residual)
-        noise = _logit_noise(head_input.detach(), weights.matrices[layout.head])
+        noise = _logit_noise(head_input.detach(), weights.matrices[layout.head], spec.logit_cap)
         (gradient,) = torch.autograd.grad(head_input, residual, noise.gradient)
         gradients = list(gradient.cpu().split([len(x) for x in stream.by_batch]))
         sums = StatisticsAccumulator(spec.hidden_size, ops.device)
         sums.add(head_input.detach() * noise.uncertainty.sqrt())
 
+        side = SideGradients(spec)
         for index in reversed(range(spec.num_layers)):
             with reading(scratch):
                 spill.seek(index * stream.hidden.nbytes)
                 spill.readinto(stream.hidden.numpy().data.cast("B"))
-            yield from _backward(weights, spec.layers[index], stream, gradients, ops)
+            yield from _backward(weights, spec.layers[index], stream, gradients, side, ops)
             tick()
 
     def table_curvature(table_sums: StatisticsAccumulator) -> Curvature:
@@ -92,6 +94,9 @@ def measure_curvatures(
         gain = table_sums.mean_energy() / num_tokens / 2
         return Curvature(noise.frequencies / noise.frequencies.sum(), table_sums.finish(), gain)
 
+    if spec.layer_embedding is not None:
+        inputs = InputStatistics(energy=side.table_energy.to(ops.device))
+        yield {spec.layer_embedding.table: Curvature(noise.frequencies / num_tokens, inputs, gain=1 / num_tokens / 2)}
     if not spec.tie_word_embeddings:
         yield {layout.head: table_curvature(sums)}
         sums = StatisticsAccumulator(spec.hidden_size, ops.device)
@@ -99,11 +104,15 @@ def measure_curvatures(
     yield {layout.names.embedding: table_curvature(sums)}
 
 
-def _logit_noise(x: Tensor, head: LazyWeight) -> _LogitNoise:
+def _logit_noise(x: Tensor, head: LazyWeight, cap: float | None) -> _LogitNoise:
     """For the head's inputs x. The noise is u - p * sum(u), with u = sqrt(p) * (random signs)."""
+
+    def capped(logits: Tensor) -> Tensor:
+        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+
     normalizer = torch.full_like(x[:, :1], -torch.inf)
     for rows in vocabulary_chunks(head, x):
-        logits = x @ head.read(rows).to(x.device).dequantize().T
+        logits = capped(x @ head.read(rows).to(x.device).dequantize().T)
         torch.logaddexp(normalizer, logits.logsumexp(1, keepdim=True), out=normalizer)
 
     generator = torch.Generator().manual_seed(0)
@@ -114,13 +123,18 @@ def _logit_noise(x: Tensor, head: LazyWeight) -> _LogitNoise:
     frequencies = torch.empty(head.shape[0])
     for rows in vocabulary_chunks(head, x):
         weight = head.read(rows).to(x.device).dequantize()
-        p = (x @ weight.T).sub_(normalizer).clamp_min_(_LOWEST_LOGPROB).exp_()
+        logits = capped(x @ weight.T)
+        slopes = None if cap is None else 1 - (logits / cap).square()
+        p = logits.sub_(normalizer).clamp_min_(_LOWEST_LOGPROB).exp_()
         signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8).to(x.device) * 2 - 1
         u = p.sqrt().mul_(signs)
-        u_gradient.addmm_(u, weight)
-        p_gradient.addmm_(p, weight)
         u_sum += u.sum(1, keepdim=True)
         frequencies[rows] = p.sum(0).cpu()
+        if slopes is not None:  # back through the cap
+            uncertainty -= (p * (1 - slopes.square())).sum(1, keepdim=True)
+            u, p = u.mul_(slopes), p.mul_(slopes)
+        u_gradient.addmm_(u, weight)
+        p_gradient.addmm_(p, weight)
         uncertainty -= p.square_().sum(1, keepdim=True)
     return _LogitNoise(u_gradient - u_sum * p_gradient, uncertainty.clamp_min(0), frequencies)
 
@@ -150,7 +164,12 @@ class _SiteSums:
 
 
 def _backward(
-    weights: ModelWeights, spec: LayerSpec, stream: Stream, gradients: list[Tensor], ops: ExactBackend
+    weights: ModelWeights,
+    spec: LayerSpec,
+    stream: Stream,
+    gradients: list[Tensor],
+    side: SideGradients,
+    ops: ExactBackend,
 ) -> list[dict[str, Curvature]]:
     """The curvatures of each site, given the layer's input in `stream`.
 
@@ -166,9 +185,11 @@ def _backward(
     for index, hidden in enumerate(stream.by_batch):
         with torch.enable_grad():
             layer_input = hidden.to(ops.device, copy=True).requires_grad_()
-            layer_output = layer(layer_input, stream.context(index, spec, observe))
+            context = side.watch(stream.context(index, spec, observe))
+            layer_output = layer(layer_input, context)
         site_outputs = [output for _, _, outputs in seen for output in outputs]
-        found = iter(torch.autograd.grad(layer_output, [layer_input, *site_outputs], gradients[index].to(ops.device)))
+        gradient = gradients[index].to(ops.device)
+        found = iter(side.backward(index, context, layer_output, gradient, [layer_input, *site_outputs]))
         gradients[index] = next(found).cpu()
         for site, x, outputs in seen:
             sums[site].add(x, [next(found) for _ in outputs])

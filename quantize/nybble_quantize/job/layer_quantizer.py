@@ -76,8 +76,10 @@ class LayerQuantizer:
             if measured is None or not self._steps.calibrates:
                 measured = self._estimated_table_inputs(module)
             self._quantize([module], measured, self._steps, result)
+            for table in self._layout.token_tables[1:]:
+                self._quantize([table], self._estimated_table_inputs(table), self._steps, result)
         if module == self._layout.head:
-            self._head = result.matrices
+            self._head = {module: result.matrices[module]}
 
         quantized = Overlay(self._source, result.matrices)
         if self._texts.measures_loss:

@@ -15,7 +15,7 @@ from nybble_model.architecture.splits import HeadSplit
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
 from nybble_model.planning.sizes import SizedModel
-from nybble_quantize.calibration.stream import BATCH_TOKENS
+from nybble_quantize.calibration.stream import BATCH_TOKENS, side_floats
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.methods.solver import GPTQ_ROWS
@@ -68,6 +68,8 @@ def memory_needs(model: SizedModel, recipe: Recipe, texts: Texts, *, on_gpu: boo
     calibration_width = num_calibration_streams * spec.hidden_size + spec.widest_input
     stream_floats = calibration_width * _num_tokens(texts.calibration)
     stream_floats += 2 * spec.hidden_size * _num_tokens(texts.held_out)
+    stream_floats += num_calibration_streams * side_floats(spec, _num_tokens(texts.calibration))
+    stream_floats += 2 * side_floats(spec, _num_tokens(texts.held_out))
     # A finished part waits on the host, in at most 8 bits a weight, and is copied once to be written.
     part_bytes = 2 * max(sum(map(math.prod, layout.matrices(part).values())) for part in layout.parts())
 

@@ -319,9 +319,8 @@ def _write(writer: ShardWriter, checkpoint: Checkpoint, step: _Step, result: Ste
     tensors: dict[str, Tensor] = {}
     if step is not _EMBEDDING:
         tensors = {name: checkpoint.vectors[name].read() for name in layout.vectors(step.layer)}
-    elif layout.names.position_embedding:
-        positions = checkpoint.matrices[layout.names.position_embedding]
-        matrices[layout.names.position_embedding] = InMemoryWeight(positions.read())
+    else:
+        matrices |= {module: InMemoryWeight(checkpoint.matrices[module].read()) for module in layout.unquantized}
 
     entry = JournalEntry(errors=result.errors, notes=result.notes)
     for module, matrix in matrices.items():

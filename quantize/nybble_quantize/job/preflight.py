@@ -103,6 +103,6 @@ def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
             extremes = torch.stack(values.aminmax())  # a NaN shows in them too
             check_finite(f"{module}.weight", extremes)
             note = oversize_note(module, extremes)
-            if note is not None and module != checkpoint.layout.names.position_embedding:  # that is never packed
+            if note is not None and module not in checkpoint.layout.unquantized:
                 notes[module] = note
     return notes

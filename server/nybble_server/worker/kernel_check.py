@@ -25,6 +25,7 @@ from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import ALL, Weight
 from nybble_model.architecture.experts import experts_of
 from nybble_model.architecture.sites import Site
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.formats.lazy import LazyWeight
@@ -71,7 +72,7 @@ def check_kernels(
     plans = _plans(_steps(max_tokens_per_step), max_model_len, len(vocab), len(checkpoint.spec.cache_groups))
     findings = []
     for layers in _covering_layers(checkpoint, shard.layers):
-        name = checkpoint.spec.layers[layers[0]].name if layers else "the embedding and the head"
+        name = checkpoint.spec.layers[layers[-1]].name if layers else "the embedding and the head"
         trial = replace(shard, layers=layers, vocab=vocab, has_embedding=True, has_head=True)
         error, limit = _compare(ops, checkpoint, trial, plans, max_model_len)
         if not error <= limit:
@@ -87,7 +88,7 @@ def check_kernels(
 
 
 def _covering_layers(checkpoint: Checkpoint, layers: range) -> list[range]:
-    """A few of the layers, one in each range, that between them have all the traits that any has."""
+    """A few of the layers, one at the end of each range, that between them have all the traits that any has."""
     if not layers:
         return [layers]
     # The middle ones come first, since the outer ones have the largest outliers, which loosen the limit.
@@ -96,15 +97,25 @@ def _covering_layers(checkpoint: Checkpoint, layers: range) -> list[range]:
     chosen = []
     while any(uncovered.values()):
         best = max(uncovered, key=lambda index: len(uncovered[index]))
-        chosen.append(range(best, best + 1))
+        chosen.append(_with_cache_owner(checkpoint.spec, best))
         covered = uncovered[best]
         uncovered = {index: traits - covered for index, traits in uncovered.items()}
     return chosen
 
 
+def _with_cache_owner(spec: ModelSpec, layer: int) -> range:
+    """A range that holds only the layer and, if it borrows a cache, the layer that writes that."""
+    for state in spec.layers[layer].states:
+        if state.is_borrowed:
+            owner = next(index for index in range(layer) if state.name in [own.name for own in spec.states([index])])
+            return range(owner, layer + 1, layer - owner)
+    return range(layer, layer + 1)
+
+
 def _traits(checkpoint: Checkpoint, layer: int) -> set[object]:
-    """What decides which kernels a layer runs: its cache groups, weight formats and kinds of input transform."""
-    traits: set[object] = {state.group for state in checkpoint.spec.layers[layer].states}
+    """What decides which kernels a layer runs: its kinds of cache, weight formats and kinds of input transform."""
+    states = checkpoint.spec.layers[layer].states
+    traits: set[object] = {(state.group, state.heads, state.is_borrowed) for state in states}
     for site in checkpoint.spec.layers[layer].sites:
         for module in site.modules:
             matrix = checkpoint.matrices[module]

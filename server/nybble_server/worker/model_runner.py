@@ -134,7 +134,7 @@ class ModelRunner:
             # A graph holds the cache's addresses, so the real cache needs new ones, which take the same room.
             del self._forward, self._inputs
             self._meter.release_dropped()
-        num_tensors = 2 * sum(len(self._spec.layers[index].states) for index in self._shard.layers)
+        num_tensors = 2 * len(self._spec.states(self._shard.layers))
         room_bytes = spare_bytes - num_tensors * _SEGMENT_BYTES
         log.info(
             "After a trial step of %d tokens, %s has %s left for the KV cache.",
@@ -199,14 +199,13 @@ class ModelRunner:
 
         caches = decoder.new_kv_caches(pool_sizes, self._kv_dtype)
         self._block_bytes = [0] * len(pool_sizes)
-        for index in self._shard.layers:
-            for state in self._spec.layers[index].states:
-                group = self._spec.cache_groups.index(state.group)
-                self._block_bytes[group] += caches[state.name].nbytes // pool_sizes[group]
+        for state in self._spec.states(self._shard.layers):
+            group = self._spec.cache_groups.index(state.group)
+            self._block_bytes[group] += caches[state.name].nbytes // pool_sizes[group]
 
         hidden = None
         if not self._shard.has_embedding:
-            shape = (self.limits.max_tokens_per_step, self._spec.hidden_size)
+            shape = (self.limits.max_tokens_per_step, decoder.received_width)
             hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
         self._inputs = InputBuffers(self.limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
         self._forward = ops.capture(lambda batch: decoder(batch, caches, rounding=rounding), self._inputs.buffers)

@@ -134,7 +134,7 @@ class RoundingSurvey:
         num_groups = len(spec.cache_groups)
         batch = make_batch([range(num_tokens)], [blocks], self._token_ids, num_groups=num_groups)
         if peers and not self._shard.has_embedding:
-            hidden = torch.empty(num_tokens, spec.hidden_size)
+            hidden = torch.empty(num_tokens, self._decoder.received_width)
             peers.receive_into(hidden)
             batch = replace(batch, hidden=hidden)
 

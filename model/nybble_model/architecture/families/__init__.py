@@ -11,6 +11,7 @@ from nybble_model.architecture.config import Config
 from nybble_model.architecture.families import (
     gemma2,
     gemma3,
+    gemma4,
     glm4,
     glm4_moe,
     gpt2,
@@ -42,6 +43,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3": qwen.QWEN3,
     "gemma2": gemma2.GEMMA2,
     "gemma3_text": gemma3.GEMMA3_TEXT,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED_TEXT,
     "phi3": phi3.PHI3,
     "olmo2": olmo.OLMO2,
     "olmo3": olmo.OLMO3,
