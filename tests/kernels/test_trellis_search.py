@@ -12,7 +12,8 @@ from nybble_kernels.weights import WeightFormat, stack_rows
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.methods import trellis as method
 from nybble_quantize.methods.gptq import gptq
-from nybble_quantize.methods.trellis import PATH_COUNTS, trellis, typical_error
+from nybble_quantize.methods.steps import PATH_COUNTS
+from nybble_quantize.methods.trellis import trellis, typical_error
 
 
 def trellis_format(bits, group_size=128):

@@ -6,13 +6,14 @@ Rows are independent, so a caller may pass them in any chunks.
 
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight, CodebookWeight, WeightFormat
+from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, WeightFormat
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.gptq import gptq
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.hqq import hqq
 from nybble_quantize.methods.rtn import rtn
 from nybble_quantize.methods.steps import Steps
+from nybble_quantize.methods.trellis import trellis
 
 
 def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
@@ -22,10 +23,13 @@ def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
 
 def round_weights(
     weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, steps: Steps
-) -> AffineWeight | CodebookWeight:
+) -> AffineWeight | CodebookWeight | TrellisWeight:
     """Quantize [N, K] fp32 weights by the method that the format and the steps call for."""
     if weight_format.type == "codebook":
         return higgs(weight, weight_format)
+    if weight_format.type == "trellis":
+        known = inputs if uses_hessian(inputs, steps) else InputStatistics(energy=inputs.energy)
+        return trellis(weight, weight_format, known, num_paths=steps.num_paths)
     if steps.rounding == "hqq":
         return hqq(weight, weight_format)
     if uses_hessian(inputs, steps):

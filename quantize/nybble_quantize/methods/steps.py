@@ -8,6 +8,8 @@ from nybble_model.architecture.spec import SublayerSpec
 
 HADAMARD_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 DEFAULT_HADAMARD_SIZE = 128  # larger blocks gain little, and a tensor rank must keep each block that it touches
+PATH_COUNTS = (2, 4, 8, 16, 32, 64)  # the widths of beam that the trellis search takes
+DEFAULT_NUM_PATHS = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +20,7 @@ class Steps:
     scales: Literal["none", "balanced", "searched"] = "none"  # of the input channels
     rotate: bool = False
     hadamard_size: int = DEFAULT_HADAMARD_SIZE  # the most inputs that are rotated together
+    num_paths: int = DEFAULT_NUM_PATHS  # that the search for a trellis weight keeps
     carry: bool = False  # make up for the error of the layers before
     portable_grid: bool = False  # only positive scales and whole zero points, as other tools' formats need
     foldable_scales: bool = False  # scale only those inputs whose scales an export can fold into earlier weights

@@ -16,9 +16,7 @@ from nybble_quantize.calibration.backends import kernels_for
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.beam import lane_values, search_lane
 from nybble_quantize.methods.grid import grouped
-
-PATH_COUNTS = (2, 4, 8, 16, 32, 64)  # the widths of beam that the kernels take
-DEFAULT_NUM_PATHS = 16
+from nybble_quantize.methods.steps import DEFAULT_NUM_PATHS, PATH_COUNTS
 
 # By width and then by number of paths, as measured on Gaussian weights: the size of the weights in units of the best
 # scale, and the signal-to-noise ratio in dB.
