@@ -67,7 +67,8 @@ def find_dense_stack(store: TensorStore, stack: Stack) -> LazyDense:
 
     def read_expert(expert: int, rows: slice) -> Tensor:
         (values,) = tensor.read(slice(expert, expert + 1))
-        return (values.T if place.transposed else values)[place.outputs(width)][rows]
+        outputs: Tensor = values.T if place.transposed else values
+        return outputs[place.outputs(width)][rows]
 
     return LazyDense(_stacked(stack, name, shape, tensor, read_expert), shape, transposed=False)
 
