@@ -12,7 +12,8 @@
 #include <immintrin.h>
 #endif
 
-#if defined(NYBBLE_SIMDE)  // inlined and unrolled emulation would take minutes to compile
+// The tests' builds of other instruction sets would take minutes to compile, were they inlined and unrolled.
+#if defined(NYBBLE_SIMDE) || defined(NYBBLE_NO_UNROLLING)
 #define INLINE inline
 #define UNROLL
 #else

@@ -14,7 +14,7 @@
 #include <tuple>
 
 #include "host.h"
-#include "int8_tiles.h"
+#include "int8_kernels.h"
 #include "pool.h"
 
 namespace NYBBLE_MODULE {
@@ -112,8 +112,6 @@ class Int8Matmul {
   }
 
  private:
-  static constexpr Index kSpreadFromTokens = 24;  // below this, spreading costs more than it saves
-
   bool is_prefill() const { return num_tokens_ >= kSpreadFromTokens; }
 
   void choose_tiles(const Panels& w) {
@@ -123,7 +121,7 @@ class Int8Matmul {
     if (num_tokens_ == 1 && kernels.decode) {
       tiles_ = {kernels.decode};
       tile_panels_ = kTilePanels;
-    } else if (is_prefill() || !kernels.packed[0]) {
+    } else if (num_tokens_ > kernels.most_packed_tokens) {
       tiles_ = kernels.on_bytes;
       spread_ = kernels.spread;
     } else {

@@ -18,17 +18,27 @@ from tests.processes import serving
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
-def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys):
+def run_cpu_kernels(monkeypatch, capsys, flags):
+    """The lines that the script prints, and the kind and the tokens of each row that has a share of the roofline."""
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(timing, "uncached_bytes", lambda device: 1 << 20)
     monkeypatch.setattr(timing, "_MAX_LAPS", 1)
     monkeypatch.setattr(roofline, "_NUM_LAPS", 1)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1 --rounds 2"
     monkeypatch.setattr(sys, "argv", ["cpu_kernels.py", *flags.split()])
     runpy.run_path(str(BENCHMARKS / "cpu_kernels.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
-    rows = [tuple(line.split()[:2]) for line in lines if "%" in line]
+    return lines, [tuple(line.split()[:2]) for line in lines if "%" in line]
+
+
+def test_kernels_times_a_layers_experts(monkeypatch, capsys):
+    flags = "--experts granite-1b-a400m --kinds trellis-3 --tokens 1 5 --threads 1 --rounds 1"
+    assert run_cpu_kernels(monkeypatch, capsys, flags)[1] == [("trellis-3", "1"), ("trellis-3", "5")]
+
+
+def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys):
+    flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1 --rounds 2"
+    lines, rows = run_cpu_kernels(monkeypatch, capsys, flags)
     assert rows == [(name, count) for name in ("4", "4-act-order", "higgs-2", "float16", "int8") for count in "13"]
     assert lines[-1].startswith("temperature 0.8, top-p 0.95")
 

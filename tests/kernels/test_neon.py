@@ -33,6 +33,7 @@ pytestmark = pytest.mark.skipif(
 def driver(tmp_path_factory):
     here, program = Path(__file__).parent, tmp_path_factory.mktemp("neon") / "driver"
     flags = "-std=c++17 -O1 -ffp-contract=off -march=armv8.2-a+dotprod -DNYBBLE_NEON -DNYBBLE_MODULE=neon -static"
+    flags += " -DNYBBLE_NO_UNROLLING"
     sources = [f"-I{here.parents[1] / 'kernels/csrc'}", here / "neon_driver.cpp"]
     subprocess.run([COMPILER, *flags.split(), "-pthread", *sources, "-o", program], check=True)
     return program

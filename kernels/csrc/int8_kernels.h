@@ -1,0 +1,99 @@
+// Which of the tiles of int8_tiles.h are compiled for each kind of codes. They take most of the module's time to
+// compile, so a kind has tiles for its packed codes only where it is common and they pay. Other codes are spread.
+#pragma once
+#include "int8_tiles.h"
+
+namespace NYBBLE_MODULE {
+
+constexpr int kSpreadFromTokens = 24;  // below this, spreading plain codes costs more than it saves
+constexpr int kTrellisTokens = 4;      // beyond this, trellis codes are better decoded once and spread
+
+#if defined(NYBBLE_PORTABLE)
+constexpr bool kHasPackedTiles = false;  // its products are so slow that spreading adds little
+#else
+constexpr bool kHasPackedTiles = true;
+#endif
+
+using IntTile = void (*)(const PanelSlice&, const RoundedBlock*, const TileOutputs&);
+using IntTiles = std::array<IntTile, kIntTokens>;  // by number of tokens, less one
+
+// All that is compiled for one kind of codes.
+struct IntKernels {
+  IntTiles on_bytes;
+  PanelSlice (*spread)(const PanelSlice&);
+  IntTile decode = nullptr;  // for one token, if there is such a tile
+  IntTiles packed = {};      // for batches of 2 to most_packed_tokens
+  int most_packed_tokens = 0;
+};
+
+template <class Codes, bool Splits, int P, int T>
+constexpr IntTile tile_for() {
+  if constexpr (Splits) {
+    return split_tile<Codes, P, T>;
+  } else {
+    return int8_tile<Codes, P, T>;
+  }
+}
+
+template <class Codes, bool Splits, int... Less>
+IntTiles int8_tiles(std::integer_sequence<int, Less...>) {
+  return {tile_for<Codes, Splits, kIntPanels, Less + 1>()...};
+}
+
+// `Decodes` and `Packed`: whether to compile tiles that multiply one token, and a few, by the packed codes.
+template <class Codes, bool Splits, bool Decodes, bool Packed>
+IntKernels int8_kernels() {
+  constexpr std::make_integer_sequence<int, kIntTokens> heights;
+  IntKernels kernels{int8_tiles<SpreadCodes<Dot<Codes::kBits>::kWidest>, Splits>(heights), spread<Codes, Splits>};
+  if constexpr (Decodes) kernels.decode = tile_for<Codes, Splits, kTilePanels, 1>();
+  if constexpr (Packed && kHasPackedTiles) {
+    kernels.packed = int8_tiles<Codes, Splits>(heights);
+    kernels.most_packed_tokens = kSpreadFromTokens - 1;
+  }
+  return kernels;
+}
+
+// No usual format has groups of 16 at 5 or 8 bits.
+template <int Bits>
+IntKernels affine_kernels(const Panels& w) {
+  if (w.splits_blocks()) return int8_kernels<AffineCodes<Bits>, true, true, Bits != 5 && Bits != 8>();
+  return int8_kernels<AffineCodes<Bits>, false, true, true>();
+}
+
+template <int Bits>
+IntKernels codebook_kernels(const Panels& w) {
+  constexpr bool kDecodes = Bits <= 4;  // wider look-ups would spill the registers of a decoding tile
+  constexpr bool kPacked = Bits == 4;   // NF4 and FP4
+  if (w.weights_per_code == 2) return int8_kernels<PairCodes<Bits>, false, kDecodes, false>();
+  if (w.splits_blocks()) return int8_kernels<SingleCodes<Bits>, true, kDecodes, kPacked>();
+  return int8_kernels<SingleCodes<Bits>, false, kDecodes, kPacked>();
+}
+
+template <int Bits>
+IntKernels trellis_kernels() {
+  using Codes = TrellisReader<Bits>;
+  IntKernels kernels = int8_kernels<Codes, false, true, false>();
+  if constexpr (kHasPackedTiles && Bits >= 3 && Bits <= 5) {
+    static_assert(kTrellisTokens == 4 && kIntTokens >= 4);  // so a batch is one tile, which is never of one token
+    kernels.packed = {nullptr, int8_tile<Codes, kIntPanels, 2>, int8_tile<Codes, kIntPanels, 3>,
+                      int8_tile<Codes, kIntPanels, 4>};
+    kernels.most_packed_tokens = kTrellisTokens;
+  }
+  return kernels;
+}
+
+// The kernels for a weight's format.
+inline IntKernels int8_kernels_for(const Panels& w) {
+  IntKernels kernels{};
+  if (w.is_trellis()) {
+    with_constant<6, 2>(w.bits, [&](auto bits) { kernels = trellis_kernels<decltype(bits)::value>(); });
+    return kernels;
+  }
+  with_bits(w.bits, [&](auto bits) {
+    constexpr int Bits = decltype(bits)::value;
+    kernels = w.table ? codebook_kernels<Bits>(w) : affine_kernels<Bits>(w);
+  });
+  return kernels;
+}
+
+}  // namespace NYBBLE_MODULE
