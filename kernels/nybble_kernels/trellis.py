@@ -74,7 +74,7 @@ class TrellisCode:
         return _pair_values(self, symbols.device).index_select(0, pairs.flatten()).view(pairs.shape)
 
 
-# The tables were found by annealing, and chosen by the error of a beam search on Gaussian weights.
+# The tables were found by annealing, and then by hill climbing on the error of a 16-path search on Gaussian weights.
 CODES = {
     code.bits: code
     for code in (
@@ -82,36 +82,36 @@ CODES = {
             bits=2,
             memory=3,
             value_bits=5,
-            first=(1, 12, 16, 21, 21, 31, 10, 15, 12, 6, 24, 18, 26, 19, 15, 8),
+            first=(9, 14, 19, 25, 15, 29, 10, 20, 22, 17, 13, 7, 3, 22, 17, 12),
             second=(0,) * 16,
         ),
         TrellisCode(
             bits=3,
             memory=2,
             value_bits=5,
-            first=(7, 18, 9, 10, 1, 12, 14, 5) + (0,) * 8,
-            second=(5, 6, 9, 3, 10, 11, 0, 3, 12, 6, 2, 9, 3, 4, 7, 10),
+            first=(3, 7, 10, 14, 15, 10, 7, 2) + (0,) * 8,
+            second=(2, 8, 11, 10, 12, 9, 14, 8, 12, 6, 2, 8, 3, 0, 5, 6),
         ),
         TrellisCode(
             bits=4,
             memory=2,
             value_bits=5,
-            first=(10, 20, 8, 16, 12, 14, 4, 6, 9, 5, 15, 0, 13, 11, 17, 7),
-            second=(8, 11, 3, 2, 5, 3, 4, 6, 0, 1, 9, 8, 5, 7, 4, 6),
+            first=(15, 5, 11, 13, 1, 17, 7, 9, 12, 8, 20, 24, 18, 10, 14, 16),
+            second=(2, 1, 2, 4, 3, 4, 5, 1, 6, 7, 6, 0, 3, 4, 3, 5),
         ),
         TrellisCode(
             bits=5,
             memory=2,
             value_bits=6,
-            first=(35, 20, 29, 14, 16, 28, 26, 7, 15, 13, 22, 19, 42, 0, 21, 23),
-            second=(18, 17, 13, 5, 3, 10, 8, 4, 0, 6, 9, 16, 14, 21, 12, 15),
+            first=(1, 34, 12, 27, 22, 26, 41, 17, 29, 8, 20, 31, 19, 15, 23, 24),
+            second=(15, 14, 0, 11, 21, 17, 19, 3, 2, 1, 13, 5, 8, 4, 6, 16),
         ),
         TrellisCode(
             bits=6,
             memory=2,
             value_bits=7,
-            first=(39, 46, 34, 53, 51, 38, 32, 17, 82, 0, 61, 48, 65, 36, 44, 19),
-            second=(32, 14, 35, 30, 19, 38, 0, 23, 43, 27, 28, 12, 8, 3, 24, 18),
+            first=(57, 51, 70, 1, 20, 45, 33, 26, 38, 76, 64, 14, 32, 39, 58, 52),
+            second=(10, 8, 14, 51, 43, 25, 22, 15, 21, 17, 6, 11, 13, 47, 36, 0),
         ),
     )
 }
