@@ -125,4 +125,9 @@ def _search_by_lanes(
 
 
 def _choose_searcher(weight: Tensor) -> LaneSearch:
-    return search_lane
+    """On a GPU the reference's time would go into launches, so a window of steps is one kernel there."""
+    if not weight.is_cuda:
+        return search_lane
+    from nybble_kernels.triton import trellis_search as kernel
+
+    return kernel.search_lane

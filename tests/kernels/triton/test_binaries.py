@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is n
 ARCHS = ["sm_80", "sm_89", "sm_90"]
 KERNELS = {
     *("_matmul", "_add_splits", "_rows", "_norm", "_activate", "_rotate", "_sample"),
-    *("_write_cache", "_attend", "_attend_parts", "_merge", "_round_block"),
+    *("_write_cache", "_attend", "_attend_parts", "_merge", "_round_block", "_search_window"),
     *("_router_matmul", "_route", "_sort_choices", "_grouped_matmul", "_combine", "_elementwise", "_mean_square"),
 }
 

@@ -24,7 +24,9 @@ from nybble_kernels.triton.fusion import fuse_for_gpu
 from nybble_kernels.triton.gptq import round_block
 from nybble_kernels.triton.sampling import sample as sample_tokens
 from nybble_kernels.triton.tiles import H100, STEP_SIZES, TILES, Plan, Tiling, by_rule
+from nybble_kernels.triton.trellis_search import search_lane
 from nybble_kernels.weights import DenseWeight
+from nybble_quantize.methods.steps import PATH_COUNTS
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -176,6 +178,11 @@ def gptq_block(ops, num_channels, num_outputs):
     round_block(pending, codes, meta(4096, 4096)[:num_channels, :num_channels], groups, grid, grid, 15)
 
 
+def trellis_search(ops, num_paths, feedback):
+    lane = meta(512, 1001)
+    search_lane(lane, lane, lane, meta(4096, 4096)[:512, :512] if feedback else None, meta(512), CODES[4], num_paths)
+
+
 def activate_prepare(ops, kind, gated, hadamard, permute, scale, width=4096):
     x = meta(2, width, dtype=ops.dtype)
     transform = random_transform(width, permute=permute, scale=scale, hadamard=hadamard).to(ops.device)
@@ -241,6 +248,8 @@ def calls():
             yield kind, activate_prepare, (kind, gated, 2**power, permute, scale)
     yield "whole", gptq_block, (64, 4096)
     yield "whole", gptq_block, (64, 1001)
+    for num_paths, feedback in product(PATH_COUNTS, both):
+        yield "any", trellis_search, (num_paths, feedback)
     yield "whole", rotate, (128,)
 
     for (kind, bits), tile in product([("affine", 4), ("symmetric", 3), ("pairs", 8), ("trellis", 6)], TILES):
