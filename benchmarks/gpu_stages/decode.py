@@ -45,7 +45,7 @@ def write_decode_step(job: Job, steps: Steps, num_seqs: int) -> None:
 def prepare(job: Job) -> None:
     """Compile each model's kernels, on a few of its layers."""
     ops = job.model_backend()
-    for model, mix_name in job.share(list(product(job.sizes.models, TIMED_MIXES))):
+    for model, mix_name in job.share(_timed(job)):
         with job.attempt(f"compiling {model}, {mix_name}"):
             shape = few_layers(job.sizes.models[model], MIXES[mix_name])
             captured_steps(job, ops, shape, mix_name, max(_prompts(job, model), default=0))
@@ -56,7 +56,7 @@ def prepare(job: Job) -> None:
 def measure(job: Job) -> None:
     """Time every model in each mix of formats."""
     ops = job.model_backend()
-    for model, mix_name in product(job.sizes.models, TIMED_MIXES):
+    for model, mix_name in _timed(job):
         with job.attempt(f"{model}, {mix_name}"):
             try:
                 _time_model(job, ops, model, mix_name)
@@ -65,6 +65,11 @@ def measure(job: Job) -> None:
         job.release_memory()
     with job.attempt("sampling"):
         _time_sampling(job, ops)
+
+
+def _timed(job: Job) -> list[tuple[str, str]]:
+    """The names of each timed model and of its mix."""
+    return [*product(job.sizes.models, TIMED_MIXES), (job.sizes.main_name, "trellis")]
 
 
 def _prompts(job: Job, model: str) -> tuple[int, ...]:

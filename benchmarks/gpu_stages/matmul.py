@@ -97,8 +97,8 @@ def _models(job: Job, contender: Contender) -> list[str]:
 
 def _format_name(weight_format: WeightFormat) -> str:
     name = f"{weight_format.bits // weight_format.weights_per_code}/{weight_format.group_size}"
-    if weight_format.type == "codebook":
-        return f"{name} codebook"
+    if weight_format.type != "affine":
+        return f"{name} {weight_format.type}"
     return f"{name} with zeros" if weight_format.has_zeros else name
 
 

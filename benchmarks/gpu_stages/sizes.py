@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nybble_kernels.doctor.shapes import MODELS, PAIRS, PLAIN, ModelShape, affine
+from nybble_kernels.doctor.shapes import MODELS, PAIRS, PLAIN, ModelShape, affine, trellis
 from nybble_kernels.weights import WeightFormat
 
 
@@ -36,6 +36,7 @@ class Sizes:
     bench_flags: str
     splits: tuple[str, ...]  # flags that spread a model over two devices
     calibration: tuple[int, int]  # windows, and the tokens of each
+    searched_lane: tuple[int, int]  # of a trellis weight: its steps, and its rows
 
     @property
     def main_name(self) -> str:
@@ -65,6 +66,7 @@ REAL = Sizes(
         affine(6),
         PLAIN,
         PAIRS,
+        *map(trellis, (2, 3, 4, 5, 6)),
     ),
     matmul_tokens=(1, 16, 32, 64, 128, 256, 512, 4096),
     attention_shapes=(
@@ -84,6 +86,7 @@ REAL = Sizes(
     bench_flags="--concurrency 1,16,64 --duration 2 --input-len 512 --output-len 128",
     splits=("--tensor-parallel-size=2", "--pipeline-parallel-size=2"),
     calibration=(16, 512),
+    searched_lane=(512, 14336),
 )
 
 TOY = Sizes(
@@ -104,4 +107,5 @@ TOY = Sizes(
     bench_flags="--concurrency 2 --requests 2 --input-len 4 --output-len 3",
     splits=("--tensor-parallel-size=2",),
     calibration=(2, 32),
+    searched_lane=(8, 2),
 )

@@ -79,6 +79,11 @@ def affine(bits: int, group_size: int = GROUP_SIZE, *, zeros: bool = False) -> W
     return WeightFormat(bits=bits, group_size=group_size, has_zeros=zeros)
 
 
+def trellis(bits: int) -> WeightFormat:
+    """A trellis format, with the long groups that suit it."""
+    return WeightFormat(type="trellis", bits=bits, group_size=1024)
+
+
 def _uniform(layers: WeightFormat, *, is_rotated: bool) -> Mix:
     head = affine(6, zeros=layers.has_zeros)
     return Mix((LayerFormats(layers, layers, layers, layers, layers),), layers, head, is_rotated)
@@ -89,6 +94,7 @@ PAIRS = WeightFormat(type="codebook", bits=8, group_size=GROUP_SIZE, weights_per
 MIXES = {
     "plain": _uniform(PLAIN, is_rotated=False),
     "higgs": _uniform(PAIRS, is_rotated=True),
+    "trellis": Mix((LayerFormats(*[trellis(4)] * 5),), embedding=trellis(4), head=trellis(6), is_rotated=True),
     # After what the default recipe gave Granite 3.3 2B and SmolLM2 1.7B at --bits 4, with its rarer choices too.
     "recipe": Mix(
         layers=(
@@ -107,7 +113,7 @@ MIXES = {
 def four_bit_weights(device: torch.device) -> Iterator[Weight]:
     """A weight for each distinct matmul of `MODELS` in `MIXES`, made one at a time. The default recipe's come first."""
     matmuls = []
-    for name in ("recipe", "plain", "higgs"):
+    for name in ("recipe", "trellis", "plain", "higgs"):
         for model in MODELS.values():
             matmuls += MIXES[name].matmuls(model)
     for weight_format, shape in dict.fromkeys(matmuls):
