@@ -9,35 +9,46 @@ import msgspec
 import torch
 
 from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.nybble import store_packed
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import Shard, make_shard
 from nybble_model.storage.file_checks import record_files
-from nybble_model.storage.manifest import write_manifest
+from nybble_model.storage.manifest import FORMAT_VERSION, write_manifest
+from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM
 from nybble_model.storage.writer import ShardWriter
 from tests.builders import make_batch, random_affine, random_codebook, random_transform
 
+# How to build a weight, with its bits, its group size and further options.
+EVERY_KIND = [
+    (random_affine, 3, 64, {}),
+    (random_codebook, 8, 64, {"pairs": True}),
+    (random_codebook, 4, 64, {}),
+    (random_trellis, 4, 128, {}),
+]
 
-def with_every_weight_type(source, output, manifest):
+
+def with_every_weight_type(source, output, manifest, kinds=EVERY_KIND):
     """The model with random packed matrices, whose kinds and transforms change from one to the next."""
     original, tensors, layers = Checkpoint(source), {}, {}
-    kinds = cycle([(random_affine, 3, {}), (random_codebook, 8, {"pairs": True}), (random_codebook, 4, {})])
+    kinds = cycle(kinds)
     transforms = cycle(
         [None, {"permute": False, "hadamard": 64}, {"scale": False}, {"hadamard": 16}, {"permute": False}]
     )
     for seed, (name, matrix) in enumerate(original.matrices.items()):
-        (n, k), (build, bits, options), settings = matrix.shape, next(kinds), next(transforms)
+        (n, k), (build, bits, group_size, options), settings = matrix.shape, next(kinds), next(transforms)
         is_table = name in (*original.layout.token_tables, original.layout.names.position_embedding)
         transform = random_transform(k, **settings, seed=seed) if settings and not is_table else None
-        weight = build(n, transform.width(k) if transform else k, bits, 64, seed=seed, **options)
+        weight = build(n, transform.width(k) if transform else k, bits, group_size, seed=seed, **options)
         weight.scales.mul_(0.4)
         layers[name], stored = store_packed(name, weight, transform)
         tensors |= stored
     output.mkdir()
     writer = ShardWriter(output, 1)
     writer.write(tensors | {name: vector.read() for name, vector in original.vectors.items()})
-    writer.finish(original.config | {"quantization_config": {"quant_method": "nybble"}}, source)
+    quantization = {"quant_method": "nybble", "format_version": FORMAT_VERSION}
+    writer.finish(original.config | {"quantization_config": quantization}, source, index_stem=NYBBLE_INDEX_STEM)
     changes = {"layers": layers, "checksums": writer.checksums, "files": record_files(output)}
     write_manifest(output, msgspec.structs.replace(manifest, **changes))
     return output

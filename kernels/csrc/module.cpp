@@ -116,6 +116,10 @@ void bind_panels(nb::module_& m) {
   panels.def("set_trellis", [](Panels& w, Address first, Address second, bool has_history) {
     set_trellis(w, at<uint8_t>(first), at<uint8_t>(second), has_history);
   });
+  panels.def("read_codes", [](const Panels& w, Index first_row, Index num_rows, Address out) {
+    const Index width = w.num_blocks() * kBlock;
+    for (Index i = 0; i < num_rows; ++i) read_row_codes(w, first_row + i, at<uint8_t>(out) + i * width);
+  });
   panels.def("repack", &repack, WithoutGil());
 }
 

@@ -216,6 +216,22 @@ inline void repack_panel(const Panels& w, Index panel, const uint8_t* values, co
   }
 }
 
+// Writes one row's codes, a byte each, to the end of its last block. Its groups must be whole blocks.
+inline void read_row_codes(const Panels& w, Index row, uint8_t* out) {
+  const Index per_segment = w.blocks_per_segment();
+  with_bits(w.bits, [&](auto bits) {
+    constexpr int Bits = decltype(bits)::value;
+    for (Index block = 0; block < w.num_blocks(); ++block, out += kBlock) {
+      const uint8_t* segment = w.first_segment(row / kLanes) + block / per_segment * w.segment_bytes();
+      const uint8_t* codes = segment + w.header_bytes() + block % per_segment * Bits * kBytes;
+      UNROLL for (int quad = 0; quad < 8; ++quad) {
+        const uint32_t four = read_quad<Bits>(codes, quad)[row % kLanes];
+        std::memcpy(out + 4 * quad, &four, 4);
+      }
+    }
+  });
+}
+
 // Gives a codebook its table. `values` and `rounded` are [2 ** bits][weights_per_code]. The second may be null.
 inline void set_table(Panels& w, const float* values, const int8_t* rounded, float step, float offset) {
   auto table = std::make_shared<Codebook>();

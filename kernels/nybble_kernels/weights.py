@@ -63,9 +63,14 @@ class WeightFormat:
 
     @property
     def column_step(self) -> int:
-        """Columns can be cut at multiples of this, where both a group and a run of packed codes end."""
+        """Columns can be cut at multiples of this, where both a group and a run of packed codes end.
+
+        A trellis weight's groups are long, so a cut may split one.
+        """
         if self.type == "dense":
             return 1
+        if self.type == "trellis":
+            return trellis.GROUP_STEP
         return math.lcm(self.group_size, BLOCK * self.weights_per_code)
 
     def tensor_specs(self, shape: tuple[int, int]) -> dict[str, TensorSpec]:
@@ -103,6 +108,8 @@ class WeightFormat:
         """Read part of a stored [N, K] matrix. The columns must start at a multiple of `column_step`."""
         start, stop, _ = columns.indices(shape[1])
         assert start % self.column_step == 0
+        if self.type == "trellis" and start > 0:
+            return self._load_inner_trellis(read, rows, start, stop)
         # The first k columns of a matrix lie at the start of its tensors, in the room that a matrix of k would take.
         up_to_start = self.tensor_specs((shape[0], start))
         up_to_stop = self.tensor_specs((shape[0], stop))
@@ -112,10 +119,21 @@ class WeightFormat:
                 tensors[name] = read(name, rows, slice(up_to_start[name].shape[1], spec.shape[1]))
             else:
                 tensors[name] = read(name, ALL, ALL)
-        if self.type == "trellis" and start > 0:
-            first_byte = packed_bytes(start, self.bits)
-            tensors["history"] = read("codes", rows, slice(first_byte - packed_bytes(BLOCK, self.bits), first_byte))
         return self.build(tensors, stop - start)
+
+    def _load_inner_trellis(self, read: TensorReader, rows: slice, start: int, stop: int) -> "TrellisWeight":
+        """Columns that need the codes before them. If they start within a group, they get shorter groups."""
+        first_byte = packed_bytes(start, self.bits)
+        group_size = math.gcd(self.group_size, start)
+        stored_groups = [column // self.group_size for column in range(start, stop, group_size)]
+        return TrellisWeight(
+            codes=read("codes", rows, slice(first_byte, packed_bytes(stop, self.bits))),
+            scales=read("scales", rows, ALL)[:, stored_groups],
+            history=read("codes", rows, slice(first_byte - packed_bytes(BLOCK, self.bits), first_byte)),
+            bits=self.bits,
+            group_size=group_size,
+            num_inputs=stop - start,
+        )
 
 
 def smallest_group_size(weights_per_code: int) -> int:

@@ -57,6 +57,8 @@ def _kind(layer: dict[str, Any]) -> str:
     kind = f"{layer['bits'] / per_code:g}-bit"
     if layer["type"] == "codebook":
         kind += " codebook of pairs" if per_code == 2 else " codebook"
+    elif layer["type"] == "trellis":
+        kind += " trellis"
     return f"{kind} in groups of {layer['group_size']}"
 
 

@@ -17,14 +17,15 @@ def test_the_tables_keep_within_the_range_that_kernels_rely_on(bits):
 
 
 @pytest.mark.parametrize("bits", CODES)
-def test_any_columns_from_the_start_of_a_group_decode_as_in_the_whole(bits):
-    weight = random_trellis(6, 3 * 128 + 45, bits, 128)
+@pytest.mark.parametrize("group_size", [128, 384, 1024])
+def test_any_cut_of_the_columns_decodes_as_in_the_whole(bits, group_size):
+    weight = random_trellis(6, 7 * 128 + 45, bits, group_size)
     whole = weight.dequantize()
 
     def read(name, rows, columns):
         return weight.tensors()[name][rows, columns]
 
-    for columns in (slice(0, 128), slice(128, 384), slice(384, None)):
+    for columns in (slice(0, 128), slice(128, 384), slice(256, 896), slice(384, None)):
         top = weight.format.load(read, weight.shape, slice(0, 2), columns)
         bottom = weight.format.load(read, weight.shape, slice(2, 6), columns)
         part = stack_rows([top, bottom]).to(torch.device("cpu"))

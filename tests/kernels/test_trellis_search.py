@@ -63,14 +63,22 @@ def test_the_kernel_finds_the_values_that_torch_finds_while_both_see_every_path(
     assert (results[0] == results[1]).float().mean() > 0.8
 
 
+def loss_with_feedback(bits):
+    weight, inputs = randn(19, 323, seed=bits), correlated_inputs(323)
+    return loss(trellis(weight, trellis_format(bits), inputs, num_paths=8), weight, inputs)
+
+
+@cache
+def loss_in_torch(bits):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(method, "kernels_for", lambda weight, portable: None)
+        return loss_with_feedback(bits)
+
+
 @pytest.mark.parametrize("bits", [2, 4, 6])
 def test_the_kernel_loses_as_little_as_torch(native, use, bits):
-    weight, inputs = randn(19, 323, seed=bits), correlated_inputs(323)
-    losses = []
-    for module in (native, None):
-        use(module)
-        losses.append(loss(trellis(weight, trellis_format(bits), inputs, num_paths=8), weight, inputs))
-    assert losses[0] == pytest.approx(losses[1], rel=0.12)
+    use(native)
+    assert loss_with_feedback(bits) == pytest.approx(loss_in_torch(bits), rel=0.12)
 
 
 def test_rows_get_the_same_bytes_in_any_chunks_on_any_threads(native, use, monkeypatch):

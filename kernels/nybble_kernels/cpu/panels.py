@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nybble_kernels.cpu.memory import Arena
 from nybble_kernels.cpu.native import address, element_format, padded_width
+from nybble_kernels.packing import BLOCK, round_up
 from nybble_kernels.tables import round_table
 from nybble_kernels.weights import CodebookWeight, DenseWeight, TrellisWeight, Weight
 
@@ -25,6 +26,13 @@ class PanelLayer:
     @property
     def nbytes(self) -> int:
         return self.storage.nbytes
+
+    def trellis_symbols(self, rows: slice) -> Tensor:
+        """Some consecutive rows of a trellis weight's symbols, as [rows, K] uint8."""
+        first, stop, _ = rows.indices(self.shape[0])
+        symbols = self.storage.new_empty(stop - first, round_up(self.shape[1], BLOCK))
+        self.panels.read_codes(first, len(symbols), address(symbols, torch.uint8))
+        return symbols[:, : self.shape[1]]
 
 
 def repack(

@@ -171,7 +171,8 @@ class IntegerExport(ABC):
         if isinstance(first_row, DenseWeight):
             return None
         if not isinstance(first_row, AffineWeight):
-            raise self._refusal(f"{module} has a codebook, and the format has only evenly spaced values")
+            code = "a trellis code" if first_row.format.type == "trellis" else "a codebook"
+            raise self._refusal(f"{module} has {code}, and the format has only evenly spaced values")
         if transform is not None and transform.hadamard > 1:
             raise self._refusal(f"{module} rotates its inputs")
         if transform is not None and transform.scale is not None and module not in self._folding.folded:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from nybble_kernels.backend import Backend
-from nybble_kernels.packing import row_chunks
+from nybble_kernels.packing import pack_codes, row_chunks
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import DenseWeight
+from nybble_kernels.weights import AffineWeight, CodebookWeight, DenseWeight, TrellisWeight
 from nybble_model.backends import cpu_backend, triton_backend
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
@@ -81,7 +81,7 @@ class PackedMatrix(nn.Module):
         assert not isinstance(weight, DenseWeight)
         if not weight.codes.is_meta:
             return self._packed
-        codes = [recover_codes(self._stored_rows(rows), weight.rows(rows)) for rows in row_chunks(weight.shape)]
+        codes = [self._stored_codes(weight, rows) for rows in row_chunks(weight.shape)]
         return replace(self._packed, weight=replace(weight, codes=torch.cat(codes)))
 
     def move_to_gpu(self) -> None:
@@ -161,6 +161,13 @@ class PackedMatrix(nn.Module):
             self._packed = InMemoryWeight(replace(weight, codes=weight.codes.to("meta")), transform)
         self._list_buffers()
         return self._loaded
+
+    def _stored_codes(self, weight: AffineWeight | CodebookWeight | TrellisWeight, rows: slice) -> Tensor:
+        """Some rows' packed codes, from the CPU kernels' copy."""
+        assert self._loaded is not None
+        if isinstance(weight, TrellisWeight):  # several symbols may have one value
+            return pack_codes(self._loaded.weight.trellis_symbols(rows), weight.bits)
+        return recover_codes(self._stored_rows(rows), weight.rows(rows))
 
     def _stored_rows(self, rows: slice) -> Tensor:
         """Some rows as the CPU's kernels hold them, behind the transform, in fp32."""
