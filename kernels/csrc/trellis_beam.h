@@ -186,7 +186,7 @@ class Beam {
 
   // table[places[i]] in lane i. AVX2's own gather is slower than this on AMD's CPUs.
   static INLINE Ints gather(const int32_t* table, const Ints* places) {
-    Ints found;
+    Ints found{};
     UNROLL for (int row = 0; row < kLanes; ++row) found[row] = table[reinterpret_cast<const uint32_t*>(places)[row]];
     return found;
   }
@@ -344,7 +344,7 @@ class Beam {
     const float* entries[kLanes];
     UNROLL for (int row = 0; row < kLanes; ++row) entries[row] = rings_[row] + next;
     for (size_t path = 0; path < count / kLanes; ++path) {
-      Floats found;
+      Floats found{};
       UNROLL for (int row = 0; row < kLanes; ++row) found[row] = entries[row][path * kHorizon];
       feedback_[path] = found;
     }

@@ -190,7 +190,7 @@ class TrellisSearch {
       scale_rows[i] = problem_.scales[row];
     }
     for (Index group = 0, k = lane; k < num_inputs_; ++group) {
-      Floats group_scales;
+      Floats group_scales{};
       UNROLL for (int i = 0; i < kLanes; ++i) group_scales[i] = scale_rows[i][group];
       for (; k < std::min(num_inputs_, (group + 1) * problem_.group_size); k += kTrellisLanes, ++weights, ++scales) {
         UNROLL for (int i = 0; i < kLanes; ++i) (*weights)[i] = weight_rows[i][k];
