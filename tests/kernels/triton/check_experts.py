@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.routing import Routing
 from nybble_kernels.triton import choices, grouped_matmul
@@ -33,6 +34,7 @@ WEIGHTS = {
     "MXFP4": lambda *shape: random_codebook(*shape, 4, 32),
     "pairs": lambda *shape: random_codebook(*shape, 8, 128, pairs=True),
     "dense": lambda *shape: DenseWeight(randn(*shape, seed=3)),
+    "trellis": lambda *shape: random_trellis(*shape, 5, 128, history=True),
 }
 
 
