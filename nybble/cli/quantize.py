@@ -1,5 +1,6 @@
 """`nybble quantize`."""
 
+import os
 import shlex
 from typing import Annotated, Any
 
@@ -17,6 +18,8 @@ TokenizerOption = Annotated[
 @with_flags(*quantizing.QUANTIZE_SETTINGS)
 def quantize(model: ModelArgument, output: OutputOption, *, tokenizer: TokenizerOption = None, **settings: Any) -> None:
     """Turn a model into a packed low-bit checkpoint. After an interruption, the same command resumes."""
+    # Calibration makes large tensors all the time, and in small pages they take longer to map than to fill.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     quantizing.quantize(model, output, tokenizer=tokenizer, **settings)
     summary = inspecting.inspect(output)
     print_summary(summary)

@@ -38,9 +38,9 @@ class Calibrated:
         self.statistics = {}
         solve, start = layer_quantizer.quantize_matrices, layer_quantizer.Calibrator
 
-        def watched_solve(matrices, schemes, inputs, steps):
+        def watched_solve(matrices, schemes, inputs, steps, experts):
             self.statistics |= dict.fromkeys(matrices, copy.deepcopy(inputs))  # solving uses them up
-            return solve(matrices, schemes, inputs, steps)
+            return solve(matrices, schemes, inputs, steps, experts)
 
         def watched_start(windows, *arguments, **options):
             self.windows = windows
@@ -76,17 +76,16 @@ def test_the_representatives_have_every_kind_of_sublayer():
 
 
 def test_calibration_saw_the_inputs_that_the_decoder_computes(source, calibrated):
-    quantized, original = (site_inputs(folder, calibrated.windows) for folder in (calibrated.folder, source))
+    quantized = site_inputs(calibrated.folder, calibrated.windows)
     assert list(quantized) == list(Checkpoint(source).spec.sites())
     for site, x in quantized.items():
-        unit = x.square().sum(0).mean()
+        x = torch.nn.functional.normalize(x.view(4, 64, -1, site.num_inputs), dim=-1)
+        x[:, 0] *= 6.4**0.5  # a window's first token counts for a tenth of the window
+        x = x.flatten(0, 2)
         for module in site.modules:
-            statistics = calibrated.statistics[module]
-            assert relative_error(statistics.hessian, x.T @ x / unit) < 1e-3, module
-            if statistics.input_drift is not None:
-                assert relative_error(statistics.input_drift, (original[site] - x).T @ x / unit) < 0.01, module
-            else:
-                assert site.writes_residual and statistics.output_drift.shape == site.shape(module)
+            assert relative_error(calibrated.statistics[module].hessian, x.T @ x / x.square().sum(0).mean()) < 1e-3, (
+                module
+            )
 
 
 def test_a_calibrated_checkpoint_loses_little_and_serves_what_it_exports(calibrated, tmp_path):

@@ -12,10 +12,11 @@ from nybble_model.architecture.splits import Split
 from nybble_model.errors import NybbleError
 from nybble_model.planning.sizes import PaperModel, SizedMatrix, SizedModel, matrix_size
 from nybble_quantize.allocation.fit import check_fits, serving_flags
-from nybble_quantize.allocation.knapsack import Option, allocate
+from nybble_quantize.allocation.knapsack import Option, allocate, allocate_in_time, total_of
 from nybble_quantize.allocation.schemes import SchemeOptions, matrix_kinds
 from nybble_quantize.allocation.sensitivity import typical_error
-from nybble_quantize.allocation.settings import SizeSettings
+from nybble_quantize.allocation.settings import WHOLE_BITS, SizeSettings
+from nybble_quantize.allocation.speed import LEAST_SPEED, time_per_weight, weights_read
 from nybble_quantize.calibration.rotation import block_size
 from nybble_quantize.methods.steps import Steps
 
@@ -32,8 +33,6 @@ class Allocator:
         self._settings = settings
         self._kinds = matrix_kinds(model.layout)
         spec = model.layout.spec
-        if any(site.is_routed for site in spec.sites()):
-            raise NybbleError("The model is a mixture of experts, which cannot be quantized.", "Serve it as it is.")
         self._options = SchemeOptions(settings, spec.hidden_size, [site.num_inputs for site in spec.sites()])
         self.reference = self._options.plain(4)  # the scheme at which sensitivities are measured
 
@@ -46,8 +45,12 @@ class Allocator:
         self._fixed: Schemes = {}
         if settings.target != "nybble":  # those formats keep the tables in 16 bits
             self._fixed = {name: None for name, kind in self._kinds.items() if kind != "layer"}
-        self._fixed |= self._options.overridden(list(self._kinds))
+        routers = {module for site in spec.sites() if site.is_router for module in site.modules}
+        self._fixed |= dict.fromkeys(routers)
+        self._fixed |= self._options.overridden([name for name in self._kinds if name not in routers])
         self._check_target()
+        if settings.bits and settings.bits < min(WHOLE_BITS):
+            self._check_reachable(settings.bits)
         if settings.fit:
             smallest = self._within_budget(dict.fromkeys(self._kinds, 1.0), budget_bytes=0)
             check_fits(self.paper(smallest), settings.fit)
@@ -98,6 +101,19 @@ class Allocator:
                 cause = f"The {target} format needs sizes that are multiples of 32, and {name} is {list(shape)}."
                 raise NybbleError(cause, "Use another --target.")
 
+    def _check_reachable(self, bits: float) -> None:
+        """No code has under 2 bits. A lower --bits is met by fewer scales and smaller tables, as far as those go."""
+        smallest = self._within_budget(dict.fromkeys(self._kinds, 1.0), budget_bytes=0)
+        nbytes = sum(
+            self._size(name, each).nbytes for name, each in smallest.items() if each and name not in self._fixed
+        )
+        enough = (tenths / 10 for tenths in range(10, 20) if self._budget_bytes(tenths / 10) >= nbytes)
+        least_bits = next(enough, min(WHOLE_BITS))
+        if self._budget_bytes(bits) < nbytes:
+            raise NybbleError(
+                f"No checkpoint of this model is as small as --bits {bits:g}.", f"Use {least_bits} or more."
+            )
+
     def _budget_bytes(self, bits: float) -> float:
         """What the matrices that are not fixed may take together, at --bits of `bits`."""
         nbytes = 0.0
@@ -110,10 +126,26 @@ class Allocator:
         schemes = self._options.options()
         teams = self._teams()
         choices = [[self._option(team, scheme, sensitivities) for scheme in schemes] for team in teams]
+        if self._settings.steps.trellis == "if_fast":
+            indices = self._fast_enough(teams, schemes, choices, budget_bytes)
+        else:
+            indices = allocate(choices, budget_bytes)
         chosen = dict(self._fixed)
-        for team, index in zip(teams, allocate(choices, budget_bytes), strict=True):
+        for team, index in zip(teams, indices, strict=True):
             chosen |= dict.fromkeys(team, schemes[index])
         return {name: chosen[name] for name in self._kinds}
+
+    def _fast_enough(
+        self, teams: list[list[str]], schemes: list[WeightFormat], choices: list[list[Option]], budget_bytes: float
+    ) -> list[int]:
+        """Each team's choice, such that trellis codes slow decoding no more than the recipe allows."""
+        counts = weights_read(self._model.layout)
+        unit_times = [time_per_weight(scheme) for scheme in schemes]
+        times = [[sum(counts.get(name, 0) for name in team) * each for each in unit_times] for team in teams]
+        num_affine = sum(scheme.type != "trellis" for scheme in schemes)  # which come first
+        affine = allocate([options[:num_affine] for options in choices], budget_bytes)
+        time_limit = total_of(times, affine) / LEAST_SPEED
+        return allocate_in_time(choices, times, budget_bytes, time_limit, known=affine)
 
     def _option(self, team: list[str], scheme: WeightFormat, sensitivities: Mapping[str, float]) -> Option:
         """The bytes of those matrices under a scheme, and the loss that they would add."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from nybble_kernels.trellis import CODES
 from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
@@ -12,8 +13,9 @@ from nybble_quantize.allocation.settings import WHOLE_BITS, Override, SizeSettin
 # "tied" is an embedding that is the head too, and "layer" any matrix inside a decoder layer.
 MatrixKind = Literal["layer", "tied", "embedding", "head"]
 
-_LEAST_BITS: dict[MatrixKind, int] = {"layer": 2, "tied": 8, "embedding": 4, "head": 6}  # in the plain recipe
+_LEAST_BITS: dict[MatrixKind, int] = {"layer": 0, "tied": 8, "embedding": 4, "head": 6}  # in the plain recipe
 _MOST_PAIR_BITS = 4  # the code of a pair is at most a byte
+_TRELLIS_GROUP_STEP = 128
 _TARGET_BITS = {"gptq": (2, 3, 4, 8), "awq": (4,)}
 
 
@@ -29,10 +31,17 @@ class SchemeOptions:
         self._widths = _TARGET_BITS.get(settings.target, WHOLE_BITS)
         self._is_narrow = hidden_size < 2048  # narrow models lose far more to a large group than wide ones do
         self.group_size = settings.group_size or self._usual_group_size(input_widths)
+        # A trellis code needs no scales to follow its weights' sizes, so they only have to suit the cuts between ranks.
+        self._trellis_group_size = settings.group_size or (1024 if hidden_size <= 2048 else 512)
 
     def plain(self, bits: int, group_size: int | None = None) -> WeightFormat:
         """The scheme for that many bits a weight when nothing is allocated."""
-        group_size = group_size or self.group_size
+        trellis_group_size = group_size or self._trellis_group_size
+        if self._steps.trellis == "always" and bits in CODES and trellis_group_size % _TRELLIS_GROUP_STEP == 0:
+            return WeightFormat(type="trellis", bits=bits, group_size=trellis_group_size)
+        return self._without_search(bits, group_size or self.group_size)
+
+    def _without_search(self, bits: int, group_size: int) -> WeightFormat:
         if bits not in self._widths:
             cause = f"The {self._settings.target} format has no {bits}-bit weights."
             raise NybbleError(cause, f"Use {' or '.join(map(str, self._widths))} bits, or another --target.")
@@ -63,11 +72,13 @@ class SchemeOptions:
             # Groups of 32 are slower to decode, so they are kept for the weights that need them most.
             if self._is_narrow and not self._steps.rotate:
                 group_sizes.insert(0, 32)
-        schemes = [self.plain(bits, group_size) for bits in self._widths for group_size in group_sizes]
+        schemes = [self._without_search(bits, group_size) for bits in self._widths for group_size in group_sizes]
         if self._steps.rounding == "higgs":
             schemes += [_pairs(5, group_size) for group_size in group_sizes]
         elif self._steps.rounding != "hqq" and not self._is_exported:
             schemes += [replace(scheme, has_zeros=not scheme.has_zeros) for scheme in schemes if scheme.bits < 8]
+        if self._steps.trellis != "never" and self._trellis_group_size % _TRELLIS_GROUP_STEP == 0:
+            schemes += [WeightFormat(type="trellis", bits=bits, group_size=self._trellis_group_size) for bits in CODES]
         return schemes
 
     def overridden(self, modules: list[str]) -> dict[str, WeightFormat | None]:

@@ -22,8 +22,9 @@ from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.rounding import round_weights
 from nybble_quantize.methods.solver import choose_transform, sample_rows
 from nybble_quantize.methods.steps import Steps
+from nybble_quantize.methods.trellis import typical_error as trellis_error
 
-_SURVEY_TOKENS = 4096  # of the calibration text, for the backward pass
+_SURVEY_TOKENS = 2048  # of the calibration text, for the backward pass
 _TRIED_ROWS = 64
 # The tables' counterparts of `Projection.sensitivity_prior`, which stands for all the layers together.
 _HEAD_PRIOR = 15
@@ -83,7 +84,8 @@ def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, step
     for layer in tracked("Estimating sensitivities", layout.spec.layers):
         for sublayer in layer.sublayers:
             for site in sublayer.sites:
-                add_site(list(site.modules), estimate_energy(weights, sublayer, site))
+                if not site.is_router:
+                    add_site(list(site.modules), estimate_energy(weights, sublayer, site))
     return sensitivities
 
 
@@ -100,6 +102,8 @@ def prior_sensitivities(layout: Layout) -> dict[str, float]:
 @cache
 def typical_error(scheme: WeightFormat, steps: Steps) -> float:
     """A scheme's mean squared error on Gaussian weights if they are rotated, and otherwise on heavier tails."""
+    if scheme.type == "trellis":
+        return trellis_error(scheme.bits, steps.num_paths)
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(64, 1024, generator=generator)
     if not steps.rotate:

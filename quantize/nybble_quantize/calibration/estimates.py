@@ -22,6 +22,8 @@ _source_energies: WeakKeyDictionary[ModelWeights, dict[Site, Tensor]] = WeakKeyD
 
 def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -> Tensor:
     """[K]: of the input of one of the sublayer's sites."""
+    if site.is_routed and site.made_from:  # a channel is another neuron in each expert
+        return torch.ones(site.num_inputs)
     if not site.made_from and site.writes_residual:  # attention over another layer's values, which are normed
         return torch.ones(site.num_inputs)
     if not site.made_from:

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nybble_kernels.reference.experts import choices_by_expert
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.lazy import LazyWeight
@@ -147,12 +148,20 @@ class _SiteSums:
         self._by_row = {module: torch.zeros(site.shape(module)[0], device=device) for module in site.modules}
         self._by_input = {module: torch.zeros(site.num_inputs, device=device) for module in site.modules}
 
-    def add(self, x: Tensor, output_gradients: list[Tensor]) -> None:
-        for projection, gradient in zip(self._site.projections, output_gradients, strict=True):
+    def add(self, x: SiteInput, output_gradients: list[Tensor]) -> None:
+        site = self._site
+        energies = x.values.square().reshape(-1, site.num_inputs)  # a row for each token, or for each of its choices
+        for projection, gradient in zip(site.projections, output_gradients, strict=True):
             module = projection.linear.module
-            square = gradient.square()
-            self._by_row[module][stored_rows(self._site, projection)] += square.sum(0)
-            self._by_input[module] += square.sum(1) @ x.square()
+            square = gradient.square().reshape(-1, projection.width)  # at experts, a row for each choice
+            by_row = square.sum(0)
+            if x.routes is not None:
+                by_expert = square.new_zeros(site.num_experts, projection.width)
+                for expert, choices in choices_by_expert(x.routes):
+                    by_expert[expert] = square[choices].sum(0)
+                by_row = by_expert.flatten()
+            self._by_row[module][stored_rows(site, projection)] += by_row
+            self._by_input[module] += square.view(len(energies), -1).sum(1) @ energies
 
     def curvatures(self, num_tokens: int) -> dict[str, Curvature]:
         curvatures = {}
@@ -176,11 +185,12 @@ def _backward(
     `gradients` holds those at the layer's output, by batch, and is overwritten with those at its input.
     """
     layer = DecoderLayer(ops, weights, spec)
-    sums = {site: _SiteSums(site, ops.device) for site in spec.sites}
-    seen: list[tuple[Site, Tensor, list[Tensor]]] = []
+    sums = {site: _SiteSums(site, ops.device) for site in spec.sites if not site.is_router}
+    seen: list[tuple[Site, SiteInput, list[Tensor]]] = []
 
     def observe(site: Site, x: SiteInput, outputs: list[Tensor]) -> None:
-        seen.append((site, x.values.detach(), outputs))
+        if site in sums:
+            seen.append((site, x, outputs))
 
     for index, hidden in enumerate(stream.by_batch):
         with torch.enable_grad():

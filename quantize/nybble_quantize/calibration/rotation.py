@@ -37,9 +37,13 @@ def balanced_scales(energy: Tensor, column_energy: Tensor) -> Tensor:
     return (floored(column_energy) / floored(energy)) ** 0.25
 
 
-def even_scales(column_energy: Tensor) -> Tensor:
-    """[K] factors for GPTQ, whose error follows the determinant of the Hessian, and so not any one input's energy."""
-    return floored(column_energy).sqrt()
+def feedback_scales(energy: Tensor, column_energy: Tensor) -> Tensor:
+    """[K] factors for rounding with error feedback.
+
+    On the calibration text its error follows the determinant of the Hessian, so it would do to even out the weights'
+    columns. On other text it follows the energies more. These lie halfway between that and `balanced_scales`.
+    """
+    return floored(column_energy) ** 0.375 / floored(energy) ** 0.125
 
 
 def floored(energy: Tensor) -> Tensor:

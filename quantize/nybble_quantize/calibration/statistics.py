@@ -1,6 +1,7 @@
-"""Statistics of a linear layer's inputs: their energy, their Hessian and their drift."""
+"""Statistics of a linear layer's inputs: their energy and their Hessian."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from nybble_model.errors import NybbleError
 from nybble_quantize.calibration.rotation import transform_inputs
 
 _STRIP = 256  # rows of the Hessian that are summed, transformed or reordered at a time
-_CARRY = 0.5  # the share of the drift that is made up for; the whole of it overfits the calibration text
+_DAMPING = 0.5
+_POWER_ITERATIONS = 6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,35 +28,35 @@ class HessianFactor:
     variances: Tensor  # [K]: the part of each input's energy that the inputs after it cannot explain
     damping: float
 
-    def solve(self, rows: Tensor) -> Tensor:
-        """[N, K] rows times the inverse of the damped Hessian, all in the natural order."""
-        rows = torch.linalg.solve_triangular(self.lower, rows[:, self.order], upper=False, left=False)
-        rows = torch.linalg.solve_triangular(self.lower.T, rows.div_(self.variances), upper=True, left=False)
-        return rows[:, self.order.argsort()]
-
 
 @dataclass(frozen=True, kw_only=True)
 class InputStatistics:
     """The statistics of a site's inputs x: sums over tokens, in units where the mean energy is 1.
 
-    Without calibration there is only an estimate of `energy`. Drift is what the original model has
-    and the quantized one so far lacks.
+    Without calibration there is only an estimate of `energy`.
     """
 
     energy: Tensor  # [K] of x ** 2
     hessian: Tensor | None = None  # [K, K] of x.T @ x
-    input_drift: Tensor | None = None  # [K, K] of (the drift of x).T @ x
-    output_drift: Tensor | None = None  # [N, K] of (the drift of the layer's output).T @ x
     num_tokens: int = 0
     _factors: list[HessianFactor] = field(default_factory=list, init=False, repr=False)  # at most the latest
 
-    @property
+    @cached_property
     def damping(self) -> float:
         """What is added to the Hessian's diagonal: more where few tokens stand for many inputs.
 
-        The GPTQ paper's 1% trusts the calibration text too far.
+        Feedback moves errors into the directions that the calibration text leaves quiet, where other text is not.
+        With the GPTQ paper's 1%, it loses more on such text than rounding without feedback does. The unit is the
+        mean energy outside the strongest direction, which all tokens share and which can hold most of the energy.
         """
-        return 0.06 + len(self.energy) / (4 * self.num_tokens)
+        assert self.hessian is not None
+        bulk_energy = max(1 - _largest_eigenvalue(self.hessian) / len(self.energy), 0.02)
+        return bulk_energy * (_DAMPING + len(self.energy) / (2 * self.num_tokens))
+
+    @property
+    def raised_damping(self) -> float | None:
+        """The damping of the latest factor, if it needed more than the usual."""
+        return next((factor.damping for factor in self._factors if factor.damping > self.damping), None)
 
     def transformed(self, transform: InputTransform | None, *, in_place: bool = False) -> "InputStatistics":
         """The statistics of the inputs after a transform. `in_place` takes over this one's memory, and spoils it."""
@@ -65,39 +67,12 @@ class InputStatistics:
             blocks = energy.view(-1, transform.hadamard)
             return InputStatistics(energy=blocks.mean(1, keepdim=True).expand_as(blocks).flatten())
 
-        def transform_rows(matrix: Tensor) -> Tensor:
-            return _transform_rows(matrix, transform, out=matrix if in_place else torch.empty_like(matrix))
-
-        def transform_columns(matrix: Tensor) -> Tensor:
-            """Overwrites the matrix with the transpose of the result."""
-            return matrix.copy_(_transform_rows(matrix.T, transform, out=torch.empty_like(matrix)))
-
-        hessian = transform_columns(transform_rows(self.hessian))
-        unit = hessian.diagonal().mean().clamp_min(1e-30)
-        input_drift = None
-        if self.input_drift is not None:
-            input_drift = transform_columns(transform_rows(self.input_drift).div_(unit)).T
-        output_drift = None
-        if self.output_drift is not None:
-            output_drift = transform_rows(self.output_drift).div_(unit)
-        hessian.div_(unit)
-        return InputStatistics(
-            energy=hessian.diagonal(),
-            hessian=hessian,
-            input_drift=input_drift,
-            output_drift=output_drift,
-            num_tokens=self.num_tokens,
+        rows = _transform_rows(
+            self.hessian, transform, out=self.hessian if in_place else torch.empty_like(self.hessian)
         )
-
-    def carried(self, weight: Tensor, rows: slice) -> Tensor:
-        """Those rows of the layer, moved toward the weights that would best undo the drift."""
-        if self.output_drift is not None:
-            pull = self.output_drift[rows]
-        elif self.input_drift is not None:
-            pull = weight @ self.input_drift
-        else:
-            return weight
-        return weight.add(self.factor.solve(pull), alpha=_CARRY)
+        hessian = rows.copy_(_transform_rows(rows.T, transform, out=torch.empty_like(rows)))
+        hessian.div_(hessian.diagonal().mean().clamp_min(1e-30))
+        return InputStatistics(energy=hessian.diagonal(), hessian=hessian, num_tokens=self.num_tokens)
 
     def output_energy(self, weight: Tensor) -> Tensor:
         """[N]: the mean square of each row's output."""
@@ -106,9 +81,7 @@ class InputStatistics:
 
     @property
     def factor(self) -> HessianFactor:
-        """The latest factor, or else the one that goes from the most energetic input to the least (act-order)."""
-        if self._factors:
-            return self._factors[0]
+        """The factor that goes from the most energetic input to the least (act-order)."""
         return self.factor_in(self.energy.argsort(descending=True, stable=True))
 
     def factor_in(self, order: Tensor) -> HessianFactor:
@@ -123,6 +96,14 @@ class InputStatistics:
                 self._factors.append(factor)
                 return factor
         raise NybbleError("The model's activations overflow on the calibration text.", "Use --samples 0.")
+
+
+def _largest_eigenvalue(hessian: Tensor) -> float:
+    """By power iteration, from the column of the most energetic input."""
+    vector = hessian[hessian.diagonal().argmax()]
+    for _ in range(_POWER_ITERATIONS):
+        vector = hessian @ torch.nn.functional.normalize(vector, dim=0)
+    return float(vector.norm())
 
 
 def _transform_rows(matrix: Tensor, transform: InputTransform, *, out: Tensor) -> Tensor:
@@ -149,23 +130,17 @@ def _factorize(hessian: Tensor, order: Tensor, damping: float) -> HessianFactor 
 
 
 class StatisticsAccumulator:
-    """Gathers `InputStatistics`, a batch at a time. Every argument is [num_tokens, width] fp32."""
+    """Gathers `InputStatistics`, a batch at a time."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._upper = torch.zeros(width, width, device=device)
-        self._drifts: dict[str, Tensor] = {}
         self._num_tokens = 0
 
-    def add(self, x: Tensor, **drifts: Tensor) -> None:
-        """Count a batch of inputs. `drifts` are named as in `InputStatistics`."""
+    def add(self, x: Tensor) -> None:
+        """Count a batch of inputs, [num_tokens, width] fp32."""
         self._num_tokens += len(x)
         for k in range(0, x.shape[1], _STRIP):  # the matrix is symmetric, so only strips from the diagonal on
             self._upper[k : k + _STRIP, k:].addmm_(x[:, k : k + _STRIP].T, x[:, k:])
-        for name, drift in drifts.items():
-            if name in self._drifts:
-                self._drifts[name].addmm_(drift.T, x)
-            else:
-                self._drifts[name] = drift.T @ x
 
     def mean_energy(self) -> float:
         """The mean energy so far, which `finish` divides by."""
@@ -175,8 +150,7 @@ class StatisticsAccumulator:
         """The statistics. They take over its memory, so nothing can be added after this."""
         unit = max(self.mean_energy(), 1e-30)
         hessian = self._upper.div_(unit)
-        drifts = {name: drift.div_(unit) for name, drift in self._drifts.items()}
-        del self._upper, self._drifts
+        del self._upper
         for k in range(_STRIP, len(hessian), _STRIP):
             hessian[k : k + _STRIP, :k] = hessian[:k, k : k + _STRIP].T
-        return InputStatistics(energy=hessian.diagonal(), hessian=hessian, num_tokens=self._num_tokens, **drifts)
+        return InputStatistics(energy=hessian.diagonal(), hessian=hessian, num_tokens=self._num_tokens)

@@ -68,10 +68,10 @@ class Stream:
         self._layer_embeddings = _layer_embeddings_of(distinct_ids, weights, embedding)
         self._shared_kv: list[_KeysAndValues] = [{} for _ in self._batches]
 
-    def advance(self, layer: DecoderLayer) -> None:
+    def advance(self, layer: DecoderLayer, observer: SiteObserver | None = None) -> None:
         """Replace the stream with the layer's output."""
         for index, x in enumerate(self.by_batch):
-            x.copy_(layer(x.to(self._ops.device), self.context(index, layer.spec)))
+            x.copy_(layer(x.to(self._ops.device), self.context(index, layer.spec, observer)))
 
     def context(self, index: int, layer: LayerSpec, observer: SiteObserver | None = None) -> StepContext:
         """What the layer needs, beside the residual stream, to compute that batch. Its caches are empty."""

@@ -27,6 +27,7 @@ class JournalEntry(msgspec.Struct, kw_only=True):
     layers: dict[str, MatrixRecord] = {}
     errors: dict[str, float] = {}
     notes: list[str] = []
+    num_unreached_experts: int = 0
 
 
 class OwnText(msgspec.Struct, kw_only=True):

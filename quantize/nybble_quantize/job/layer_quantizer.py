@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
+from torch import Tensor
 
 from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.sites import Site
@@ -16,6 +17,8 @@ from nybble_model.storage.manifest import Evidence, Probe
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.calibrator import Calibrator
 from nybble_quantize.calibration.estimates import estimate_energy, estimate_table_energy
+from nybble_quantize.calibration.experts import ExpertInputs
+from nybble_quantize.calibration.sinks import FirstTokens, with_sink
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.calibration.stream import Stream
 from nybble_quantize.data.corpora import HELD_OUT_NAME
@@ -31,6 +34,7 @@ class StepResult:
     matrices: dict[str, InMemoryWeight] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    num_unreached_experts: int = 0  # that no calibration token went to
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,8 +49,8 @@ class Texts:
 class LayerQuantizer:
     """Quantizes a model part by part. Call `embedding`, then `layer` for each layer, `head` and `evidence`.
 
-    The held-out text passes through each part in both models, as may the calibration text. A step that is given
-    the result of an `earlier` run only moves the texts on.
+    The held-out text passes through each part in both models, and the calibration text in the quantized one.
+    A step that is given the result of an `earlier` run only moves the texts on.
     """
 
     def __init__(
@@ -64,6 +68,9 @@ class LayerQuantizer:
         self._texts = texts
         self._ops = ops
         self._calibrator: Calibrator | None = None
+        self._first_tokens = None
+        if steps.scales == "balanced" and not steps.calibrates:
+            self._first_tokens = FirstTokens(source, ops)
         self._original_stream: Stream | None = None
         self._head: dict[str, InMemoryWeight] = {}  # the only quantized matrix that outlives its step
         self._expert_signatures: dict[str, bytes] = {}
@@ -86,14 +93,13 @@ class LayerQuantizer:
             self._original_stream = Stream(self._texts.held_out, self._source, self._ops)
         self._quantized_stream = Stream(self._texts.held_out, quantized, self._ops)
         if self._steps.calibrates:
-            self._calibrator = Calibrator(
-                self._texts.calibration, self._source, quantized, self._ops, measures_drift=self._steps.carry
-            )
+            self._calibrator = Calibrator(self._texts.calibration, self._source, quantized, self._ops)
         return result
 
     def layer(self, layer: LayerSpec, earlier: StepResult | None) -> StepResult:
         """Quantize the matrices of the next layer."""
-        result = earlier or self._quantize_layer(layer)
+        sink_energies = {} if self._first_tokens is None else self._first_tokens.advance(layer)
+        result = earlier or self._quantize_layer(layer, sink_energies)
         quantized = Overlay(self._source, result.matrices)
         if earlier is not None and self._calibrator is not None:
             self._calibrator.skip(layer, quantized)
@@ -125,12 +131,16 @@ class LayerQuantizer:
         evidence, probe = measure(self._texts.held_out, original, quantized, self._ops, text=HELD_OUT_NAME)
         return evidence, msgspec.structs.replace(probe, experts=self._expert_signatures)
 
-    def _quantize_layer(self, layer: LayerSpec) -> StepResult:
+    def _quantize_layer(self, layer: LayerSpec, sink_energies: Mapping[Site, Tensor]) -> StepResult:
         result = StepResult()
         steps = {site: self._steps.at(sublayer, site) for sublayer in layer.sublayers for site in sublayer.sites}
 
-        def quantize_site(site: Site, inputs: InputStatistics) -> dict[str, InMemoryWeight]:
-            return self._quantize(site.modules, inputs, steps[site], result)
+        def quantize_site(
+            site: Site, inputs: InputStatistics, experts: ExpertInputs | None = None
+        ) -> dict[str, InMemoryWeight]:
+            if experts is not None and site.writes_residual:
+                result.num_unreached_experts += experts.num_unreached
+            return self._quantize(site.modules, inputs, steps[site], result, experts)
 
         if self._calibrator is not None:
             self._calibrator.calibrate(layer, quantize_site)
@@ -138,6 +148,8 @@ class LayerQuantizer:
         for sublayer in layer.sublayers:
             for site in sublayer.sites:
                 energy = estimate_energy(self._source, sublayer, site).to(self._ops.device)
+                if site in sink_energies:
+                    energy = with_sink(energy, sink_energies[site])
                 quantize_site(site, InputStatistics(energy=energy))
         return result
 
@@ -145,11 +157,16 @@ class LayerQuantizer:
         return InputStatistics(energy=estimate_table_energy(self._source, module).to(self._ops.device))
 
     def _quantize(
-        self, modules: Iterable[str], inputs: InputStatistics, steps: Steps, result: StepResult
+        self,
+        modules: Iterable[str],
+        inputs: InputStatistics,
+        steps: Steps,
+        result: StepResult,
+        experts: ExpertInputs | None = None,
     ) -> dict[str, InMemoryWeight]:
         """Quantize matrices that share an input, add them to `result`, and return them."""
         matrices = {module: self._source.matrices[module] for module in modules}
-        quantized, errors, notes = quantize_matrices(matrices, self._schemes, inputs, steps)
+        quantized, errors, notes = quantize_matrices(matrices, self._schemes, inputs, steps, experts)
         result.matrices |= quantized
         result.errors |= {module: round(error, 5) for module, error in errors.items()}
         result.notes += notes

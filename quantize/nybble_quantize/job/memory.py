@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from nybble_kernels.packing import CHUNK_WEIGHTS
+from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.architecture.splits import HeadSplit
 from nybble_model.errors import NybbleError, format_bytes
@@ -21,8 +22,8 @@ from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.methods.solver import GPTQ_ROWS
 
 _FP32_BYTES = 4
-_FACTORING_SQUARES = 3  # the Hessian, its Cholesky factor and that factor's inverse
-_ROUNDING_SQUARES = 2  # the Hessian and the inverse
+_FACTORING_SQUARES = 3  # the Hessian, and its Cholesky factor in both orders
+_ROUNDING_SQUARES = 2  # the Hessian and the factor
 _FACTORING_CHUNKS = 2  # a chunk of rows is loaded by then
 _SPARE_ROWS = 1024  # for the rows that are sampled from each matrix, and for strips of the Hessian
 _CPU_ROUNDING_CHUNKS = 7
@@ -64,11 +65,10 @@ def memory_needs(model: SizedModel, recipe: Recipe, texts: Texts, *, on_gpu: boo
     """An upper estimate of the tensors that a run holds at once."""
     layout = model.layout
     spec = layout.spec
-    num_calibration_streams = 2 if recipe.steps.carry else 1
-    calibration_width = num_calibration_streams * spec.hidden_size + spec.widest_input
+    calibration_width = spec.hidden_size + max(_input_width(site) for site in spec.sites())
     stream_floats = calibration_width * _num_tokens(texts.calibration)
     stream_floats += 2 * spec.hidden_size * _num_tokens(texts.held_out)
-    stream_floats += num_calibration_streams * side_floats(spec, _num_tokens(texts.calibration))
+    stream_floats += side_floats(spec, _num_tokens(texts.calibration))
     stream_floats += 2 * side_floats(spec, _num_tokens(texts.held_out))
     # A finished part waits on the host, in at most 8 bits a weight, and is copied once to be written.
     part_bytes = 2 * max(sum(map(math.prod, layout.matrices(part).values())) for part in layout.parts())
@@ -84,9 +84,11 @@ def memory_needs(model: SizedModel, recipe: Recipe, texts: Texts, *, on_gpu: boo
 def _layer_bytes(layer: LayerSpec, recipe: Recipe, texts: Texts, *, on_gpu: bool) -> int:
     """The most that any phase of a layer takes, beside its stored weights."""
     batch_tokens = max(_batch_tokens(texts.calibration), _batch_tokens(texts.held_out))
-    shapes = [site.shape(module) for site in layer.sites for module in site.modules]
-    num_weights = sum(map(math.prod, shapes))
-    width = sum(site.num_inputs for site in layer.sites) + sum(num_outputs for num_outputs, _ in shapes)
+    # What is dequantized at once, and what a token reads and writes: of experts, one and `top_k`.
+    num_weights = sum(
+        math.prod(site.shape(module)) // site.num_experts for site in layer.sites for module in site.modules
+    )
+    width = sum(_input_width(site) + _output_width(site) for site in layer.sites)
     score_floats = 0
     if on_gpu:
         window = max(map(len, texts.calibration + texts.held_out))
@@ -98,15 +100,14 @@ def _layer_bytes(layer: LayerSpec, recipe: Recipe, texts: Texts, *, on_gpu: bool
         phases.append(_FP32_BYTES * (_BACKWARD_ACTIVATIONS * width * batch_tokens + score_floats + num_weights))
     for sublayer in layer.sublayers:
         for site in sublayer.sites:
-            drift_bytes = 0
-            if recipe.steps.carry:
-                has_output_drift = site.writes_residual and sublayer.norm_after is None
-                drift_rows = sum(projection.width for projection in site.projections)
-                drift_bytes = _FP32_BYTES * site.num_inputs * (drift_rows if has_output_drift else site.num_inputs)
             if recipe.steps.calibrates:
-                phases.append(drift_bytes + _FP32_BYTES * (site.num_inputs**2 + forward_floats))
+                phases.append(_FP32_BYTES * (site.num_inputs**2 + forward_floats))
             for module in site.modules:
-                phases.append(drift_bytes + _solving_bytes(site.shape(module), recipe, on_gpu=on_gpu))
+                num_rows, num_inputs = site.shape(module)
+                pooled_bytes = _FP32_BYTES * num_inputs**2 if site.is_routed and recipe.steps.calibrates else 0
+                if recipe.steps.calibrates:  # each expert is then rounded apart
+                    num_rows //= site.num_experts
+                phases.append(pooled_bytes + _solving_bytes((num_rows, num_inputs), recipe, on_gpu=on_gpu))
     return int(max(phases))
 
 
@@ -121,6 +122,15 @@ def _solving_bytes(shape: tuple[int, int], recipe: Recipe, *, on_gpu: bool) -> i
     factoring = _FACTORING_SQUARES * square + _FACTORING_CHUNKS * chunk
     rounding = _ROUNDING_SQUARES * square + (_GPU_ROUNDING_CHUNKS if on_gpu else _CPU_ROUNDING_CHUNKS) * chunk
     return _FP32_BYTES * (max(factoring, rounding) + _SPARE_ROWS * num_inputs)
+
+
+def _input_width(site: Site) -> int:
+    """The floats that a token brings to the site."""
+    return site.num_inputs * (site.top_k or 1) if site.writes_residual else site.num_inputs
+
+
+def _output_width(site: Site) -> int:
+    return (site.top_k or 1) * sum(projection.width for projection in site.projections)
 
 
 def _num_heads(layer: LayerSpec) -> int:

@@ -181,6 +181,7 @@ class _Job:
                 self._record(journal, entry, folder)
             progress.report(step.name, entry.errors, is_typical=step.layer is not None and not is_done)
 
+        self._note_unreached_experts(journal)
         settings = {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION}
         config = checkpoint.config | {"quantization_config": settings}
         writer.finish(config, self._source.path, index_stem=NYBBLE_INDEX_STEM)
@@ -253,6 +254,20 @@ class _Job:
         for note in entry.notes:
             log.warning(note)
 
+    def _note_unreached_experts(self, journal: Journal) -> None:
+        num_unreached = sum(entry.num_unreached_experts for entry in journal.entries)
+        if not num_unreached:
+            return
+        num_experts = sum(
+            site.num_experts for site in self._checkpoint.spec.sites() if site.is_routed and site.writes_residual
+        )
+        note = (
+            f"No calibration token went to {num_unreached} of the {num_experts} experts. They were fitted to "
+            "their layers' pooled statistics. More --samples, or more varied text, would reach more."
+        )
+        log.warning(note)
+        self._notes.append(note)
+
     def _manifest(
         self,
         journal: Journal,
@@ -322,7 +337,7 @@ def _write(writer: ShardWriter, checkpoint: Checkpoint, step: _Step, result: Ste
     else:
         matrices |= {module: InMemoryWeight(checkpoint.matrices[module].read()) for module in layout.unquantized}
 
-    entry = JournalEntry(errors=result.errors, notes=result.notes)
+    entry = JournalEntry(errors=result.errors, notes=result.notes, num_unreached_experts=result.num_unreached_experts)
     for module, matrix in matrices.items():
         if isinstance(matrix.weight, DenseWeight):
             tensors |= dense_tensors(layout, module, matrix.weight.values)

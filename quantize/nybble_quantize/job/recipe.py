@@ -11,9 +11,9 @@ from nybble_model.settings import check_settings, number, setting
 from nybble_quantize.allocation.settings import GROUP_SIZES, WHOLE_BITS, Fit, Override, Target
 from nybble_quantize.data import amount
 from nybble_quantize.data.corpora import BUILT_IN, SELF, short_name
-from nybble_quantize.methods.steps import HADAMARD_SIZES, Steps
+from nybble_quantize.methods.steps import HADAMARD_SIZES, PATH_COUNTS, Steps
 
-Method = Literal["auto", "rtn", "hqq", "gptq", "awq", "higgs"]
+Method = Literal["auto", "trellis", "rtn", "hqq", "gptq", "awq", "higgs"]
 Allocation = Literal["auto", "measured", "weights", "uniform"]
 
 TEXT_FORMS = "Text, JSON lines, JSON, CSV or Parquet, a folder of them, or dataset:NAME[:CONFIG[:SPLIT]]."
@@ -25,8 +25,10 @@ CALIBRATION_FORMS = (
 _SAMPLES = 64
 _SEQ_LEN = 512
 
+_TRELLIS = Steps(rounding="gptq", scales="balanced", rotate=True, trellis="always")
 METHODS: dict[Method, Steps] = {
-    "auto": Steps(rounding="gptq", scales="balanced", rotate=True, carry=True),
+    "auto": replace(_TRELLIS, trellis="if_fast"),
+    "trellis": _TRELLIS,
     "rtn": Steps(rounding="rtn"),
     "hqq": Steps(rounding="hqq"),
     "gptq": Steps(rounding="gptq"),
@@ -47,6 +49,10 @@ def _check_hadamard_size(flag: str, size: int) -> None:
     check_choice(flag, size, HADAMARD_SIZES)
 
 
+def _check_search_paths(flag: str, num_paths: int) -> None:
+    check_choice(flag, num_paths, (0, *PATH_COUNTS))
+
+
 def _check_samples(flag: str, samples: int) -> None:
     if samples != 0:
         check_positive(flag, samples)
@@ -61,18 +67,20 @@ def _default_samples(num_tokens: int, seq_len: int) -> int:
 class Recipe:
     """How to quantize a model: the method, the size and the calibration text."""
 
-    method: Method = setting("auto", "auto loses least. rtn, hqq and higgs read no text.")
+    method: Method = setting(
+        "auto", "trellis loses least, and auto weighs that against speed. rtn, hqq and higgs read no text."
+    )
     bits: float | None = setting(
         None,
-        "Average bits per weight, before scales, from 2 to 8, such as 3.5. Default: 4.",
-        check=number(lambda bits: 2 <= bits <= 8, "Use a number from 2 to 8, such as 4 or 3.5."),
+        "Average bits per weight, before scales, from 1 to 8, such as 3.5. Default: 4.",
+        check=number(lambda bits: 1 <= bits <= 8, "Use a number from 1 to 8, such as 4 or 3.5."),
     )
     fit: Fit | None = None  # in place of `bits`
     group_size: int | None = setting(
         None, "Weights that share a scale. With whole --bits, all layers get that width.", check=_check_group_size
     )
     hadamard_size: int | None = setting(
-        None, "For higgs and auto: inputs that are rotated together. Default: 128.", check=_check_hadamard_size
+        None, "For auto, trellis and higgs: inputs that are rotated together. Default: 128.", check=_check_hadamard_size
     )
     allocation: Allocation = setting("auto", "How widths are shared out among the layers.")
     overrides: tuple[str, ...] = setting(
@@ -89,10 +97,16 @@ class Recipe:
     )
     samples: int | None = setting(
         None,
-        "Calibration windows. Default: 64, or up to 512 for a wide model. With 0, auto reads no text.",
+        "Calibration windows. Default: 64, or up to 512 for a wide model. With 0, auto and trellis read no text.",
         check=_check_samples,
     )
     seq_len: int | None = setting(None, "Tokens in a window. Default: 512.", check=check_positive)
+    search_paths: int | None = setting(
+        None,
+        "Paths in the search for trellis codes, from 2 to 64. More lose less and take longer. Default: 16. "
+        "With 0, auto uses no trellis codes.",
+        check=_check_search_paths,
+    )
     device: Device = "auto"  # the setting is declared in ComputeConfig
     tokenizer: str | None = None  # a folder, for a model that has none of its own
     measures_loss: bool = True  # without, the checkpoint records its probe but no evidence
@@ -106,19 +120,24 @@ class Recipe:
             raise NybbleError("--text-column names a column of --calibration.", "Give that a table, or leave it out.")
         self._check_size()
         self._check_method()
+        self._check_search()
 
     @property
     def steps(self) -> Steps:
         """What the method does to each matrix, given the other settings."""
         steps = self.custom_steps or METHODS[self.method]
-        if self.method == "auto" and self.samples == 0:
-            steps = replace(steps, rounding="rtn", carry=False)
+        if self.method in ("auto", "trellis") and self.samples == 0:
+            steps = replace(steps, rounding="rtn")
         if self.method == "auto" and self.target != "nybble":
-            steps = replace(steps, scales="none", rotate=False)
+            steps = replace(steps, scales="none", rotate=False, trellis="never")
         if self.target != "nybble":
             steps = replace(steps, portable_grid=True, foldable_scales=True)
         if self.hadamard_size is not None:
             steps = replace(steps, hadamard_size=self.hadamard_size)
+        if self.search_paths == 0:
+            steps = replace(steps, trellis="never")
+        elif self.search_paths is not None:
+            steps = replace(steps, num_paths=self.search_paths)
         return steps
 
     @property
@@ -202,8 +221,28 @@ class Recipe:
                 f"--method higgs cannot have groups of {self.group_size}.", "Use --group-size 64 or more."
             )
 
+    def _check_search(self) -> None:
+        if self.method == "trellis" and self.search_paths == 0:
+            raise NybbleError("--method trellis needs a search.", "Use --search-paths 2 or more, or --method auto.")
+        if self.method == "trellis" and self.group_size in (16, 32, 64):
+            cause = f"--method trellis cannot have groups of {self.group_size}."
+            raise NybbleError(cause, "Use --group-size 128 or more, or leave it out.")
+        if not self.search_paths or self.method == "trellis":
+            return
+        obstacles = {
+            f"--method {self.method}": self.method != "auto",
+            f"--target {self.target}": self.target != "nybble",
+            f"--group-size {self.group_size}": self.group_size in (16, 32, 64),
+            "--method auto at one width": self._choose_allocation(self.bits or (None if self.fit else 4)) == "uniform",
+        }
+        for chosen, applies in obstacles.items():
+            if applies:
+                raise NybbleError(
+                    f"{chosen} uses no trellis codes.", "Leave out --search-paths, or use --method trellis."
+                )
+
 
 def quick_recipe(bits: float, device: Device, tokenizer: str | None) -> Recipe:
     """The recipe for a copy that is needed at once, such as that of `serve --bits`."""
     # A sound figure for the loss would take longer than all the rest, so none is recorded.
-    return Recipe(samples=0, bits=float(bits), device=device, tokenizer=tokenizer, measures_loss=False)
+    return Recipe(samples=0, search_paths=0, bits=float(bits), device=device, tokenizer=tokenizer, measures_loss=False)

@@ -68,7 +68,7 @@ def survey_model(source: ModelFolder, recipe: Recipe, rows: list[Row], *, thread
         content.check_unchanged()
     return Survey(
         layout=checkpoint.layout,
-        kl={module: measured[module] for module in matrix_kinds(checkpoint.layout)},
+        kl={module: measured[module] for module in matrix_kinds(checkpoint.layout) if module in measured},
         group_size=scheme.group_size,
         num_tokens=sum(map(len, windows)),
     )

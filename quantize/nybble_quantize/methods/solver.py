@@ -8,15 +8,16 @@ from torch import Tensor
 
 from nybble_kernels.packing import CHUNK_WEIGHTS, HOST_CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import WeightFormat, stack_rows
+from nybble_kernels.weights import Weight, WeightFormat, stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import LazyWeight
 from nybble_quantize.calibration.backends import kernels_for
+from nybble_quantize.calibration.experts import ExpertInputs
 from nybble_quantize.calibration.rotation import (
     balanced_scales,
     block_size,
-    even_scales,
+    feedback_scales,
     random_signs,
     transform_weights,
 )
@@ -65,7 +66,7 @@ def choose_transform(
         unit_rms_rows = rows[:: len(samples)] * math.sqrt(rows.numel())
         scales = searched_scales(unit_rms_rows, weight_format, inputs, portable_grid=steps.portable_grid)
     elif uses_hessian(inputs, steps):
-        scales = even_scales(rows.square().sum(0))
+        scales = feedback_scales(inputs.energy, rows.square().sum(0))
     else:
         scales = balanced_scales(inputs.energy, rows.square().sum(0))
     if not steps.rotate:
@@ -81,9 +82,11 @@ def quantize_matrices(
     formats: Mapping[str, WeightFormat | None],
     inputs: InputStatistics,
     steps: Steps,
+    experts: ExpertInputs | None = None,
 ) -> tuple[dict[str, InMemoryWeight], dict[str, float], list[str]]:
     """Quantize matrices that share an input. One whose format is None stays as it is. `inputs` is used up.
 
+    With `experts`, each expert's rows are fitted to its own inputs, and `inputs` are those of all together.
     Returns the results, their relative RMS errors, and notes of where the recipe had to be bent.
     """
     results: dict[str, InMemoryWeight] = {}
@@ -102,41 +105,64 @@ def quantize_matrices(
     samples = [sample_rows(matrices[name], inputs.energy.device) for name in chosen]
     transform = choose_transform(samples, chosen[first], inputs, steps)
     inputs = inputs.transformed(transform, in_place=True)
-    for name, weight_format in chosen.items():
-        results[name], errors[name] = _quantize_matrix(matrices[name], weight_format, transform, inputs, steps)
-
+    num_parts = 1 if experts is None else experts.num_experts
+    rounders = {name: _Rounder(matrices[name], each, transform, steps, num_parts) for name, each in chosen.items()}
     notes = []
-    if uses_hessian(inputs, steps) and inputs.factor.damping > inputs.damping:
-        notes.append(f"The Hessian of {first} needed a damping of {inputs.factor.damping:.2g}.")
+    for part in range(num_parts):
+        own_inputs = inputs if experts is None else experts.statistics(part, transform, inputs)
+        for rounder in rounders.values():
+            rounder.round_part(part, own_inputs)
+        if own_inputs.raised_damping is not None:
+            notes = [f"The Hessian of {first} needed a damping of {own_inputs.raised_damping:.2g}."]
+    for name in chosen:
+        results[name], errors[name] = rounders.pop(name).finish()
     return results, errors, notes
 
 
-def _quantize_matrix(
-    matrix: LazyWeight,
-    weight_format: WeightFormat,
-    transform: InputTransform | None,
-    inputs: InputStatistics,
-    steps: Steps,
-) -> tuple[InMemoryWeight, float]:
-    """The result and its relative RMS error. `inputs` are those behind the transform."""
-    chunk_weights = HOST_CHUNK_WEIGHTS if inputs.energy.is_cpu else CHUNK_WEIGHTS
-    if uses_hessian(inputs, steps):
-        chunk_weights = max(CHUNK_WEIGHTS, GPTQ_ROWS * matrix.shape[1])
-    sampled = _sampled_rows(matrix)
-    chunks = []
-    error_energy = output_energy = 0.0
-    for rows in row_chunks(matrix.shape, chunk_weights):
-        weight = matrix.read(rows).to(inputs.energy.device).dequantize()
-        weight = _transformed(weight, transform)
-        weight = inputs.carried(weight, rows)
-        rounded = round_weights(weight, weight_format, inputs, steps)
-        chunks.append(rounded.to(CPU))
-        error = rounded.rows(sampled).dequantize() - weight[sampled]
-        error_energy += float(inputs.output_energy(error).sum())
-        output_energy += float(inputs.output_energy(weight[sampled]).sum())
-        del weight, rounded  # the next chunk needs the room
-    result = InMemoryWeight(stack_rows(chunks), None if transform is None else transform.to(CPU))
-    return result, math.sqrt(error_energy / (output_energy or 1))
+class _Rounder:
+    """Rounds a matrix in equal parts, each against its own statistics: the experts of a stack, or else the whole."""
+
+    def __init__(
+        self,
+        matrix: LazyWeight,
+        weight_format: WeightFormat,
+        transform: InputTransform | None,
+        steps: Steps,
+        num_parts: int,
+    ) -> None:
+        self._matrix = matrix
+        self._format = weight_format
+        self._transform = transform
+        self._steps = steps
+        self._part_shape = (matrix.shape[0] // num_parts, matrix.shape[1])
+        self._chunks: list[Weight] = []
+        self._error_energy = 0.0
+        self._output_energy = 0.0
+
+    def round_part(self, part: int, inputs: InputStatistics) -> None:
+        """Call it for each part in order. `inputs` are those behind the transform."""
+        num_rows, num_inputs = self._part_shape
+        chunk_weights = HOST_CHUNK_WEIGHTS if inputs.energy.is_cpu else CHUNK_WEIGHTS
+        if uses_hessian(inputs, self._steps):
+            chunk_weights = max(CHUNK_WEIGHTS, GPTQ_ROWS * num_inputs)
+        sampled = _sampled_rows(self._matrix)
+        for chunk in row_chunks(self._part_shape, chunk_weights):
+            start, stop, _ = chunk.indices(num_rows)
+            rows = slice(part * num_rows + start, part * num_rows + stop)
+            weight = self._matrix.read(rows).to(inputs.energy.device).dequantize()
+            weight = _transformed(weight, self._transform)
+            rounded = round_weights(weight, self._format, inputs, self._steps)
+            self._chunks.append(rounded.to(CPU))
+            error = rounded.rows(sampled).dequantize() - weight[sampled]
+            self._error_energy += float(inputs.output_energy(error).sum())
+            self._output_energy += float(inputs.output_energy(weight[sampled]).sum())
+            del weight, rounded  # the next chunk needs the room
+
+    def finish(self) -> tuple[InMemoryWeight, float]:
+        """The result and its relative RMS error."""
+        transform = None if self._transform is None else self._transform.to(CPU)
+        error = math.sqrt(self._error_energy / (self._output_energy or 1))
+        return InMemoryWeight(stack_rows(self._chunks), transform), error
 
 
 def _transformed(weight: Tensor, transform: InputTransform | None) -> Tensor:

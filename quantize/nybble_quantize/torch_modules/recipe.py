@@ -54,8 +54,8 @@ class ModuleRecipe:
 
     @property
     def needs_calibration(self) -> bool:
-        """Whether the method cannot work without calibration. `auto` works both ways."""
-        return self.method != "auto" and self.takes_calibration
+        """Whether the method cannot work without calibration. `auto` and `trellis` work both ways."""
+        return self.method not in ("auto", "trellis") and self.takes_calibration
 
     @property
     def takes_calibration(self) -> bool:

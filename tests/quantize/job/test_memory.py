@@ -30,7 +30,7 @@ def peak_bytes(function):
 
 def statistics(width):
     sums = StatisticsAccumulator(width, torch.device("cpu"))
-    sums.add(randn(50, width), input_drift=randn(50, width, seed=1), output_drift=randn(50, 70, seed=2))
+    sums.add(randn(50, width))
     return sums.finish()
 
 
@@ -43,9 +43,7 @@ def test_statistics_are_transformed_and_factored_in_strips_as_they_would_be_whol
     after = given.transformed(transform, in_place=in_place)
     hessian = matrix.T @ before.hessian.double() @ matrix
     unit = hessian.diagonal().mean()
-    expected = [hessian, matrix.T @ before.input_drift.double() @ matrix, before.output_drift.double() @ matrix]
-    for actual, whole in zip((after.hessian, after.input_drift, after.output_drift), expected, strict=True):
-        torch.testing.assert_close(actual, (whole / unit).float(), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(after.hessian, (hessian / unit).float(), atol=1e-3, rtol=1e-3)
     assert torch.equal(given.hessian, before.hessian) != in_place
 
     order = after.factor.order
@@ -64,7 +62,7 @@ def test_transforming_and_factoring_a_hessian_takes_room_for_two_more():
     ("family", "sizes", "settings"),
     [
         ("llama", (64, 1536), {"samples": 1, "seq_len": 32, "allocation": "uniform"}),  # the Hessians lead
-        ("gemma3_text", (64, 1536), {"samples": 1, "seq_len": 32, "allocation": "uniform"}),  # with a square drift
+        ("gemma3_text", (64, 1536), {"samples": 1, "seq_len": 32, "allocation": "uniform"}),
         ("llama", (128, 384), {"samples": 8, "seq_len": 256, "method": "rtn", "allocation": "measured"}),  # autograd
     ],
 )

@@ -17,14 +17,13 @@ from nybble_quantize.job.recipe import METHODS, Recipe
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.rtn import rtn
 from nybble_quantize.methods.solver import quantize_matrices
-from nybble_quantize.methods.steps import Steps
 from tests.builders import randn, random_transform
 
 
-def inputs_of(x, **drifts):
+def inputs_of(x):
     sums = StatisticsAccumulator(x.shape[1], x.device)
     for rows in torch.arange(len(x)).split(300):
-        sums.add(x[rows], **{name: drift[rows] for name, drift in drifts.items()})
+        sums.add(x[rows])
     return sums.finish()
 
 
@@ -76,15 +75,6 @@ def test_calibrated_methods_lose_less_of_the_output_than_rtn(bits):
     assert losses["awq"] < 0.7 * losses["rtn"] and max(losses["gptq"], losses["auto"]) < 0.55 * losses["rtn"]
 
 
-@pytest.mark.parametrize("rotate", [False, True])
-def test_half_of_the_drift_is_made_up_for(rotate):
-    x, weight, mixing = randn(3000, 64), randn(16, 64, seed=1), 0.05 * randn(64, 64, seed=2)
-    steps = Steps(rounding="gptq", scales="balanced" if rotate else "none", rotate=rotate, carry=True)
-    for drift in ({"input_drift": x @ mixing.T}, {"output_drift": x @ (weight @ mixing).T}):
-        moved = rounded(weight, steps, 8, inputs := inputs_of(x, **drift)) - weight
-        assert (moved - 0.5 / (1 + inputs.damping) * weight @ mixing).norm() < 0.06 * moved.norm()
-
-
 def test_the_fast_transform_is_the_kernels():
     x, transform = randn(5, 192), random_transform(192, permute=False, scale=True, hadamard=64)
     torch.testing.assert_close(transform_inputs(x, transform), ReferenceBackend().prepare(x, transform))
@@ -98,7 +88,6 @@ def test_the_factor_gives_the_damped_hessian_in_order_of_energy():
     assert (hessian.diagonal()[order].diff() <= 1e-6).all() and torch.equal(lower, lower.tril())
     damped = hessian[order][:, order] + factor.damping * torch.eye(600)
     torch.testing.assert_close(lower.T * factor.variances @ lower, damped, atol=1e-4, rtol=1e-4)
-    assert (factor.solve(damped[:, order.argsort()].float())[:, order] - torch.eye(600)).abs().max() < 0.01
 
 
 def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
@@ -109,7 +98,7 @@ def test_a_hessian_that_is_not_positive_definite_is_damped_more_and_noted():
     )
     matrices, schemes = {"w": InMemoryWeight(DenseWeight(randn(4, 64)))}, {"w": WeightFormat(bits=4, group_size=32)}
     _, errors, notes = quantize_matrices(matrices, schemes, inputs, METHODS["gptq"])
-    assert notes == ["The Hessian of w needed a damping of 6.2."] and errors["w"] < 1
+    assert notes == ["The Hessian of w needed a damping of 4.7."] and errors["w"] < 1
 
 
 @pytest.mark.parametrize("method", METHODS)
