@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from nybble import LLM
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.architecture.families import FAMILIES, read_layout
 from nybble_model.architecture.family import HARMLESS_EVERYWHERE, REQUIRED_EVERYWHERE
+from nybble_model.architecture.wrappers import WRAPPERS
 from nybble_model.checkpoint import Checkpoint
 from tests.builders import relative_error
 from tests.families.table import ROWS, tiny_config
@@ -30,6 +32,12 @@ def model(request, tmp_path_factory):
 
 def test_every_family_has_a_row():
     assert ROWS.keys() == FAMILIES.keys()
+
+
+def test_the_manuals_table_has_every_family_and_wrapper():
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    table = manual.partition("\n\\*")[0].rpartition("| --- |")[2]
+    assert set(re.findall(r"`(\w+)`", table)) == {*FAMILIES, *WRAPPERS}
 
 
 def test_logits_match_transformers_whole_in_chunks_and_decoded(model):

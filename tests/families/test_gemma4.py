@@ -8,14 +8,21 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nybble import LLM, NybbleError
+from nybble_kernels.weights import DenseWeight
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.nn.layer import DecoderLayer
 from nybble_model.planning.kv_cache import kv_bytes_per_token
 from nybble_model.planning.sharding import make_shard
+from nybble_model.storage import writer
+from nybble_model.storage.hub import resolve_model
 from nybble_quantize.calibration.backends import ExactBackend
+from nybble_quantize.calibration.gradients import _logit_noise
 from nybble_quantize.calibration.side_gradients import SideGradients
 from nybble_quantize.calibration.stream import Stream
+from nybble_quantize.job.pipeline import quantize_model
+from nybble_quantize.job.recipe import Recipe
 from tests.builders import randn, relative_error
 from tests.families.table import ROWS, layout_of, tiny_config
 from tests.models import edit_json, logprob_gap, random_ids, save_model, transformers_logprobs
@@ -77,6 +84,35 @@ def test_gradients_a_layer_at_a_time_are_those_of_the_whole_model(deep):
     model(torch.tensor([IDS])).last_hidden_state[0].backward(last_gradient)
     assert relative_error(gradient, first_input.grad[0]) < 0.01
     assert relative_error(side.table_energy, rows.grad[0].square().sum(0)) < 0.01
+
+
+def test_the_noise_that_measures_sensitivities_goes_back_through_the_cap_on_the_logits():
+    x, head, cap = randn(5, 16).requires_grad_(), randn(50, 16, seed=1), 2.5
+    noise = _logit_noise(x.detach(), InMemoryWeight(DenseWeight(head)), cap)
+    logits = cap * torch.tanh(x @ head.T / cap)
+    p = logits.detach().softmax(-1)
+    u = p.sqrt() * (2 * torch.randint(2, p.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8) - 1)
+    logits.backward(u - p * u.sum(1, keepdim=True))
+    assert relative_error(noise.gradient, x.grad) < 1e-4
+
+
+def test_a_run_that_stops_after_the_caches_owners_resumes_to_the_same_bytes(tmp_path, monkeypatch):
+    source = resolve_model(save_model(tmp_path / "source", "gemma4_text"))
+    recipe = Recipe(bits=5, samples=2, seq_len=32, measures_loss=False)
+    whole = quantize_model(source, tmp_path / "whole", recipe, quiet=True)
+    assert "model.embed_tokens_per_layer" in whole.layers and "model.per_layer_model_projection" not in whole.layers
+    save = writer.save_file
+
+    def stop_at_the_last_layer(tensors, path, **options):
+        if "model.layers.3.layer_scalar" in tensors:
+            raise KeyboardInterrupt
+        save(tensors, path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writer, "save_file", stop_at_the_last_layer)
+        quantize_model(source, tmp_path / "resumed", recipe, quiet=True)
+    assert len(list(tmp_path.glob(".*/model-*.safetensors"))) == 4
+    assert quantize_model(source, tmp_path / "resumed", recipe, quiet=True).checksums == whole.checksums
 
 
 def test_published_files_give_heads_by_layer_type_and_hold_keys_that_nothing_reads(tmp_path):

@@ -29,6 +29,7 @@ from tests.released.test_released import OWN, checkpoints
 RECIPES = {
     "llama": {"method": "higgs", "bits": 3},
     "mistral": {"method": "hqq", "overrides": ("lm_head=dense",)},
+    "gemma3_text": {"samples": 0, "bits": 3.5},
     "gpt2": {"samples": 0, "overrides": ("h.0.attn.c_proj=dense",)},
 }
 
@@ -42,7 +43,7 @@ def quantized(source, output, **settings):
 @pytest.fixture(scope="module", params=ROWS)
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    recipe = RECIPES.get(request.param, {"samples": 0, "bits": 3.5})
+    recipe = RECIPES.get(request.param, {"method": "rtn"})  # the quickest
     return quantized(save_model(folder / "dense", request.param), folder / "packed", **recipe)
 
 
