@@ -94,6 +94,15 @@ def test_overrides_reach_the_decoder(gemma, overrides):
     assert Checkpoint(FolderSource(gemma, overrides)).spec.cache_groups[-1].window == 7
 
 
+def test_a_template_that_only_the_processor_has_is_used(gemma):
+    (gemma / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}!"}))
+    (gemma / "chat_template.jinja").unlink()
+    llm = nybble.LLM(gemma, device="cpu")
+    options = {"max_tokens": 4, "temperature": 0}
+    answer = llm.chat([{"role": "user", "content": "Hello"}], **options)
+    assert answer.token_ids == llm.generate("Hello!", **options).token_ids
+
+
 def test_a_tensor_outside_the_decoder_and_the_towers_is_refused(gemma):
     path = gemma / "model.safetensors"
     save_file({name: x.clone() for name, x in load_file(path).items()} | {"adapter.weight": torch.ones(2)}, path)

@@ -67,7 +67,7 @@ def test_activation_scales_are_skipped_only_with_a_warning(tmp_path):
     assert "also quantizes activations" in Checkpoint(tmp_path).notes[0]
 
     write_case(tmp_path, "fp8")
-    add_tensors(tmp_path, *scales)
+    add_tensors(tmp_path, *scales, f"{Q}.activation_scale")  # as Ministral 3 is published
     assert "also quantizes activations" in Checkpoint(tmp_path).notes[0]
 
 

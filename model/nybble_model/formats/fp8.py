@@ -15,7 +15,14 @@ from nybble_model.storage.tensor_store import FLOATS, StoredTensor, TensorStore
 
 WEIGHT_ONLY = "The checkpoint also quantizes {}. nybble uses only its weights, so its outputs differ a little."
 # The scales with which other servers quantize activations, attention and the KV cache.
-ACTIVATION_SCALES = ("*.input_scale", "*.output_scale", "*.[qkv]_scale", "*.kv_scale", "*.prob_scale")
+ACTIVATION_SCALES = (
+    "*.input_scale",
+    "*.output_scale",
+    "*.[qkv]_scale",
+    "*.kv_scale",
+    "*.prob_scale",
+    "*.activation_scale",
+)
 
 _GAIN = 256  # moved from the table, which reaches 448, to the scales, which would be too small for fp16
 _NAN = 0x7F  # with either sign bit

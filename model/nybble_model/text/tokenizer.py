@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError
 from nybble_model.storage.companions import is_template, list_model_files
 from nybble_model.text import long_text
 from nybble_model.text.chat_template import ChatTemplate, TemplateFault
 from nybble_model.text.tokenizer_loader import is_byte_level, load_tokenizer
-from nybble_model.textfiles import read_text, refuse_lfs_pointer
+from nybble_model.textfiles import read_json_object, read_text, refuse_lfs_pointer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PROCESSOR_TEMPLATE = "chat_template.json"  # some wrappers have their template only here, for their processor
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -46,6 +48,10 @@ class Tokenizer:
         self.added_ids: dict[str, int] = {token.content: id_ for id_, token in self._added.items()}
         self.named_tokens: dict[str, Any] = dict(self._wrapped.special_tokens_map)  # eos_token and its like
         source = self._wrapped.chat_template if chat_template is None else read_text(chat_template)
+        if source is None and (folder / _PROCESSOR_TEMPLATE).is_file():
+            source = Config(read_json_object(folder / _PROCESSOR_TEMPLATE), _PROCESSOR_TEMPLATE).get(
+                "chat_template", str, None
+            )
         sources = source if isinstance(source, dict) else {"default": source}
         self.template = ChatTemplate(sources, self.named_tokens) if source else None
         if chat_template is not None:
