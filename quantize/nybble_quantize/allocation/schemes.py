@@ -39,9 +39,10 @@ class SchemeOptions:
         trellis_group_size = group_size or self._trellis_group_size
         if self._steps.trellis == "always" and bits in CODES and trellis_group_size % _TRELLIS_GROUP_STEP == 0:
             return WeightFormat(type="trellis", bits=bits, group_size=trellis_group_size)
-        return self._without_search(bits, group_size or self.group_size)
+        return self.without_search(bits, group_size or self.group_size)
 
-    def _without_search(self, bits: int, group_size: int) -> WeightFormat:
+    def without_search(self, bits: int, group_size: int) -> WeightFormat:
+        """The scheme for that many bits a weight, if it is to be no trellis code."""
         if bits not in self._widths:
             cause = f"The {self._settings.target} format has no {bits}-bit weights."
             raise NybbleError(cause, f"Use {' or '.join(map(str, self._widths))} bits, or another --target.")
@@ -72,7 +73,7 @@ class SchemeOptions:
             # Groups of 32 are slower to decode, so they are kept for the weights that need them most.
             if self._is_narrow and not self._steps.rotate:
                 group_sizes.insert(0, 32)
-        schemes = [self._without_search(bits, group_size) for bits in self._widths for group_size in group_sizes]
+        schemes = [self.without_search(bits, group_size) for bits in self._widths for group_size in group_sizes]
         if self._steps.rounding == "higgs":
             schemes += [_pairs(5, group_size) for group_size in group_sizes]
         elif self._steps.rounding != "hqq" and not self._is_exported:

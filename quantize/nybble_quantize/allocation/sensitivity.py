@@ -45,7 +45,9 @@ def measured_sensitivities(
     sensitivities = {}
     generator = torch.Generator().manual_seed(0)
     for by_module in curvatures:
-        inputs = next(iter(by_module.values())).inputs
+        table_inputs = next(iter(by_module.values())).inputs
+        # Feedback is left out. It gains much the same everywhere, but would look far better on the text that it fits.
+        inputs = InputStatistics(energy=table_inputs.energy)
         device = inputs.energy.device
         samples = [sample_rows(weights.matrices[module], device) for module in by_module]
         transform = choose_transform(samples, reference, inputs, steps)
@@ -53,12 +55,10 @@ def measured_sensitivities(
             rows = torch.multinomial(curvature.rows + 1e-12, _TRIED_ROWS, replacement=True, generator=generator)
             tried = read_rows(weights.matrices[module], rows).dequantize()
             weight = transform_weights(tried.to(device), transform)
-            transformed = curvature.inputs.transformed(transform)
+            transformed = InputStatistics(energy=curvature.inputs.energy).transformed(transform)
             loss = _rounding_loss(weight, reference, transformed, steps).mean()
-            if transformed.hessian is not None and transform is not None and transform.scale is not None:
-                loss *= (curvature.inputs.energy * transform.scale.square()).mean()  # it was scaled to a mean of 1
             sensitivities[module] = curvature.gain * float(loss)
-    return sensitivities, inputs  # the embedding comes last
+    return sensitivities, table_inputs  # the embedding comes last
 
 
 def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, steps: Steps) -> dict[str, float]:

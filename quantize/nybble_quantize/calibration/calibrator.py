@@ -4,6 +4,7 @@ A site is seen after those before it have been quantized.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer, Sublayer
 from nybble_model.nn.weights import ModelWeights, Overlay
 from nybble_quantize.calibration.backends import ExactBackend, fastest_backend
+from nybble_quantize.calibration.drift import DriftAccumulator, can_carry, with_sample_first
 from nybble_quantize.calibration.experts import ExpertInputs
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream
@@ -31,16 +33,27 @@ class Calibrator:
     """Carries the calibration text through a model while that is quantized. Call it for each layer in order."""
 
     def __init__(
-        self, windows: list[list[int]], source: ModelWeights, embedded: ModelWeights, ops: ExactBackend
+        self,
+        windows: list[list[int]],
+        source: ModelWeights,
+        embedded: ModelWeights,
+        ops: ExactBackend,
+        *,
+        carries: bool,
     ) -> None:
         """`embedded` is the source with its embedding quantized."""
         self._source = source
         self._device = ops.device
         self._ops = fastest_backend(ops)
+        self._original_stream = None
+        if carries and any(map(can_carry, source.layout.spec.layers)):
+            windows, count = with_sample_first(windows)
+            self._original_stream = Stream(windows[:count], source, self._ops)
         self._stream = Stream(windows, embedded, self._ops)
 
     def calibrate(self, layer: LayerSpec, quantize: QuantizeSite) -> None:
         """Have each site of the layer quantized in turn, and move the text past the result."""
+        self._advance_original(layer)
         residuals = inputs = self._stream.by_batch
         for spec, following in zip(layer.sublayers, [*layer.sublayers[1:], None], strict=True):
             if not spec.parallel:
@@ -52,6 +65,7 @@ class Calibrator:
     def skip(self, layer: LayerSpec, quantized: ModelWeights) -> None:
         """Move the text past a layer that is already quantized, to where `calibrate` would have left it."""
         self._stream.advance(DecoderLayer(self._ops, quantized, layer))
+        self._advance_original(layer)
 
     def head_statistics(self) -> InputStatistics:
         """Those of the head's input, after the last layer. No later token depends on it, so all count alike."""
@@ -60,6 +74,10 @@ class Calibrator:
         for residual in self._stream.by_batch:
             sums.add(torch.nn.functional.normalize(norm(residual.to(self._device)), dim=1))
         return sums.finish()
+
+    def _advance_original(self, layer: LayerSpec) -> None:
+        if self._original_stream is not None:
+            self._original_stream.advance(DecoderLayer(self._ops, self._source, layer))
 
     def _calibrate_sublayer(
         self, layer: LayerSpec, spec: SublayerSpec, inputs: Sequence[Tensor], quantize: QuantizeSite
@@ -83,13 +101,32 @@ class Calibrator:
                     mixed.append(read)
                 if experts is not None and read.routes is not None:
                     experts.add(read.values.reshape(rows.shape), factors.cpu(), read.routes)
-            quantized |= quantize(site, sums.finish(), experts)
+            statistics = sums.finish()
+            if site == layer.sites[-1] and self._original_stream is not None and can_carry(layer):
+                statistics = replace(statistics, drift=self._drift(layer, sublayer, inputs, mixed))
+            quantized |= quantize(site, statistics, experts)
+            del statistics  # the next site needs the room
             sublayer = Sublayer(self._ops, Overlay(self._source, quantized), spec)
 
         for index, (x, residual) in enumerate(zip(inputs, self._stream.by_batch, strict=True)):
             read = _moved(mixed.pop(0), self._device)
             context = self._stream.context(index, layer)
             residual.copy_(sublayer.write(x.to(self._device), residual.to(self._device), read, context))
+
+    def _drift(self, layer: LayerSpec, last: Sublayer, inputs: Sequence[Tensor], mixed: list[SiteInput]) -> Tensor:
+        """The drift after the layer, whose last matrix is not yet quantized, against that matrix's inputs."""
+        assert self._original_stream is not None
+        site = layer.sites[-1]
+        sums = DriftAccumulator((self._source.layout.spec.hidden_size, site.num_inputs), self._device)
+        for index, wanted in enumerate(self._original_stream.by_batch):
+            context = self._stream.context(index, layer)
+            read = _moved(mixed[index], self._device)
+            residual = self._stream.by_batch[index].to(self._device)
+            drift = wanted.to(self._device) - last.write(inputs[index].to(self._device), residual, read, context)
+            drift[context.batch.positions == 0] = 0  # a sink's would swamp that of all other tokens
+            factors = token_factors(read.values, context.batch.positions)
+            sums.add(read.values * factors, drift.mul_(factors / last.spec.residual_scale))
+        return sums.finish()
 
 
 def _moved(x: SiteInput, device: torch.device) -> SiteInput:

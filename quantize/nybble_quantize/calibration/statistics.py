@@ -28,6 +28,12 @@ class HessianFactor:
     variances: Tensor  # [K]: the part of each input's energy that the inputs after it cannot explain
     damping: float
 
+    def solve(self, rows: Tensor) -> Tensor:
+        """[N, K] rows times the inverse of the damped Hessian, all in the natural order."""
+        rows = torch.linalg.solve_triangular(self.lower, rows[:, self.order], upper=False, left=False)
+        rows = torch.linalg.solve_triangular(self.lower.T, rows.div_(self.variances), upper=True, left=False)
+        return rows[:, self.order.argsort()]
+
 
 @dataclass(frozen=True, kw_only=True)
 class InputStatistics:
@@ -38,6 +44,7 @@ class InputStatistics:
 
     energy: Tensor  # [K] of x ** 2
     hessian: Tensor | None = None  # [K, K] of x.T @ x
+    drift: Tensor | None = None  # [N, K] of (what the outputs should gain).T @ x, where error is carried
     num_tokens: int = 0
     _factors: list[HessianFactor] = field(default_factory=list, init=False, repr=False)  # at most the latest
 
@@ -71,8 +78,12 @@ class InputStatistics:
             self.hessian, transform, out=self.hessian if in_place else torch.empty_like(self.hessian)
         )
         hessian = rows.copy_(_transform_rows(rows.T, transform, out=torch.empty_like(rows)))
-        hessian.div_(hessian.diagonal().mean().clamp_min(1e-30))
-        return InputStatistics(energy=hessian.diagonal(), hessian=hessian, num_tokens=self.num_tokens)
+        unit = hessian.diagonal().mean().clamp_min(1e-30)
+        hessian.div_(unit)
+        drift = self.drift
+        if drift is not None:
+            drift = _transform_rows(drift, transform, out=drift if in_place else torch.empty_like(drift)).div_(unit)
+        return InputStatistics(energy=hessian.diagonal(), hessian=hessian, drift=drift, num_tokens=self.num_tokens)
 
     def output_energy(self, weight: Tensor) -> Tensor:
         """[N]: the mean square of each row's output."""

@@ -41,6 +41,11 @@ class _KeptOnHost(_KeysAndValues):
         self._kept[name] = keys.detach().cpu(), values.detach().cpu()
 
 
+def windows_per_batch(windows: list[list[int]]) -> int:
+    """How many of the windows a stream runs at once."""
+    return max(1, BATCH_TOKENS // len(windows[0]))
+
+
 class Stream:
     """The residual stream of some text, in host memory. Only one batch of it is on the device at a time.
 
@@ -53,7 +58,7 @@ class Stream:
         self._ops = ops
         self._spec = weights.layout.spec
         self._cache_groups = self._spec.cache_groups
-        step = max(1, BATCH_TOKENS // len(windows[0]))
+        step = windows_per_batch(windows)
         self._batches = [self._make_batch(windows[first : first + step]) for first in range(0, len(windows), step)]
         batch_sizes = [len(batch.token_ids) for batch in self._batches]
         self.hidden = torch.empty(sum(batch_sizes), weights.layout.spec.hidden_size)  # [num_tokens, hidden_size]

@@ -93,7 +93,9 @@ class LayerQuantizer:
             self._original_stream = Stream(self._texts.held_out, self._source, self._ops)
         self._quantized_stream = Stream(self._texts.held_out, quantized, self._ops)
         if self._steps.calibrates:
-            self._calibrator = Calibrator(self._texts.calibration, self._source, quantized, self._ops)
+            self._calibrator = Calibrator(
+                self._texts.calibration, self._source, quantized, self._ops, carries=self._steps.carry
+            )
         return result
 
     def layer(self, layer: LayerSpec, earlier: StepResult | None) -> StepResult:

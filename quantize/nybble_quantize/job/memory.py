@@ -16,6 +16,7 @@ from nybble_model.architecture.splits import HeadSplit
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
 from nybble_model.planning.sizes import SizedModel
+from nybble_quantize.calibration import drift
 from nybble_quantize.calibration.stream import BATCH_TOKENS, side_floats
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.recipe import Recipe
@@ -69,6 +70,8 @@ def memory_needs(model: SizedModel, recipe: Recipe, texts: Texts, *, on_gpu: boo
     stream_floats = calibration_width * _num_tokens(texts.calibration)
     stream_floats += 2 * spec.hidden_size * _num_tokens(texts.held_out)
     stream_floats += side_floats(spec, _num_tokens(texts.calibration))
+    if recipe.steps.carry:
+        stream_floats += spec.hidden_size * min(_num_tokens(texts.calibration), drift.MOST_TOKENS + BATCH_TOKENS)
     stream_floats += 2 * side_floats(spec, _num_tokens(texts.held_out))
     # A finished part waits on the host, in at most 8 bits a weight, and is copied once to be written.
     part_bytes = 2 * max(sum(map(math.prod, layout.matrices(part).values())) for part in layout.parts())
@@ -100,14 +103,17 @@ def _layer_bytes(layer: LayerSpec, recipe: Recipe, texts: Texts, *, on_gpu: bool
         phases.append(_FP32_BYTES * (_BACKWARD_ACTIVATIONS * width * batch_tokens + score_floats + num_weights))
     for sublayer in layer.sublayers:
         for site in sublayer.sites:
+            # Beside the Hessian, the pooled one of experts or the drift.
+            extra_bytes = _FP32_BYTES * site.num_inputs**2 if site.is_routed and recipe.steps.calibrates else 0
+            if recipe.steps.carry and site == layer.sites[-1] and drift.can_carry(layer):
+                extra_bytes = _FP32_BYTES * site.num_inputs * _output_width(site)
             if recipe.steps.calibrates:
-                phases.append(_FP32_BYTES * (site.num_inputs**2 + forward_floats))
+                phases.append(extra_bytes + _FP32_BYTES * (site.num_inputs**2 + forward_floats))
             for module in site.modules:
                 num_rows, num_inputs = site.shape(module)
-                pooled_bytes = _FP32_BYTES * num_inputs**2 if site.is_routed and recipe.steps.calibrates else 0
                 if recipe.steps.calibrates:  # each expert is then rounded apart
                     num_rows //= site.num_experts
-                phases.append(pooled_bytes + _solving_bytes((num_rows, num_inputs), recipe, on_gpu=on_gpu))
+                phases.append(extra_bytes + _solving_bytes((num_rows, num_inputs), recipe, on_gpu=on_gpu))
     return int(max(phases))
 
 

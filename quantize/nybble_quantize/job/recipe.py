@@ -25,7 +25,7 @@ CALIBRATION_FORMS = (
 _SAMPLES = 64
 _SEQ_LEN = 512
 
-_TRELLIS = Steps(rounding="gptq", scales="balanced", rotate=True, trellis="always")
+_TRELLIS = Steps(rounding="gptq", scales="balanced", rotate=True, carry=True, trellis="always")
 METHODS: dict[Method, Steps] = {
     "auto": replace(_TRELLIS, trellis="if_fast"),
     "trellis": _TRELLIS,
@@ -127,7 +127,7 @@ class Recipe:
         """What the method does to each matrix, given the other settings."""
         steps = self.custom_steps or METHODS[self.method]
         if self.method in ("auto", "trellis") and self.samples == 0:
-            steps = replace(steps, rounding="rtn")
+            steps = replace(steps, rounding="rtn", carry=False)
         if self.method == "auto" and self.target != "nybble":
             steps = replace(steps, scales="none", rotate=False, trellis="never")
         if self.target != "nybble":

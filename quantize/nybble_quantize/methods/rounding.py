@@ -7,18 +7,25 @@ Rows are independent, so a caller may pass them in any chunks.
 from torch import Tensor
 
 from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, WeightFormat
-from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.calibration.statistics import HessianFactor, InputStatistics
 from nybble_quantize.methods.gptq import gptq
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.hqq import hqq
 from nybble_quantize.methods.rtn import rtn
 from nybble_quantize.methods.steps import Steps
-from nybble_quantize.methods.trellis import trellis
+from nybble_quantize.methods.trellis import lane_order, trellis
 
 
 def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
     """Whether rounding is GPTQ's. An embedding has no Hessian unless sensitivities were measured, and gets RTN."""
     return steps.rounding == "gptq" and inputs.hessian is not None
+
+
+def feedback_factor(weight_format: WeightFormat, inputs: InputStatistics) -> HessianFactor:
+    """The factor of the Hessian that rounding to this format uses."""
+    if weight_format.type == "trellis":
+        return inputs.factor_in(lane_order(len(inputs.energy), inputs.energy.device))
+    return inputs.factor
 
 
 def round_weights(

@@ -23,7 +23,7 @@ from nybble_quantize.calibration.rotation import (
 )
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.awq import searched_scales
-from nybble_quantize.methods.rounding import round_weights, uses_hessian
+from nybble_quantize.methods.rounding import feedback_factor, round_weights, uses_hessian
 from nybble_quantize.methods.steps import Steps
 
 CPU = torch.device("cpu")
@@ -151,6 +151,8 @@ class _Rounder:
             rows = slice(part * num_rows + start, part * num_rows + stop)
             weight = self._matrix.read(rows).to(inputs.energy.device).dequantize()
             weight = _transformed(weight, self._transform)
+            if inputs.drift is not None:
+                weight = weight + feedback_factor(self._format, inputs).solve(inputs.drift[rows])
             rounded = round_weights(weight, self._format, inputs, self._steps)
             self._chunks.append(rounded.to(CPU))
             error = rounded.rows(sampled).dequantize() - weight[sampled]

@@ -22,13 +22,14 @@ class Steps:
     hadamard_size: int = DEFAULT_HADAMARD_SIZE  # the most inputs that are rotated together
     trellis: Literal["never", "if_fast", "always"] = "never"  # where matrices get trellis codes
     num_paths: int = DEFAULT_NUM_PATHS  # that the search for a trellis weight keeps
+    carry: bool = False  # make up for the error of the layers before
     portable_grid: bool = False  # only positive scales and whole zero points, as other tools' formats need
     foldable_scales: bool = False  # scale only those inputs whose scales an export can fold into earlier weights
 
     @property
     def calibrates(self) -> bool:
         """Whether these steps need the activations of a calibration text."""
-        return self.rounding == "gptq" or self.scales == "searched"
+        return self.rounding == "gptq" or self.scales == "searched" or self.carry
 
     @property
     def transforms(self) -> bool:
