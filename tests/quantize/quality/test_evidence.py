@@ -18,7 +18,7 @@ def test_a_model_of_any_size_is_measured_on_2048_tokens(device, length):
 
 def test_the_copy_for_serving_has_the_same_probe_but_states_no_loss(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(evidence, "_CPU_BUDGET_FLOPS", 0)  # as for a large model
-    measured = read_manifest(nybble.quantize(tiny, tmp_path / "q", samples=0, progress=False))
+    measured = read_manifest(nybble.quantize(tiny, tmp_path / "q", samples=0, search_paths=0, progress=False))
     assert 2048 <= measured.evidence.num_tokens < 2048 + 256
     assert 0 < measured.evidence.kl_stderr < measured.evidence.kl
 
