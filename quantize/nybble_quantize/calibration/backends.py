@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Backend
+from nybble_kernels.backend import Backend, Experts
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.native import load_module, supported_isas
 from nybble_kernels.cpu.quantizing import QuantizingKernels
@@ -37,6 +37,19 @@ class _NativeBackend(CpuBackend):
         if isinstance(layer, PlainLayer):
             return ReferenceBackend().linear(x, layer)
         return super().linear(x, layer)
+
+    def load_experts(self, weight: Weight, bias: Tensor | None, num_experts: int) -> Experts[Any]:
+        if isinstance(weight, DenseWeight):
+            return ReferenceBackend().load_experts(weight, bias, num_experts)
+        return super().load_experts(weight, bias, num_experts)
+
+    def expert_linear(self, x: Tensor, experts: Experts[Any], routes: Tensor) -> Tensor:
+        if isinstance(experts.stacked, PlainLayer):
+            return ReferenceBackend().expert_linear(x, experts, routes)
+        return super().expert_linear(x, experts, routes)
+
+    def without_rounding(self, layer: Any) -> Any:
+        return layer if isinstance(layer, PlainLayer) else super().without_rounding(layer)
 
 
 def fastest_backend(exact: ExactBackend) -> Backend[Any]:

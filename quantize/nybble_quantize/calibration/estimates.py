@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import row_chunks
+from nybble_model.architecture.experts import ExpertsSpec
 from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.sites import Projection, Site
 from nybble_model.architecture.spec import SublayerSpec
@@ -26,6 +27,8 @@ def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -
         return torch.ones(site.num_inputs)
     if not site.made_from and site.writes_residual:  # attention over another layer's values, which are normed
         return torch.ones(site.num_inputs)
+    if isinstance(sublayer.mixer, ExpertsSpec) and sublayer.mixer.input_norm is not None:
+        return _norm_energy(weights, sublayer.mixer.input_norm)
     if not site.made_from:
         return _norm_energy(weights, sublayer.norm_before)
     known = _source_energies.setdefault(weights, {})

@@ -64,6 +64,7 @@ def test_transforming_and_factoring_a_hessian_takes_room_for_two_more():
         ("llama", (64, 1536), {"samples": 1, "seq_len": 32, "allocation": "uniform"}),  # the Hessians lead
         ("gemma3_text", (64, 1536), {"samples": 1, "seq_len": 32, "allocation": "uniform"}),
         ("llama", (128, 384), {"samples": 8, "seq_len": 256, "method": "rtn", "allocation": "measured"}),  # autograd
+        ("mixtral", (128, 384), {"samples": 8, "seq_len": 256, "method": "gptq", "allocation": "measured"}),
     ],
 )
 def test_the_budget_covers_the_peak_and_is_not_far_above_it(tmp_path, monkeypatch, family, sizes, settings):
