@@ -39,7 +39,9 @@ ABLATION = {  # each adds to the one before
     "channel scales": {"custom_steps": SCALED, "allocation": "uniform"},
     "widths by the weights": {"custom_steps": SCALED, "allocation": "weights"},
     "widths by measurement": {"custom_steps": SCALED, "allocation": "measured"},
-    "error carry, which makes it auto": {},
+    "error carry": {"search_paths": 0},
+    "trellis codes within the speed limit, which makes it auto": {},
+    "trellis codes everywhere": {"method": "trellis"},
 }
 
 

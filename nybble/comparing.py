@@ -32,7 +32,7 @@ class CompareConfig:
     calibration_column: str | None = setting(None, "The calibration text's column. Default: as --text-column.")
 
 
-_RECIPE_SETTINGS = settings_of(Recipe, "group_size", "hadamard_size", "overrides", "target", "samples")
+_RECIPE_SETTINGS = settings_of(Recipe, "group_size", "hadamard_size", "search_paths", "overrides", "target", "samples")
 COMPARE_SETTINGS = [
     *settings_of(CompareConfig),
     *_RECIPE_SETTINGS,
@@ -133,6 +133,8 @@ def _check_all_used(
         raise NybbleError("No row uses calibration text.", remedy)
     if settings["hadamard_size"] and not any(pair.recipe.steps.rotate for pair in pairs):
         raise NybbleError("No row has a Hadamard rotation.", "Leave out --hadamard-size, or add auto or higgs.")
+    if settings["search_paths"] and not any(pair.recipe.num_search_paths for pair in pairs):
+        raise NybbleError("No row has trellis codes.", "Leave out --search-paths, or add the method trellis.")
     for each in (*_RECIPE_SETTINGS, *settings_of(CompareConfig, "allocation")):
         if not pairs and settings[each.name] != each.default:
             raise NybbleError(f"{each.flag} is given, but nothing is quantized.", "Add --methods, or leave it out.")

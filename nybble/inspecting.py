@@ -40,7 +40,16 @@ _PLANNED_SETTINGS = settings_of(
 _RECIPE_SETTINGS = [
     replace(each, help=f"With --bits, as for quantize: {each.help}")
     for each in settings_of(
-        Recipe, "method", "group_size", "hadamard_size", "allocation", "overrides", "target", "samples", "seq_len"
+        Recipe,
+        "method",
+        "group_size",
+        "hadamard_size",
+        "allocation",
+        "overrides",
+        "target",
+        "samples",
+        "seq_len",
+        "search_paths",
     )
 ]
 INSPECT_SETTINGS = [

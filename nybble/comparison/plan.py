@@ -114,7 +114,9 @@ def _recipe(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Recipe:
     """A recipe with its method's `own` settings, and with those of the `shared` ones that the method has a use for."""
     values = {**shared, **own}
     no_text = _NO_TEXT | {"samples": 0} if values["samples"] == 0 else _NO_TEXT
-    recipe = Recipe(**values | no_text | {"hadamard_size": own.get("hadamard_size")})
+    recipe = Recipe(**values | no_text | {name: own.get(name) for name in ("hadamard_size", "search_paths")})
+    if recipe.num_search_paths:
+        recipe = replace(recipe, search_paths=values["search_paths"])
     if recipe.steps.rotate:
         recipe = replace(recipe, hadamard_size=values["hadamard_size"])
     if recipe.reads_text:

@@ -27,7 +27,7 @@ class SensitivityConfig:
         "Weights that share a scale. Default: as in quantize.",
         check=lambda flag, size: check_choice(flag, size, GROUP_SIZES),
     )
-    samples: int | None = setting(None, "Calibration windows. Default: enough for 4,096 tokens.", check=check_positive)
+    samples: int | None = setting(None, "Calibration windows. Default: enough for 2,048 tokens.", check=check_positive)
 
     def __post_init__(self) -> None:
         check_settings(self)

@@ -64,7 +64,7 @@ def test_what_cannot_be_forecast_is_refused(tiny, packed):
     for model, settings, message in [
         (packed, {"bits": 4}, "already quantized"),
         (tiny, {"bits": 4, "samples": 10**12}, "--samples cannot be"),
-        (tiny, {"bits": 9}, "from 2 to 8"),
+        (tiny, {"bits": 9}, "from 1.5 to 8"),
         (tiny, {"method": "rtn"}, "--method describes a quantization.*Add --bits"),
     ]:
         with pytest.raises(NybbleError, match=message):

@@ -61,6 +61,7 @@ class RecipeRecord(msgspec.Struct, frozen=True, kw_only=True):
     bits: float | None  # None where `fit` set the size
     group_size: int | None  # None where it was left to the quantizer
     hadamard_size: int | None = None  # likewise
+    search_paths: int = 0  # of the search for trellis codes
     allocation: str = "uniform"
     overrides: list[str] = []
     target: str = "nybble"

@@ -109,7 +109,7 @@ class Allocator:
         nbytes = sum(
             self._size(name, each).nbytes for name, each in smallest.items() if each and name not in self._fixed
         )
-        enough = (tenths / 10 for tenths in range(10, 20) if self._budget_bytes(tenths / 10) >= nbytes)
+        enough = (tenths / 10 for tenths in range(15, 20) if self._budget_bytes(tenths / 10) >= nbytes)
         least_bits = next(enough, min(WHOLE_BITS))
         if self._budget_bytes(bits) < nbytes:
             raise NybbleError(

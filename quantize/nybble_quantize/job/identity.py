@@ -33,7 +33,7 @@ def run_identity(source: Content, recipe: Recipe, calibration: list[Row] | None 
         "--override": " ".join(recipe.overrides) or None,
         "--target": recipe.target,
         "--samples": recipe.samples if recipe.reads_text else 0,
-        "--search-paths": 0 if recipe.steps.trellis == "never" else recipe.steps.num_paths,
+        "--search-paths": recipe.num_search_paths,
         "--seq-len": recipe.seq_len,
     }
     return {

@@ -286,6 +286,7 @@ class _Job:
                 bits=recipe.bits,
                 group_size=recipe.group_size,
                 hadamard_size=recipe.hadamard_size,
+                search_paths=recipe.num_search_paths,
                 allocation=recipe.allocation,
                 overrides=list(recipe.overrides),
                 target=recipe.target,

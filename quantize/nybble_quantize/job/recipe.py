@@ -24,6 +24,7 @@ CALIBRATION_FORMS = (
 
 _SAMPLES = 64
 _SEQ_LEN = 512
+_SHORT_GROUPS = (16, 32, 64)  # too short for a trellis code
 
 _TRELLIS = Steps(rounding="gptq", scales="balanced", rotate=True, carry=True, trellis="always")
 METHODS: dict[Method, Steps] = {
@@ -72,8 +73,8 @@ class Recipe:
     )
     bits: float | None = setting(
         None,
-        "Average bits per weight, before scales, from 1 to 8, such as 3.5. Default: 4.",
-        check=number(lambda bits: 1 <= bits <= 8, "Use a number from 1 to 8, such as 4 or 3.5."),
+        "Average bits per weight, before scales, from 1.5 to 8, such as 3.5. Default: 4.",
+        check=number(lambda bits: 1.5 <= bits <= 8, "Use a number from 1.5 to 8, such as 4 or 3.5."),
     )
     fit: Fit | None = None  # in place of `bits`
     group_size: int | None = setting(
@@ -139,6 +140,13 @@ class Recipe:
         elif self.search_paths is not None:
             steps = replace(steps, num_paths=self.search_paths)
         return steps
+
+    @property
+    def num_search_paths(self) -> int:
+        """Those of the search for trellis codes, or 0 if the checkpoint can have none."""
+        if self.steps.trellis == "never" or self._trellis_obstacle() is not None:
+            return 0
+        return self.steps.num_paths
 
     @property
     def reads_text(self) -> bool:
@@ -224,22 +232,27 @@ class Recipe:
     def _check_search(self) -> None:
         if self.method == "trellis" and self.search_paths == 0:
             raise NybbleError("--method trellis needs a search.", "Use --search-paths 2 or more, or --method auto.")
-        if self.method == "trellis" and self.group_size in (16, 32, 64):
+        if self.method == "trellis" and self.group_size in _SHORT_GROUPS:
             cause = f"--method trellis cannot have groups of {self.group_size}."
-            raise NybbleError(cause, "Use --group-size 128 or more, or leave it out.")
-        if not self.search_paths or self.method == "trellis":
-            return
-        obstacles = {
-            f"--method {self.method}": self.method != "auto",
-            f"--target {self.target}": self.target != "nybble",
-            f"--group-size {self.group_size}": self.group_size in (16, 32, 64),
-            "--method auto at one width": self._choose_allocation(self.bits or (None if self.fit else 4)) == "uniform",
-        }
-        for chosen, applies in obstacles.items():
-            if applies:
-                raise NybbleError(
-                    f"{chosen} uses no trellis codes.", "Leave out --search-paths, or use --method trellis."
-                )
+            raise NybbleError(cause, "Use --group-size 128 or more.")
+        obstacle = self._trellis_obstacle()
+        if self.search_paths and obstacle is not None:
+            raise NybbleError(
+                f"{obstacle} uses no trellis codes.", "Leave out --search-paths, or use --method trellis."
+            )
+
+    def _trellis_obstacle(self) -> str | None:
+        """The setting, other than --search-paths, that rules trellis codes out."""
+        if self.method not in ("auto", "trellis"):
+            return f"--method {self.method}"
+        if self.target != "nybble":
+            return f"--target {self.target}"
+        if self.group_size in _SHORT_GROUPS:
+            return f"--group-size {self.group_size}"
+        bits = 4 if self.bits is None and self.fit is None else self.bits
+        if self.method == "auto" and self._choose_allocation(bits) == "uniform":
+            return "--method auto at one width"
+        return None
 
 
 def quick_recipe(bits: float, device: Device, tokenizer: str | None) -> Recipe:

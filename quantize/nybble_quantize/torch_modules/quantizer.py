@@ -68,7 +68,7 @@ def _calibrate(
             return
         if name not in accumulators:
             accumulators[name] = StatisticsAccumulator(width, x.device)
-        accumulators[name].add(x)
+        accumulators[name].add(nn.functional.normalize(x, dim=1))  # so that no token swamps the others
 
     with stage("Calibrating"), ExitStack() as cleanup:
         for module in model.modules():

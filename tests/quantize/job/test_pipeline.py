@@ -313,7 +313,7 @@ def test_one_short_sentence_of_calibration_warns_and_still_works(tiny, tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"bits": 9}, "^bits cannot be 9.*2 to 8"),
+        ({"bits": 9}, "^bits cannot be 9.*1.5 to 8"),
         ({"bits": math.nan}, "^bits cannot be nan"),
         ({"bits": 3.5, "allocation": "uniform"}, "needs one of the widths"),
         ({"bits": 4, "fit": "24GB"}, "both set the size"),

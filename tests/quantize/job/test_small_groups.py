@@ -13,7 +13,7 @@ def _little_evidence(monkeypatch):
     monkeypatch.setattr("nybble_quantize.quality.evidence.MAX_TOKENS", 1024)
 
 
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "higgs"])
+@pytest.mark.parametrize("method", [method for method in METHODS if method not in ("higgs", "trellis")])
 def test_groups_of_16_serve_what_they_export(tiny, tmp_path, method):
     checkpoint = nybble.quantize(tiny, tmp_path / "packed", bits=3, group_size=16, **settings_for(method))
     assert {layer["group_size"] for layer in nybble.inspect(checkpoint)["layers"].values()} == {16}
