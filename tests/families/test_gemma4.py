@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nybble import LLM, NybbleError
+from nybble import LLM, NybbleError, export
 from nybble_kernels.weights import DenseWeight
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
@@ -126,11 +126,17 @@ def test_published_files_give_heads_by_layer_type_and_hold_keys_that_nothing_rea
     assert Checkpoint(tmp_path).layout == layout_of("gemma4_text")
 
 
-def test_experts_run_beside_the_mlp(tmp_path):
+def test_experts_run_beside_the_mlp_and_are_quantized_and_exported(tmp_path):
     experts = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
-    save_model(tmp_path, "gemma4_text", hidden_size_per_layer_input=0, **experts)
-    logits = logits_on_threads(Checkpoint(tmp_path), 2, [0, 1, 4], IDS)
-    assert relative_error(logits.log_softmax(-1), transformers_logprobs(tmp_path, IDS)) < 1e-3
+    source = save_model(tmp_path / "source", "gemma4_text", hidden_size_per_layer_input=0, **experts)
+    logits = logits_on_threads(Checkpoint(source), 2, [0, 1, 4], IDS)
+    assert relative_error(logits.log_softmax(-1), transformers_logprobs(source, IDS)) < 1e-3
+
+    recipe = Recipe(method="gptq", bits=8, samples=2, seq_len=64, measures_loss=False)
+    quantize_model(resolve_model(source), tmp_path / "packed", recipe, quiet=True)
+    llm = LLM(tmp_path / "packed", device="cpu", activations="float", dtype="float32")
+    assert logprob_gap(llm, export(tmp_path / "packed", tmp_path / "dense", dtype="float32"), IDS) < 1e-4
+    assert logprob_gap(llm, source, IDS) < 0.1
 
 
 @pytest.mark.parametrize(
