@@ -1,11 +1,13 @@
 """The JSON schemas inside a grammar, and what becomes of those that llguidance cannot enforce whole."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 _NOTE = "x-nybble"  # a schema's first key. It says whose the schema is, and llguidance ignores it.
 _DIRECTIVE = "%json "
+_NOTED_TERMINAL = re.compile(rf"^(\w+): (/.*/) // {_NOTE} (\{{.*\}})$", re.MULTILINE)
 
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _LIST_OF_SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
@@ -27,6 +29,11 @@ def as_rule(schema: dict[str, Any], *, owner: str, is_strict: bool) -> str:
     """The Lark rule of a schema. `owner` names it in a refusal."""
     note = {"owner": owner, "is_strict": is_strict}
     return _DIRECTIVE + json.dumps({_NOTE: note} | schema | {_NOTE: note})
+
+
+def as_terminal(regex: str, *, owner: str, is_strict: bool) -> str:
+    """The rest of the line that defines a terminal as a schema's pattern, given in Lark's slashes."""
+    return f"{regex} // {_NOTE} {json.dumps({'owner': owner, 'is_strict': is_strict})}"
 
 
 def walk(schema: Any) -> Iterator[dict[str, Any]]:
@@ -55,6 +62,14 @@ def relax(grammar: str, find_error: Callable[[str], str]) -> str:
     def error_of(schema: dict[str, Any]) -> str:
         return find_error(f"start: {_DIRECTIVE}{json.dumps(schema)}")
 
+    def relax_terminal(line: re.Match[str]) -> str:
+        error = find_error(f"start: {line[2]}")
+        note = json.loads(line[3])
+        if error and note["is_strict"]:
+            raise SchemaError(f"a pattern in the schema of {note['owner']}: {_reason(error)}")
+        return f"{line[1]}: /(?s:.*)/" if error else line[0]
+
+    grammar = _NOTED_TERMINAL.sub(relax_terminal, grammar)
     start = f'{_DIRECTIVE}{{"{_NOTE}"'  # no string in a grammar holds this, since its quotes would be escaped
     pieces = grammar.split(start)
     for index, piece in enumerate(pieces[1:], start=1):

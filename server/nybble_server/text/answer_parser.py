@@ -11,7 +11,7 @@ from nybble_server.text import stray_calls
 from nybble_server.text.answer_parts import AnswerBuilder, AnswerPart
 from nybble_server.text.conversation import Json
 from nybble_server.text.cursor import TextCursor, Waits
-from nybble_server.text.dialects.base import Dialect
+from nybble_server.text.dialects.base import Dialect, FramedDialect
 from nybble_server.text.reasoning import ReasoningTags
 
 
@@ -32,10 +32,10 @@ class AnswerSyntax:
     def markers(self) -> list[str]:
         """The markup that the parser must see, even where the tokenizer has it as special tokens."""
         markers: list[str] = []
-        if self.tools:
+        if self.tools or isinstance(self.dialect, FramedDialect):
             markers += self.dialect.markers
         if self.reasoning_tags:
-            markers += [self.reasoning_tags.opener, self.reasoning_tags.closer]
+            markers += self.reasoning_tags.markers
         return markers
 
 
@@ -64,10 +64,17 @@ class AnswerParser:
 
     def _parse(self) -> Waits[None]:
         syntax, answer = self._syntax, self._answer
+        if isinstance(syntax.dialect, FramedDialect):
+            yield from syntax.dialect.parse_answer(
+                self._cursor, answer, splits_reasoning=syntax.reasoning_tags is not None, is_enforced=syntax.is_enforced
+            )
+            answer.finish()
+            return
         watched: list[str] = []
         if syntax.reasoning_tags:
             has_reasoned = yield from self._parse_reasoning(syntax.reasoning_tags)
-            if has_reasoned and not syntax.is_enforced:  # a stray tag is then left out of the text
+            are_markup = has_reasoned or syntax.reasoning_tags.is_channel
+            if are_markup and not syntax.is_enforced:  # a stray tag is then left out of the text
                 watched += [syntax.reasoning_tags.opener, syntax.reasoning_tags.closer]
         if syntax.tools:
             yield from self._parse_leading_calls()

@@ -33,6 +33,7 @@ class AnswerBuilder:
 
     def add_reasoning(self, text: str) -> None:
         """Add a piece of reasoning."""
+        self._end_custom_call()
         self._add("reasoning", text)
 
     def add_text(self, text: str) -> None:

@@ -10,12 +10,14 @@ from nybble_server.text.conventions import Conventions
 from nybble_server.text.conversation import Conversation, Tool
 from nybble_server.text.detokenizer import Choice
 from nybble_server.text.dialects import DEFAULT_DIALECT
+from nybble_server.text.dialects.base import Dialect, FramedDialect
 from nybble_server.text.grammars import AnswerFormat, GrammarBuilder
 from nybble_server.text.prompt_builder import PromptBuilder, drop_oldest_turns
 from nybble_server.text.reasoning import ReasoningTags
 from nybble_server.text.request_builder import ContextOverflowError, GenerationOptions, ServedModel
 
 _MAX_FLAT_SCHEMA_CHARS = 16_384  # far below the limit on a grammar, which only strict tools may reach
+_ANY_TOOL = Tool(name="", description="", parameters={"type": "object"}, strict=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +42,7 @@ class ChatProcessor:
         self.model = model
         self.prompts = PromptBuilder(model.tokenizer, conventions, model.max_model_len, model.template_defaults)
         self._conventions = conventions
-        self._dialect = conventions.dialect or DEFAULT_DIALECT
+        self._dialect = conventions.written_dialect
 
     def prepare(
         self,
@@ -60,9 +62,13 @@ class ChatProcessor:
         check_length = partial(self.model.check_length, is_truncated=options.truncate_prompt_tokens is not None)
         prompt = self.prompts.build(conversation, check_length, add_special_tokens=add_special_tokens)
         is_call_forced = bool(tools) and conversation.tool_choice != "auto"
-        reasoning_tags, starts_in_reasoning = self._reasoning(conversation, prompt.text)
+        is_continued = bool(conversation.template_variables.get("continue_final_message"))
+        dialect = self._dialect
+        if isinstance(dialect, FramedDialect):
+            dialect = dialect.after_prompt(prompt.text, is_continued=is_continued)
+        reasoning_tags, starts_in_reasoning = self._reasoning(conversation, prompt.text, dialect)
         syntax = AnswerSyntax(
-            dialect=self._dialect,
+            dialect=dialect,
             tools={tool.name: tool.parameters for tool in tools},
             strict_tools=frozenset(tool.name for tool in tools if tool.strict),
             custom_tools=frozenset(tool.name for tool in tools if tool.is_custom),
@@ -71,18 +77,18 @@ class ChatProcessor:
             starts_in_reasoning=starts_in_reasoning,
             is_enforced=is_call_forced or not answer_format.is_free,
         )
-        budget = conversation.reasoning_budget
-        most_tokens = min(options.max_tokens or self.model.max_model_len, self.model.max_model_len)
-        if reasoning_tags is None or (budget is not None and budget >= most_tokens):
-            budget = None  # it cannot be reached
+        budget = self._reasoning_budget(conversation, reasoning_tags, options.max_tokens)
         grammar = self._grammar(conversation, tools, syntax, answer_format, budget)
+        if self._conventions.reasoning_tags and self._conventions.reasoning_tags.is_channel:
+            syntax = replace(syntax, reasoning_tags=self._conventions.reasoning_tags)
         if options.echo:  # the text then begins with the prompt, and is left as it is
-            syntax = AnswerSyntax(dialect=self._dialect)
+            syntax = AnswerSyntax(dialect=DEFAULT_DIALECT)
         added_ids = self.model.tokenizer.added_ids
-        is_continuation = options.echo or bool(conversation.template_variables.get("continue_final_message"))
+        is_continuation = options.echo or is_continued
+        end_ids = [added_ids[token] for token in dialect.end_tokens if token in added_ids and not options.ignore_eos]
         choices = self.model.make_choices(
             [prompt.ids],
-            replace(options, grammar=grammar),
+            replace(options, grammar=grammar, stop_token_ids=[*options.stop_token_ids, *end_ids]),
             add_special_tokens=False,
             may_only_prefill=may_only_prefill,
             starts_text=not is_continuation and answer_format.is_free,  # a format decides on its spaces itself
@@ -137,10 +143,12 @@ class ChatProcessor:
             held.update(tool.name for tool in flat)
         return held
 
-    def _reasoning(self, conversation: Conversation, prompt: str) -> tuple[ReasoningTags | None, bool]:
+    def _reasoning(
+        self, conversation: Conversation, prompt: str, dialect: Dialect
+    ) -> tuple[ReasoningTags | None, bool]:
         """The tags of this answer's reasoning, if it can have any, and whether the prompt has opened it."""
         tags = self._conventions.reasoning_tags
-        if tags is None:
+        if tags is None or (isinstance(dialect, FramedDialect) and dialect.starts_in_text):
             return None, False
         if conversation.template_variables.get("continue_final_message"):
             begun = conversation.messages[-1].content
@@ -150,7 +158,21 @@ class ChatProcessor:
         ending = prompt.rstrip()
         if ending.endswith(tags.closer):  # the template has switched it off
             return None, False
-        return tags, tags.is_implied or ending.endswith(tags.opener)
+        return tags, tags.is_implied or ending.endswith(tags.opener.rstrip())
+
+    def _reasoning_budget(
+        self, conversation: Conversation, tags: ReasoningTags | None, max_tokens: int | None
+    ) -> int | None:
+        """The most tokens of reasoning, or None if no limit can be reached."""
+        if tags is None:
+            return None
+        variables = {**self.model.template_defaults, **conversation.template_variables}
+        is_off = variables.get("enable_thinking") is False or variables.get("reasoning_effort") == "none"
+        if is_off and not tags.has_switch:
+            return 0
+        budget = conversation.reasoning_budget
+        most_tokens = min(max_tokens or self.model.max_model_len, self.model.max_model_len)
+        return None if budget is None or budget >= most_tokens else budget
 
     def _grammar(
         self,
@@ -161,7 +183,12 @@ class ChatProcessor:
         reasoning_budget: int | None,
     ) -> str | None:
         """The grammar of the whole answer, or None if nothing in it is enforced."""
+        dialect = syntax.dialect
+        is_framed = isinstance(dialect, FramedDialect)
         if answer_format.own_grammar is not None:
+            if is_framed:
+                cause = "A grammar of your own cannot be used with a model that writes its answer in channels."
+                raise RequestError(cause, "Use a JSON schema, a regex or a choice.", "structured_outputs")
             if syntax.tools or syntax.starts_in_reasoning:
                 cause = (
                     "A grammar of your own cannot be combined with tools, or with a template that opens the reasoning."
@@ -173,22 +200,27 @@ class ChatProcessor:
         reserved_opener = tags.opener if tags and reasoning_budget is not None else None
         grammar = GrammarBuilder(self.model.tokenizer, reserved_opener)
         several = syntax.max_calls is None
+        spells_out_calls = is_framed and reasoning_budget is not None  # free markers would let more reasoning in
         if tools and syntax.is_enforced:
-            arguments = {tool.name: grammar.arguments(tool) for tool in tools}
-            rule = self._dialect.calls_rule(grammar, arguments, several=several)
-            if conversation.tool_choice == "auto":
-                rule = f"{answer_format.rule} | {rule}"
+            arguments = {tool.name: dialect.arguments_rule(grammar, tool) for tool in tools}
+            rule = dialect.calls_rule(grammar, arguments, several=several)
+            if conversation.tool_choice == "auto" and answer_format.rule is not None:
+                rule = f"{dialect.text_rule(grammar, answer_format.rule)} | {rule}"
         elif answer_format.rule is not None:
-            rule = answer_format.rule
-        elif syntax.strict_tools or (tools and self._enforces_names(conversation, tools)):
-            loose = grammar.any_arguments()
+            rule = dialect.text_rule(grammar, answer_format.rule)
+        elif syntax.strict_tools or (tools and (spells_out_calls or self._enforces_names(conversation, tools))):
+            loose = dialect.arguments_rule(grammar, _ANY_TOOL)
             held = self._tools_held_to_schema(tools)
-            arguments = {tool.name: grammar.arguments(tool) if tool.name in held else loose for tool in tools}
-            rule = self._dialect.text_or_calls_rule(grammar, arguments, several=several)
+            arguments = {
+                tool.name: dialect.arguments_rule(grammar, tool) if tool.name in held else loose for tool in tools
+            }
+            rule = dialect.text_or_calls_rule(grammar, arguments, several=several)
         elif reasoning_budget is not None:
-            rule = grammar.anything(self._dialect.markers if tools else ())
+            rule = dialect.text_rule(grammar, grammar.anything(dialect.markers if tools else ()))
         else:
             return None
         if tags:
-            rule = grammar.after_reasoning(rule, tags, is_open=syntax.starts_in_reasoning, budget=reasoning_budget)
+            rule = grammar.after_reasoning(
+                rule, tags, is_open=syntax.starts_in_reasoning, budget=reasoning_budget, lead=dialect.turn_start
+            )
         return grammar.finish(rule)

@@ -20,6 +20,7 @@ TOOL_NAME_PATTERN = r"^[\w.:/-]{1,128}$"  # such a name needs no escaping in any
 
 CUSTOM_INPUT = "input"  # to the model, a custom tool is a function with this one parameter
 INVALID_ARGUMENTS = "INVALID_JSON"  # the key of arguments that are not a JSON object
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message; the first that it has counts
 
 _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "refusal")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")

@@ -67,15 +67,34 @@ class TextCursor:
             yield
         return self._ahead(1)
 
-    def skip(self, word: str) -> Waits[bool]:
-        """Read `word` if it comes next, and say whether it did."""
+    def read_char(self) -> Waits[str]:
+        """Read the next character, or "" at the end."""
+        yield from self.peek()
+        return self._take(1)
+
+    def is_at_natural_end(self) -> Waits[bool]:
+        """Whether all has been read of a text that was not cut short."""
+        return not (yield from self.peek()) and not self._is_cut
+
+    def comes_next(self, word: str) -> Waits[bool]:
+        """Whether `word` comes next. It is left unread."""
         while self._ahead(len(word)) != word:
             may_still_come = not self._has_ended and word.startswith(self._ahead(len(word)))
             if not may_still_come:
                 return False
             yield
+        return True
+
+    def skip(self, word: str) -> Waits[bool]:
+        """Read `word` if it comes next, and say whether it did."""
+        if not (yield from self.comes_next(word)):
+            return False
         self._take(len(word))
         return True
+
+    def skip_through(self, markers: list[str]) -> Waits[str | None]:
+        """Read all up to the first marker and that marker, and return it. None if the text ends first."""
+        return self.copy_until(markers, lambda _: None)
 
     def skip_ending(self, endings: Sequence[str]) -> Waits[bool]:
         """Read white space, and one of `endings`, or as much of it as the text ends with. Say whether one came."""
@@ -113,14 +132,25 @@ class TextCursor:
     def copy_until(self, markers: list[str], sink: Sink) -> Waits[str | None]:
         """Copy the text before the first marker, read that marker and return it. None if the text ends first.
 
-        No marker may hold another. The beginning of one, where the text was cut short, is dropped.
+        No marker may hold another, except at its end. The beginning of one, where the text was cut short, is dropped.
         """
+        marker = yield from self._copy_before(markers, sink)
+        self._take(len(marker or ""))
+        return marker
+
+    def read_before(self, markers: list[str]) -> Waits[str]:
+        """Read the text before the first marker whole. The marker is left unread."""
+        pieces: list[str] = []
+        yield from self._copy_before(markers, pieces.append)
+        return "".join(pieces)
+
+    def _copy_before(self, markers: list[str], sink: Sink) -> Waits[str | None]:
         pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         while True:
             found = pattern.search(self._text, self._position)
             if found:
                 sink(self._take(found.start() - self._position))
-                return self._take(len(found[0]))
+                return found[0]
             rest = self._text[self._position :]
             num_certain = len(rest)
             if self._is_cut or not self._has_ended:

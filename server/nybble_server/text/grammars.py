@@ -4,6 +4,7 @@ A rule here is the right side of a Lark rule, which can be put inside others. Th
 request starts, so a strict schema that cannot be enforced is refused, and a loose one is enforced as far as it can be.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,8 @@ from typing import Any
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.engine import json_schemas
 from nybble_server.engine.sampling_params import RequestError
-from nybble_server.text.conversation import Tool
-from nybble_server.text.reasoning import ReasoningTags
+from nybble_server.text.conversation import Json, Tool
+from nybble_server.text.reasoning import ReasoningTags, split_markup
 
 MAX_GRAMMAR_CHARS = 256 << 10
 ANY_TEXT = "/(?s:.*)/"
@@ -45,8 +46,12 @@ class AnswerFormat:
 
 def check_size(grammar: str) -> None:
     """Refuse a grammar or a schema that is too long to compile."""
-    if len(grammar) > MAX_GRAMMAR_CHARS:
-        cause = f"The schemas to enforce take {len(grammar)} characters."
+    _check_num_chars(len(grammar))
+
+
+def _check_num_chars(num_chars: int) -> None:
+    if num_chars > MAX_GRAMMAR_CHARS:
+        cause = f"The schemas to enforce take {num_chars} characters."
         raise RequestError(cause, f"Keep them within {MAX_GRAMMAR_CHARS}.", "response_format")
 
 
@@ -74,12 +79,12 @@ def from_schema(schema: Mapping[str, Any], *, is_strict: bool = True, owner: str
         for node in open_objects:
             node["additionalProperties"] = False
     for node in json_schemas.walk(copy):
-        _respell(node)
+        respell(node)
     copy["x-guidance"] = _LAYOUT | {"lenient": not is_strict}
     return json_schemas.as_rule(copy, owner=owner, is_strict=is_strict)
 
 
-def _respell(node: dict[str, Any]) -> None:
+def respell(node: dict[str, Any]) -> None:
     """Say in llguidance's terms what it would refuse. All that matches afterwards matched before."""
     uuid = _UUID_FORMAT.fullmatch(str(node.get("format")))
     if uuid and "pattern" not in node:
@@ -127,10 +132,20 @@ def _subschemas(node: dict[str, Any]) -> list[Any]:
     return children
 
 
+def arguments_schema(tool: Tool) -> Json:
+    """The schema that a tool's arguments are held to."""
+    schema = tool.parameters
+    defaults: Json = {"type": "object"}
+    has_no_properties = not schema or schema.get("properties") == {}
+    if has_no_properties and not schema.get("required"):
+        defaults["additionalProperties"] = False
+    return defaults | schema
+
+
 def from_choices(choices: list[str]) -> str:
     """The rule for exactly one of these strings."""
     check_size("|".join(choices))
-    alternatives = " | ".join(_literal(choice) for choice in choices)
+    alternatives = " | ".join(literal(choice) for choice in choices)
     return f"({alternatives})"
 
 
@@ -143,7 +158,7 @@ def from_regex(pattern: str) -> str:
 
 
 class GrammarBuilder:
-    """Collects the named rules of one answer's grammar. Each method but `finish` returns a rule.
+    """Collects the named rules of one answer's grammar. Most methods return a rule.
 
     No free text may begin with `reserved_opener`, so that reasoning cannot pass for text and escape its budget.
     """
@@ -152,33 +167,41 @@ class GrammarBuilder:
         self._tokenizer = tokenizer
         self._reserved_opener = reserved_opener
         self._definitions: list[str] = []
+        self._names: dict[str, str] = {}  # by what they stand for, which is defined only once
+        self._numbers = itertools.count()
+        self._num_chars = 0
 
     def exactly(self, *pieces: str) -> str:
         """These pieces of text in a row. A marker must be a piece of its own, since it may be a special token."""
-        return " ".join(self._special_token(piece) or _literal(piece) for piece in pieces)
+        return " ".join(self._special_token(piece) or literal(piece) for piece in pieces if piece)
 
     def one_of(self, alternatives: list[str]) -> str:
         """Any one of these rules."""
-        return self._define(" | ".join(alternatives))
+        return self.define(" | ".join(alternatives))
 
-    def any_arguments(self) -> str:
-        """Any JSON object."""
-        return self._define(from_schema({"type": "object"}))
+    def json_value(self, schema: Json, tool: Tool) -> str:
+        """JSON that matches a tool's schema, or a part of it. Each is a grammar of its own, with its own references."""
+        return self.define(from_schema(schema, is_strict=tool.strict, owner=f"the tool {tool.name}"))
 
-    def arguments(self, tool: Tool) -> str:
-        """A tool's arguments as a JSON object. Each schema is a grammar of its own, so that its references resolve."""
-        schema = tool.parameters
-        defaults: dict[str, Any] = {"type": "object"}
-        has_no_properties = not schema or schema.get("properties") == {}
-        if has_no_properties and not schema.get("required"):
-            defaults["additionalProperties"] = False
-        return self._define(from_schema(defaults | schema, is_strict=tool.strict, owner=f"the tool {tool.name}"))
+    def pattern(self, regex: str, tool: Tool) -> str:
+        """The terminal of a regular expression from a tool's schema."""
+        import llguidance  # few requests need it here, and start-up is quicker without
+
+        terminal = f"/{llguidance.regex_to_lark(regex, 'dw')}/"  # a schema's digits and letters are ASCII
+        return self.terminal(json_schemas.as_terminal(terminal, owner=f"the tool {tool.name}", is_strict=tool.strict))
+
+    def terminal_then(self, expression: str, marker: str, *, lead: str = "") -> str:
+        """Text that matches an expression of terminals and does not hold `marker`, and then `lead` and the marker."""
+        token = self._special_token(marker)
+        if token is None:  # in one lexeme, or the lexer would run on into the marker
+            return self.terminal(f"({expression}) {literal(lead + marker)}")
+        return f"{self.terminal(f'({expression}) {self.exactly(lead)}')} {token}"
 
     def free_text(self, pattern: str = ANY_TEXT) -> str:
         """Text that matches `pattern`, at the start of an answer."""
         if self._reserved_opener is None:
             return pattern
-        return self._define_terminal(rf"{pattern} & ~(/\s*/ {_literal(self._reserved_opener)} {ANY_TEXT})")
+        return self.terminal(rf"{pattern} & ~(/\s*/ {literal(self._reserved_opener)} {ANY_TEXT})")
 
     def anything(self, markers: Sequence[str]) -> str:
         """Any text, with these markers in it even if they are special tokens."""
@@ -191,16 +214,41 @@ class GrammarBuilder:
         """Any text up to the first `marker`, and the marker."""
         return self._through(self.free_text(), marker)
 
-    def after_reasoning(self, rule: str, tags: ReasoningTags, *, is_open: bool, budget: int | None) -> str:
-        """Reasoning of at most `budget` tokens, and then `rule`. It is optional unless the prompt has opened it."""
+    def after_reasoning(
+        self, rule: str, tags: ReasoningTags, *, is_open: bool, budget: int | None, lead: str = ""
+    ) -> str:
+        """Reasoning of at most `budget` tokens, and then `rule`. It is optional unless the prompt has opened it.
+
+        `lead` is white space that may come before its opener.
+        """
         if budget is None:
             reasoning = self._through(ANY_TEXT, tags.closer)
         else:
             reasoning = self._at_most_through(budget, tags.closer)
-        reasoning += r" /\n{1,2}/?"
+        after_closer = self.exactly(*split_markup(tags.after_closer)) or r"/\n{1,2}/?"
+        reasoning = f"{reasoning} {after_closer}"
         if not is_open:
-            reasoning = f"({self.exactly(tags.opener)} {reasoning})?"
+            optional_lead = f"{literal(lead)}? " if lead else ""
+            reasoning = f"({optional_lead}{self.exactly(*split_markup(tags.opener))} {reasoning})?"
         return f"{reasoning} ({rule})"
+
+    def terminal(self, expression: str) -> str:
+        """A name for an expression of terminals, which is one lexeme."""
+        return self._name("TEXT", expression)
+
+    def define(self, rule: str, attributes: str = "") -> str:
+        """A name for a rule."""
+        return self._name("rule", rule, attributes)
+
+    def declare(self) -> str:
+        """A name for a rule that is not yet written, such as one that refers to itself."""
+        return f"rule_{next(self._numbers)}"
+
+    def define_declared(self, name: str, rule: str) -> None:
+        """Say what a name from `declare` stands for."""
+        self._definitions.append(f"{name}: {rule}")
+        self._num_chars += len(self._definitions[-1])
+        _check_num_chars(self._num_chars)
 
     def finish(self, rule: str) -> str:
         """The whole grammar of an answer that matches `rule`."""
@@ -210,29 +258,26 @@ class GrammarBuilder:
         token = self._special_token(marker)
         if token is not None:
             return f"{text} {token}"
-        return self._define(f"{text} {_literal(marker)}", f"[lazy{attributes}]")
+        return self.define(f"{text} {literal(marker)}", f"[lazy{attributes}]")
 
     def _at_most_through(self, num_tokens: int, marker: str) -> str:
         """Up to so many tokens of text, and `marker`, which is forced once they are spent."""
         if num_tokens == 0:
             return self.exactly(marker)
-        unmarked = self._define_terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {_literal(marker)} {ANY_TEXT})")
-        forced = f"{self._define(unmarked, f'[max_tokens={num_tokens}]')} {self.exactly(marker)}"
+        unmarked = self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+        forced = f"{self.define(unmarked, f'[max_tokens={num_tokens}]')} {self.exactly(marker)}"
         if self._special_token(marker) is not None or num_tokens == 1:
             return forced
         # The lexer would run on into a marker that is plain text, so an early one needs a lexeme of its own. That one
         # gives up a token sooner, because a lexeme that is the last to run out counts as matched.
         return self.one_of([self._through(ANY_TEXT, marker, f", max_tokens={num_tokens - 1}"), forced])
 
-    def _define_terminal(self, expression: str) -> str:
-        name = f"TEXT_{len(self._definitions)}"
-        self._definitions.append(f"{name}: {expression}")
-        return name
-
-    def _define(self, rule: str, attributes: str = "") -> str:
-        name = f"rule_{len(self._definitions)}"
-        self._definitions.append(f"{name}{attributes}: {rule}")
-        return name
+    def _name(self, prefix: str, body: str, attributes: str = "") -> str:
+        key = f"{prefix}{attributes}: {body}"
+        if key not in self._names:
+            self._names[key] = f"{prefix}_{next(self._numbers)}"
+            self.define_declared(self._names[key] + attributes, body)
+        return self._names[key]
 
     def _special_token(self, text: str) -> str | None:
         """llguidance matches no text to a special token, and counts every added token like <this> as special."""
@@ -245,5 +290,6 @@ class GrammarBuilder:
         return None
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
+    """The terminal of exactly this text."""
     return json.dumps(text, ensure_ascii=False)

@@ -12,7 +12,6 @@ from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.text import tool_prompt, turns
 from nybble_server.text.conventions import Conventions
 from nybble_server.text.conversation import Conversation, EarlierCall, Message, Tool
-from nybble_server.text.dialects import DEFAULT_DIALECT
 from nybble_server.text.template_probe import TemplateProbe
 
 _MIN_CONTEXT_FOR_EXAMPLES = 4096  # those of tool calls take about 1,800 tokens
@@ -42,7 +41,7 @@ class PromptBuilder:
         self._template_defaults = template_defaults or {}  # variables that a conversation may replace
         self._tokenizer = tokenizer
         self._conventions = conventions
-        self._dialect = conventions.dialect or DEFAULT_DIALECT
+        self._dialect = conventions.written_dialect
         self._examples = tool_prompt.examples(self._dialect) if max_model_len >= _MIN_CONTEXT_FOR_EXAMPLES else []
         self._control_tokens = ControlTokens(tokenizer, conventions.markers)
         self._probe = TemplateProbe(tokenizer, self._dialect, with_tools=False)
@@ -64,7 +63,7 @@ class PromptBuilder:
         return Prompt(text, self._control_tokens.encode(text, render_masked, add_special_tokens=add_special_tokens))
 
     def _render(self, conversation: Conversation) -> str:
-        variables = {**self._template_defaults, **conversation.template_variables}
+        variables = self._dialect.fit_variables({**self._template_defaults, **conversation.template_variables})
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         messages = conversation.messages
         if not messages:

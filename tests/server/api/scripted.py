@@ -25,6 +25,7 @@ from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.plan import Limits, Memory, PoolSize, Score
 from tests.models import save_tokenizer
 from tests.processes import request, wait_for
+from tests.server.text import templates
 
 # Each has what its family's templates have: the markers, the shape of the history, and what they refuse.
 _TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n@{{ m.content }}@<|end|>\n{% endfor %}"
@@ -54,6 +55,7 @@ TEMPLATES = {
     "mistral_args": _template("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"),
     "xml": _template("<tool_call><function={{ c.function.name }}></function></tool_call>"),
     "r1": (_TURNS.replace("@", "") + _ASK.replace("@", "<think>\n")),
+    **templates.TEMPLATES,
 }
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 _MEMORY = Memory(rank=0, device="cpu", weights_bytes=5_000_000, kv_bytes=0, other_bytes=3_000_000, peak_bytes=0)
@@ -64,7 +66,9 @@ def save_folder(folder, template, markers):
     save_tokenizer(folder, TEMPLATES[template])
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     if markers != "text":
-        tokenizer.add_tokens(MARKERS, special_tokens=markers == "special")
+        tokenizer.add_tokens(MARKERS + templates.TOKENS.get(template, []), special_tokens=markers == "special")
+    if template == "openai":  # whose <|end|> only closes a message
+        tokenizer.eos_token = "<|return|>"
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
     return folder

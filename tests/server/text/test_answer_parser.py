@@ -9,13 +9,21 @@ from hypothesis import strategies as st
 from nybble_server.text.answer_parser import AnswerParser, AnswerSyntax
 from nybble_server.text.conversation import EarlierCall
 from nybble_server.text.dialects import DIALECTS
+from nybble_server.text.dialects.gemma4 import Gemma4
+from nybble_server.text.dialects.glm import Glm47
+from nybble_server.text.dialects.harmony import Harmony
 from nybble_server.text.dialects.hermes import Hermes
+from nybble_server.text.dialects.lfm2 import Lfm2
 from nybble_server.text.dialects.llama3_json import Llama3Json
 from nybble_server.text.dialects.mistral_args import MistralArgs
 from nybble_server.text.dialects.mistral_list import MistralList
-from nybble_server.text.reasoning import THINK
+from nybble_server.text.dialects.qwen_xml import QwenXml
+from nybble_server.text.reasoning import ANALYSIS, THINK, THOUGHT
+from nybble_server.text.schema_cases import type_of
 
 HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS = Hermes(), Llama3Json(), MistralList(), MistralArgs()
+GEMMA, GLM, QWEN, LFM2, HARMONY = Gemma4(), Glm47(), QwenXml(), Lfm2(), Harmony()
+NEXT, FINAL = "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 TOOLS = {"f": {}, "g": {}}
 F = '{"name": "f", "arguments": {"a": 1}}'
 CALL = [("call", "f"), ("arguments", '{"a": 1}')]
@@ -31,6 +39,16 @@ def parse(pieces, dialect, tools=TOOLS, is_cut=False, **options):
             text = joined.pop()[1] + text
         joined.append((kind, text))
     return joined
+
+
+def called(arguments):
+    return [("call", "f"), ("arguments", arguments if isinstance(arguments, str) else json.dumps(arguments))]
+
+
+def reasoning_of(dialect, text):
+    """The tags that go with a dialect, and the text between them."""
+    tags = {"gemma4": THOUGHT, "openai": ANALYSIS}.get(dialect.name, THINK)
+    return tags, f"{tags.opener}{text}{tags.closer}{tags.after_closer}"
 
 
 def split(text, data):
@@ -78,6 +96,30 @@ def split(text, data):
         (MISTRAL, f'[TOOL_CALLS] [{F}, {F[:-1]}, "id": "abcdefghi"}}]', CALL * 2),
         (MISTRAL_ARGS, '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": 1}', CALL * 2),
         (MISTRAL_ARGS, "[TOOL_CALLS] is a token ", None),
+        (GEMMA, "Wait.<|tool_call>call:f{ a : 1, }<tool_call|> Done.", [("text", "Wait."), *CALL, ("text", " Done.")]),
+        (GEMMA, '<|tool_call>call:f{"a": "b", c:New York,d:None}', called({"a": "b", "c": "New York", "d": None})),
+        (GEMMA, '<|tool_call>call:f{a:<|"|>\\n"}<tool_call|><|"|>}', called({"a": '\\n"}<tool_call|>'})),
+        (GEMMA, "<|tool_call>call:f{a:[1}<tool_call|>", called('{"a": [1')),
+        (GEMMA, "<|tool_call>call:f{a:" + "[" * 2000, called('{"a": ' + "[" * 64)),
+        (GEMMA, "<|tool_call> opens a call.", None),
+        (GLM, "<tool_call>f\n<arg_key>a</arg_key> <arg_value>1</arg_value>", CALL),
+        (GLM, "<tool_call>f</tool_call> Done.", [*EMPTY_CALL, ("text", " Done.")]),
+        (GLM, "<tool_call>f<arg_key>a</arg_key><arg_value>b c", called('{"a": "b c')),
+        (GLM, "<tool_call>f<arg_key>a</arg_key>1</tool_call>", called("{")),
+        (GLM, "Write <tool_call> and </tool_call>, or <tool_call>f and so on.", None),
+        (QWEN, "<tool_call><function=f><parameter=a>1</parameter></tool_call>", CALL),
+        (QWEN, "<tool_call>\n<function=f>\n<parameter=a>\n\nb\n\n</parameter>", called({"a": "\nb\n"})),
+        (QWEN, "<tool_call>\n<function=f>\n<parameter=a>\nTrue\n</parameter>\n</function>", called({"a": True})),
+        (QWEN, f"<tool_call>{F}</tool_call>", CALL),
+        (LFM2, "<|tool_call_start|>[f(a=1), f()]<|tool_call_end|>Wait.", [*CALL, *EMPTY_CALL, ("text", "Wait.")]),
+        (
+            LFM2,
+            "<|tool_call_start|>f(a='it's', b=(None, {'c': True}))",
+            called({"a": "it's", "b": [None, {"c": True}]}),
+        ),
+        (LFM2, "<|tool_call_start|>[f(a='\\x01\\'\\d')]", called({"a": "\x01'\\d"})),
+        (LFM2, "<|tool_call_start|>[f(1)]<|tool_call_end|>", called("{")),
+        (LFM2, f"<|tool_call_start|>[{F}]<|tool_call_end|>", CALL),
     ],
 )
 def test_calls_as_models_write_them(dialect, text, expected):
@@ -100,14 +142,66 @@ def test_reasoning(starts_in_reasoning, text, expected):
     assert parse(text, reasoning_tags=THINK, starts_in_reasoning=starts_in_reasoning, dialect=HERMES) == expected
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '{"b": true}', '{"b": true}'),
+        ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "array"}, '["</arg_value>"]', ["</arg_value>"]),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"$ref": "#/$defs/code"}, "7", "7"),
+        ({}, "7", 7),
+        ({}, '"7"', '"7"'),
+    ],
+)
+def test_an_unquoted_value_has_the_type_of_its_schema(schema, text, value):
+    tools = {"f": {"properties": {"a": schema}, "$defs": {"code": {"enum": ["7", "8"]}}}}
+    written = f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert parse([written], GLM, tools) == parse(written, GLM, tools) == called({"a": value})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{FINAL}a<|return|>", [("text", "a")]),
+        ("a <|channel|> b", [("text", "a <|channel|> b")]),
+        ("<|channel|>final Hello there", [("text", "Hello there")]),
+        (f"<|channel|>analysis<|message|>a <|end|> b{FINAL}c", [("reasoning", "a <|end|> b"), ("text", "c")]),
+        (f"<|channel|>commentary to=assistant<|message|>a{NEXT}{FINAL}b", [("text", "a\n\nb")]),
+        (f"<|channel|>commentary?{NEXT}<|channel|>analysis<|message|>a", [("text", "?"), ("reasoning", "a")]),
+        ('<|channel|>analysis to=functions.f code<|message|>{"a": 1}<|call|>', CALL),
+        ('<|channel|>commentary to=f<|channel|>commentary<|message|> {"a": 1}\n', CALL),
+        (" to=functions.f<|channel|>commentary<|message|><|call|>", EMPTY_CALL),
+        (" to=functions.f<|channel|>commentary<|message|>print(1)<|call|>", called("print(1)")),
+    ],
+)
+def test_harmony_as_models_write_it(text, expected):
+    assert parse([text], HARMONY, reasoning_tags=ANALYSIS) == parse(text, HARMONY, reasoning_tags=ANALYSIS) == expected
+
+
+def test_harmony_without_tools_or_a_reasoning_parser_or_with_a_format():
+    call = "<|channel|>commentary to=python<|message|>1 + 1"
+    assert parse(call, HARMONY, {}, reasoning_tags=ANALYSIS) == [("reasoning", "1 + 1")]
+    assert parse(f"{ANALYSIS.opener}a{NEXT}{FINAL}b", HARMONY, {}) == [("text", "a\n\nb")]
+    value = json.dumps(NEXT + call)
+    assert parse(FINAL + value, HARMONY, is_enforced=True) == [("text", value)]
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_no_markup_is_left_wherever_the_tokens_run_out(dialect):
-    calls = dialect.spell([EarlierCall(id="", name="f", arguments={"a": 1})] * 2)
+    calls = dialect.spell([EarlierCall(id="", name="f", arguments={"a": 1, "b": "c d"})] * 2)
     before = dialect.opener if dialect.unmarked_start else "Wait.\n"
-    written = f"<think>Hm.</think>{before}{calls}"
-    wholes = {"reasoning": "Hm.", "text": "Wait.", "call": "f", "arguments": '{"a": 1}'}
+    if isinstance(dialect, Harmony):
+        before = f"<|channel|>commentary<|message|>Wait.{NEXT}"
+    tags, thought = reasoning_of(dialect, "Hm.")
+    written = f"{thought}{before}{calls}"
+    wholes = {"reasoning": "Hm.", "text": "Wait.", "call": "f", "arguments": '{"a": 1, "b": "c d"}'}
     for end in range(len(written)):
-        for kind, text in parse(written[:end], dialect, is_cut=True, reasoning_tags=THINK):
+        for kind, text in parse(written[:end], dialect, is_cut=True, reasoning_tags=tags):
             assert (wholes[kind] + "\n").startswith(text), written[:end]
 
 
@@ -136,6 +230,14 @@ def test_text_and_arguments_go_out_as_they_come():
         [("arguments", '{"a')],
         [("arguments", '": 1')],
     ]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_long_string_goes_out_as_it_comes(dialect):
+    written = dialect.spell([EarlierCall(id="", name="f", arguments={"a": "one two three"})])
+    tools = {"f": {"properties": {"a": {"type": ["string", "null"]}}}}
+    parts = AnswerParser(AnswerSyntax(dialect=dialect, tools=tools)).feed(written.partition(" three")[0])
+    assert parts == called('{"a": "one two')
 
 
 WORDS = [
@@ -167,25 +269,61 @@ def test_any_split_of_any_text_parses_as_the_whole_does(text, dialect, data):
     options = {"dialect": dialect, "tools": tools, "reasoning_tags": tags, **flags}
     whole = parse([text], **options)
     assert parse(split(text, data), **options) == parse(text, **options) == whole
-    if tags is None and not flags["is_cut"] and all(kind == "text" for kind, _ in whole):
+    if (
+        tags is None
+        and not flags["is_cut"]
+        and not isinstance(dialect, Harmony)
+        and all(kind == "text" for kind, _ in whole)
+    ):
         assert "".join(piece for _, piece in whole) == text  # what is not a call is not lost
+
+
+@settings(max_examples=300)
+@given(st.sampled_from([GEMMA, GLM, QWEN, LFM2, HARMONY]), st.booleans(), st.data())
+def test_any_split_of_a_damaged_answer_parses_as_the_whole_does(dialect, is_cut, data):
+    tags, thought = reasoning_of(dialect, "a")
+    text = thought + dialect.spell([EarlierCall(id="", name="f", arguments={"a": [1, {"b": None}], "c": "d\n"})] * 2)
+    for _ in range(2):
+        start = data.draw(st.integers(0, len(text)))
+        word = data.draw(st.sampled_from(["", *dialect.markers, *"{}[](),:=\"'\\< \n"]))
+        text = text[:start] + word + text[start + data.draw(st.sampled_from([0, 1, 5, 500])) :]
+    options = {"dialect": dialect, "reasoning_tags": tags, "is_cut": is_cut}
+    assert parse(split(text, data), **options) == parse(text, **options) == parse([text], **options)
 
 
 STRINGS = st.lists(st.sampled_from(WORDS), max_size=3).map("".join)
 VALUES = st.recursive(
     st.none() | st.integers() | STRINGS, lambda inner: st.lists(inner) | st.dictionaries(STRINGS, inner), max_leaves=4
 )
-CALLS = st.lists(
-    st.tuples(st.sampled_from("fg"), st.dictionaries(STRINGS, VALUES, max_size=2)),
-    min_size=1,
-    max_size=3,
-)
+KEYS = st.text("aé_-. ", min_size=1, max_size=3).map(lambda key: f"k{key}k")
+CALLS = st.lists(st.dictionaries(KEYS | STRINGS, VALUES, max_size=2), min_size=1, max_size=3)
+# What a string cannot hold in the syntaxes that have no escapes. In those of elements, a key is a plain word too.
+CLOSERS = {"gemma4": '<|"|>', "glm45": "</arg_value>", "glm47": "</arg_value>", "qwen3_coder": "</parameter>"}
 
 
+def writable(value, dialect, is_argument=False):
+    if isinstance(value, str):
+        return value.replace(CLOSERS.get(dialect.name, ""), "")
+    if isinstance(value, list):
+        return [writable(item, dialect) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if is_argument and dialect.name in CLOSERS:
+        value = {key: item for key, item in value.items() if key.startswith("k")}
+    return {writable(key, dialect): writable(item, dialect) for key, item in value.items()}
+
+
+@settings(max_examples=200)
 @given(CALLS, st.sampled_from(DIALECTS), st.sampled_from([None, 1]), st.data())
 def test_any_calls_come_back_as_they_were_written(calls, dialect, max_calls, data):
+    calls = [(f"f{index}", writable(arguments, dialect, is_argument=True)) for index, arguments in enumerate(calls)]
+    tools = {
+        name: {"properties": {key: {"type": type_of(value)} for key, value in arguments.items()}}
+        for name, arguments in calls
+    }
     spelled = dialect.spell([EarlierCall(id="", name=name, arguments=arguments) for name, arguments in calls])
-    parts = parse(split(f"<think>a</think>\n{spelled}", data), dialect, reasoning_tags=THINK, max_calls=max_calls)
+    tags, thought = reasoning_of(dialect, "a")
+    parts = parse(split(f"{thought}\n{spelled}", data), dialect, tools, reasoning_tags=tags, max_calls=max_calls)
     expected = []
     for name, arguments in calls[:max_calls]:
         expected += [("call", name), ("arguments", json.dumps(arguments, ensure_ascii=False))]

@@ -208,8 +208,8 @@ class ChatReply(ChoicesReply):
                 texts.append(text)
             elif kind == "reasoning":
                 if self._include_reasoning:
-                    message["reasoning"] = text
-                    message["reasoning_content"] = text
+                    message["reasoning"] = message.get("reasoning", "") + text
+                    message["reasoning_content"] = message["reasoning"]
             elif kind == "call":
                 calls.append(self._new_call(index, text))
             else:
