@@ -149,6 +149,18 @@ def test_arguments_are_required_optional_or_further_ones(kinds, dialect):
     assert grammars.allows(matcher, dialect) and not grammars.allows(matcher, dialect, a=1)
 
 
+@pytest.mark.parametrize("dialect", [Gemma4(), Glm47(), QwenXml()], ids=lambda dialect: dialect.name)
+def test_a_generous_max_length_is_within_the_lexer_s_limits(kinds, dialect):
+    long = {"type": "string", "maxLength": 100_000}
+    for value_schema in (long, long | {"pattern": "^[^@]+@"}, {"anyOf": [long, record(a=INTEGER)]}):
+        matcher = kinds["plain"].matcher(dialect, record(x=value_schema))
+        text = dialect.spell([EarlierCall(id="", name="f", arguments={"x": "a@b"})])
+        for id_ in kinds["plain"].tokenizer.encode(text):
+            assert matcher.compute_bitmask()[id_ // 8] >> id_ % 8 & 1, matcher.get_error()
+            matcher.consume_token(id_)
+        assert matcher.is_accepting()
+
+
 def test_gemma_writes_its_keys_in_alphabetical_order(kinds):
     matcher = kinds["special"].matcher(Gemma4(), record(to=INTEGER, Cc=INTEGER, body=INTEGER))
     assert kinds["special"].allows(matcher, Gemma4(), body=1, Cc=2, to=3)

@@ -11,12 +11,14 @@ from nybble_server.engine import json_schemas
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text import string_patterns
 from nybble_server.text.conversation import Json, Tool
-from nybble_server.text.grammars import ANY_TEXT, GrammarBuilder, arguments_schema, check_size, literal, respell
+from nybble_server.text.grammars import GrammarBuilder, arguments_schema, check_size, literal, respell
 from nybble_server.text.schema_cases import SchemaCases
 
 # The grammar of one argument or property, from the terminal of its key and the schema of its value.
 MemberRule = Callable[[str, Any], str]
 
+# llguidance sees at once that nothing is outside this. For any text, it would search through all of a maxLength.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _WORD = r"([A-Za-z0-9_.$@\/-]|[^\x00-\x7f])+"
 _ANY_KEY = f"/{_WORD}( {_WORD})*/"
 
@@ -92,8 +94,8 @@ class ArgumentRules:
         if "pattern" in case:
             limits.append(self._pattern(string_patterns.whole_match(case["pattern"])))
         if not_first:
-            limits.append(rf"~/\s*[{not_first}](?s:.*)/")
-        limits.append(f"~({ANY_TEXT} {literal(closer)} {ANY_TEXT})")
+            limits.append(rf"~(/\s*[{not_first}]/ {_ANY_BYTES})")
+        limits.append(f"~({_ANY_BYTES} {literal(closer)} {_ANY_BYTES})")
         return self.grammar.terminal(" & ".join(limits))
 
     def as_json(self, cases: list[Json]) -> str:
