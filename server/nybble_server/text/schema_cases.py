@@ -54,7 +54,8 @@ def type_of(value: Any) -> str:
 def has_room_for(case: Json, value: Any) -> bool:
     """Whether a value has the case's type, and is its constant if it has one."""
     is_number = case["type"] == "number" and type_of(value) == "integer"
-    return (is_number or case["type"] == type_of(value)) and case.get("const", value) == value
+    has_type = is_number or case["type"] == type_of(value)
+    return bool(has_type and case.get("const", value) == value)
 
 
 class SchemaCases:
