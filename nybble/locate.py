@@ -51,7 +51,7 @@ def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute
     recipe = quick_recipe(bits, compute.device, tokenizer)
     source = resolve_model(model, config.revision, download_dir=config.download_dir)
     read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
-    if read_settings(source.path).method != "dense":
+    if not read_settings(source.path).can_be_source:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")
 
     content = ModelContent(source.path)

@@ -24,6 +24,7 @@ from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import list_files, weight_candidates
 from nybble_model.storage.manifest import QUANT_METHOD
 from nybble_quantize.job.forecast import Forecast
+from nybble_quantize.job.source import rounding_notes
 
 
 def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:
@@ -77,13 +78,16 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
 def summarize_forecast(model: Checkpoint | Outline, name: str, forecast: Forecast) -> dict[str, Any]:
     """The summary of the checkpoint that `quantize` would make of a model, with the quantizer's memory."""
     summary = summarize(model, name)
-    for module, scheme in forecast.schemes.items():
-        if scheme is not None:
-            layer = summary["layers"][module]
-            layer |= asdict(scheme)
-            layer["bits_per_weight"] = 8 * forecast.sizes.matrices[module].nbytes / math.prod(layer["shape"])
+    for module, layer in summary["layers"].items():
+        scheme = forecast.schemes.get(module)
+        summary["layers"][module] = {
+            **({"type": "dense"} if scheme is None else asdict(scheme)),
+            "shape": layer["shape"],
+            "bits_per_weight": 8 * forecast.sizes.matrices[module].nbytes / math.prod(layer["shape"]),
+            "error": None,
+        }
     recipe = forecast.recipe
-    notes = ["This is a forecast. Nothing was quantized."]
+    notes = ["This is a forecast. Nothing was quantized.", *rounding_notes(model.source.quantization)]
     if recipe.allocation != "uniform":
         notes.append("quantize will share about the same bytes out differently, by each matrix's sensitivity.")
     return summary | {

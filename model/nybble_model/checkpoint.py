@@ -1,5 +1,6 @@
 """An opened model in any format, checked to hold the tensors that its family reads and no others."""
 
+import copy
 import hashlib
 import logging
 import math
@@ -8,10 +9,13 @@ from pathlib import Path
 
 import torch
 
+from nybble_model.architecture.config import dense_dtype_name
+from nybble_model.architecture.expert_storage import PerExpert
 from nybble_model.architecture.experts import ExpertsSpec, Stack, experts_of
 from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import LazyDense, find_dense
+from nybble_model.formats.dequantized import Dequantized
 from nybble_model.formats.gptq import suggest_settings
 from nybble_model.formats.lazy import LazyWeight
 from nybble_model.formats.nybble import LazyPacked
@@ -49,7 +53,8 @@ class Checkpoint:
         self.spec = self.layout.spec
 
         self._stacks: dict[str, Stack] = {}  # by module, those whose experts the files hold in a layout of their own
-        self._other_names: dict[str, tuple[str, ...]] = {}  # by module
+        self._other_names: dict[str, tuple[str, ...]] = {}  # of each router, by module
+        self._published: Checkpoint | None = None  # of a dequantized view
         for layer in self.spec.layers:
             for experts in experts_of(layer):
                 self._locate_experts(experts)
@@ -78,6 +83,11 @@ class Checkpoint:
         return matrix_bytes + sum(vector.nbytes for vector in self.vectors.values())
 
     @property
+    def published_nbytes(self) -> int:
+        """`nbytes`, or for a `dequantized` view that of the model behind it."""
+        return (self._published or self).nbytes
+
+    @property
     def num_parameters(self) -> int:
         """The number of weights, in which a tied head counts once."""
         num_in_matrices = sum(math.prod(matrix.shape) for matrix in self.matrices.values())
@@ -88,6 +98,17 @@ class Checkpoint:
         """A hash that tells models apart by their metadata and a sample of their weights."""
         checksums = self._store.sample_checksum() if self.manifest is None else self.manifest.checksums
         return hashlib.sha256(repr((self.config, self.nbytes, checksums)).encode()).hexdigest()
+
+    def dequantized(self) -> "Checkpoint":
+        """A view in which every matrix is read as a dense one, of the type that the config states."""
+        dtype: torch.dtype = getattr(torch, dense_dtype_name(self.config))
+        view = copy.copy(self)
+        view._published = self
+        view.matrices = {
+            module: matrix if isinstance(matrix, LazyDense) else Dequantized(matrix, dtype)
+            for module, matrix in self.matrices.items()
+        }
+        return view
 
     def verify_checksums(self, part: int = 0, num_parts: int = 1) -> None:
         """Check the tensors against the manifest, if any. Processes that share files share out the work by `part`."""
@@ -124,7 +145,11 @@ class Checkpoint:
 
     def _find_experts(self, stack: Stack) -> LazyWeight:
         matrix = None if self._reader is None else self._reader.find_experts(self._store, stack)
-        return find_dense_stack(self._store, stack) if matrix is None else matrix
+        if matrix is not None:
+            return matrix
+        if isinstance(stack.place, PerExpert) and self._packed_field(stack.place.module(0)) is not None:
+            raise self._unexplained_packing(stack.place.module(0), stack.expert_shape)
+        return find_dense_stack(self._store, stack)
 
     def _packed_field(self, module: str) -> str | None:
         """The tensor which shows that another tool quantized the module, if there is one."""
@@ -169,12 +194,18 @@ class Checkpoint:
     def _check_biases(self) -> None:
         """AutoGPTQ once gave every linear layer a bias, of zeros where the model had none."""
         for module, matrix in self.matrices.items():
-            name = f"{self._stored_name(module)}.bias"
-            if name in self.vectors or name not in self._store:
-                continue
-            if self._store.find(name, matrix.shape[:1]).read().any():
-                cause = f"The weights hold {name}, which is not zero, but config.json describes a model without it."
-                raise NybbleError(cause, CHECK_SAME_MODEL)
+            stack = self._stacks.get(module)
+            if stack is None:
+                self._check_no_bias(self._stored_name(module), matrix.shape[0])
+            elif isinstance(stack.place, PerExpert) and not stack.has_bias and self._reader is not None:
+                for expert in range(stack.num_experts):
+                    self._check_no_bias(stack.place.module(expert), stack.expert_shape[0])
+
+    def _check_no_bias(self, module: str, length: int) -> None:
+        name = f"{module}.bias"
+        if name not in self.vectors and name in self._store and self._store.find(name, (length,)).read().any():
+            cause = f"The weights hold {name}, which is not zero, but config.json describes a model without it."
+            raise NybbleError(cause, CHECK_SAME_MODEL)
 
     def _check_all_used(self) -> None:
         """A tensor that nothing reads is a sign that the model computes something that we would leave out."""
@@ -217,8 +248,11 @@ class Checkpoint:
         unexpected = []
         for layer in range(self.spec.num_layers):
             for module, shape in self.layout.matrices(layer).items():
-                should_be_dense = reader.expect(module, shape) is None
-                if should_be_dense != isinstance(self.matrices[module], LazyDense):
+                if module in self._other_names:  # tools leave a router dense, whether or not their settings say so
+                    continue
+                stack = self._stacks.get(module)
+                expected = reader.expect(module, shape) if stack is None else reader.expect_experts(stack)
+                if (expected is None) != isinstance(self.matrices[module], LazyDense):
                     unexpected.append(module)
         if unexpected:
             first = unexpected[0]

@@ -20,6 +20,7 @@ from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.memory import check_memory
 from nybble_quantize.job.preflight import held_out_windows
 from nybble_quantize.job.scored_models import ReadModel
+from nybble_quantize.job.target import check_target
 from nybble_quantize.job.writer_plan import check_writer_fits, plan_writer
 
 
@@ -46,6 +47,7 @@ def check_pairs(
     for pair in tracked("Checking the methods", pairs):
         try:
             recipe = pair.recipe.resolved(source.spec)
+            check_target(source.layout, recipe)
             allocator = Allocator(source, recipe)
             if recipe.allocation == "uniform":
                 allocator.uniform()  # the target's format may lack that width

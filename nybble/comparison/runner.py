@@ -31,6 +31,7 @@ from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.provenance import recorded_origin
 from nybble_quantize.job.scored_models import ReadModel
 from nybble_quantize.job.scored_text import ScoredText
+from nybble_quantize.job.source import as_unquantized
 from nybble_quantize.quality.predictors import Predictor, score_model
 from nybble_quantize.quality.scoring import Scores
 from nybble_quantize.quality.summary_lines import format_kl
@@ -86,10 +87,8 @@ class ComparisonRunner:
 
     def _check(self, pairs: list[Pair], checkpoints: Mapping[str, str]) -> dict[str, ReadModel]:
         """Raise NybbleError unless every row can work. Returns the existing checkpoints, opened."""
-        source = self._original.checkpoint
-        if source.format != "dense":
-            remedy = "Name the unquantized model, and add this one as a row with --checkpoint."
-            raise NybbleError(f"{self._original.opened.name} is already quantized.", remedy)
+        remedy = "Name the unquantized model, and add this one as a row with --checkpoint."
+        source = as_unquantized(self._original.checkpoint, self._original.opened.name, remedy)
         faults = RowFaults()
         unmade = []
         for pair in pairs:

@@ -11,11 +11,12 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from nybble.hf import layers
 from nybble.hf.downloads import fetch_beside_weights
+from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import LazyPacked
 from nybble_model.storage.file_checks import check_layers
-from nybble_model.storage.folder import MANIFEST
+from nybble_model.storage.folder import MANIFEST, read_config
 from nybble_model.storage.manifest import Manifest, read_manifest
 from nybble_model.storage.packed_modules import IMPORT_HINT, UNFUSED_ATTENTION, read_packed_modules
 from nybble_model.storage.quantization_config import PACKED_MODULES
@@ -42,6 +43,7 @@ class StoredWeights:
             self._records = read_packed_modules(settings)
             self._stem_ending = ".weight"  # as in a state dict
         else:
+            _refuse_experts(self._folder)
             self.manifest = _open_manifest(self._folder)
             self._records = self.manifest.layers
             self._stem_ending = ""
@@ -89,6 +91,17 @@ class StoredWeights:
                 if tensor.key.endswith(ending) and tensor.key.removesuffix(ending) not in self._records:
                     cause = f"{file.path} holds {tensor.key[:200]!r}, but the model does not list that layer as packed."
                     raise NybbleError(cause, CHECK_SAME_MODEL)
+
+
+def _refuse_experts(folder: Path) -> None:
+    """transformers has no module for a checkpoint's stacked experts, and would fill its own at random."""
+    if not (folder / "config.json").is_file():  # the caller gave a config, so none was downloaded
+        fetch_beside_weights("config.json")
+    if any(site.is_routed for site in read_layout(read_config(folder)).spec.sites()):
+        raise NybbleError(
+            f"{folder} is a mixture of experts, whose packed experts nybble.hf cannot run inside transformers.",
+            "Use nybble.LLM or `nybble serve`, or load what `nybble export --format dense` makes of it.",
+        )
 
 
 def _open_manifest(folder: Path) -> Manifest:

@@ -18,6 +18,8 @@ _FORMATS = {
     "gptq-bitblas": "gptq",
     "auto-gptq": "gptq",
     "marlin": "gptq",
+    "modelopt-fp4": "modelopt",
+    "modelopt-mixed": "modelopt",
 }
 
 

@@ -124,3 +124,9 @@ class Config:
 def stated_dtype(config: Mapping[str, Any]) -> object:
     """The type of the weights, under transformers' name for the key or its former one."""
     return config.get("dtype") or config.get("torch_dtype")
+
+
+def dense_dtype_name(config: Mapping[str, Any]) -> str:
+    """The type that a quantized model's weights are expanded to: the stated one, or else bfloat16."""
+    stated = stated_dtype(config)
+    return str(stated) if stated in ("float32", "float16") else "bfloat16"

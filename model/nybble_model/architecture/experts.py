@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.expert_storage import ExpertStorage, Place
+from nybble_model.architecture.expert_storage import ExpertStorage, PerExpert, Place
 from nybble_model.architecture.mlp import Activation
 from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.sites import Linear, Projection, Site
@@ -111,6 +111,11 @@ class ExpertsSpec:
     def state(self) -> None:
         return None
 
+    @property
+    def per_expert_storage(self) -> ExpertStorage:
+        """The storage with modules for each expert, in which the tools that quantize them write."""
+        return next(storage for storage in self.storages if isinstance(storage.gate, PerExpert))
+
     def stacks(self, storage: ExpertStorage) -> list["Stack"]:
         """Its three stacked matrices, as one of its storages holds them."""
         places = {"gate": storage.gate, "up": storage.up, "down": storage.down}
@@ -137,6 +142,11 @@ class Stack:
     expert_shape: tuple[int, int]  # (N, K). Expert e has rows e * N to (e + 1) * N of the stacked matrix.
     has_bias: bool
     place: Place
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(E * N, K)."""
+        return self.num_experts * self.expert_shape[0], self.expert_shape[1]
 
 
 def experts_of(layer: LayerSpec) -> list[ExpertsSpec]:

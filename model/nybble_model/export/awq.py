@@ -24,7 +24,7 @@ class AwqExport(IntegerExport):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._group_size = self.common_group_size()  # the format has no settings by module
+        self._group_size = self.common_group_size(self.schemes)  # the format has no settings by module
         if self._group_size != WHOLE_ROW:
             self._group_size = math.gcd(self._group_size, max(_KERNEL_GROUP_SIZES))
         for module, scheme in self.schemes.items():
@@ -33,7 +33,7 @@ class AwqExport(IntegerExport):
         self._behind_activation = {mlp.down.module for mlp in mixers if isinstance(mlp, MlpSpec) and mlp.gate is None}
 
     def obstacle(self, module: str, scheme: IntegerScheme) -> str | None:
-        num_outputs = self.checkpoint.matrices[module].shape[0]
+        num_outputs = self.stored_shape(module)[0]
         if self.checkpoint.layout.is_transposed(module):
             return "is a Conv1D, and the format's loaders replace only Linear layers"
         if scheme.bits != _BITS:

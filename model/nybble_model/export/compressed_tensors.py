@@ -23,6 +23,8 @@ class CompressedTensorsExport(IntegerExport):
             return "is a Conv1D, and the format has only Linear layers"
         if scheme.is_act_order:
             return "has act-order groups, which the format's library no longer loads"
+        if module in self.stacks and not scheme.is_symmetric:
+            return "has zero points, which transformers does not read for experts"
         return None
 
     def tensors(self, scheme: IntegerScheme, matrix: IntegerMatrix) -> dict[str, Tensor]:
@@ -40,7 +42,9 @@ class CompressedTensorsExport(IntegerExport):
         for module, scheme in self.schemes.items():
             modules_of[scheme].append(module)
         # The commonest scheme targets the whole class. The others name their modules, which takes precedence.
-        commonest, *others = sorted(modules_of, key=lambda scheme: -len(modules_of[scheme]))
+        # Where there are experts, it is theirs that does, since transformers looks for it there.
+        of_experts = {self.schemes[module] for module in self.stacks}
+        commonest, *others = sorted(modules_of, key=lambda scheme: (scheme not in of_experts, -len(modules_of[scheme])))
         groups = [_config_group(commonest, ["Linear"])]
         groups += [_config_group(scheme, with_fused_names(modules_of[scheme])) for scheme in others]
         heads = sorted({"lm_head", self.checkpoint.layout.names.head})

@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nybble_kernels.packing import row_chunks
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.formats.dense import dense_tensors
-from nybble_model.formats.lazy import LazyWeight, fold
+from nybble_model.formats.dequantized import Dequantized
+from nybble_model.formats.lazy import LazyWeight
 
 
 def export_dense(checkpoint: Checkpoint, folder: Path, dtype_name: str) -> dict[str, str]:
@@ -29,8 +29,4 @@ def export_dense(checkpoint: Checkpoint, folder: Path, dtype_name: str) -> dict[
 
 def dense_matrix(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:
     """The dequantized [outputs, inputs] matrix, with its input transform folded in."""
-    weight = matrix.read()
-    values = torch.empty(matrix.shape, dtype=dtype)
-    for rows in row_chunks(matrix.shape):
-        values[rows] = fold(weight.rows(rows).dequantize(), matrix.transform, matrix.shape[1])
-    return values
+    return Dequantized(matrix, dtype).read().values

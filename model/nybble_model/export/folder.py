@@ -4,12 +4,13 @@ It follows the layout's list of stored tensors, whole and in their own order of 
 matrices need no special case, and neither does any family. Dense experts go back to the family's own layout.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from nybble_model.architecture.experts import Stack
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.formats.stacks import published_stacks, unstack
 from nybble_model.progress import tracked
@@ -23,10 +24,13 @@ def write_export(
     *,
     vector: Callable[[str], Tensor],
     module_tensors: Callable[[str], dict[str, Tensor]],
+    stacks: Collection[Stack] | None = None,
+    refusal: str | None = None,
 ) -> dict[str, str]:
     """Write a shard for each part of the layout, then `config` and the companions. Returns the tensors' checksums.
 
     `vector` gives a norm's tensor or a bias by its name, and `module_tensors` the named tensors of a matrix.
+    `stacks` give the places of experts, if not the published ones. transformers fails with `refusal`, if there is one.
     """
     layout = checkpoint.layout
     writer = ShardWriter(folder, len(layout.parts()))
@@ -34,8 +38,8 @@ def write_export(
         tensors = {name: vector(name) for name in layout.vectors(part)}
         for module in layout.matrices(part):
             tensors |= module_tensors(module)
-        writer.write(unstack(tensors, published_stacks(layout, part)))
-    writer.finish(config, checkpoint.source.path)
+        writer.write(unstack(tensors, published_stacks(layout, part) if stacks is None else stacks))
+    writer.finish(config, checkpoint.source.path, refusal=refusal)
     return writer.checksums
 
 

@@ -28,14 +28,16 @@ class GptqExport(IntegerExport):
         # Every loader takes version 1, but it cannot hold a zero point of 0, so it is kept for symmetric weights.
         self._is_version_1 = all(scheme.is_symmetric for scheme in self.schemes.values())
         # transformers reads no settings by module, so all that can be made alike without loss is.
-        self._group_size = self.common_group_size()
+        self._group_size = self.common_group_size(self.schemes)
         for module, scheme in self.schemes.items():
             self.schemes[module] = replace(scheme, group_size=self._group_size, is_symmetric=self._is_version_1)
-        if "dynamic" in self.settings():
+        routers = {module for site in checkpoint.spec.sites() if site.is_router for module in site.modules}
+        widths = {scheme.bits for scheme in self.schemes.values()}
+        if len(widths) > 1 or not routers.issuperset(self.dense):
             log.warning("The layers' widths differ. GPTQModel opens such a model, but transformers' loader does not.")
 
     def obstacle(self, module: str, scheme: IntegerScheme) -> str | None:
-        num_outputs, num_inputs = self.checkpoint.matrices[module].shape
+        num_outputs, num_inputs = self.stored_shape(module)
         if scheme.bits not in WIDTHS:
             return f"has {scheme.bits} bits, and the format has 2, 3, 4 or 8"
         if num_outputs % 32 or num_inputs % 32:

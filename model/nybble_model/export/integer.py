@@ -3,6 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,20 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
-from nybble_kernels.weights import AffineWeight, DenseWeight
+from nybble_kernels.weights import ALL, AffineWeight, DenseWeight
 from nybble_model.architecture.config import stated_dtype
+from nybble_model.architecture.expert_storage import PerExpert
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export import vllm
 from nybble_model.export.dense import dense_matrix
+from nybble_model.export.experts import experts_obstacle, is_published_per_expert
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.export.folding import Folding
 from nybble_model.formats.dense import LazyDense, dense_tensors
+from nybble_model.formats.stacks import per_expert_stacks
 from nybble_model.storage.file_errors import writing
+from nybble_model.storage.folder import EXPERTS_REFUSAL
 from nybble_model.textfiles import write_json
 
 log = logging.getLogger(__name__)
@@ -52,7 +57,7 @@ class IntegerMatrix:
 class IntegerExport(ABC):
     """An export in which the decoder layers' matrices stay packed. Making one refuses what the format cannot hold.
 
-    The embedding and the head are written dense, as loaders expect.
+    The embedding and the head are written dense, as loaders expect. Each expert gets modules of its own.
     """
 
     name: ClassVar[str]
@@ -60,8 +65,7 @@ class IntegerExport(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        if any(site.is_routed for site in checkpoint.spec.sites()):
-            raise self._refusal("the model is a mixture of experts")
+        self.stacks = per_expert_stacks(checkpoint.layout)  # by module
         self._folding = Folding(checkpoint)
         self.schemes: dict[str, IntegerScheme] = {}  # by packed module
         self.dense: list[str] = []  # the other linear modules, apart from the head
@@ -77,6 +81,8 @@ class IntegerExport(ABC):
         if not self.schemes:
             raise self._refusal("the model is not quantized")
         self._shrink_groups()
+        if self.stacks:
+            self._unify_experts()
 
     @abstractmethod
     def obstacle(self, module: str, scheme: IntegerScheme) -> str | None:
@@ -102,12 +108,17 @@ class IntegerExport(ABC):
             return f"it fuses matrices into {fused}, and they are not quantized alike"
         return None
 
-    def common_group_size(self) -> int:
-        """The largest that divides every group and every row."""
-        group_sizes = {scheme.group_size for scheme in self.schemes.values()} - {WHOLE_ROW}
+    def stored_shape(self, module: str) -> tuple[int, int]:
+        """(N, K) of a module in the export. For a stack, it is that of each expert."""
+        stack = self.stacks.get(module)
+        return self.checkpoint.matrices[module].shape if stack is None else stack.expert_shape
+
+    def common_group_size(self, modules: Collection[str]) -> int:
+        """The largest that divides every group and every row of those packed modules."""
+        group_sizes = {self.schemes[module].group_size for module in modules} - {WHOLE_ROW}
         if not group_sizes:
             return WHOLE_ROW
-        row_lengths = {self.checkpoint.matrices[module].shape[1] for module in self.schemes}
+        row_lengths = {self.checkpoint.matrices[module].shape[1] for module in modules}
         return math.gcd(*group_sizes, *row_lengths)
 
     def write(self, folder: Path, dtype_name: str | None) -> dict[str, str]:
@@ -121,13 +132,18 @@ class IntegerExport(ABC):
         if self.settings_file is not None:
             with writing(folder / self.settings_file):
                 write_json(folder / self.settings_file, self.settings())
+        suits_transformers = is_published_per_expert(self.checkpoint.layout)
         checksums = write_export(
             self.checkpoint,
             folder,
             config_with_dtype(config, dtype_name or usual_name),
             vector=partial(self._vector, dtype=dtype),
             module_tensors=partial(self.module_tensors, dtype=dtype),
+            stacks=self.stacks.values(),
+            refusal=None if suits_transformers else EXPERTS_REFUSAL,
         )
+        if not suits_transformers:
+            log.warning("transformers cannot load this export: it reads this family's experts only fused and dense.")
         obstacle = self.vllm_obstacle()
         if obstacle is not None:
             remedy = f"For vLLM, quantize with --target {self.name} and --bits 4, and no --override or --group-size."
@@ -136,10 +152,10 @@ class IntegerExport(ABC):
 
     def module_tensors(self, module: str, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """The tensors of any matrix, packed or dense, by their full names."""
+        if module in self.stacks:
+            return self._expert_tensors(module)
         if module in self.schemes:
-            scheme = self.schemes[module]
-            fields = self.tensors(scheme, self._unpack(module, scheme))
-            return {f"{module}.{field}": tensor for field, tensor in fields.items()}
+            return self._packed_tensors(module, ALL, module)
         matrix = self.checkpoint.matrices[module]
         stored_dtype = matrix.values.dtype if isinstance(matrix, LazyDense) else torch.float16
         assert isinstance(stored_dtype, torch.dtype)
@@ -149,6 +165,21 @@ class IntegerExport(ABC):
         if module in self._folding.row_factors:
             values *= self._folding.row_factors[module][:, None]
         return dense_tensors(self.checkpoint.layout, module, values)
+
+    def _expert_tensors(self, module: str) -> dict[str, Tensor]:
+        stack = self.stacks[module]
+        assert isinstance(stack.place, PerExpert)
+        height = stack.expert_shape[0]
+        tensors: dict[str, Tensor] = {}
+        for expert in range(stack.num_experts):
+            rows = slice(expert * height, (expert + 1) * height)
+            tensors |= self._packed_tensors(module, rows, stack.place.module(expert))
+        return tensors
+
+    def _packed_tensors(self, module: str, rows: slice, exported_module: str) -> dict[str, Tensor]:
+        scheme = self.schemes[module]
+        fields = self.tensors(scheme, self._unpack(module, scheme, rows))
+        return {f"{exported_module}.{field}": tensor for field, tensor in fields.items()}
 
     def _vector(self, name: str, dtype: torch.dtype | None) -> Tensor:
         vector = self._folding.vectors.get(name)
@@ -207,6 +238,16 @@ class IntegerExport(ABC):
         for module, scheme in self.schemes.items():
             self.schemes[module] = replace(scheme, group_size=smaller[scheme.group_size])
 
+    def _unify_experts(self) -> None:
+        """Loaders need one width for all experts, which is checked, and one group size, which changes no weight."""
+        widths = {module: self.schemes[module].bits if module in self.schemes else None for module in self.stacks}
+        obstacle = experts_obstacle(self.checkpoint.layout, self.name, widths)
+        if obstacle is not None:
+            raise self._refusal(obstacle)
+        group_size = self.common_group_size(self.stacks)
+        for module in self.stacks:
+            self.schemes[module] = replace(self.schemes[module], group_size=group_size)
+
     def _integer_zeros(self, module: str, weight: AffineWeight) -> Tensor:
         if weight.zeros is None:
             return torch.full(weight.scales.shape, 2 ** (weight.bits - 1), dtype=torch.uint8)
@@ -214,9 +255,9 @@ class IntegerExport(ABC):
             raise self._refusal(f"{module} has zero points that are fractional or beyond its codes' range")
         return weight.zeros.to(torch.uint8)
 
-    def _unpack(self, module: str, scheme: IntegerScheme) -> IntegerMatrix:
+    def _unpack(self, module: str, scheme: IntegerScheme, rows: slice) -> IntegerMatrix:
         matrix = self.checkpoint.matrices[module]
-        weight = matrix.read()
+        weight = matrix.read(rows)
         assert isinstance(weight, AffineWeight)
         num_inputs = matrix.shape[1]
         codes = weight.unpack()
@@ -230,7 +271,7 @@ class IntegerExport(ABC):
         stored_groups = torch.arange(0, num_inputs, group_size) // weight.group_size  # of each exported group
         scales = weight.scales[:, stored_groups]
         if module in self._folding.row_factors:
-            scales = (scales * self._folding.row_factors[module][:, None]).half()
+            scales = (scales * self._folding.row_factors[module][rows, None]).half()
             if not scales.isfinite().all():
                 raise self._refusal(
                     f"{module} has scales that are too large for fp16 once the next layer's are folded in"

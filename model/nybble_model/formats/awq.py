@@ -129,4 +129,4 @@ def _transpose_nibbles(stored: StoredTensor, outputs: range) -> Tensor:
         upper ^= difference << 4 * size
     by_output = words.unflatten(0, (-1, 2, 4)).permute(0, 3, 2, 1).flatten(1)  # [R / 8, outputs], interleaving undone
     first_output = 8 * first_word
-    return as_bytes(by_output.T[outputs.start - first_output : outputs.stop - first_output])
+    return as_bytes(by_output.T[outputs.start - first_output : outputs.stop - first_output : outputs.step])

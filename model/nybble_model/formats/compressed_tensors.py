@@ -5,6 +5,8 @@ weight             int8 or FP8 [N, K]         in place of that, in the formats t
 weight_scale       one for each group, row, tile or matrix
 weight_zero_point  like weight_scale, as int8 or as a bit stream down N
 weight_g_idx       int32 [K]                  each input's group, with act-order
+
+fp4.py gives the layout of MXFP4 and NVFP4.
 """
 
 from collections.abc import Iterable
@@ -17,6 +19,7 @@ from nybble_kernels.packing import ceil_div, pack_codes
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, damaged
+from nybble_model.formats.fp4 import MXFP4_GROUP, NVFP4_GROUP, find_mxfp4, find_nvfp4, fp4_grouping
 from nybble_model.formats.fp8 import ACTIVATION_SCALES, WEIGHT_ONLY, find_fp8, find_per_tile, fp8_grouping
 from nybble_model.formats.grouping import Grouping, group_order, some_order
 from nybble_model.formats.reader import FormatReader, Shape, matches
@@ -67,9 +70,11 @@ class CompressedTensorsReader(FormatReader):
             cause = f"{module} is quantized, but config.json's quantization_config ignores it or has no group for it."
             raise NybbleError(cause, CHECK_SAME_MODEL)
         grouping = _grouping(scheme, shape)
+        _check_stated_shape(store, module, shape)
+        if _is_fp4(scheme):
+            return _find_fp4(store, module, grouping)
         tile = _tile(scheme, shape)
         scales = find_per_tile(store, f"{module}.weight_scale", shape, tile)
-        _check_stated_shape(store, module, shape)
         if f"{module}.weight_g_idx" in store or _is_act_order(scheme):
             group_index = store.find(f"{module}.weight_g_idx", shape[1:], INTEGERS).read()
             if not (group_index == -1).any():  # which means that it was never filled
@@ -78,12 +83,12 @@ class CompressedTensorsReader(FormatReader):
             return _find_integers(store, module, grouping, tile, scales)
         if grouping.order is not None:
             scheme.unsupported("actorder")
-        _check_no_fp8_zeros(store, module)
+        _check_no_float_zeros(store, module)
         return find_fp8(store, module, shape, tile, scales)
 
     def _leave_unquantized(self, what: str) -> None:
         self.note(WEIGHT_ONLY.format(what))
-        self.skippable = (*ACTIVATION_SCALES, *_ACTIVATION_ZEROS)
+        self.skippable = (*ACTIVATION_SCALES, *_ACTIVATION_ZEROS, "*.input_global_scale")
 
     def _scheme_of(self, module: str) -> Config | None:
         """The settings of a module's weights, or None if it is to stay dense. `ignore` beats any target."""
@@ -138,11 +143,26 @@ def _tile(scheme: Config, shape: Shape) -> Shape:
             return shape
 
 
+def _is_fp4(scheme: Config) -> bool:
+    return scheme.fields.get("type") == "float" and scheme.fields.get("num_bits") == 4
+
+
+def _fp4_grouping(scheme: Config, shape: Shape) -> Grouping:
+    group_size = scheme.choice("group_size", (NVFP4_GROUP, MXFP4_GROUP))
+    scheme.choice("strategy", ("tensor_group" if group_size == NVFP4_GROUP else "group",), None)
+    scheme.choice("symmetric", (True,), None)
+    if _is_act_order(scheme):
+        scheme.unsupported("actorder")
+    return fp4_grouping(shape, group_size)
+
+
 def _grouping(scheme: Config, shape: Shape) -> Grouping:
-    tile = _tile(scheme, shape)
     scheme.choice("dynamic", (False,), None)
+    if _is_fp4(scheme):
+        return _fp4_grouping(scheme, shape)
+    tile = _tile(scheme, shape)
     if scheme.choice("type", ("int", "float"), "int") == "float":
-        scheme.choice("num_bits", (8,))
+        scheme.choice("num_bits", (4, 8))
         scheme.choice("symmetric", (True,), None)
         return fp8_grouping(shape, tile)
     bits = scheme.size("num_bits", at_most=8)
@@ -156,14 +176,21 @@ def _check_stated_shape(store: TensorStore, module: str, shape: Shape) -> None:
             raise damaged(module, f"its weight_shape is {stated}, but the model's settings call for {list(shape)}")
 
 
-def _check_no_fp8_zeros(store: TensorStore, module: str) -> None:
-    """FP8 weights are symmetric, but a file may still hold their zero points."""
+def _check_no_float_zeros(store: TensorStore, module: str) -> None:
+    """FP8 and FP4 weights are symmetric, but a file may still hold their zero points."""
     name = f"{module}.weight_zero_point"
     shape = store.shape(name)
     if shape is not None:
-        zeros = store.find(name, shape, (torch.float8_e4m3fn, torch.int8, *FLOATS)).read()
+        zeros = store.find(name, shape, (torch.float8_e4m3fn, torch.int8, torch.uint8, *FLOATS)).read()
         if zeros.float().any():
             raise damaged(module, _NOT_SYMMETRIC)
+
+
+def _find_fp4(store: TensorStore, module: str, grouping: Grouping) -> Repacked:
+    _check_no_float_zeros(store, module)
+    if grouping.group_size == MXFP4_GROUP:
+        return find_mxfp4(store, module, grouping.shape)
+    return find_nvfp4(store, module, grouping.shape, "compressed-tensors")
 
 
 def _find_integers(store: TensorStore, module: str, grouping: Grouping, tile: Shape, scales: StoredTensor) -> Repacked:

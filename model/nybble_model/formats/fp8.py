@@ -3,14 +3,19 @@
 The bytes stay as they are, as the codes of a 256-entry codebook.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
+from nybble_model.architecture.expert_storage import Fused
+from nybble_model.architecture.experts import Stack
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
+from nybble_model.formats.packed_stacks import fused_rows
 from nybble_model.formats.reader import FormatReader, Shape
-from nybble_model.formats.repack import Repacked, by_tiles
+from nybble_model.formats.repack import Repacked, RowReader, by_tiles
 from nybble_model.storage.tensor_store import FLOATS, StoredTensor, TensorStore
 
 WEIGHT_ONLY = "The checkpoint also quantizes {}. nybble uses only its weights, so its outputs differ a little."
@@ -21,10 +26,12 @@ ACTIVATION_SCALES = (
     "*.[qkv]_scale",
     "*.kv_scale",
     "*.prob_scale",
-    "*.activation_scale",
+    "*[._]activation_scale",
 )
+E8M0 = (torch.float8_e8m0fnu, torch.uint8)  # the types of scales that are stored as exponents
 
 _GAIN = 256  # moved from the table, which reaches 448, to the scales, which would be too small for fp16
+_SCALE_TYPES = (*FLOATS, *E8M0)
 _NAN = 0x7F  # with either sign bit
 
 
@@ -48,7 +55,29 @@ class Fp8Reader(FormatReader):
             return None
         self.note(WEIGHT_ONLY.format("activations"))
         tile = self._tile(shape)
-        return find_fp8(store, module, shape, tile, find_per_tile(store, scale_name, shape, tile))
+        return find_fp8(store, module, shape, tile, find_per_tile(store, scale_name, shape, tile, _SCALE_TYPES))
+
+    def find_fused(self, store: TensorStore, stack: Stack, place: Fused) -> Repacked:
+        """The scales are tiles of each expert's part of the fused tensor, and are transposed if that is."""
+        self.note(WEIGHT_ONLY.format("activations"))
+        num_experts, *part = place.shape(stack.num_experts, stack.expert_shape)
+        values = store.find(place.tensor, (num_experts, *part), (torch.float8_e4m3fn,))
+        tile = self._tile((part[0], part[1]))
+        num_tiles = map(ceil_div, part, tile)
+        scales = store.find(f"{place.tensor}_scale_inv", (num_experts, *num_tiles), _SCALE_TYPES)
+        if place.transposed:
+            tile = tile[::-1]
+
+        def as_rows(stored: Tensor) -> Tensor:
+            return stored.T if place.transposed else stored
+
+        return _fp8_matrix(
+            stack.module,
+            fp8_grouping(stack.shape, tile),
+            fused_rows(stack, place, values, decode=lambda stored: as_rows(stored.view(torch.uint8))),
+            fused_rows(stack, place, scales, decode=lambda stored: as_rows(scale_values(stored)), tile_rows=tile[0]),
+            num_experts,
+        )
 
     def _tile(self, shape: Shape) -> Shape:
         """The rows and columns that share a scale."""
@@ -60,6 +89,13 @@ class Fp8Reader(FormatReader):
 def fp8_grouping(shape: Shape, tile: Shape) -> Grouping:
     """The grouping of an FP8 matrix that has a scale for each tile."""
     return Grouping(shape=shape, bits=8, group_size=tile[1], is_codebook=True)
+
+
+def scale_values(stored: Tensor) -> Tensor:
+    """Scales as fp32. Plain bytes are E8M0 exponents, each of which stands for 2 ** (byte - 127)."""
+    if stored.dtype == torch.uint8:
+        stored = stored.view(torch.float8_e8m0fnu)
+    return stored.float()
 
 
 def find_per_tile(
@@ -76,18 +112,30 @@ def find_per_tile(
 def find_fp8(store: TensorStore, module: str, shape: Shape, tile: Shape, scales: StoredTensor) -> Repacked:
     """A module's FP8 matrix, given its scales."""
     values = store.find(f"{module}.weight", shape, (torch.float8_e4m3fn,))
+    read_scales = by_tiles(lambda: scale_values(scales.read()), shape[0], tile[0])
+    return _fp8_matrix(module, fp8_grouping(shape, tile), values.read, read_scales)
 
+
+def _fp8_matrix(
+    module: str, grouping: Grouping, values: RowReader, scales: RowReader, num_experts: int = 1
+) -> Repacked:
     def read_codes(rows: slice) -> Tensor:
-        codes = values.read(rows).view(torch.uint8)
+        codes = values(rows).view(torch.uint8)
         if codes.numel() and int((codes & _NAN).max()) == _NAN:
             raise damaged(module, "its weights hold NaN")
         return codes
 
-    table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
     return Repacked(
         module,
-        fp8_grouping(shape, tile),
+        grouping,
         codes=read_codes,
-        scales=by_tiles(lambda: scales.read().float() * _GAIN, shape[0], tile[0]),
-        table=table[:, None] / _GAIN,
+        scales=lambda rows: scales(rows) * _GAIN,
+        table=_table(),
+        num_experts=num_experts,
     )
+
+
+@cache
+def _table() -> Tensor:
+    entries = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().nan_to_num(0)
+    return entries[:, None] / _GAIN

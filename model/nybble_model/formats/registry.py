@@ -8,6 +8,8 @@ from nybble_model.formats.fp8 import Fp8Reader
 from nybble_model.formats.gptq import GptqReader
 from nybble_model.formats.higgs import HiggsReader
 from nybble_model.formats.hqq import HqqReader
+from nybble_model.formats.modelopt import ModelOptReader
+from nybble_model.formats.mxfp4 import Mxfp4Reader
 from nybble_model.formats.reader import FormatReader
 from nybble_model.formats.save_pretrained import SavePretrainedReader
 from nybble_model.storage.quantization_config import SAVE_PRETRAINED, QuantizationSettings
@@ -17,6 +19,8 @@ _READERS: dict[str, type[FormatReader]] = {
     "awq": AwqReader,
     "compressed-tensors": CompressedTensorsReader,
     "fp8": Fp8Reader,
+    "mxfp4": Mxfp4Reader,
+    "modelopt": ModelOptReader,
     "hqq": HqqReader,
     "bitsandbytes": BitsandbytesReader,
     "higgs": HiggsReader,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import ALL, Weight
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
+from nybble_model.planning.sizes import matrix_size
 from nybble_model.storage.tensor_store import StoredTensor
 
 RowReader = Callable[[slice], Tensor]  # reads the codes, scales or zeros of those output channels
@@ -27,6 +29,7 @@ class Repacked:
     Kernels keep scales in fp16, so wider ones round: by at most 2 ** -11 of themselves, or for those below
     fp16's normal range, 2 ** -12 of the largest. Where the largest is itself too small or too large for that,
     a power of two, the gain, moves from the table or the input scale into the scales.
+    Every part that is read has the same gain, so the parts can be stacked.
     """
 
     def __init__(
@@ -40,22 +43,35 @@ class Repacked:
         table: Tensor | None = None,
         input_scale: Tensor | None = None,
         has_fp16_scales: bool = False,
+        num_experts: int = 1,
     ) -> None:
         assert grouping.has_zeros == (zeros is not None) and grouping.is_codebook == (table is not None)
         self.grouping = grouping
         self.shape = grouping.shape
         self.column_step = grouping.column_step
-        self.transform = grouping.transform
-        self.nbytes = grouping.nbytes
+        self.codes, self.scales, self.zeros = codes, scales, zeros
+        self.has_fp16_scales = has_fp16_scales
         self._module = module
-        self._codes, self._scales, self._zeros = codes, scales, zeros
-        self._table = None if table is None else self._finite(table.float(), "table")
-        # A table takes its gain when it is read, but a transform has to be known now.
-        self._gain = 1.0
-        if table is None and not has_fp16_scales:
-            self._gain = self._gain_for(scales(ALL))
-        if input_scale is not None or self._gain != 1:
-            self._add_input_scale(input_scale)
+        self._num_experts = num_experts
+        self.table = None if table is None else self._finite(table.float(), "table")
+        self._input_scale = None if input_scale is None else self._finite(input_scale, "input scales")
+
+    @cached_property
+    def transform(self) -> InputTransform | None:
+        """The grouping's transform, with the format's own scale of the inputs. It takes the gain if no table does."""
+        gain = self._gain if self.table is None else 1.0
+        if self._input_scale is None and gain == 1:
+            return self.grouping.transform
+        scale = torch.ones(self.shape[1]) if self._input_scale is None else self._input_scale
+        transform = self.grouping.transform or InputTransform()
+        if transform.gather is not None:
+            scale = scale[transform.gather]
+        return replace(transform, scale=scale / gain)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the matrix as the kernels take it."""
+        return matrix_size(self.shape, self.grouping.kernel_format, self.transform).nbytes
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """Read some output channels, and some of the kernel's columns."""
@@ -67,16 +83,14 @@ class Repacked:
         groups = slice(start // weight_format.group_size, ceil_div(stop, weight_format.group_size))
 
         tensors = {"codes": self._read_codes(rows, start, stop)}
-        scales = self._scales(rows)[:, groups]
-        gain = self._gain
-        if self._table is not None:
-            gain = self._gain_for(scales)
-            tensors["table"] = self._table / gain
-        if gain != 1:
-            scales = scales.float() * gain
+        scales = self.scales(rows)[:, groups]
+        if self.table is not None:
+            tensors["table"] = self.table / self._gain
+        if self._gain != 1:
+            scales = scales.float() * self._gain
         tensors["scales"] = self._finite(scales.half().contiguous(), "scales")
-        if self._zeros is not None:
-            zeros = self._zeros(rows)[:, groups]
+        if self.zeros is not None:
+            zeros = self.zeros(rows)[:, groups]
             tensors["zeros"] = self._finite(zeros.half().contiguous(), "zeros")
 
         if grouping.has_one_group:  # a part of such a row is one smaller group
@@ -87,7 +101,7 @@ class Repacked:
         """The packed codes of the kernel's columns from `start` to `stop`."""
         grouping = self.grouping
         bits = grouping.kernel_format.bits
-        streams = self._codes(rows)
+        streams = self.codes(rows)
         if grouping.sources is None and bits == grouping.bits:  # the bytes are already right
             first_byte = start // grouping.weights_per_code * bits // 8
             num_codes = ceil_div(stop - start, grouping.weights_per_code)
@@ -103,21 +117,22 @@ class Repacked:
             codes = codes + (2 ** (bits - 1) - 2 ** (grouping.bits - 1))
         return pack_codes(codes, bits)
 
-    def _add_input_scale(self, input_scale: Tensor | None) -> None:
-        """Put the format's own scale of the inputs, less the gain, into the transform."""
-        scale = torch.ones(self.shape[1]) if input_scale is None else self._finite(input_scale, "input scales")
-        transform = self.transform or InputTransform()
-        if transform.gather is not None:
-            scale = scale[transform.gather]
-        self.transform = replace(transform, scale=scale / self._gain)
-        self.nbytes += scale.nbytes
+    @cached_property
+    def _gain(self) -> float:
+        """A power of two that brings the largest scale well within fp16's normal range, if it is not.
 
-    def _gain_for(self, scales: Tensor) -> float:
-        """A power of two that brings the largest scale well within fp16's normal range, if it is not."""
-        if scales.dtype == torch.float16 or not scales.numel():
+        Nearly always a stack's first expert shows that none is needed, and the others' scales are not read.
+        """
+        if self.has_fp16_scales:
             return 1.0
-        largest = float(self._finite(scales.abs().max(), "scales"))
-        if largest == 0 or 2**-13 <= largest <= 2**15:
+        height = self.shape[0] // self._num_experts
+        largest = 0.0
+        for first_row in range(0, self.shape[0], height):
+            scales = self.scales(slice(first_row, first_row + height))
+            largest = max(largest, float(self._finite(scales.abs().max(), "scales")))
+            if first_row == 0 and (scales.dtype == torch.float16 or _suits_fp16(largest)):
+                return 1.0
+        if largest == 0 or _suits_fp16(largest):
             return 1.0
         _, exponent = math.frexp(largest)
         wanted_exponent = -8 if largest < 1 else 15
@@ -127,6 +142,10 @@ class Repacked:
         if not values.isfinite().all():
             raise damaged(self._module, f"its {what} hold NaN or a value out of range")
         return values
+
+
+def _suits_fp16(largest_scale: float) -> bool:
+    return 2.0**-13 <= largest_scale <= 2.0**15
 
 
 def as_bytes(words: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Presents a layer's unquantized experts as stacked matrices, however the files hold them, and writes them back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,16 @@ from nybble_model.architecture.layout import Layout
 from nybble_model.formats.dense import LazyDense
 from nybble_model.storage.tensor_store import StoredTensor, TensorStore
 
-_ReadExpert = Callable[[int, slice], Tensor]  # gives some of the N rows of an expert
+ReadExpert = Callable[[int, slice], Tensor]  # gives some of the N rows of an expert
+
+
+def expert_runs(rows: range, height: int) -> Iterator[tuple[int, slice]]:
+    """Each expert that some rows of a stack fall in, with those of its own `height` rows."""
+    while rows:
+        expert, first = divmod(rows[0], height)
+        own_rows = range(first, min(height, rows.stop - expert * height), rows.step)
+        yield expert, slice(own_rows.start, own_rows.stop, own_rows.step)
+        rows = rows[len(own_rows) :]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,7 +29,7 @@ class _StackedTensor(StoredTensor):
     """A tensor [E * N, ...] that no file holds as such. A read takes only the experts whose rows it asks for."""
 
     num_experts: int
-    read_expert: _ReadExpert
+    read_expert: ReadExpert
 
     def read(self, *index: slice) -> Tensor:
         rows = range(self.shape[0])[index[0]] if index else range(self.shape[0])
@@ -29,11 +38,9 @@ class _StackedTensor(StoredTensor):
         shape = torch.empty((len(rows), *self.shape[1:]), device="meta")[columns].shape
         values = torch.empty(shape, dtype=self.dtype)
 
-        height = self.shape[0] // self.num_experts
         num_read = 0
-        while num_read < len(rows):
-            expert, first = divmod(rows[num_read], height)
-            part = self.read_expert(expert, slice(first, rows.stop - expert * height, rows.step))
+        for expert, own_rows in expert_runs(rows, self.shape[0] // self.num_experts):
+            part = self.read_expert(expert, own_rows)
             values[num_read : num_read + len(part)] = part[columns]
             num_read += len(part)
         return values
@@ -100,7 +107,7 @@ def _stack_modules(
 
 
 def _stacked(
-    stack: Stack, name: str, shape: tuple[int, ...], like: StoredTensor, read_expert: _ReadExpert
+    stack: Stack, name: str, shape: tuple[int, ...], like: StoredTensor, read_expert: ReadExpert
 ) -> StoredTensor:
     return _StackedTensor(
         file=like.file, key=name, shape=shape, dtype=like.dtype, num_experts=stack.num_experts, read_expert=read_expert
@@ -112,6 +119,12 @@ def published_stacks(layout: Layout, part: int | None) -> list[Stack]:
     if part is None:
         return []
     return [stack for experts in experts_of(layout.spec.layers[part]) for stack in experts.stacks(experts.storages[0])]
+
+
+def per_expert_stacks(layout: Layout) -> dict[str, Stack]:
+    """All of the layout's stacks by module, in the places that quantized models have."""
+    mixtures = [experts for layer in layout.spec.layers for experts in experts_of(layer)]
+    return {stack.module: stack for experts in mixtures for stack in experts.stacks(experts.per_expert_storage)}
 
 
 def unstack(tensors: Mapping[str, Tensor], stacks: Iterable[Stack]) -> dict[str, Tensor]:

@@ -24,6 +24,10 @@ _TRANSFORMERS_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_CONFIG = "adapter_config.json"
+# In the place of a weight file's name, this stops transformers from filling an export's experts at random.
+EXPERTS_REFUSAL = (
+    "transformers cannot read this family's packed experts. Use nybble, or `nybble export --format dense`."
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,7 +70,8 @@ def weight_entry(
     """The file that holds or lists the weights. Where there are several, it is the one that transformers takes."""
     candidates = weight_candidates(available)
     stated = Config(config).get("transformers_weights", str, None)
-    if stated is not None and settings.method != "nybble":  # ours may have kept the key from their source
+    names_a_file = settings.method != "nybble" and stated != EXPERTS_REFUSAL  # ours may have kept their source's
+    if stated is not None and names_a_file:
         if stated not in candidates:
             cause = f"config.json sets transformers_weights to {stated[:200]!r}, but {model} has no such weight file."
             raise NybbleError(cause, "Restore the file beside config.json, or remove that key.")

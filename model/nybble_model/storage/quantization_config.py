@@ -11,7 +11,10 @@ from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError
 from nybble_model.textfiles import read_json_object
 
-SIDE_FILES = ("quantize_config.json", "quant_config.json")  # of AutoGPTQ and AutoAWQ, before transformers read them
+# Where tools kept their settings before transformers read them from config.json.
+_GPTQ_AND_AWQ_FILES = ("quantize_config.json", "quant_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+SIDE_FILES = (*_GPTQ_AND_AWQ_FILES, _MODELOPT_FILE)
 HQQ_PICKLE = "qmodel.pt"
 # transformers ignores a quant_method that it does not know, and fills the matrices that it misses at random.
 # It finds no weights at all if their index has a name of our own.
@@ -19,7 +22,17 @@ NYBBLE_INDEX_STEM = "nybble"
 # What transformers saves of our packed layers has our quant_method too, and this key in place of a manifest.
 PACKED_MODULES = "packed_modules"
 SAVE_PRETRAINED = "nybble-transformers"  # the name of that format
-CT_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+CT_FORMATS = (
+    "pack-quantized",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
+)
+# ModelOpt's names for what we read of it, each with the format of its weights.
+MODELOPT_ALGORITHMS = {"NVFP4": "NVFP4", "W4A16_NVFP4": "NVFP4", "FP8": "FP8", "FP8_PER_CHANNEL_PER_TOKEN": "FP8"}
+MODELOPT_MIXED = "MIXED_PRECISION"  # each module's is then listed under `quantized_layers`
 
 # By method, the values that we read of each setting that changes the layout. A missing or null one is fine.
 _UNSET: tuple[object, ...] = ({}, [], False)
@@ -35,7 +48,9 @@ _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
         "sparsity_config": _UNSET,
         "moe_sparsity_config": _UNSET,
     },
-    "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static")},
+    "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static"), "expert_dtype": ("fp8",)},
+    "mxfp4": {},
+    "modelopt": {},
     "hqq": {},
     "bitsandbytes": {"bnb_4bit_quant_type": ("nf4", "fp4")},
     "higgs": {"bits": (2, 3, 4), "p": (1, 2), "group_size": (64, 128, 256)},
@@ -57,6 +72,22 @@ class QuantizationSettings:
 
     method: str  # a `quant_method`, `SAVE_PRETRAINED` or "dense"
     config: Config
+
+    @property
+    def float_formats(self) -> list[str]:
+        """The formats that the weights were rounded to, if all of them are FP8 or FP4. Otherwise none."""
+        if self.method in ("fp8", "mxfp4"):
+            return [self.method.upper()]
+        if self.method == "modelopt":
+            return sorted({MODELOPT_ALGORITHMS[name] for name in modelopt_algorithms(self.config)})
+        if self.method == "compressed-tensors":
+            return _compressed_float_formats(self.config)
+        return []
+
+    @property
+    def can_be_source(self) -> bool:
+        """Whether the quantizer may start from such a model. Some are published in FP8 or FP4 alone."""
+        return self.method == "dense" or bool(self.float_formats)
 
     def weight_stems(self) -> list[str]:
         """The names of weight files, less their endings, that this format tries before the usual ones."""
@@ -80,6 +111,11 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Quantization
         method = "bitsandbytes"
     elif method is None and (has_hqq_pickle or (folder / HQQ_PICKLE).exists()):
         method = "hqq"
+    elif _is_modelopt(folder, method, config):
+        method = "modelopt"
+        if "quant_algo" not in config.fields and (folder / _MODELOPT_FILE).is_file():
+            config = Config(read_json_object(folder / _MODELOPT_FILE), _MODELOPT_FILE).child("quantization")
+        modelopt_algorithms(config)
     elif method is None or method.lower() in ("gptq", "awq"):
         config = _merge_side_files(folder, config)
         if not config.fields:
@@ -87,6 +123,38 @@ def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> Quantization
         method = config.get("quant_method", str, None) or _unnamed_method(config)
     _check_supported(folder, method, config)
     return QuantizationSettings(method, config)
+
+
+def modelopt_algorithms(config: Config) -> set[str]:
+    """The `quant_algo` of every module in ModelOpt's settings. One that we do not read is refused."""
+    schemes = [config]
+    if config.choice("quant_algo", (*MODELOPT_ALGORITHMS, MODELOPT_MIXED)) == MODELOPT_MIXED:
+        layers = config.child("quantized_layers")
+        schemes = [layers.child(module) for module in layers.fields]
+    return {scheme.choice("quant_algo", tuple(MODELOPT_ALGORITHMS)) for scheme in schemes}
+
+
+def _is_modelopt(folder: Path, method: str | None, config: Config) -> bool:
+    """Its older releases name no method, and the oldest write nothing into config.json."""
+    if method is not None:
+        return method in ("modelopt", "modelopt_fp4", "modelopt_mixed")
+    return "quant_algo" in config.fields or (folder / _MODELOPT_FILE).is_file()
+
+
+def _compressed_float_formats(config: Config) -> list[str]:
+    groups = config.child("config_groups")
+    formats = set()
+    for name in groups.fields:
+        scheme = groups.child(name).child("weights")
+        if not scheme.fields:
+            continue
+        if scheme.fields.get("type") != "float":
+            return []
+        if scheme.fields.get("num_bits") == 8:
+            formats.add("FP8")
+        else:
+            formats.add("MXFP4" if scheme.fields.get("group_size") == 32 else "NVFP4")
+    return sorted(formats)
 
 
 def _check_supported(folder: Path, method: str, config: Config) -> None:
@@ -104,7 +172,7 @@ def _check_supported(folder: Path, method: str, config: Config) -> None:
 
 def _merge_side_files(folder: Path, main: Config) -> Config:
     """GPTQ's and AWQ's settings from all three files, under one spelling."""
-    sides = [Config(read_json_object(folder / name), name) for name in SIDE_FILES if (folder / name).is_file()]
+    sides = [Config(read_json_object(folder / name), name) for name in _GPTQ_AND_AWQ_FILES if (folder / name).is_file()]
     files = [file for file in (main, *sides) if file.fields]
     fields: dict[str, Any] = {}
     origins: dict[str, str] = {}

@@ -44,13 +44,20 @@ class ShardWriter:
         self.checksums |= {name: checksum([tensor]) for name, tensor in tensors.items()}
         return path.name
 
-    def finish(self, config: Mapping[str, Any], source: Path, *, index_stem: str = "model") -> None:
-        """Add the index, `config`, and the tokenizer, generation settings and licence of the folder `source`."""
+    def finish(
+        self, config: Mapping[str, Any], source: Path, *, index_stem: str = "model", refusal: str | None = None
+    ) -> None:
+        """Add the index, `config`, and the tokenizer, generation settings and licence of the folder `source`.
+
+        A `refusal` stops transformers from loading the folder, and is quoted in its error.
+        """
         index = {"metadata": {"total_size": self._nbytes}, "weight_map": self._weight_map}
         config = without_local_paths(dict(config))
         config.pop("transformers_weights", None)  # it names the source's own weights
         if index_stem == NYBBLE_INDEX_STEM:
             config["transformers_weights"] = _IMPORT_HINT
+        elif refusal is not None:
+            config["transformers_weights"] = refusal
         with writing(self._folder):
             write_json(self._folder / f"{index_stem}.safetensors.index.json", index)
             write_json(self._folder / "config.json", config)

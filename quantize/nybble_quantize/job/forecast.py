@@ -12,6 +12,8 @@ from nybble_quantize.data.windows import blank_windows
 from nybble_quantize.job.layer_quantizer import Texts
 from nybble_quantize.job.memory import memory_needs
 from nybble_quantize.job.recipe import Recipe
+from nybble_quantize.job.source import as_unquantized
+from nybble_quantize.job.target import check_target
 from nybble_quantize.job.writer_plan import plan_writer
 from nybble_quantize.quality.evidence import MAX_TOKENS
 
@@ -35,11 +37,11 @@ class Forecast:
 
 def forecast(model: Checkpoint | Outline, recipe: Recipe) -> Forecast:
     """Reads no weights and no text. The size does not hang on them, since an allocation fills a fixed budget."""
-    if model.format != "dense":
-        raise NybbleError("The model is already quantized.", "Leave out --bits, or inspect the unquantized model.")
+    model = as_unquantized(model, "The model", "Leave out --bits, or inspect the unquantized model.")
     if (recipe.samples or 0) > _MOST_SAMPLES:
         raise NybbleError(f"--samples cannot be {recipe.samples}.", f"Use {_MOST_SAMPLES} or fewer.")
     recipe = recipe.resolved(model.spec)
+    check_target(model.layout, recipe)
     allocator = Allocator(model, recipe)
     if recipe.allocation == "uniform":
         schemes = allocator.uniform()

@@ -12,7 +12,6 @@ from torch import Tensor
 from nybble_kernels.weights import DenseWeight
 from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
@@ -58,6 +57,8 @@ from nybble_quantize.job.own_text import OpenWriter, write_own_text
 from nybble_quantize.job.progress import Progress, show_progress
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
+from nybble_quantize.job.source import as_unquantized, rounding_notes
+from nybble_quantize.job.target import check_target
 from nybble_quantize.job.writer_plan import plan_writer
 from nybble_quantize.quality.report import write_reports
 
@@ -119,10 +120,10 @@ class _Job:
         self._started_s = time.monotonic()
         self._source = source
         self._content = content
-        self._checkpoint = Checkpoint(source_of(source))
-        if self._checkpoint.format != "dense":
-            raise NybbleError(f"{source.name} is already quantized.", "Start from the unquantized model.")
+        published = Checkpoint(source_of(source))
+        self._checkpoint = as_unquantized(published, source.name, "Start from the unquantized model.")
         self._recipe = recipe.resolved(self._checkpoint.spec)
+        check_target(self._checkpoint.layout, self._recipe)
         self._ops = ExactBackend(pick_device(recipe.device))
         self._allocator = Allocator(self._checkpoint, self._recipe)
         self._tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
@@ -138,7 +139,8 @@ class _Job:
             self._texts, self._calibration_record, self._notes = preflight.read_texts(
                 self._checkpoint, self._tokenizer, self._recipe, rows, self._ops.device, self._writer_plan
             )
-        for note in smaller_block_notes(self._checkpoint.spec, self._recipe.hadamard_size):
+        block_notes = smaller_block_notes(self._checkpoint.spec, self._recipe.hadamard_size)
+        for note in [*rounding_notes(published.source.quantization), *block_notes]:
             log.warning(note)
             self._notes.append(note)
         check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)

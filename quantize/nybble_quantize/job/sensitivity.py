@@ -1,5 +1,6 @@
 """Measures each matrix's sensitivity as `quantize` does, and stops there."""
 
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 from nybble_model.architecture.layout import Layout
 from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.errors import NybbleError
 from nybble_model.opening import content_of, source_of
 from nybble_model.progress import stage
 from nybble_model.storage.folder import ModelFolder
@@ -23,6 +23,9 @@ from nybble_quantize.job.memory import check_memory
 from nybble_quantize.job.preflight import check_weights
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
+from nybble_quantize.job.source import as_unquantized, rounding_notes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,9 +45,9 @@ def survey_model(source: ModelFolder, recipe: Recipe, rows: list[Row], *, thread
     """
     with computing(threads, "Free some, or use fewer --samples or --seq-len."):
         content = content_of(source)
-        checkpoint = Checkpoint(source_of(source))
-        if checkpoint.format != "dense":
-            raise NybbleError(f"{source.name} is already quantized.", "Measure the unquantized model.")
+        checkpoint = as_unquantized(Checkpoint(source_of(source)), source.name, "Measure the unquantized model.")
+        for note in rounding_notes(checkpoint.source.quantization):
+            log.warning(note)
         spec = checkpoint.spec
         resolved = recipe.resolved(spec)
         assert resolved.bits and resolved.samples and resolved.seq_len

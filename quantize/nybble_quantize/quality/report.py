@@ -48,7 +48,8 @@ def write_reports(
     matrices = {name: _describe(name, manifest, sizes) for name in kinds}
     nbytes = source.nbytes + sum(sizes.matrices[name].nbytes - source.matrices[name].nbytes for name in matrices)
     bits = 8 * nbytes / source.num_parameters
-    size_line = f"{format_bytes(nbytes)}, {bits:.2f} bits a weight with scales (original {format_bytes(source.nbytes)})"
+    original = format_bytes(source.published_nbytes)
+    size_line = f"{format_bytes(nbytes)}, {bits:.2f} bits a weight with scales (original {original})"
     origin = origin_of(manifest, nbytes=nbytes, num_parameters=source.num_parameters)
     facts = {
         "manifest": manifest,

@@ -8,6 +8,9 @@ from tests.model.formats import samples as s
 
 ODD = {"hidden_size": 80, "intermediate_size": 168}
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+MXFP4 = {"type": "float", "symmetric": True, "group_size": 32}
+NVFP4 = {"type": "float", "symmetric": True, "group_size": 16, "strategy": "tensor_group"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
 BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 BY_GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:1.2.3"]}}
 
@@ -50,6 +53,10 @@ CASES = {
     "fp8": case(
         {"quant_method": "fp8", "weight_block_size": [128, 128]}, s.fp8, block=(128, 128), name="weight_scale_inv"
     ),
+    "ct-mxfp4": case(s.ct_settings(**MXFP4), s.mxfp4),
+    "nvfp4-ct": case(s.ct_settings(**NVFP4), s.nvfp4, {"hidden_size": 80, "intermediate_size": 176}),
+    "nvfp4-modelopt": case(MODELOPT, s.nvfp4, modelopt=True),
+    "modelopt-fp8": case(MODELOPT | {"quant_algo": "FP8"}, s.fp8, block=(0, 0)),
     **{f"hqq-{bits}": case(s.hqq_settings(bits), s.hqq, bits=bits) for bits in (1, 2, 3, 4, 5, 8)},
     "hqq-across-rows": case(s.hqq_settings(group=128), s.hqq, group=128, as_float=True),
     "hqq-16": case(s.hqq_settings(4, 16), s.hqq, group=16),

@@ -91,6 +91,32 @@ def fp8(n, k, block, name="weight_scale", size=1.0):
     return {"weight": values, name: scales.flatten() if block == (0, 0) else scales}, values.float() * spread
 
 
+def fp4_codes(n, k):
+    """Two codes in each byte, and their values: a sign, two bits of exponent and one of mantissa."""
+    codes = torch.randint(16, (n, k))
+    exponents, mantissas = codes >> 1 & 3, codes & 1
+    magnitudes = torch.where(exponents == 0, mantissas / 2, (1 + mantissas / 2) * 2.0 ** (exponents - 1))
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), torch.where(codes < 8, magnitudes, -magnitudes)
+
+
+def mxfp4(n, k, exponents=(-7, -4)):
+    packed, values = fp4_codes(n, k)
+    powers = torch.randint(exponents[0], exponents[1] + 1, (n, k // 32))
+    weights = values * (2.0**powers).repeat_interleave(32, 1)
+    return {"weight_packed": packed, "weight_scale": (powers + 127).byte()}, weights
+
+
+def nvfp4(n, k, modelopt=False, size=1.0):
+    """Each call draws another global scale."""
+    packed, values = fp4_codes(n, k)
+    scales = (64 + 384 * torch.rand(n, k // 16)).to(torch.float8_e4m3fn)
+    factor = (torch.rand(()) + 0.5) * size / 750 / k**0.5
+    weights = values * scales.float().repeat_interleave(16, 1) * factor
+    if modelopt:
+        return {"weight": packed, "weight_scale": scales, "weight_scale_2": factor, "input_scale": factor + 1}, weights
+    return {"weight_packed": packed, "weight_scale": scales, "weight_global_scale": 1 / factor[None]}, weights
+
+
 def hqq_slabs(codes, bits):
     width, count = (3, 10) if bits == 3 else (min(8, bits), 8 // bits) if bits <= 4 else (8, 1)
     slabs = torch.nn.functional.pad(codes, (0, 0, 0, -len(codes) % count)).chunk(count)

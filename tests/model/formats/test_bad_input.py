@@ -21,6 +21,7 @@ from tests.models import edit_json
 
 GPTQ, AWQ, CT, FP8 = "gptq-4-act-order", "awq-gemm", "ct-act-order", "fp8"
 HQQ, BNB, HIGGS = "hqq-3", "bnb-double-as-bf16", "higgs-padded-bf16"
+MXFP4, NVFP4 = "ct-mxfp4", "nvfp4-modelopt"
 STATE = f"{Q}.weight.quant_state.bitsandbytes__nf4"
 NUM_TRIALS = int(os.environ.get("FUZZ_TRIALS", "60"))
 
@@ -28,7 +29,7 @@ NUM_TRIALS = int(os.environ.get("FUZZ_TRIALS", "60"))
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     root = tmp_path_factory.mktemp("originals")
-    for name in (GPTQ, AWQ, CT, FP8, HQQ, BNB, HIGGS):
+    for name in (GPTQ, AWQ, CT, FP8, MXFP4, NVFP4, HQQ, BNB, HIGGS):
         write_case(root / name, name)
     return root
 
@@ -117,19 +118,27 @@ def beyond_the_folder(folder):
         (AWQ, settings(backend="llm-awq"), "backend to 'llm-awq'"),
         (AWQ, settings(zero_point=False), "zero_point to False"),
         (AWQ, settings(version="gemv"), "q_proj.qzeros.*call for"),
-        (CT, settings(format="nvfp4-pack-quantized"), "'nvfp4-pack-quantized'"),
+        (CT, settings(format="mxfp6-pack-quantized"), "'mxfp6-pack-quantized'"),
         (CT, settings(transform_config={"config_groups": {"u": 1}}), "transform_config"),
         (CT, settings(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
         (CT, settings(quantization_status="initialized"), "quantization_status"),
         (CT, settings(config_groups={}), "config_groups"),
         (CT, settings(ignore=["re:.*q_proj"]), "q_proj is quantized, but .* ignores it"),
         (CT, scheme(strategy="tensor_group"), "strategy to 'tensor_group'"),
-        (CT, scheme(type="float"), "num_bits to 4"),
+        (CT, scheme(type="float"), "group_size to 64.*16, 32"),
+        (CT, scheme(type="float", num_bits=6), "num_bits to 6"),
         (CT, scheme(symmetric=True), "symmetric, but it has zero points"),
         (CT, scheme(num_bits=8), r"weight_packed is \[128, 16\], but 128 codes of 8 bits take 32"),
         (CT, tensor(f"{Q}.weight_shape", lambda old: old + 1), r"weight_shape is \[129, 129\]"),
         (CT, tensor(f"{Q}.weight_g_idx", lambda _: None), "lack the tensor .*weight_g_idx"),
         (FP8, settings(fmt="e5m2"), "fmt to 'e5m2'"),
+        (FP8, settings(expert_dtype="fp4"), "expert_dtype to 'fp4'"),
+        (NVFP4, settings(quant_algo="W4A8_AWQ"), "quant_algo to 'W4A8_AWQ'"),
+        (NVFP4, settings(quant_algo="MIXED_PRECISION", quantized_layers={Q: {"quant_algo": "MXFP8"}}), "'MXFP8'"),
+        (NVFP4, tensor(f"{Q}.weight_scale_2", lambda _: None), "lack the tensor .*weight_scale_2"),
+        (NVFP4, tensor(f"{Q}.weight_scale_2", lambda old: old / 0), "weight_scale_2 is inf"),
+        (NVFP4, tensor(f"{Q}.pre_quant_scale", lambda _: torch.ones(128)), "pre_quant_scale.* has no place for"),
+        (MXFP4, tensor(f"{Q}.weight_scale", lambda old: old | 255), "scales hold NaN"),
         (FP8, settings(weight_block_size=[128]), "two positive numbers"),
         (FP8, tensor(f"{Q}.weight", lambda old: (old.float() / 0 * 0).to(old.dtype)), "weights hold NaN"),
         (HQQ, tensor(f"{Q}.packing", lambda _: s.text("__import__('os')")), "packing to .*__import__"),
@@ -204,7 +213,7 @@ def scramble_tensor(rng, name, old):
     )
 
 
-@pytest.mark.parametrize("name", [GPTQ, AWQ, CT, FP8, HQQ, BNB, HIGGS])
+@pytest.mark.parametrize("name", [GPTQ, AWQ, CT, FP8, MXFP4, NVFP4, HQQ, BNB, HIGGS])
 def test_a_scrambled_checkpoint_loads_or_is_refused(originals, name, tmp_path):
     rng, outcomes = random.Random(name), set()
     config = json.loads((originals / name / "config.json").read_text())

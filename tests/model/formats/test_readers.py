@@ -50,7 +50,7 @@ def test_the_packers_give_the_words_that_the_real_tools_give():
 def test_a_setting_gives_its_weights_whole_and_on_three_ranks(name, tmp_path):
     truth = write_case(tmp_path / "model", name)
     # fp32 scales round to fp16, as do expanded weights. A rotation rounds in fp32.
-    tolerance = 2**-11 if name.startswith(("bnb", "hqq-axis")) else 1e-5 if name.startswith("higgs") else 0
+    tolerance = 2**-11 if name.startswith(("bnb", "nvfp4", "hqq-axis")) else 1e-5 if name.startswith("higgs") else 0
     checkpoint = check_weights(tmp_path / "model", truth, tolerance)
     assert Outline(tmp_path / "model").nbytes == checkpoint.nbytes
     expected = logprobs(Checkpoint(nybble.export(tmp_path / "model", tmp_path / "dense")), IDS)

@@ -18,7 +18,7 @@ from nybble_model.storage.hub import resolve_model
 from nybble_quantize.job.pipeline import quantize_model
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.torch_modules.matrix import PackedMatrix
-from tests.families.table import ROWS, VOCAB
+from tests.families.table import ROWS, VOCAB, layout_of
 from tests.model.storage.test_hub import COMMITS, Hub
 from tests.models import edit_json, save_model, save_tokenizer
 from tests.nybble.hf.helpers import IDS, load, logprobs, packed_names, served_logprobs
@@ -32,6 +32,7 @@ RECIPES = {
     "gemma3_text": {"samples": 0, "bits": 3.5},
     "gpt2": {"samples": 0, "overrides": ("h.0.attn.c_proj=dense",)},
 }
+MIXTURES = [family for family in ROWS if any(site.is_routed for site in layout_of(family).spec.sites())]
 
 
 def quantized(source, output, **settings):
@@ -40,7 +41,7 @@ def quantized(source, output, **settings):
     return output
 
 
-@pytest.fixture(scope="module", params=ROWS)
+@pytest.fixture(scope="module", params=[family for family in ROWS if family not in MIXTURES])
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     recipe = RECIPES.get(request.param, {"method": "rtn"})  # the quickest
@@ -57,6 +58,26 @@ def test_every_family_gives_llms_log_probabilities_and_saves_for_both(checkpoint
     transformers.AutoTokenizer.from_pretrained(checkpoint).save_pretrained(tmp_path)
     assert logprobs(load(tmp_path)) == logprobs(model)
     assert served_logprobs(tmp_path) == expected
+
+
+@pytest.mark.parametrize("overrides", [(), ("experts.*=dense",)])
+def test_a_mixture_of_experts_is_refused_with_a_remedy_that_works(overrides, tmp_path):
+    source = save_model(tmp_path / "dense", "granitemoe", num_hidden_layers=1)
+    packed = quantized(source, tmp_path / "packed", method="rtn", overrides=overrides)
+    with pytest.raises(NybbleError, match=r"is a mixture of experts.*export --format dense"):
+        load(packed)
+    exported = nybble.export(packed, tmp_path / "exported")
+    assert logprobs(load(exported)) == pytest.approx(served_logprobs(packed), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_mixture_that_was_quantized_while_loading_is_saved_for_both(family, tmp_path):
+    source = save_model(tmp_path / "dense", family, num_hidden_layers=1)
+    model = load(source, quantization_config=nybble.hf.NybbleConfig(method="rtn"))
+    model.save_pretrained(tmp_path / "saved")
+    save_tokenizer(tmp_path / "saved")
+    assert logprobs(load(tmp_path / "saved")) == logprobs(model)
+    assert served_logprobs(tmp_path / "saved") == pytest.approx(logprobs(model), abs=1e-3)
 
 
 @checkpoints

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.expert_storage import fused
+from nybble_model.architecture.expert_storage import fused, per_expert
 from nybble_model.architecture.families import moe
 from nybble_model.architecture.families.granite import GRANITE
 from nybble_model.architecture.family import Family
@@ -15,7 +15,8 @@ def _with_experts(config: Config, layer: LayerSpec) -> LayerSpec:
     block = f"{layer.name}.block_sparse_moe"
     router = replace(moe.router(config, f"{block}.router.layer", normalize=True), other_modules=(f"{block}.router",))
     published = fused(block, gate_up="input_linear.weight", down="output_linear.weight")
-    experts = moe.experts(config, f"{block}.experts", router, storages=(published,))
+    as_in_vllm = per_expert(f"{block}.experts", gate="w1", up="w3", down="w2")
+    experts = moe.experts(config, f"{block}.experts", router, storages=(published, as_in_vllm))
     attention, mlp = layer.sublayers
     return replace(layer, sublayers=(attention, replace(mlp, mixer=experts)))
 

@@ -202,7 +202,7 @@ def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint) -> None:
         if rank.spare_bytes >= least_kv_bytes:
             continue
         where = f" on rank {index}" if len(plan.ranks) > 1 else ""
-        fewer_bits = "--bits 4" if checkpoint.format == "dense" else "nybble quantize --bits"
+        fewer_bits = "--bits 4" if checkpoint.source.quantization.can_be_source else "nybble quantize --bits"
         raise NoRoomError(
             f"The model does not fit{where}: its weights take {format_bytes(rank.weights_bytes)} and a step needs "
             f"{format_bytes(rank.working_bytes + least_kv_bytes)} more, but only "
