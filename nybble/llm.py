@@ -24,6 +24,7 @@ from nybble_server.config import EngineConfig, GenerationConfig, HttpConfig, Mod
 from nybble_server.engine.messages import Ready
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.answer_parser import AnswerParser
+from nybble_server.text.answer_parts import AnswerPart
 from nybble_server.text.chat_processor import ChatProcessor, PreparedChat
 from nybble_server.text.conventions import check_parser_names, choose_conventions
 from nybble_server.text.conversation import Conversation
@@ -170,11 +171,8 @@ class LLM:
         **options: Any,
     ) -> Generator[str, None, None]:
         """Answer one conversation as `chat` does without tools, and yield the answer's `text` piece by piece."""
-        self._engine_thread.check_usable()
-        conversations = read_conversations(messages)
-        fields = parse_chat_keywords(reasoning_effort=reasoning_effort, template=template)
-        prepare = partial(self._prepare_chat, parse_stream_options("stream_chat", options, _STREAM_KEYWORDS), fields)
-        return self._stream_answer(_prepare_only("messages", conversations, prepare))
+        chat = self._prepare_stream(messages, options, reasoning_effort=reasoning_effort, template=template)
+        return self._stream_answer(chat)
 
     def _start_engine(self, folder: Path, config: EngineConfig) -> Ready:
         with stage("Importing torch"):
@@ -198,6 +196,20 @@ class LLM:
         conversation = Conversation.from_openai(turns, **fields)
         return self._chat_processor.prepare(conversation, options, options.answer_format())
 
+    def _prepare_stream(
+        self,
+        messages: Messages,
+        options: dict[str, Any],
+        *,
+        reasoning_effort: str | None = None,
+        template: Mapping[str, Any] | None = None,
+    ) -> PreparedChat:
+        self._engine_thread.check_usable()
+        conversations = read_conversations(messages)
+        fields = parse_chat_keywords(reasoning_effort=reasoning_effort, template=template)
+        prepare = partial(self._prepare_chat, parse_stream_options("stream_chat", options, _STREAM_KEYWORDS), fields)
+        return _prepare_only("messages", conversations, prepare)
+
     def _stream_text(self, choice: Choice) -> Generator[str, None, None]:
         with contextlib.closing(self._run([choice])) as deltas:
             for delta in deltas:
@@ -205,13 +217,17 @@ class LLM:
                     yield delta.text
 
     def _stream_answer(self, chat: PreparedChat) -> Generator[str, None, None]:
+        with contextlib.closing(self._stream_parts(chat)) as parts:
+            for part in parts:
+                if part.kind == "text":
+                    yield part.text
+
+    def _stream_parts(self, chat: PreparedChat) -> Generator[AnswerPart, None, None]:
         parser = AnswerParser(chat.syntax)
         with contextlib.closing(self._run(chat.choices)) as deltas:
             for delta in deltas:
                 is_cut = delta.finish_reason == "length"
-                for part in parser.feed(delta.text, final=delta.finish_reason is not None, is_cut=is_cut):
-                    if part.kind == "text":
-                        yield part.text
+                yield from parser.feed(delta.text, final=delta.finish_reason is not None, is_cut=is_cut)
 
     def _complete(self, choices: list[Choice]) -> list[Completion]:
         for index, choice in enumerate(choices):

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from nybble.cli.flags import ModelArgument, with_flags
-from nybble.llm import LLM
+from nybble.llm import LLM, Messages
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import build_config, check_settings, setting, settings_of
 from nybble_server.config import EngineConfig, ModelConfig
 from nybble_server.engine.sampling_params import SamplingParams
+from nybble_server.text.answer_parts import AnswerPart
+from nybble_server.text.reasoning import THINK
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
@@ -37,6 +39,13 @@ class ChatConfig:
         check_settings(self)
 
 
+class _ChatModel(LLM):
+    """An `LLM` whose stream has the reasoning too, which `stream_chat` leaves out."""
+
+    def stream_with_reasoning(self, messages: Messages, **options: Any) -> Generator[AnswerPart, None, None]:
+        return self._stream_parts(self._prepare_stream(messages, options))
+
+
 _LLM_SETTINGS = [
     *settings_of(ModelConfig),
     *settings_of(ComputeConfig),
@@ -49,7 +58,7 @@ def chat(model: ModelArgument, **settings: Any) -> None:
     """Chat in the terminal, one line a turn, with no server."""
     config = build_config(ChatConfig, settings)
     keywords = {each.name: settings[each.name] for each in _LLM_SETTINGS}
-    llm = LLM(model, max_num_seqs=1, reasoning_parser="none", **keywords)  # reasoning is shown as it comes
+    llm = _ChatModel(model, max_num_seqs=1, **keywords)
     if not llm.tokenizer.has_chat_template:
         raise NybbleError(f"{model} has no chat template.", "Pass --chat-template FILE.")
 
@@ -69,7 +78,7 @@ def chat(model: ModelArgument, **settings: Any) -> None:
             continue
         messages = [*history, {"role": "user", "content": line}]
         try:
-            pieces = llm.stream_chat(
+            parts = llm.stream_with_reasoning(
                 messages, temperature=config.temperature, max_tokens=config.max_tokens, seed=config.seed
             )
         except NybbleError as error:
@@ -77,7 +86,7 @@ def chat(model: ModelArgument, **settings: Any) -> None:
                 raise
             print(f"{error} /clear starts over.", file=sys.stderr)
             continue
-        answer = _print_answer(pieces)
+        answer = _print_answer(parts)
         history = [*messages, {"role": "assistant", "content": answer}]
 
 
@@ -99,12 +108,26 @@ def _user_lines(interactive: bool) -> Iterator[str]:
             yield line
 
 
-def _print_answer(pieces: Generator[str, None, None]) -> str:
-    """Print an answer as it comes, and return as much of it as came before any Ctrl-C."""
+def _print_answer(parts: Generator[AnswerPart, None, None]) -> str:
+    """Print an answer as it comes, with its reasoning between <think> tags, whatever the model's own markup is.
+
+    Returns its text, without the reasoning, as far as that came before any Ctrl-C.
+    """
     answer = ""
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
-        for piece in pieces:
-            answer += piece
-            print(_CONTROL.sub("", piece), end="", flush=True)
-    print(flush=True)
+    is_reasoning = False
+    has_reasoned = False
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(parts):
+        for kind, text in parts:
+            if kind == "reasoning" and not is_reasoning:
+                print(THINK.opener, end="")
+            elif kind == "text" and is_reasoning:
+                print(THINK.closer, end="\n\n")
+            is_reasoning = kind == "reasoning"
+            has_reasoned |= is_reasoning
+            if kind == "text":
+                if has_reasoned and not answer:
+                    text = text.lstrip("\n")  # some models set the two apart themselves
+                answer += text
+            print(_CONTROL.sub("", text), end="", flush=True)
+    print(THINK.closer if is_reasoning else "", flush=True)
     return answer

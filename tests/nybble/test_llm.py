@@ -1,12 +1,15 @@
 """Tools and reasoning in LLM.chat, which must prompt, enforce and parse as the server does."""
 
 import contextlib
+import io
 import json
 from types import SimpleNamespace
 
 import pytest
+import typer
 
 from nybble import LLM, NybbleError
+from nybble.cli.chat import chat
 from nybble_server.engine.messages import Request
 from nybble_server.worker.startup import loader
 from tests.server.api.protocols.test_tools import BOTH, TOOLS, WRITTEN
@@ -41,7 +44,7 @@ def start(tmp_path, monkeypatch):
             server = stack.enter_context(scripted(tmp_path, template, markers, **settings))
             engine = ScriptedEngine(server)
             monkeypatch.setattr(loader, "start_engine", lambda *_: (engine, server.ready))
-            monkeypatch.setattr("nybble.llm.locate_model", lambda folder, *configs, verify: folder)
+            monkeypatch.setattr("nybble.llm.locate_model", lambda folder, *configs, verify: tmp_path)
             return server, LLM(tmp_path, **settings), engine
 
         yield start
@@ -91,6 +94,28 @@ def test_reasoning_is_apart_from_the_text_and_goes_back_to_the_template(start):
     assert later.reasoning is None and THOUGHT in server.prompt and server.prompt.endswith("</think>\n\n")
     list(llm.stream_chat([*HELLO, answer.message, *HELLO], reasoning_effort="none"))
     assert engine.request.prompt == server.request.prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        ("qwen3", "<think>Hm.</think>\n\nYes."),
+        ("r1", "Hm.</think>Yes."),
+        ("openai", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."),
+    ],
+)
+def test_the_chat_command_marks_reasoning_and_does_not_send_it_back(
+    start, tmp_path, monkeypatch, capsys, template, written
+):
+    server, _, engine = start(template)
+    server.say(written)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nAgain\n"))
+    app = typer.Typer()
+    app.command()(chat)
+    app([str(tmp_path)], standalone_mode=False)
+    assert capsys.readouterr().out == 2 * "<think>Hm.</think>\n\nYes.\n"
+    prompt = server.tokenizer.decode(engine.request.prompt)
+    assert "Yes." in prompt and "Hm." not in prompt
 
 
 def test_the_parser_keywords_overrule_the_template(start):
