@@ -79,6 +79,8 @@ def test_calibration_saw_the_inputs_that_the_decoder_computes(source, calibrated
     quantized = site_inputs(calibrated.folder, calibrated.windows)
     assert list(quantized) == list(Checkpoint(source).spec.sites())
     for site, x in quantized.items():
+        if site.is_router:  # which is not quantized
+            continue
         x = torch.nn.functional.normalize(x.view(4, 64, -1, site.num_inputs), dim=-1)
         x[:, 0] *= 6.4**0.5  # a window's first token counts for a tenth of the window
         x = x.flatten(0, 2)

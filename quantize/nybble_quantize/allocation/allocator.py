@@ -34,9 +34,8 @@ class Allocator:
         self._kinds = matrix_kinds(model.layout)
         spec = model.layout.spec
         self._options = SchemeOptions(settings, spec.hidden_size, [site.num_inputs for site in spec.sites()])
-        self.reference = self._options.without_search(
-            4, self._options.group_size
-        )  # the scheme at which sensitivities are measured
+        # The scheme at which sensitivities are measured.
+        self.reference = self._options.without_search(4, self._options.group_size)
 
         self._steps_of: dict[str, Steps] = {}  # by module, for those in the layers
         for layer in spec.layers:

@@ -87,6 +87,9 @@ class Calibrator:
         quantized: dict[str, LazyWeight] = {}
         mixed: list[SiteInput] = []  # the last site's input, by batch, kept so that nothing is computed twice
         for site in spec.sites:
+            if site.is_router:  # it stays as it is, whatever it reads
+                quantize(site, InputStatistics(energy=torch.ones(site.num_inputs, device=self._device)), None)
+                continue
             sums = StatisticsAccumulator(site.num_inputs, self._device)
             experts = ExpertInputs(site.num_experts) if site.is_routed else None
             for index, x in enumerate(inputs):
@@ -105,7 +108,7 @@ class Calibrator:
             if site == layer.sites[-1] and self._original_stream is not None and can_carry(layer):
                 statistics = replace(statistics, drift=self._drift(layer, sublayer, inputs, mixed))
             quantized |= quantize(site, statistics, experts)
-            del statistics  # the next site needs the room
+            del statistics, sublayer  # the next site needs the room
             sublayer = Sublayer(self._ops, Overlay(self._source, quantized), spec)
 
         for index, (x, residual) in enumerate(zip(inputs, self._stream.by_batch, strict=True)):

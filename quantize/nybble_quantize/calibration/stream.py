@@ -96,7 +96,7 @@ class Stream:
 
     def _make_batch(self, windows: list[list[int]]) -> Batch:
         """Whole windows, each in blocks of its own."""
-        width = ceil_div(len(windows[0]), KV_BLOCK)
+        width = ceil_div(max(map(len, windows)), KV_BLOCK)
         tables = [list(range(index * width, (index + 1) * width)) for index in range(len(windows))]
         spans = [range(len(window)) for window in windows]
         token_ids = list(chain.from_iterable(windows))

@@ -67,6 +67,8 @@ def memory_needs(model: SizedModel, recipe: Recipe, texts: Texts, *, on_gpu: boo
     layout = model.layout
     spec = layout.spec
     calibration_width = spec.hidden_size + max(_input_width(site) for site in spec.sites())
+    if any(sublayer.parallel for layer in spec.layers for sublayer in layer.sublayers):
+        calibration_width += spec.hidden_size  # the input that parallel sublayers share
     stream_floats = calibration_width * _num_tokens(texts.calibration)
     stream_floats += 2 * spec.hidden_size * _num_tokens(texts.held_out)
     stream_floats += side_floats(spec, _num_tokens(texts.calibration))

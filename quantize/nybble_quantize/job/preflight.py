@@ -95,6 +95,8 @@ def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
     """
     for name, vector in checkpoint.vectors.items():
         check_finite(name, vector.read())
+    routers = [module for site in checkpoint.spec.sites() if site.is_router for module in site.modules]
+    always_dense = {*checkpoint.layout.unquantized, *routers}
     notes = {}
     for module, matrix in tracked("Checking the weights", checkpoint.matrices.items()):
         for rows in row_chunks(matrix.shape):
@@ -103,6 +105,6 @@ def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
             extremes = torch.stack(values.aminmax())  # a NaN shows in them too
             check_finite(f"{module}.weight", extremes)
             note = oversize_note(module, extremes)
-            if note is not None and module not in checkpoint.layout.unquantized:
+            if note is not None and module not in always_dense:
                 notes[module] = note
     return notes

@@ -187,7 +187,9 @@ class Recipe:
         if self.seq_len and self.seq_len > context:
             raise NybbleError(f"--seq-len {self.seq_len} exceeds the model's context.", f"Use {context} or less.")
         seq_len = self.seq_len or min(_SEQ_LEN, context)
-        samples = self.samples or _default_samples(amount.default_num_tokens(spec), seq_len)
+        # Only Hessians need more text in a wider model. Sensitivities are measured on a few windows.
+        num_tokens = amount.default_num_tokens(spec) if self.steps.calibrates else amount.USUAL_TOKENS
+        samples = self.samples or _default_samples(num_tokens, seq_len)
         return replace(recipe, samples=samples, seq_len=seq_len)
 
     def _choose_allocation(self, bits: float | None) -> Allocation:

@@ -114,6 +114,7 @@ def quantize_matrices(
             rounder.round_part(part, own_inputs)
         if own_inputs.raised_damping is not None:
             notes = [f"The Hessian of {first} needed a damping of {own_inputs.raised_damping:.2g}."]
+        del own_inputs  # the next expert needs the room
     for name in chosen:
         results[name], errors[name] = rounders.pop(name).finish()
     return results, errors, notes

@@ -1,6 +1,8 @@
 """A mixture of experts through every method, --fit, resuming, `sensitivity` and `compare`."""
 
 import errno
+import shutil
+import weakref
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from nybble_kernels.routing import split_routes
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.dense import dense_matrix
 from nybble_model.storage import writer
+from nybble_quantize.calibration import calibrator
 from nybble_quantize.calibration.experts import ExpertInputs
 from nybble_quantize.calibration.statistics import StatisticsAccumulator
 from nybble_quantize.job.recipe import METHODS
@@ -82,6 +85,31 @@ def test_an_expert_is_fitted_to_its_own_tokens_by_their_weights_and_an_unreached
     expected = (100 * hessian + 4 * pooled.hessian) / 104
     assert relative_error(experts.statistics(2, None, pooled).hessian, expected) < 1e-4
     assert experts.num_unreached == 1 and torch.equal(experts.statistics(3, None, pooled).hessian, pooled.hessian)
+
+
+def test_only_one_experts_hessian_and_one_copy_of_a_sublayer_are_held(source, tmp_path, monkeypatch):
+    def one_at_a_time(make):
+        def watched(*arguments):
+            assert all(reference() is None for reference in made)
+            result = make(*arguments)
+            made.append(weakref.ref(result))
+            return result
+
+        made = []
+        return watched
+
+    monkeypatch.setattr(ExpertInputs, "statistics", one_at_a_time(ExpertInputs.statistics))
+    monkeypatch.setattr(calibrator, "Sublayer", one_at_a_time(calibrator.Sublayer))
+    nybble.quantize(source, tmp_path, method="gptq", allocation="uniform", **FEW)
+
+
+def test_a_huge_weight_in_a_router_is_no_obstacle(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    tensors[f"{ROUTER}.weight"] = tensors[f"{ROUTER}.weight"].index_fill(1, torch.tensor([3]), 3000)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    quantized = Checkpoint(nybble.quantize(folder, tmp_path / "q", method="rtn", allocation="uniform", progress=False))
+    assert torch.equal(quantized.matrices[ROUTER].read().values, tensors[f"{ROUTER}.weight"])
 
 
 def test_a_stopped_run_resumes_to_the_same_bytes_probe_and_notes(source, tmp_path, monkeypatch):

@@ -41,6 +41,7 @@ def test_the_default_amount_grows_with_the_widest_input(width, samples):
     assert Recipe(seq_len=2048).resolved(spec).samples == max(64, samples // 4)
     for settings in ({"calibration": "built-in"}, {"calibration": "mine.txt"}, {"samples": 64}, {"method": "rtn"}):
         assert not Recipe(**settings).resolved(spec).writes_text
+    assert not Recipe(method="rtn", allocation="measured").resolved(spec).writes_text  # it has no Hessians
 
 
 def test_an_expert_counts_as_wider_by_the_share_of_tokens_that_it_misses():

@@ -217,7 +217,7 @@ def test_a_run_killed_while_it_fills_an_existing_folder_can_be_repeated(tiny, tm
 
 @pytest.mark.parametrize(
     ("method", "family"),
-    [("auto", "llama"), ("auto", "gpt2"), ("awq", "gpt_neox"), ("higgs", "qwen3")],
+    [("auto", "llama"), ("auto", "gpt2"), ("awq", "gpt_neox"), ("higgs", "qwen3"), ("gptq", "mixtral")],
 )
 def test_every_tensor_follows_the_active_layer_to_a_second_device(tmp_path, monkeypatch, method, family):
     monkeypatch.setattr(
@@ -236,9 +236,9 @@ def test_every_tensor_follows_the_active_layer_to_a_second_device(tmp_path, monk
 def test_calibration_sees_the_same_inputs_on_the_native_kernels_as_in_torch(tmp_path, monkeypatch, family):
     source, solve, hessians = save_model(tmp_path / "source", family), layer_quantizer.quantize_matrices, []
 
-    def watched(matrices, schemes, inputs, steps):
+    def watched(matrices, schemes, inputs, *rest):
         hessians[-1] += [] if inputs.hessian is None else [inputs.hessian.clone()]
-        return solve(matrices, schemes, inputs, steps)
+        return solve(matrices, schemes, inputs, *rest)
 
     monkeypatch.setattr(layer_quantizer, "quantize_matrices", watched)
     for isa in (supported_isas()[0], "portable"):
@@ -257,9 +257,9 @@ def test_a_finished_layer_leaves_nothing_in_memory(tmp_path, monkeypatch):
         [],
     )
 
-    def watched(matrices, schemes, inputs, steps):
+    def watched(matrices, schemes, inputs, *rest):
         alive.append(sum(reference() is not None for reference in made))
-        result = solve(matrices, schemes, inputs, steps)
+        result = solve(matrices, schemes, inputs, *rest)
         made.extend(map(weakref.ref, [inputs.hessian, *(held.weight.codes for held in result[0].values())]))
         return result
 

@@ -7,10 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.nn.layer import DecoderLayer
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.calibration.drift import DriftAccumulator, with_sample_first
 from nybble_quantize.calibration.sinks import FirstTokens, with_sink
 from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.calibration.stream import Stream
 from nybble_quantize.calibration.token_weights import token_factors
 from nybble_quantize.job.recipe import METHODS
 from tests.builders import randn, relative_error
@@ -72,6 +74,18 @@ def test_the_sample_for_the_drift_is_spread_over_the_text(count, length):
     ordered, size = with_sample_first(windows)
     assert sorted(ordered) == windows and size * length <= max(8192, length)
     assert size == 1 or ordered[:size][-1][0] >= (count - 1) // 2
+
+
+def test_the_short_last_window_may_begin_a_batch_once_the_sample_comes_first(tiny, monkeypatch):
+    monkeypatch.setattr("nybble_quantize.calibration.stream.BATCH_TOKENS", 200)
+    monkeypatch.setattr("nybble_quantize.calibration.drift.MOST_TOKENS", 200)
+    windows, _ = with_sample_first([*([index] * 100 for index in range(4)), [9] * 5])
+    assert [len(window) for window in windows] == [100, 100, 5, 100, 100]  # in batches of two
+    checkpoint, ops = Checkpoint(tiny), ExactBackend(torch.device("cpu"))
+    together, *apart = (Stream(each, checkpoint, ops) for each in (windows, *([window] for window in windows)))
+    for stream in (together, *apart):
+        stream.advance(DecoderLayer(ops, checkpoint, checkpoint.spec.layers[0]))
+    assert relative_error(together.hidden, torch.cat([stream.hidden for stream in apart])) < 1e-5
 
 
 def test_first_tokens_have_the_inputs_that_transformers_computes(tiny):
