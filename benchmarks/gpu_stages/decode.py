@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from gpu_stages.job import Job
-from gpu_stages.random_model import few_layers
+from gpu_stages.random_model import few_layers, llama_config
 from gpu_stages.steps import Steps
 from nybble_kernels.backend import Backend, Draw
-from nybble_kernels.doctor.shapes import MIXES, ModelShape
+from nybble_kernels.doctor.shapes import MIXES
 from nybble_kernels.doctor.timing import time_on_host
 
 TIMED_MIXES = ("recipe", "plain")
 _DECODE_TABLE = (
     "A decode step at {} tokens of context, by sequences: ms, and the share of the bandwidth at which it reads its "
-    "weights (with the KV cache too). H100 target: 70%."
+    "weights (with the KV cache too). H100 target: 70%. A mixture's weights are those that one token reads."
 )
 _PROMPT_TABLE = "A prompt's step, by tokens: ms (the layers' TFLOP/s)."
 _SAMPLE_TABLE = "Sampling, by sequences: us, with the wait for the result."
@@ -26,11 +26,11 @@ _DRAWS = {
 }
 
 
-def captured_steps(job: Job, ops: Backend[Any], shape: ModelShape, mix_name: str, max_prompt: int = 0) -> Steps:
+def captured_steps(job: Job, ops: Backend[Any], config: dict[str, Any], mix_name: str, max_prompt: int = 0) -> Steps:
     """A model that is ready to decode at the timed context, and to compute a prompt as its first sequence."""
     lengths = [job.sizes.decode_context] * job.sizes.decode_batches[-1]
     lengths[0] = max(lengths[0], max_prompt)
-    steps = Steps(job, ops, shape, MIXES[mix_name], lengths=lengths, max_tokens=max(len(lengths), max_prompt))
+    steps = Steps(job, ops, config, MIXES[mix_name], lengths=lengths, max_tokens=max(len(lengths), max_prompt))
     steps.capture()
     steps.fill_caches()
     return steps
@@ -47,14 +47,14 @@ def prepare(job: Job) -> None:
     ops = job.model_backend()
     for model, mix_name in job.share(_timed(job)):
         with job.attempt(f"compiling {model}, {mix_name}"):
-            shape = few_layers(job.sizes.models[model], MIXES[mix_name])
-            captured_steps(job, ops, shape, mix_name, max(_prompts(job, model), default=0))
+            config = few_layers(_config(job, model), MIXES[mix_name])
+            captured_steps(job, ops, config, mix_name, max(_prompts(job, model), default=0))
             job.synchronize()
         job.release_memory()
 
 
 def measure(job: Job) -> None:
-    """Time every model in each mix of formats."""
+    """Time each model in its mixes of formats."""
     ops = job.model_backend()
     for model, mix_name in _timed(job):
         with job.attempt(f"{model}, {mix_name}"):
@@ -69,7 +69,13 @@ def measure(job: Job) -> None:
 
 def _timed(job: Job) -> list[tuple[str, str]]:
     """The names of each timed model and of its mix."""
-    return [*product(job.sizes.models, TIMED_MIXES), (job.sizes.main_name, "trellis")]
+    sizes = job.sizes
+    return [*product(sizes.models, TIMED_MIXES), (sizes.main_name, "trellis"), (sizes.mixture_name, "recipe")]
+
+
+def _config(job: Job, model: str) -> dict[str, Any]:
+    sizes = job.sizes
+    return sizes.mixture if model == sizes.mixture_name else llama_config(sizes.models[model], sizes.max_model_len)
 
 
 def _prompts(job: Job, model: str) -> tuple[int, ...]:
@@ -78,20 +84,24 @@ def _prompts(job: Job, model: str) -> tuple[int, ...]:
 
 
 def _time_model(job: Job, ops: Backend[Any], model: str, mix_name: str) -> None:
-    sizes, shape = job.sizes, job.sizes.models[model]
-    steps = captured_steps(job, ops, shape, mix_name, max(_prompts(job, model), default=0))
+    sizes, config = job.sizes, _config(job, model)
+    steps = captured_steps(job, ops, config, mix_name, max(_prompts(job, model), default=0))
     row = f"{model}, {mix_name}"
     table = _DECODE_TABLE.format(sizes.decode_context)
     job.figure(table, row, "GB", f"{steps.weights_bytes / 1e9:.2f}", weights_bytes=steps.weights_bytes)
-    kv_bytes_per_seq = 2 * shape.num_hidden_layers * sizes.decode_context * shape.kv_width * ops.kv_dtype.itemsize
+    kv_bytes_per_seq = sizes.decode_context * steps.kv_bytes_per_token
     for num_seqs in sizes.decode_batches:
         write_decode_step(job, steps, num_seqs)
         seconds = _time_step(job, steps, f"{row}, decoding {num_seqs}", sizes.steps_per_lap)
+        if model == sizes.mixture_name and num_seqs > 1:  # the bytes depend on the routes, which stay on the device
+            job.figure(table, row, str(num_seqs), f"{seconds * 1e3:.2f}", seconds=seconds)
+            continue
         share = steps.weights_bytes / seconds / job.bandwidth
         share_with_kv = share + num_seqs * kv_bytes_per_seq / seconds / job.bandwidth
         text = f"{seconds * 1e3:.2f}, {share:.0%} ({share_with_kv:.0%})"
         job.figure(table, row, str(num_seqs), text, seconds=seconds, bandwidth_share=share)
 
+    shape = sizes.main_model  # whose prompts alone are timed
     flops_per_token = 2 * shape.num_hidden_layers * sum(n * k for n, k in shape.linears())
     for num_tokens in _prompts(job, model):
         steps.write({0: range(num_tokens)})

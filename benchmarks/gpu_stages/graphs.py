@@ -1,11 +1,14 @@
 """Stage: captured steps against eager ones and the reference, and the same bits in any batch of decoding sequences."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from gpu_stages.job import Job
-from gpu_stages.random_model import few_layers
+from gpu_stages.random_model import few_layers, llama_config
 from gpu_stages.steps import Steps
+from nybble_kernels.backend import Backend
 from nybble_kernels.doctor.checks import tolerance
 from nybble_kernels.doctor.shapes import MIXES
 from nybble_kernels.reference.backend import ReferenceBackend
@@ -13,40 +16,59 @@ from nybble_kernels.reference.backend import ReferenceBackend
 _DEPTH_FACTOR = 8  # four layers round some 64 times, and the errors add as a random walk
 
 
+class _Model(NamedTuple):
+    """A model to check."""
+
+    name: str
+    config: dict[str, Any]
+    mix_name: str
+    dtype_name: str
+    is_compared: bool = True  # with eager steps and the reference
+
+
 def prepare(job: Job) -> None:
-    """Check the default recipe's formats in each type, and the plain one in the timed type."""
-    models = [("recipe", dtype_name) for dtype_name in job.sizes.checked_dtypes]
+    """Check the default recipe's formats in each type, and the plain one and the mixtures in the timed type.
+
+    Rounding can change a token's experts, and then its logits. So the mixture is checked only for equal bits,
+    and is compared in a form whose tokens each go to all of a few experts.
+    """
+    sizes = job.sizes
+    dense = llama_config(sizes.main_model, sizes.max_model_len)
+    top_k = sizes.mixture["num_experts_per_tok"]
+    models = [_Model("recipe", dense, "recipe", dtype_name) for dtype_name in sizes.checked_dtypes]
+    models.append(_Model(sizes.mixture_name, sizes.mixture, "recipe", job.dtype_name, is_compared=False))
+    models.append(
+        _Model(f"{top_k} of {top_k} experts", sizes.mixture | {"num_experts": top_k}, "plain", job.dtype_name)
+    )
     if not job.is_rehearsal:
-        models.append(("plain", job.dtype_name))
-    for mix_name, dtype_name in job.share(models):
-        with job.attempt(f"{mix_name}, {dtype_name}"):
-            _Comparison(job, mix_name, dtype_name).run()
+        models.append(_Model("plain", dense, "plain", job.dtype_name))
+    for model in job.share(models):
+        with job.attempt(f"{model.name}, {model.dtype_name}"):
+            _Comparison(job, model).run()
         job.release_memory()
 
 
 class _Comparison:
     """One model three times over, each with its own KV cache: captured, eager, and on the reference back end."""
 
-    def __init__(self, job: Job, mix_name: str, dtype_name: str) -> None:
+    def __init__(self, job: Job, model: _Model) -> None:
         self._job = job
-        self._name = f"{mix_name}, {dtype_name}"
-        sizes, mix = job.sizes, MIXES[mix_name]
-        ops = job.model_backend(getattr(torch, dtype_name))
+        self._name = f"{model.name}, {model.dtype_name}"
+        sizes, mix = job.sizes, MIXES[model.mix_name]
+        ops = job.model_backend(getattr(torch, model.dtype_name))
         self._limit = _DEPTH_FACTOR * tolerance(ops.kv_dtype)
         num_short = sizes.checked_batches[-1] - len(sizes.checked_prompts)
         # The longest comes first, so that every batch has it. The short ones end at every place in a page.
         self._prompts = [*reversed(sizes.checked_prompts), *(2 + seq % 23 for seq in range(num_short))]
-        self._captured, self._eager, self._reference = (
-            Steps(
-                job,
-                backend,
-                few_layers(sizes.main_model, mix),
-                mix,
-                lengths=[length + 2 for length in self._prompts],
-                max_tokens=sizes.checked_prompts[-1],
-            )
-            for backend in (ops, ops, ReferenceBackend(job.device))
-        )
+
+        def steps_on(backend: Backend[Any]) -> Steps:
+            config, lengths = few_layers(model.config, mix), [length + 2 for length in self._prompts]
+            return Steps(job, backend, config, mix, lengths=lengths, max_tokens=sizes.checked_prompts[-1])
+
+        self._captured = steps_on(ops)
+        self._others: dict[str, Steps] = {}
+        if model.is_compared:
+            self._others = {"the reference": steps_on(ReferenceBackend(job.device)), "eager": steps_on(ops)}
         self._captured.capture()
 
     def run(self) -> None:
@@ -68,14 +90,15 @@ class _Comparison:
             self._check_bits(f"a batch of {num_seqs}", whole[seqs])
 
     def _compare(self, step: str, spans: dict[int, range]) -> Tensor:
-        """Run a step in all three ways. Returns the captured pass's logits."""
+        """Run a step in each way. Returns the captured pass's logits."""
         job, name = self._job, f"{self._name}, {step}"
         job.log(name)
-        for steps in (self._captured, self._eager, self._reference):
-            steps.write(spans)
+        self._captured.write(spans)
         logits = self._captured.replay().clone()
-        job.check_close(f"{name}, against the reference", logits, self._reference.run_eagerly(), self._limit)
-        job.check_close(f"{name}, against eager", logits, self._eager.run_eagerly(), self._limit)
+        job.check(name, None if logits.isfinite().all() else "the logits are not finite")
+        for other, steps in self._others.items():
+            steps.write(spans)
+            job.check_close(f"{name}, against {other}", logits, steps.run_eagerly(), self._limit)
         return logits
 
     def _check_bits(self, step: str, expected: Tensor) -> None:

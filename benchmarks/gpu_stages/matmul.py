@@ -87,7 +87,7 @@ def _contenders(job: Job, ops: Backend[Any]) -> list[Contender]:
         return partial(ops.linear, layer=ops.load(weight))
 
     formats = job.sizes.matmul_formats
-    ours = [Contender(_format_name(each), each, ops.dtype, load, each == formats[0]) for each in formats]
+    ours = [Contender(format_name(each), each, ops.dtype, load, each == formats[0]) for each in formats]
     return [*ours, Contender("torch's int4", PLAIN, torch.bfloat16, int4pack)]
 
 
@@ -95,7 +95,8 @@ def _models(job: Job, contender: Contender) -> list[str]:
     return list(job.sizes.models) if contender.is_on_every_model else [job.sizes.main_name]
 
 
-def _format_name(weight_format: WeightFormat) -> str:
+def format_name(weight_format: WeightFormat) -> str:
+    """A short name for a table's row, such as "4/128 with zeros"."""
     name = f"{weight_format.bits // weight_format.weights_per_code}/{weight_format.group_size}"
     if weight_format.type != "affine":
         return f"{name} {weight_format.type}"

@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from gpu_stages.decode import TIMED_MIXES, captured_steps, write_decode_step
 from gpu_stages.job import Job
+from gpu_stages.random_model import llama_config
 from gpu_stages.runner import TRACE
 from gpu_stages.steps import Steps
 from nybble_kernels.backend import Backend
@@ -76,8 +77,9 @@ def _profile_model(job: Job, ops: Backend[Any], mix_name: str) -> None:
     """A layer's launches are those by which the model exceeds one of half its depth, so no kernel's name is assumed."""
     shape = job.sizes.main_model
     half_depth = shape.num_hidden_layers // 2
-    half = captured_steps(job, ops, shape._replace(num_hidden_layers=half_depth), mix_name)
-    whole = captured_steps(job, ops, shape, mix_name)
+    config = llama_config(shape, job.sizes.max_model_len)
+    half = captured_steps(job, ops, config | {"num_hidden_layers": half_depth}, mix_name)
+    whole = captured_steps(job, ops, config, mix_name)
     for num_seqs in job.sizes.decode_batches:
         num_in_half = len(_trace(job, half, num_seqs))
         launches = _trace(job, whole, num_seqs)

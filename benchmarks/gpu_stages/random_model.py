@@ -63,9 +63,9 @@ def qwen3_moe_config(num_layers: int, num_experts: int = 128, dtype_name: str = 
     }
 
 
-def few_layers(shape: ModelShape, mix: Mix) -> ModelShape:
+def few_layers(config: dict[str, Any], mix: Mix) -> dict[str, Any]:
     """A model with just enough layers to launch every kernel that the whole one does."""
-    return shape._replace(num_hidden_layers=min(shape.num_hidden_layers, max(2, len(mix.layers))))
+    return config | {"num_hidden_layers": min(config["num_hidden_layers"], max(2, len(mix.layers)))}
 
 
 @dataclass(frozen=True, slots=True)

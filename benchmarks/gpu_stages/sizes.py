@@ -1,8 +1,9 @@
 """What the stages run: on a card, and in a rehearsal."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpu_stages.random_model import qwen3_moe_config
 from nybble_kernels.doctor.shapes import MODELS, PAIRS, PLAIN, ModelShape, affine, trellis
 from nybble_kernels.weights import WeightFormat
 
@@ -29,6 +30,10 @@ class Sizes:
     matmul_formats: tuple[WeightFormat, ...]  # the first is timed on every model, and the rest on the main one
     matmul_tokens: tuple[int, ...]
     attention_shapes: tuple[AttentionShape, ...]
+    mixture_name: str
+    mixture: dict[str, Any]  # the config.json of a mixture of experts
+    expert_formats: tuple[WeightFormat, ...]
+    expert_tokens: tuple[int, ...]
     decode_context: int
     decode_batches: tuple[int, ...]
     timed_prompts: tuple[int, ...]
@@ -79,6 +84,15 @@ REAL = Sizes(
         AttentionShape(1, 512, 512),
         AttentionShape(1, 4096, 4096),
     ),
+    mixture_name="30b-a3b",
+    mixture=qwen3_moe_config(num_layers=48),
+    expert_formats=(
+        affine(4),
+        PLAIN,
+        WeightFormat(type="trellis", bits=4, group_size=256),  # which divides an expert's 768 channels
+        WeightFormat(type="codebook", bits=4, group_size=32),  # as MXFP4
+    ),
+    expert_tokens=(1, 4, 16, 64, 512, 4096),
     decode_context=512,
     decode_batches=(1, 16, 64),
     timed_prompts=(128, 512, 2048),
@@ -100,6 +114,12 @@ TOY = Sizes(
     matmul_formats=(affine(4),),
     matmul_tokens=(1,),
     attention_shapes=(AttentionShape(2, 1, 20), AttentionShape(1, 20, 20)),
+    mixture_name="toy mixture",
+    mixture=qwen3_moe_config(num_layers=2, num_experts=3)
+    | {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts_per_tok": 2, "vocab_size": 512}
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
+    expert_formats=(affine(4),),
+    expert_tokens=(1,),
     decode_context=20,
     decode_batches=(1, 2),
     timed_prompts=(4,),

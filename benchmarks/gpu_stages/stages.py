@@ -19,10 +19,11 @@ class Stage:
 
 STAGES = {
     "kernels": Stage(prepare_deadline_s=180, num_parts=6),
-    "graphs": Stage(prepare_deadline_s=180, num_parts=2),
+    "graphs": Stage(prepare_deadline_s=180, num_parts=3),
     "matmul": Stage(prepare_deadline_s=180, num_parts=4, measure_deadline_s=90),
     "attention": Stage(prepare_deadline_s=180, measure_deadline_s=45),
-    "decode": Stage(prepare_deadline_s=180, num_parts=4, measure_deadline_s=120),
+    "experts": Stage(prepare_deadline_s=180, num_parts=2, measure_deadline_s=45),
+    "decode": Stage(prepare_deadline_s=180, num_parts=5, measure_deadline_s=150),
     "profile": Stage(measure_deadline_s=90),
     "serve": Stage(prepare_deadline_s=120, measure_deadline_s=180),
     "quantize": Stage(prepare_deadline_s=180),

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gpu_stages.job import Job
-from gpu_stages.random_model import RandomModel, llama_config
+from gpu_stages.random_model import RandomModel
 from nybble_kernels.backend import Backend
 from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize, PageTable, make_batch
 from nybble_kernels.doctor.inputs import shuffled_tables
-from nybble_kernels.doctor.shapes import Mix, ModelShape
+from nybble_kernels.doctor.shapes import Mix
 from nybble_kernels.packing import ceil_div
 from nybble_model.nn.decoder import Decoder
 from nybble_model.planning.sharding import Shard
@@ -49,19 +49,23 @@ def write_step(buffers: Batch, spans: Sequence[range], tables: Sequence[list[int
 
 
 class Steps:
-    """A random model on a back end, with KV memory for sequences of the given lengths."""
+    """A random model with that config.json on a back end, with KV memory for sequences of the given lengths."""
 
     def __init__(
-        self, job: Job, ops: Backend[Any], shape: ModelShape, mix: Mix, *, lengths: Sequence[int], max_tokens: int
+        self, job: Job, ops: Backend[Any], config: dict[str, Any], mix: Mix, *, lengths: Sequence[int], max_tokens: int
     ) -> None:
         max_model_len = job.sizes.max_model_len
-        model = RandomModel(llama_config(shape, max_model_len), mix, ops.device)
-        self._vocab_size = shape.vocab_size
+        model = RandomModel(config, mix, ops.device)
+        self._vocab_size = config["vocab_size"]
         self._decoder = Decoder(ops, model, Shard.whole(model.layout.spec))
-        # A step reads only a few rows of the embedding.
+        # One token reads only a row of the embedding, and only its own experts.
         self.weights_bytes = self._decoder.nbytes - model.matrices[model.layout.names.embedding].nbytes
+        for site in (site for layer in model.layout.spec.layers for site in layer.sites if site.top_k):
+            stacked_bytes = sum(model.matrices[module].nbytes for module in site.modules)
+            self.weights_bytes -= stacked_bytes * (site.num_experts - site.top_k) // site.num_experts
         self._tables, num_blocks = shuffled_tables(lengths)
         self._caches = self._decoder.new_kv_caches([num_blocks])
+        self.kv_bytes_per_token = sum(cache.nbytes for cache in self._caches.values()) // (num_blocks * KV_BLOCK)
         self._buffers = new_buffers(
             ops.device, max_tokens=max_tokens, max_seqs=len(lengths), max_model_len=max_model_len
         )

@@ -29,7 +29,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import Experts
 from nybble_kernels.packing import ceil_div
-from nybble_kernels.triton import layout, overlap
+from nybble_kernels.triton import layout, overlap, ptx
 from nybble_kernels.triton.choices import MAX_UNSORTED_TOKENS, count_blocks, find_sorted_block, find_unsorted_block
 from nybble_kernels.triton.dense import multiply_dense
 from nybble_kernels.triton.dequantize import TILE
@@ -120,8 +120,10 @@ def _fits(tile: Tile, experts: Experts[Layer], card: Card) -> bool:
         return tile.outputs == 64
     if isinstance(layer, DenseLayer):
         return tile.tokens <= MAX_SMALL_BATCH or card.is_hopper
-    has_look_ups = layer.weight.table is not None
-    return tile.fits(card, layer.weight) and (tile.tokens <= MAX_SMALL_BATCH or not has_look_ups)
+    weight = layer.weight
+    if weight.format.startswith("singles") and weight.constants["GROUPS"] > 1:  # an address and a scale for each weight
+        return tile.tokens <= MAX_UNSORTED_TOKENS and tile.fits(card, weight)
+    return tile.fits(card, weight) and (tile.tokens <= MAX_SMALL_BATCH or weight.table is None)
 
 
 def choose_tile(experts: Experts[Layer], top_k: int, num_tokens: int, card: Card) -> Tile:
@@ -181,10 +183,12 @@ def grouped_matmul(
 def _weight_arguments(layer: Layer, tile: Tile) -> dict[str, Any]:
     """The kernel's arguments and launch options that depend on the type of the weight."""
     bias = {"bias_ptr": layer.bias, "num_biases": 0 if layer.bias is None else len(layer.bias)}
+    # A tall tile has an SM to itself whatever its registers, so it may as well have all that it can use.
+    limit = ptx.register_limit(255) if tile.tokens > MAX_UNSORTED_TOKENS else {}
     if isinstance(layer, DenseLayer):
         packed = ("low_ptr", "high_ptr", "groups_ptr", "gains_ptr", "table_ptr", "LOW", "HIGH", "CODES", "GROUPS")
-        return bias | dict.fromkeys(packed) | {"dense_ptr": layer.values.contiguous(), "groups_per_tile": 0}
+        return bias | limit | dict.fromkeys(packed) | {"dense_ptr": layer.values.contiguous(), "groups_per_tile": 0}
     weight = layer.weight
     planes = {"low_ptr": weight.low, "high_ptr": weight.high, "groups_ptr": weight.groups}
     rest = {"gains_ptr": weight.gains, "table_ptr": weight.table, "groups_per_tile": weight.groups_per_tile}
-    return {"dense_ptr": None, **bias, **planes, **rest, **weight.constants, **registers(weight, tile)}
+    return {"dense_ptr": None, **bias, **planes, **rest, **weight.constants, **registers(weight, tile), **limit}

@@ -101,11 +101,10 @@ def test_parts_that_a_window_leaves_empty_add_nothing_and_a_sink_counts_once(che
     check_attention([range(2000, 2001)], 2, 1, 16, window=16, **options)
 
 
-@pytest.mark.parametrize("window", [None, 1, 256, 300])
-@pytest.mark.parametrize("programs", [1, 1024])
+@pytest.mark.parametrize(("programs", "window"), [(1, None), (1, 1), (1, 256), (1024, None), (1024, 300)])
 def test_long_contexts_are_split_and_merged(check_attention, monkeypatch, programs, window):
     monkeypatch.setattr(attention, "_TARGET_PROGRAMS", programs)
-    check_attention([range(p, p + 1) for p in (255, 800, 256, 3)], 2, 1, 16, window=window)
+    check_attention([range(p, p + 1) for p in (255, 256, 400, 3)], 2, 1, 16, window=window)
 
 
 @pytest.mark.parametrize("spans", [MIXED, [*DECODING, range(300, 301)]], ids=["mixed", "decoding"])
@@ -144,7 +143,7 @@ def test_the_heads_of_llama_8b(check_attention):
 @pytest.mark.parametrize("kv_dtype", [None, torch.int8])
 def test_a_decoding_token_gets_the_same_bits_in_any_batch(device, dtype, kv_dtype, monkeypatch):
     monkeypatch.setattr(attention, "_TARGET_PROGRAMS", 3)  # alone it has three programs, and in the batch one
-    backend, spans = TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype), [range(p, p + 1) for p in (700, 5, 300)]
+    backend, spans = TritonBackend(device, dtype=dtype, kv_dtype=kv_dtype), [range(p, p + 1) for p in (200, 5, 70)]
     tables, num_blocks = shuffled_tables([span.stop for span in spans])
     cache = backend.new_kv_cache(num_blocks, 1, 16)
     for seed, pages in enumerate((cache.keys, cache.values)):

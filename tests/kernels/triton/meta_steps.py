@@ -54,19 +54,19 @@ def variants(monkeypatch):
     return asked
 
 
-def new_buffers():
+def new_buffers(num_groups):
     """Views of one tensor at odd offsets, as the server's are."""
     sizes = {"token_ids": MAX_TOKENS + 1, "positions": MAX_TOKENS, "slots": MAX_TOKENS}
     sizes |= {"seq_starts": MAX_SEQS + 1, "logit_rows": MAX_LOGITS, "block_tables": MAX_SEQS * 16}
     whole = torch.empty(sum(sizes.values()), dtype=torch.int32, device="meta")
     parts = dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
     table = PageTable(slots=parts.pop("slots"), block_tables=parts.pop("block_tables").view(-1, 16))
-    return Batch(**parts | {"token_ids": parts["token_ids"][1:]}, page_tables=(table,))
+    return Batch(**parts | {"token_ids": parts["token_ids"][1:]}, page_tables=(table,) * num_groups)
 
 
-def check_steps(ops, forward, variants):
+def check_steps(ops, forward, variants, num_groups=1):
     with GraphSafe():
-        run = ops.capture(forward, new_buffers())
+        run = ops.capture(forward, new_buffers(num_groups))
         compiled = set(variants)
         for tokens, seqs, logits in product([1, 2, 16, 17, 64, 65, 192, 300, 600, 1030], [1, 16, 65], [0, 1, 16, 65]):
             if max(seqs, logits) <= tokens:
@@ -75,19 +75,23 @@ def check_steps(ops, forward, variants):
     return {name for name, _ in compiled}
 
 
-@pytest.mark.parametrize(("family", "packed"), [("qwen3", True), ("gpt2", True), ("gpt_neox", False)])
+@pytest.mark.parametrize(
+    ("family", "packed"), [("qwen3", True), ("gpt2", True), ("gpt_neox", False), ("gpt_oss", True)]
+)
 def test_a_decoder_never_waits_for_the_device_or_compiles_after_capture(variants, tmp_path, family, packed):
     folder = save_model(tmp_path / "dense", family)
     if packed:
         folder = nybble.quantize(folder, tmp_path / "packed", method="rtn", progress=False)
     ops, checkpoint = TritonBackend("meta", dtype=torch.bfloat16), Checkpoint(folder)
     decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
-    caches = decoder.new_kv_caches([4])
-    kernels = check_steps(ops, lambda batch: decoder(batch, caches), variants)
+    num_groups = len(checkpoint.spec.cache_groups)
+    caches = decoder.new_kv_caches([4] * num_groups)
+    kernels = check_steps(ops, lambda batch: decoder(batch, caches), variants, num_groups)
     assert (
         kernels >= {"_norm", "_activate", "_write_cache", "_attend", "_attend_parts", "_merge"}
         and ("_matmul" in kernels) == packed
     )
+    assert (kernels >= {"_route", "_sort_choices", "_grouped_matmul", "_combine"}) == (family == "gpt_oss")
 
 
 def test_nor_do_transforms_codebooks_and_split_products(variants):
@@ -142,6 +146,21 @@ def test_launches_of_a_llama_layers_decode_step(launches, tmp_path, overrides, e
     names = launches(lambda: ops.replay(op_list, batch))
     starts = [index for index, name in enumerate(names) if name == "_merge"]
     assert [second - first for first, second in pairwise(starts)] == [expected] * 3
+
+
+@pytest.mark.parametrize("num_tokens", [1, 17])
+def test_launches_of_a_layer_of_experts(launches, tmp_path, num_tokens):
+    ops, checkpoint = TritonBackend("meta", dtype=torch.bfloat16), Checkpoint(save_model(tmp_path, "mixtral"))
+    decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
+    caches = decoder.new_kv_caches([4])
+    batch = make_batch([range(9, 10)] * num_tokens, [[0]] * num_tokens, device="meta")
+    op_list = fuse_for_gpu(ops.record(lambda batch: decoder(batch, caches), batch))
+
+    names = launches(lambda: ops.replay(op_list, batch))
+    sort = ["_sort_choices"] if num_tokens > 16 else []
+    products = ["_grouped_matmul", "_grouped_matmul", "_activate", "_grouped_matmul"]
+    expected = ["_norm", "_router_matmul", "_route", *sort, *products, "_combine", "_norm"]
+    assert names[names.index("_router_matmul") - 1 :][: len(expected)] == expected
 
 
 def test_sampling_is_one_launch_and_no_sort(launches):

@@ -26,12 +26,11 @@ def interpreter_is_broken():
 needs_interpreter = pytest.mark.skipif(
     interpreter_is_broken(), reason="Triton 3.6 cannot interpret loops under numpy 2.4. Install 'numpy<2.4'."
 )
-MODES = [pytest.param("interpreter", marks=needs_interpreter), pytest.param("gpu", marks=needs_gpu)]
 
 
 def run(checks, root, *, interpret):
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", checks],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *checks],
         env=os.environ | {"TRITON_INTERPRET": str(int(interpret))},
         cwd=root,
         capture_output=True,
@@ -41,12 +40,20 @@ def run(checks, root, *, interpret):
         pytest.fail(result.stdout + result.stderr, pytrace=False)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@needs_interpreter
+@pytest.mark.timeout(1800)
+def test_interpreted_kernels_match_the_reference(pytestconfig):
+    """The files share a process, since importing torch and transformers takes longer than most of them."""
+    run(CHECKS, pytestconfig.rootpath, interpret=True)
+
+
+@needs_gpu
 @pytest.mark.parametrize("checks", CHECKS, ids=lambda path: path.stem)
-@pytest.mark.timeout(1800)  # on a GPU, nearly every check compiles a kernel
-def test_kernels_match_the_reference(checks, mode, pytestconfig):
-    run(checks, pytestconfig.rootpath, interpret=mode == "interpreter")
+@pytest.mark.timeout(1800)  # nearly every check compiles a kernel
+def test_kernels_on_a_gpu_match_the_reference(checks, pytestconfig):
+    """Each file has a process of its own, since after a CUDA fault every later call fails."""
+    run([checks], pytestconfig.rootpath, interpret=False)
 
 
 def test_steps_on_the_meta_device(pytestconfig):
-    run(Path(__file__).with_name("meta_steps.py"), pytestconfig.rootpath, interpret=False)
+    run([Path(__file__).with_name("meta_steps.py")], pytestconfig.rootpath, interpret=False)

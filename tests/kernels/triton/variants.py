@@ -33,6 +33,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 GROUP_SIZES = [16, 32, 64, 128]
 TRELLIS_FORMATS = [("trellis", bits, 128) for bits in CODES]
 LONG_TABLE = [0] * 512  # so that a context can have all its parts
+SHORT_TABLE = [0] * 4  # a merge of 64 parts takes seconds to compile, so only `whole_attention` has one
 HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
 HEADS += [(16, 2, 512)]
 EXPERT_STEPS = [1, 64, 1024, 2048]  # with 8 of 128 experts: unsorted, and sorted into each height of tile
@@ -73,14 +74,14 @@ def embed(ops, kind, bits, group_size, shape=(16, 1024)):
 def attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     widths = [heads * head_dim for heads in (num_heads, num_kv_heads, num_kv_heads)]
     q, k, v = meta(num_tokens, sum(widths), dtype=ops.dtype).split(widths, dim=1)
-    batch = make_batch([range(num_tokens)], [LONG_TABLE], device="meta")
+    batch = make_batch([range(num_tokens)], [SHORT_TABLE], device="meta")
     ops.attention(q, k, v, ops.new_kv_cache(1, num_kv_heads, head_dim), batch, group=0, scale=0.1, window=None)
 
 
 def newer_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     """With sinks and a soft cap, on another layer's cache."""
     q, cache = meta(num_tokens, num_heads * head_dim, dtype=ops.dtype), ops.new_kv_cache(1, num_kv_heads, head_dim)
-    batch = make_batch([range(num_tokens)], [LONG_TABLE], device="meta")
+    batch = make_batch([range(num_tokens)], [SHORT_TABLE], device="meta")
     ops.attention(q, None, None, cache, batch, group=0, scale=0.1, window=None, sinks=meta(num_heads), soft_cap=50.0)
 
 
@@ -159,11 +160,14 @@ def whole_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens, splits):
     project, angles = splitting(ops, sum(widths), splits), meta(num_tokens, head_dim)
     transform = random_transform(widths[0], permute=False, hadamard=128).to(ops.device)
     cache = ops.new_kv_cache(1, num_kv_heads, head_dim)
+    sinks = meta(num_heads) if head_dim == 64 else None  # as in gpt-oss
 
     def forward(batch):
         q, k, v = project(num_tokens).split(widths, dim=1)
         q, k = ops.rotate(q, angles, head_dim), ops.rotate(k, angles, head_dim)
-        return ops.prepare(ops.attention(q, k, v, cache, batch, group=0, scale=0.1, window=None), transform)
+        return ops.prepare(
+            ops.attention(q, k, v, cache, batch, group=0, scale=0.1, window=None, sinks=sinks), transform
+        )
 
     run_fused(ops, forward, num_tokens)
 
@@ -232,7 +236,8 @@ def calls():
         yield num_tokens, newer_attention, (*heads, num_tokens)
         yield (heads[2], num_tokens), attention, (*heads, num_tokens)
         yield num_tokens, attention_int8, (*heads, num_tokens)
-        yield num_tokens, whole_attention, (*heads, min(2, num_tokens), 8)
+        has_most_parts = num_tokens == 1 and heads[1] <= 4
+        yield (num_tokens, has_most_parts), whole_attention, (*heads, min(2, num_tokens), 8)
     for width, splits in product((4096, 5120, 8192, 16384), (2, 8)):
         yield width > 8192, sum_norm_prepare, (width, splits)
     for vocab_size in (32768, 50257):
