@@ -127,7 +127,6 @@ void bind_row_ops(nb::module_& m) {
   nb::class_<RowOp>(m, "RowOp");
   m.def("add", &add_op);
   m.def("scale", &scale_op);
-  m.def("multiply", &multiply_op);
   m.def("clamp", &clamp_op);
   m.def("soft_cap", &soft_cap_op);
   m.def("concat", &concat_op);

@@ -42,11 +42,6 @@ inline RowOp scale_op(Rows x, float factor, Rows out) {
   return {out.width, [=](Index row) { scale_row(x[row], factor, out[row], out.width); }};
 }
 
-inline RowOp multiply_op(Rows x, Rows factors, Rows out) {
-  const Index span = out.width / factors.width;
-  return {out.width, [=](Index row) { multiply_row(x[row], factors[row], span, out[row], out.width); }};
-}
-
 inline RowOp scale_by_position_op(Rows x, const int32_t* positions, float beta, Index period, Rows out) {
   auto compute = [=](Index row) {
     const float factor = 1 + beta * std::log1p(float(positions[row] / period));

@@ -16,17 +16,6 @@ inline void scale_row(const float* x, float factor, float* out, Index width) {
   for (Index i = 0; i < width; ++i) out[i] = x[i] * factor;
 }
 
-// x times a factor for each run of `span` columns.
-inline void multiply_row(const float* x, const float* factors, Index span, float* out, Index width) {
-  if (span == 1) {
-    for (Index i = 0; i < width; i += kLanes) {
-      store(out + i, load(x + i, width - i) * load(factors + i, width - i), width - i);
-    }
-    return;
-  }
-  for (Index i = 0; i < width; i += span) scale_row(x + i, *factors++, out + i, span);
-}
-
 inline void clamp_row(const float* x, float limit, float* out, Index width) {
   for (Index i = 0; i < width; i += kLanes) store(out + i, clamped(load(x + i, width - i), limit), width - i);
 }

@@ -209,10 +209,6 @@ class Backend(ABC, Generic[L]):
         """x times a constant, such as an embedding or residual multiplier."""
 
     @abstractmethod
-    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
-        """x times `factors`, which is as wide as x or has one column for each equal run of its columns."""
-
-    @abstractmethod
     def scale_by_position(self, x: Tensor, positions: Tensor, *, beta: float, period: int) -> Tensor:
         """x times 1 + beta * ln(1 + position // period), as for Ministral 3's queries."""
 

@@ -225,7 +225,6 @@ def test_rowwise_ops(native, width):
         lambda ops: ops.rotate(x, ops.rotary_angles(positions, frequencies, 1.2), width),
         lambda ops: ops.activate(x * 50, "silu", y),
         lambda ops: ops.activate(x, ClampedSwiglu(alpha=1.702, limit=2.0), y),
-        *(lambda ops, count=count: ops.multiply(x, y[:, :count]) for count in (1, 2, 2 * width)),
         lambda ops: ops.scale_by_position(x, positions, beta=0.1, period=700),
         lambda ops: ops.clamp(x, 3.0),
         lambda ops: ops.soft_cap(x, 3.0),

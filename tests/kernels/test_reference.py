@@ -233,6 +233,5 @@ def test_olmos_wide_norm_in_two_unequal_parts():
 def test_elementwise_ops_on_known_values():
     x = torch.tensor([[-60.0, 1, 2, 30]])
     assert OPS.clamp(x, 8.0).tolist() == [[-8, 1, 2, 8]]
-    assert OPS.multiply(x, torch.tensor([[2.0, -1]])).tolist() == [[-120, 2, -2, -30]]
     capped = ReferenceBackend(dtype=torch.bfloat16).soft_cap(x, 30.0)  # logits stay fp32
     torch.testing.assert_close(capped, torch.tensor([[-28.920827, 0.999630, 1.997042, 22.847825]]))

@@ -18,7 +18,6 @@ RowOp = (
     | ops.Combine
     | ops.Add
     | ops.Scale
-    | ops.Multiply
     | ops.ScaleByPosition
     | ops.Clamp
     | ops.SoftCap

@@ -43,8 +43,6 @@ def bind_row_op(native: ModuleType, op: RowOp) -> Any:
             return native.add(rows(op.x), rows(op.y), out)
         case ops.Scale():
             return native.scale(rows(op.x), op.factor, out)
-        case ops.Multiply():
-            return native.multiply(rows(op.x), rows(op.factors), out)
         case ops.ScaleByPosition():
             return native.scale_by_position(rows(op.x), indices(op.positions), op.beta, op.period, out)
         case ops.Clamp():

@@ -42,8 +42,6 @@ _RUNS: dict[str, _Run] = {
     "add": lambda ops, t: ops.add(t.x, t.y),
     "scale": lambda ops, t: ops.scale(t.x, 0.22),
     "scale by position": lambda ops, t: ops.scale_by_position(t.x, t.positions, beta=0.5, period=1500),
-    "multiply": lambda ops, t: ops.multiply(t.x, t.y),
-    "multiply runs": lambda ops, t: ops.multiply(t.x, t.y[:, :4]),
     "clamp": lambda ops, t: ops.clamp(t.x, 1.5),
     "soft cap logits": lambda ops, t: ops.soft_cap(t.logits, 30.0),
     "concat": lambda ops, t: ops.concat(t.x, t.y[:, 8:48]),

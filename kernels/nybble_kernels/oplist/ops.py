@@ -110,14 +110,6 @@ class Scale(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Multiply(Primitive):
-    """A product with a factor for each run of columns."""
-
-    x: Tensor
-    factors: Tensor
-
-
-@dataclass(frozen=True, eq=False)
 class ScaleByPosition(Primitive):
     """A product with a factor that grows with the token's position."""
 

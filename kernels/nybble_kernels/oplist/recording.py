@@ -72,10 +72,6 @@ class RecordingBackend(Backend[L]):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._submit(ops.Scale(x, factor, out=self._out(*x.shape)))
 
-    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
-        assert len(x) == len(factors) and x.shape[1] % factors.shape[1] == 0
-        return self._submit(ops.Multiply(x, factors, out=self._out(*x.shape)))
-
     def scale_by_position(self, x: Tensor, positions: Tensor, *, beta: float, period: int) -> Tensor:
         assert len(x) == len(positions) and period > 0
         return self._submit(ops.ScaleByPosition(x, positions, beta, period, out=self._out(*x.shape)))

@@ -183,10 +183,6 @@ class ReferenceBackend(Backend[PlainLayer]):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
-    def multiply(self, x: Tensor, factors: Tensor) -> Tensor:
-        runs = torch.unflatten(x.float(), 1, (factors.shape[1], -1))
-        return (runs * factors.float()[..., None]).flatten(1).to(self.dtype)
-
     def scale_by_position(self, x: Tensor, positions: Tensor, *, beta: float, period: int) -> Tensor:
         factors = 1 + beta * torch.log1p((positions // period).float())
         return (x.float() * factors[:, None]).to(self.dtype)

@@ -17,7 +17,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.triton import overlap
 from nybble_kernels.triton.numerics import clamp, narrow, tanh
 
-Elementwise = ops.Multiply | ops.ScaleByPosition | ops.Clamp | ops.SoftCap | ops.Concat | ops.SplitNorm
+Elementwise = ops.ScaleByPosition | ops.Clamp | ops.SoftCap | ops.Concat | ops.SplitNorm
 
 _BLOCK = 1024
 
@@ -34,9 +34,7 @@ def _elementwise(
     if other_ptr is not None:
         other_ptr += row * stride_other
 
-    if KIND == "multiply":
-        y = x * tl.load(other_ptr + n // count, n < N, other=0.0).to(tl.float32)
-    elif KIND == "scale_by_position":
+    if KIND == "scale_by_position":
         periods = tl.maximum(tl.load(other_ptr), 0) // count  # padding has a negative position
         y = x * (1 + number * tl.log(1 + periods.to(tl.float32)))
     elif KIND == "clamp":
@@ -55,8 +53,6 @@ def _elementwise(
 def elementwise(op: Elementwise) -> Tensor:
     """The result of an op whose arguments are real."""
     match op:
-        case ops.Multiply():
-            return _launch(op, "multiply", other=op.factors, count=op.x.shape[1] // op.factors.shape[1])
         case ops.ScaleByPosition():
             return _launch(op, "scale_by_position", other=op.positions[:, None], count=op.period, number=op.beta)
         case ops.Clamp():

@@ -55,8 +55,6 @@ def test_clamped_swiglu(backend, dtype, guarded):
 
 
 SMALL_OPS = {
-    "multiply": lambda ops, x, y: ops.multiply(x, y),
-    "multiply runs": lambda ops, x, y: ops.multiply(x, y[:, :11]),
     "clamp": lambda ops, x, y: ops.clamp(x, 0.75),
     "soft_cap": lambda ops, x, y: ops.soft_cap(x, 2.5),
     "concat": lambda ops, x, y: ops.concat(x[:, :1000], y[:, :77]),

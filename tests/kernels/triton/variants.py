@@ -108,7 +108,7 @@ def combine(ops, top_k, splits):
 def small_ops(ops, width):
     x = meta(2, width, dtype=ops.dtype)
     ops.activate(x, ClampedSwiglu(alpha=1.702, limit=7.0), x)
-    ops.concat(ops.clamp(ops.multiply(x, x), 8.0), ops.split_norm(x, ops.mean_square(x, width), meta(width), eps=1e-5))
+    ops.concat(ops.clamp(x, 8.0), ops.split_norm(x, ops.mean_square(x, width), meta(width), eps=1e-5))
     ops.scale_by_position(x, meta(2, dtype=torch.int32), beta=0.1, period=16384)
     ops.soft_cap(meta(2, width), 30.0)
 
