@@ -54,12 +54,19 @@ def test_with_the_long_factors_throughout_phi_has_its_whole_context(phi):
     assert error_at(41, source) < 1e-4
 
 
+@pytest.mark.parametrize(("stated", "window"), [(39, 39), (40, None), (262144, None)])
+def test_a_window_that_phis_context_cannot_fill_is_no_window(phi, stated, window):
+    source = FolderSource(phi, {"sliding_window": stated})
+    assert [group.window for group in Checkpoint(source).spec.cache_groups] == [window]
+
+
 def test_an_export_of_phi_does_not_point_to_code_that_it_lacks(phi, tmp_path):
     assert "auto_map" not in json.loads((nybble.export(phi, tmp_path / "dense") / "config.json").read_text())
 
 
-def test_a_gemma_whose_residual_passes_fp16_is_right_on_a_cpu_and_refuses_fp16_activations(tmp_path):
-    path = save_model(tmp_path, "gemma3_text") / "model.safetensors"
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+def test_a_gemma_whose_residual_passes_fp16_is_right_on_a_cpu_and_refuses_fp16_activations(tmp_path, family):
+    path = save_model(tmp_path, family) / "model.safetensors"
     tensors = {name: (x + 1) * 1e5 if ".post_" in name else x.clone() for name, x in load_file(path).items()}
     save_file(tensors, path, metadata={"format": "pt"})
     ids, checkpoint = random_ids(30), Checkpoint(tmp_path)
@@ -69,5 +76,5 @@ def test_a_gemma_whose_residual_passes_fp16_is_right_on_a_cpu_and_refuses_fp16_a
     on_two_stages = logits_on_threads(checkpoint, 1, [0, 1, 2], ids)
     assert relative_error(on_two_stages.log_softmax(-1), transformers_logprobs(tmp_path, ids)) < 1e-3
     assert pick_dtype("auto", checkpoint, sixteen_bit=True) == torch.bfloat16
-    with pytest.raises(NybbleError, match="gemma3_text models overflow --dtype float16"):
+    with pytest.raises(NybbleError, match=f"{family} models overflow --dtype float16"):
         pick_dtype("float16", checkpoint, sixteen_bit=True)

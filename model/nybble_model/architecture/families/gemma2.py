@@ -71,7 +71,8 @@ def _build(config: Config) -> Layout:
     for name, layer_type in zip(names, llama.periodic_layer_types(config, period=2), strict=True):
         layers.append(layer(config, name, replace(attention(config, name, rope, layer_type), score_cap=score_cap)))
     spec = model(config, layers, rope.context_length)
-    return Layout(replace(spec, logit_cap=config.optional_number("final_logit_softcapping")), llama.NAMES)
+    logit_cap = config.optional_number("final_logit_softcapping")
+    return Layout(replace(spec, logit_cap=logit_cap, overflows_float16=True), llama.NAMES)  # the 27B model does
 
 
 GEMMA2 = Family(

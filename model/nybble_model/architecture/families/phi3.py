@@ -50,6 +50,8 @@ def _build(config: Config) -> Layout:
             rotary, context_length = _longrope(rope, rotary)
         fused = Linear(f"{attention.name}.qkv_proj")
         window = llama.window(config, "sliding_attention")
+        if window is not None and window >= context_length:  # the long-context models state one that no text fills
+            window = None
         attention = replace(attention, query=fused, key=fused, value=fused, rotary=rotary, window=window)
         first, second = llama.layer(config, name, attention).sublayers
         layers.append(LayerSpec(name, (first, replace(second, mixer=llama.fused_mlp(config, name)))))
