@@ -10,10 +10,13 @@ from safetensors.torch import load_file, save_file
 import nybble
 from nybble import NybbleError
 from nybble.cli.summary import print_summary
+from nybble_kernels.doctor.inputs import random_weight
+from nybble_kernels.triton.layout import repack
+from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.planning.memory import Workload, plan_memory
-from nybble_model.planning.sizes import PaperMatrix, PaperModel
+from nybble_model.planning.sizes import PaperMatrix, PaperModel, matrix_size
 from nybble_model.storage.tensor_store import TensorStore
 from nybble_model.storage.weight_files import SafetensorsFile
 from tests.families.table import ROWS, layout_of, tiny_config
@@ -213,3 +216,24 @@ def test_the_memory_plan_splits_experts_and_has_room_for_each_choice_of_each_tok
     assert five.working_bytes - two.working_bytes >= 100 * 4 * (5 - 2) * gate_up_activation_and_output
     expert_bytes = 2 * 3 * 6 * 72 * 80
     assert [two.weights_bytes - rank.weights_bytes for rank in ranks(2, 2)] == [expert_bytes // 2] * 2
+
+
+@pytest.mark.parametrize(
+    "weight_format", [WeightFormat(bits=4, group_size=32), WeightFormat(type="trellis", bits=3, group_size=512)]
+)
+def test_the_memory_plan_counts_experts_as_a_gpu_lays_them_out(weight_format):
+    config = tiny_config("mixtral", num_hidden_layers=1, hidden_size=512, intermediate_size=704)  # Gemma 4's experts'
+    layout = read_layout(config.to_dict())
+    shapes = {module: shape for part in layout.parts() for module, shape in layout.matrices(part).items()}
+    experts = {module: shape for module, shape in shapes.items() if "experts" in module}
+    others = {module: PaperMatrix(shape, 0) for module, shape in shapes.items()}
+    sizes = {module: matrix_size(shape, weight_format) for module, shape in experts.items()}
+
+    def planned_bytes(matrices):
+        return plan_memory(PaperModel(layout, matrices), Workload(), 1, [10**9]).ranks[0].weights_bytes
+
+    cpu = torch.device("cpu")
+    weights = [random_weight(weight_format, shape, cpu) for shape in experts.values()]
+    actual_bytes = sum(repack(weight, cpu, torch.float16).nbytes for weight in weights)
+    assert actual_bytes > 1.04 * sum(size.nbytes for size in sizes.values())
+    assert planned_bytes(others | sizes) - planned_bytes(others) == pytest.approx(actual_bytes, rel=0.002)

@@ -18,6 +18,7 @@ class LazyDense:
     shape: tuple[int, int]
     transposed: bool  # whether it is stored [K, N]
     column_step: int = 1
+    is_trellis: bool = False
     transform: InputTransform | None = None
 
     @property

@@ -18,6 +18,7 @@ class Dequantized:
     packed: LazyWeight
     dtype: torch.dtype
     column_step: int = 1
+    is_trellis: bool = False
     transform: InputTransform | None = None
 
     @property

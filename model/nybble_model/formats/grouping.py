@@ -91,6 +91,11 @@ class Grouping:
         return matrix_size(self.shape, self.kernel_format, self.transform).nbytes
 
     @property
+    def is_trellis(self) -> bool:
+        """Never: no other tool writes our trellis code."""
+        return False
+
+    @property
     def column_step(self) -> int:
         """Columns can be cut at multiples of this."""
         step = self.kernel_format.column_step

@@ -184,6 +184,7 @@ class _ExpandedWeight:
     tensor: _HqqTensor
     shape: Shape
     column_step: int = 1
+    is_trellis: bool = False
     transform: None = None
 
     @property

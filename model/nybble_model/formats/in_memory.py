@@ -28,6 +28,11 @@ class InMemoryWeight:
         """The whole width, since its columns cannot be cut."""
         return self.shape[1]
 
+    @property
+    def is_trellis(self) -> bool:
+        """Whether it is a trellis weight."""
+        return self.weight.format.type == "trellis"
+
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """Some output channels. Its columns cannot be cut."""
         assert columns.indices(self.shape[1]) == (0, self.shape[1], 1)

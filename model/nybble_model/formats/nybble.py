@@ -35,6 +35,7 @@ class LazyPacked:
         self.shape = shape
         self.nbytes = size.nbytes
         self.column_step = size.column_step
+        self.is_trellis = size.is_trellis
         self._stored_shape = shape[0], _stored_width(record.transform, shape[1])
         self._tensors = {
             name: store.find(f"{module}.{name}", spec.shape, (spec.dtype,))

@@ -49,6 +49,7 @@ class Repacked:
         self.grouping = grouping
         self.shape = grouping.shape
         self.column_step = grouping.column_step
+        self.is_trellis = False
         self.codes, self.scales, self.zeros = codes, scales, zeros
         self.has_fp16_scales = has_fp16_scales
         self._module = module

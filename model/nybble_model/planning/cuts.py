@@ -56,15 +56,22 @@ class SublayerCut:
             return slice(None), self._writer_transform
         return _cut_inputs(self._writer_transform, site.num_inputs, inputs, self._writer.column_step)
 
-    def fraction(self, site: Site, module: str) -> float:
-        """The share of a module's stored weights that the rank holds."""
+    def held_shape(self, site: Site, module: str) -> tuple[int, int]:
+        """The numbers of a module's stored rows and columns that the rank holds."""
         num_rows = 0
         for projection in site.modules[module]:
             num_rows += projection.width if projection.split is None else len(self.channels(projection.split))
-        transform = self._matrices[module].transform or InputTransform()
-        width = transform.width(site.num_inputs)
         columns, _ = self.columns(site, module)
-        return site.num_experts * num_rows / site.shape(module)[0] * len(range(width)[columns]) / width
+        return site.num_experts * num_rows, len(range(self._stored_width(site, module))[columns])
+
+    def fraction(self, site: Site, module: str) -> float:
+        """The share of a module's stored weights that the rank holds."""
+        num_rows, num_columns = self.held_shape(site, module)
+        return num_rows / site.shape(module)[0] * num_columns / self._stored_width(site, module)
+
+    def _stored_width(self, site: Site, module: str) -> int:
+        transform = self._matrices[module].transform or InputTransform()
+        return transform.width(site.num_inputs)
 
 
 def stored_rows(site: Site, projection: Projection) -> Tensor:

@@ -69,7 +69,7 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
         raise NybbleError(cause, f"Use {spec.max_position_embeddings} or less.")
 
     one_stage = [make_shard(spec, tensor_size, [0, spec.num_layers], index) for index in range(tensor_size)]
-    sizes = [weight_sizes(model, shard, workload.activation_bytes) for shard in one_stage]
+    sizes = [weight_sizes(model, shard, workload.activation_bytes, on_gpu=workload.on_gpu) for shard in one_stage]
     boundaries = balance_stages(sizes, usable_bytes)
 
     ranks = []

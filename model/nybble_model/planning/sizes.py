@@ -29,6 +29,10 @@ class SizedMatrix(Protocol):
     def column_step(self) -> int:
         """Stored columns can be cut at multiples of this."""
 
+    @property
+    def is_trellis(self) -> bool:
+        """Whether it is a trellis weight, which takes more room on a GPU than its stored bytes."""
+
 
 class SizedModel(Protocol):
     """A model as planning sees it: a Checkpoint, an Outline or a PaperModel."""
@@ -48,6 +52,7 @@ class PaperMatrix:
     nbytes: int
     column_step: int = 1
     transform: InputTransform | None = None
+    is_trellis: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +67,9 @@ def matrix_size(
     shape: tuple[int, int], weight_format: WeightFormat, transform: InputTransform | None = None
 ) -> PaperMatrix:
     """The size of a matrix of (outputs, inputs) in that format, behind that input transform."""
+    is_trellis = weight_format.type == "trellis"
     if transform is None:
-        return PaperMatrix(shape, weight_format.nbytes(shape), weight_format.column_step)
+        return PaperMatrix(shape, weight_format.nbytes(shape), weight_format.column_step, is_trellis=is_trellis)
     stored_shape = shape[0], transform.width(shape[1])
     nbytes = weight_format.nbytes(stored_shape) + transform.nbytes
-    return PaperMatrix(shape, nbytes, math.lcm(weight_format.column_step, transform.hadamard), transform)
+    return PaperMatrix(shape, nbytes, math.lcm(weight_format.column_step, transform.hadamard), transform, is_trellis)

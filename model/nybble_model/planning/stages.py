@@ -6,11 +6,19 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 
+from nybble_kernels.packing import ceil_div, round_up
 from nybble_model.planning.cuts import SublayerCut
 from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedModel
 
 _VECTOR_ELEMENT_BYTES = 4  # norms and biases are held in fp32
+
+# What the Triton back end's layout (nybble_kernels/triton/layout.py) adds to each row of a packed weight.
+_GPU_TILE = 128  # inputs, to which the row is padded
+_GPU_ROW_BYTES = 4
+_GPU_TRELLIS_ROW_BYTES = 16
+_GPU_TRELLIS_GROUP_BYTES = 2
+_USUAL_TRELLIS_GROUP = 512  # the shortest that the quantizer chooses by itself
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,8 +42,11 @@ class WeightSizes:
         return nbytes
 
 
-def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightSizes:
-    """The sizes for the shard's tensor rank. `element_bytes` is the most that the back end keeps for a dense weight."""
+def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int, *, on_gpu: bool = False) -> WeightSizes:
+    """The sizes for the shard's tensor rank. `element_bytes` is the most that the back end keeps for a dense weight.
+
+    A GPU's layout is counted for experts alone. Their rows are short, so it adds several percent to them.
+    """
     layout = model.layout
     spec = layout.spec
 
@@ -51,7 +62,12 @@ def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightS
         for sublayer in spec.layers[index].sublayers:
             cut = SublayerCut(model.matrices, sublayer, shard.rank)
             for site in sublayer.sites:
-                nbytes += sum(loaded_bytes(module) * cut.fraction(site, module) for module in site.modules)
+                for module in site.modules:
+                    matrix = model.matrices[module]
+                    held_bytes = loaded_bytes(module) * cut.fraction(site, module)
+                    if on_gpu and site.is_routed and matrix.column_step > 1:
+                        held_bytes = _in_gpu_layout(held_bytes, cut.held_shape(site, module), matrix.is_trellis)
+                    nbytes += held_bytes
         return round(nbytes)
 
     embedding = sum(map(loaded_bytes, layout.token_tables)) * len(shard.vocab) // spec.vocab_size
@@ -63,6 +79,15 @@ def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int) -> WeightS
         head=head,
         shared=head if spec.tie_word_embeddings else 0,
     )
+
+
+def _in_gpu_layout(stored_bytes: float, shape: tuple[int, int], is_trellis: bool) -> float:
+    """The bytes that a packed matrix takes on a GPU."""
+    num_rows, num_columns = shape
+    row_bytes = _GPU_ROW_BYTES
+    if is_trellis:
+        row_bytes += _GPU_TRELLIS_ROW_BYTES + _GPU_TRELLIS_GROUP_BYTES * ceil_div(num_columns, _USUAL_TRELLIS_GROUP)
+    return stored_bytes * round_up(num_columns, _GPU_TILE) / num_columns + num_rows * row_bytes
 
 
 def balance_stages(sizes: Sequence[WeightSizes], free_bytes: Sequence[int]) -> list[int]:

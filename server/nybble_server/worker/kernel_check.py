@@ -172,6 +172,7 @@ class _ReadOnce:
         self.transform = matrix.transform
         self.nbytes = matrix.nbytes
         self.column_step = matrix.column_step
+        self.is_trellis = matrix.is_trellis
         self._matrix = matrix
         self._parts: dict[str, Weight] = {}
 
