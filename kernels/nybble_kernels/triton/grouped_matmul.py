@@ -121,7 +121,7 @@ def _fits(tile: Tile, experts: Experts[Layer], card: Card) -> bool:
     if isinstance(layer, DenseLayer):
         return tile.tokens <= MAX_SMALL_BATCH or card.is_hopper
     weight = layer.weight
-    if weight.format.startswith("singles") and weight.constants["GROUPS"] > 1:  # an address and a scale for each weight
+    if weight.format.startswith("singles") and not card.is_hopper:  # which hold an address for each weight
         return tile.tokens <= MAX_UNSORTED_TOKENS and tile.fits(card, weight)
     return tile.fits(card, weight) and (tile.tokens <= MAX_SMALL_BATCH or weight.table is None)
 

@@ -57,9 +57,14 @@ def tiled(layer, tile, splits):
     return replace(layer, tiling=Tiling((Plan(tile, splits),) * len(STEP_SIZES)))
 
 
+def target_card():
+    """The card of the target that is being compiled for. By itself, the meta device takes an H100."""
+    return H100._replace(is_hopper=triton.runtime.driver.active.arch == "sm_90")
+
+
 def linear(ops, kind, bits, group_size, tile, shape=(16, 1024)):
     layer = tiled(load(ops, kind, bits, group_size, shape), tile, 2)
-    if TILES[tile].fits(H100._replace(is_hopper=triton.runtime.driver.active.arch == "sm_90"), layer.weight):
+    if TILES[tile].fits(target_card(), layer.weight):
         ops.linear(meta(TILES[tile].tokens, shape[1], dtype=ops.dtype), layer)
 
 
@@ -87,6 +92,7 @@ def newer_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
 
 def expert_linear(ops, kind, bits, group_size, num_tokens, shape=(16, 512), num_experts=128, top_k=8):
     """The kernel reads the number of stacked rows from its arguments, so one expert's weight stands for all."""
+    ops.card = target_card()
     experts = Experts(stacked=load(ops, kind, bits, group_size, shape), num_experts=num_experts, shape=shape)
     ops.expert_linear(meta(num_tokens, shape[1], dtype=ops.dtype), experts, meta(num_tokens, 2 * top_k))
 
