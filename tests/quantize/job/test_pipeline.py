@@ -223,6 +223,7 @@ def test_every_tensor_follows_the_active_layer_to_a_second_device(tmp_path, monk
     monkeypatch.setattr(
         "nybble_quantize.calibration.backends.supported_isas", lambda: ["portable"]
     )  # torch on the host too
+    monkeypatch.setattr("nybble_quantize.methods.trellis.kernels_for", lambda *_, **__: None)
     source, settings = save_model(tmp_path / "source", family, num_hidden_layers=1), settings_for(method)
     nybble.quantize(source, tmp_path / "host", device="cpu", **settings)
     monkeypatch.setattr("nybble_quantize.job.pipeline.pick_device", lambda _: second_device.DEVICE)
