@@ -70,7 +70,7 @@ def test_the_signature_and_the_help_of_llm_show_each_keyword():
         ({"dtype": "int4"}, NybbleError, "^dtype cannot be 'int4'. Use one of: auto, float16"),
         ({"max_num_seqs": None}, NybbleError, "^max_num_seqs cannot be None"),
         ({"gpu_memory_utilization": "most"}, NybbleError, "cannot be 'most'. Give a number"),
-        ({"bits": 1}, NybbleError, "^bits cannot be 1. Use a number from 1.5 to 8"),
+        ({"bits": 1}, NybbleError, "^bits cannot be 1. Use a number from 2 to 8"),
     ],
 )
 def test_a_wrong_keyword_is_refused_before_the_model_is_looked_for(keywords, error, message):

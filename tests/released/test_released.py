@@ -80,7 +80,7 @@ def test_a_released_manifest_is_migrated_with_nothing_lost_or_made_up(folder):
     is_measured = recorded["recipe"]["allocation"] == "measured"
     assert msgspec.to_builtins(read_manifest(folder)) == recorded | {
         "source": recorded["source"] | {"digest": None, "in_memory": False},
-        "recipe": recorded["recipe"] | {"hadamard_size": None},
+        "recipe": recorded["recipe"] | {"hadamard_size": None, "search_paths": 0},
         "evidence": recorded["evidence"] | {"kl_stderr": None},
         "sensitivity_kind": "measured" if is_measured else "estimated",
         "files": None,

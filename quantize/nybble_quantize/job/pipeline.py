@@ -12,6 +12,7 @@ from torch import Tensor
 from nybble_kernels.weights import DenseWeight
 from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
@@ -59,7 +60,7 @@ from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
 from nybble_quantize.job.source import as_unquantized, rounding_notes
 from nybble_quantize.job.target import check_target
-from nybble_quantize.job.writer_plan import plan_writer
+from nybble_quantize.job.writer_plan import WriterPlan, check_writer_fits, plan_writer
 from nybble_quantize.quality.report import write_reports
 
 log = logging.getLogger(__name__)
@@ -131,16 +132,13 @@ class _Job:
             rows = corpora.read_calibration(recipe.calibration, recipe.text_column, num_tokens=recipe.num_tokens)
         self._rows = rows
         self._open_writer = open_writer
-        self._writer_plan = None
-        if open_writer is not None and self._recipe.writes_text:
-            on_gpu = self._ops.device.type == "cuda"
-            self._writer_plan = plan_writer(self._checkpoint, self._checkpoint.num_parameters, recipe, on_gpu=on_gpu)
+        self._writer_plan, writer_notes = self._plan_writer(recipe)
         with stage("Tokenizing the text"):
             self._texts, self._calibration_record, self._notes = preflight.read_texts(
                 self._checkpoint, self._tokenizer, self._recipe, rows, self._ops.device, self._writer_plan
             )
         block_notes = smaller_block_notes(self._checkpoint.spec, self._recipe.hadamard_size)
-        for note in [*rounding_notes(published.source.quantization), *block_notes]:
+        for note in [*rounding_notes(published.source.quantization), *writer_notes, *block_notes]:
             log.warning(note)
             self._notes.append(note)
         check_memory(self._checkpoint, self._recipe, self._texts, self._ops.device)
@@ -196,6 +194,23 @@ class _Job:
         if origin is not None and self._source.revision is None:
             remember_place(self._content.digest, origin)
         return manifest
+
+    def _plan_writer(self, asked: Recipe) -> tuple[WriterPlan | None, list[str]]:
+        """How the model will write calibration text, if it will, and any note on that.
+
+        Text that only the defaults call for is left out where the device cannot hold the whole model.
+        """
+        if self._open_writer is None or not self._recipe.writes_text:
+            return None, []
+        device = self._ops.device
+        plan = plan_writer(self._checkpoint, self._checkpoint.num_parameters, asked, on_gpu=device.type == "cuda")
+        if asked.calibration is None and asked.samples is None:
+            try:
+                check_writer_fits(plan, device)
+            except NybbleError as error:
+                self._recipe = replace(self._recipe, calibration=corpora.BUILT_IN)
+                return None, [f"{error.cause} So only the built-in corpus is used. Give --calibration more text."]
+        return plan, []
 
     def _add_own_text(self, journal: Journal, folder: Path) -> None:
         """Fill in the calibration windows, if the model is to write some of their text."""

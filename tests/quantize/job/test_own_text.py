@@ -109,6 +109,14 @@ def test_a_copy_that_does_not_fit_is_refused_and_the_remedy_works(tiny, tmp_path
     assert nybble.inspect(packed)["recipe"]["calibration"]["text"] == "built-in corpus"
 
 
+def test_by_default_a_copy_that_does_not_fit_leaves_the_built_in_corpus_and_a_note(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer_plan, "free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("nybble_quantize.data.amount.USUAL_TOKENS", 100)
+    summary = nybble.inspect(nybble.quantize(tiny, tmp_path / "q", seq_len=8, **QUIET))
+    assert summary["recipe"]["calibration"]["text"] == "built-in corpus"
+    assert "only the built-in corpus is used" in summary["cost"]["notes"][0]
+
+
 def test_a_file_named_self_is_read_as_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "self").write_text("mine")
