@@ -34,7 +34,8 @@ def on_paper(folder, bits=4.25, **sizes):
         for part in layout.parts()
         for name, (n, k) in layout.matrices(part).items()
     }
-    return SimpleNamespace(layout=layout, spec=layout.spec, matrices=matrices, format="nybble")
+    source = SimpleNamespace(quantization=SimpleNamespace(can_be_source=False))
+    return SimpleNamespace(layout=layout, spec=layout.spec, matrices=matrices, format="nybble", source=source)
 
 
 @pytest.fixture
