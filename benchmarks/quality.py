@@ -1,6 +1,6 @@
-"""Quality for each byte: a sweep over methods and widths with its plot, and the ablation behind `auto`.
+"""Quality for each byte: a sweep over methods and widths, and the ablation behind `auto`.
 
-    python benchmarks/quality.py sweep --calibration VALID.txt --text TEST.txt --work DIR --plot quality.svg
+    python benchmarks/quality.py sweep --calibration VALID.txt --text TEST.txt --work DIR
     python benchmarks/quality.py ablate --calibration VALID.txt --text TEST.txt --work DIR
 
 Both are runs of `nybble.compare` in DIR, so a repeated command only does what is missing. Make choices by the last
@@ -13,23 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import nybble
-from nybble.comparison.table import Comparison
-from nybble.display.figures import save_figure
 from nybble_quantize.job.recipe import METHODS
 from nybble_quantize.methods.steps import Steps
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWEEP = {method: {"method": method} for method in METHODS} | {"auto-no-text": {"method": "auto", "samples": 0}}
-
-# Megabytes and KL divergence of other tools on SMOL. docs/performance.md gives their settings.
-PEERS = {
-    "llama.cpp Q4_0": (91.7, 0.226),
-    "llama.cpp IQ4_NL": (91.7, 0.087),
-    "llama.cpp Q4_K_M": (105.5, 0.037),
-    "llm-compressor GPTQ 4": (114, 0.143),
-    "llm-compressor GPTQ 3": (100, 0.588),
-    "hqq 4": (116, 0.297),
-}
 
 GPTQ = Steps(rounding="gptq")
 SCALED = replace(GPTQ, rotate=True, scales="balanced")
@@ -45,7 +33,7 @@ ABLATION = {  # each adds to the one before
 }
 
 
-def compare(args: argparse.Namespace, methods: dict[str, dict[str, Any]], bits: list[float]) -> Comparison:
+def compare(args: argparse.Namespace, methods: dict[str, dict[str, Any]], bits: list[float]) -> None:
     """Compare the checkpoints that `quantize` would make, each with its full evidence, and print a Markdown table."""
     comparison = nybble.compare(
         args.model,
@@ -71,22 +59,11 @@ def compare(args: argparse.Namespace, methods: dict[str, dict[str, Any]], bits: 
             f"{held_out_kl:.3f}",
         ]
         print(f"| {' | '.join(cells)} |")
-    return comparison
 
 
 def sweep(args: argparse.Namespace) -> None:
-    """Score each method at each width, and add a cross for each other tool to the comparison's plot."""
-    comparison = compare(args, {name: SWEEP[name] for name in args.methods}, args.bits)
-    if not args.plot:
-        return
-    figure = comparison.plot()
-    (axes,) = figure.axes
-    if args.model == SMOL:
-        for name, point in PEERS.items():
-            axes.plot(*point, "x", color="dimgray")
-            axes.annotate(name, point, xytext=(6, -3), textcoords="offset points", fontsize=8, color="dimgray")
-        axes.set_xlim(right=axes.get_xlim()[1] + 10)  # room for their names
-    save_figure(figure, args.plot)
+    """Score each method at each width. DIR gets their plot too."""
+    compare(args, {name: SWEEP[name] for name in args.methods}, args.bits)
 
 
 def ablate(args: argparse.Namespace) -> None:
@@ -106,7 +83,6 @@ def main() -> None:
         command.set_defaults(run=run)
     sweeping.add_argument("--methods", nargs="+", default=list(SWEEP), choices=list(SWEEP))
     sweeping.add_argument("--bits", nargs="+", type=float, default=[3, 4, 5])
-    sweeping.add_argument("--plot", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     args.run(args)
 
