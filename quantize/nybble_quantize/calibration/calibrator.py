@@ -17,7 +17,7 @@ from nybble_model.nn.head import Head
 from nybble_model.nn.layer import DecoderLayer, Sublayer
 from nybble_model.nn.weights import ModelWeights, Overlay
 from nybble_quantize.calibration.backends import ExactBackend, fastest_backend
-from nybble_quantize.calibration.drift import DriftAccumulator, can_carry, with_sample_first
+from nybble_quantize.calibration.drift import DriftAccumulator, can_carry, drift_shares, with_sample_first
 from nybble_quantize.calibration.experts import ExpertInputs
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.calibration.stream import Stream
@@ -125,10 +125,11 @@ class Calibrator:
             context = self._stream.context(index, layer)
             read = _moved(mixed[index], self._device)
             residual = self._stream.by_batch[index].to(self._device)
-            drift = wanted.to(self._device) - last.write(inputs[index].to(self._device), residual, read, context)
-            drift[context.batch.positions == 0] = 0  # a sink's would swamp that of all other tokens
+            wanted = wanted.to(self._device)
+            drift = wanted - last.write(inputs[index].to(self._device), residual, read, context)
+            drift *= drift_shares(wanted, context.batch.positions) / last.spec.residual_scale
             factors = token_factors(read.values, context.batch.positions)
-            sums.add(read.values * factors, drift.mul_(factors / last.spec.residual_scale))
+            sums.add(read.values * factors, drift * factors)
         return sums.finish()
 
 

@@ -12,6 +12,7 @@ from nybble_quantize.calibration.stream import windows_per_batch
 
 MOST_TOKENS = 8192  # that run through the original. It is several times slower than the packed model.
 _CARRY = 0.5  # the share of the drift that is made up for; the whole of it overfits the calibration text
+_MOST_DRIFT = 2  # times the median token's. Least squares would let a few outliers move the weights for all.
 
 
 def with_sample_first(windows: list[list[int]]) -> tuple[list[list[int]], int]:
@@ -28,6 +29,17 @@ def can_carry(layer: LayerSpec) -> bool:
     return last.norm_after is None and last.norm_of_sum is None and not last.sites[-1].is_routed
 
 
+def drift_shares(residual: Tensor, positions: Tensor) -> Tensor:
+    """[num_tokens, 1]: how much of each token's drift is to be made up for.
+
+    The next norm divides a token's drift by the size of its residual. Attention sinks, which are first tokens and in
+    some layers delimiters too, have both dozens of times larger than other tokens, and would swamp them.
+    """
+    sizes = residual.norm(dim=1).clamp_min(1e-30)
+    shares = (sizes.median() / sizes).clamp_max(1)
+    return shares.where(positions > 0, 0)[:, None]
+
+
 class DriftAccumulator:
     """Sums (drift).T @ x over tokens, for a matrix of that shape."""
 
@@ -37,7 +49,9 @@ class DriftAccumulator:
 
     def add(self, x: Tensor, drift: Tensor) -> None:
         """Count a batch of [num_tokens, K] inputs, and the [num_tokens, N] drift of the matrix's outputs."""
-        self._sum.addmm_(drift.T, x)
+        sizes = drift.norm(dim=1, keepdim=True).clamp_min(1e-30)
+        limit = _MOST_DRIFT * sizes.median()
+        self._sum.addmm_((drift * (limit / sizes).clamp_max(1)).T, x)
         self._energy += float(x.square().sum(0).mean())
 
     def finish(self) -> Tensor:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.layer import DecoderLayer
 from nybble_quantize.calibration.backends import ExactBackend
-from nybble_quantize.calibration.drift import DriftAccumulator, with_sample_first
+from nybble_quantize.calibration.drift import DriftAccumulator, drift_shares, with_sample_first
 from nybble_quantize.calibration.sinks import FirstTokens, with_sink
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.calibration.stream import Stream
@@ -66,6 +66,17 @@ def test_half_of_the_drift_in_a_sample_is_made_up_for(method, bits):
     expected = 0.5 / (1 + inputs.damping) * lacking
     moved = rounded(weight, METHODS[method], bits, inputs, group_size=128) - weight
     assert (moved - expected).norm() < 0.12 * expected.norm()
+
+
+def test_the_drift_of_massive_tokens_does_not_move_the_weights_for_all():
+    x, residual, drift = randn(2000, 64), randn(2000, 16, seed=1), 0.05 * randn(2000, 16, seed=2)
+    x[5::20] = x[5]  # a delimiter, whose residual is huge and off by the same 2% each time
+    residual[5::20] = 100 * residual[5]
+    drift[5::20] = 0.02 * residual[5]
+    drift[7] *= 1000  # and one ordinary token that went astray
+    sums = DriftAccumulator((16, 64), x.device)
+    sums.add(x, drift * drift_shares(residual, torch.arange(2000) % 500))
+    assert (x @ sums.finish().T).norm(dim=1).median() < 0.05 * drift.norm(dim=1).median()
 
 
 @pytest.mark.parametrize(("count", "length"), [(1, 5), (64, 512), (17, 512), (100, 300), (5, 10000)])
