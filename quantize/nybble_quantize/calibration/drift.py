@@ -36,7 +36,7 @@ def drift_shares(residual: Tensor, positions: Tensor) -> Tensor:
     some layers delimiters too, have both dozens of times larger than other tokens, and would swamp them.
     """
     sizes = residual.norm(dim=1).clamp_min(1e-30)
-    shares = (sizes.median() / sizes).clamp_max(1)
+    shares: Tensor = (sizes.median() / sizes).clamp_max(1)
     return shares.where(positions > 0, 0)[:, None]
 
 
