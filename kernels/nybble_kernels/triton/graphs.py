@@ -4,6 +4,7 @@
 # buffers, so a step is padded up to its bucket. Padding tokens have position -1 and slot -1, for which attention
 # neither writes nor reads the cache, and no other op mixes rows. In a step that only decodes each is a sequence.
 # In a step with a prompt they belong to no sequence, and the padding sequences are empty.
+# Padding sequences have no slot of recurrent state.
 #
 # Everything here depends on the buffers' sizes and a step's size alone, so the ranks of a stage stay in step.
 
@@ -15,7 +16,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nybble_kernels.batch import Batch, BatchSize
+from nybble_kernels.batch import NO_SLOT, Batch, BatchSize
 from nybble_kernels.triton.numerics import INTERPRETED
 from nybble_kernels.triton.tiles import STEP_SIZES
 
@@ -154,6 +155,8 @@ class CapturedSteps:
             buffers.logit_rows[size.num_logits : bucket.num_logits].zero_()
         if size.num_seqs < bucket.num_seqs < bucket.num_tokens:  # a step that only decodes does not read them
             buffers.seq_starts[size.num_seqs : bucket.num_seqs + 1].fill_(size.num_tokens)
+        if size.num_seqs < bucket.num_seqs and buffers.states is not None:
+            buffers.states.slots[size.num_seqs : bucket.num_seqs].fill_(NO_SLOT)
 
     def _num_rows(self, size: BatchSize) -> int:
         return size.num_tokens if self._returns_tokens else size.num_logits
