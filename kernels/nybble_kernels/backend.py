@@ -14,7 +14,8 @@ from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+UNIT_LENGTH_EPS = 1e-6  # added to the sum of squares by whose root `delta_rule` divides a query or a key
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,6 +70,21 @@ class KVCache:
         return self.keys.nbytes + self.values.nbytes
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlotCache:
+    """One recurrent op's state, for all requests. Copying a row copies a state; the back end lays out a row."""
+
+    slots: Tensor  # [num_slots, slot_size] fp32
+    max_drafts: int  # whose inputs a slot can save
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots.nbytes
+
+
+Cache = KVCache | SlotCache
+
+
 def kv_head_bytes(head_dim: int, kv_dtype: torch.dtype) -> int:
     """The bytes of the key and the value of one KV head and position."""
     scale_bytes = 4 if kv_dtype == torch.int8 else 0  # an fp32 max|x| / 127
@@ -106,7 +122,7 @@ class Backend(ABC, Generic[L]):
     """The primitive ops of a decoder, on one device.
 
     Activations are [num_tokens, width] in `dtype`, and may be column slices of a wider tensor.
-    Ops return new tensors. Only `attention` (its cache) and `communicate` mutate an argument.
+    Ops return new tensors. Only those that take a cache, and `communicate`, mutate an argument.
     """
 
     name: ClassVar[str]  # for flags, logs and metrics. To decide anything, read the capabilities below.
@@ -169,6 +185,17 @@ class Backend(ABC, Generic[L]):
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         """An empty KV cache, whose unwritten slots may hold anything, NaN included."""
 
+    def new_latent_cache(self, num_blocks: int, latent_dim: int, rope_dim: int) -> KVCache:
+        """An empty cache for `latent_attention`, with one KV head: rotary keys as its keys, latents as its values."""
+        keys = self.new_kv_cache(num_blocks, 1, rope_dim).keys
+        values = self.new_kv_cache(num_blocks, 1, latent_dim).values
+        return KVCache(keys=keys, values=values, head_dim=latent_dim)
+
+    def new_slot_cache(self, num_slots: int, slot_size: int, max_drafts: int) -> SlotCache:
+        """Slots of a size that slots.py gives. Unwritten ones may hold anything, NaN included."""
+        slots = torch.empty(num_slots, slot_size, dtype=torch.float32, device=self.device)
+        return SlotCache(slots=slots, max_drafts=max_drafts)
+
     @abstractmethod
     def embed(self, ids: Tensor, table: L, first_id: int = 0) -> Tensor:
         """The table's rows `ids - first_id`, dequantized. An id outside the table gives zeros."""
@@ -197,12 +224,23 @@ class Backend(ABC, Generic[L]):
         """
 
     @abstractmethod
+    def head_linear(self, x: Tensor, heads: Experts[L]) -> Tensor:
+        """[num_tokens, H * N]: each of the H parts of x, [num_tokens, H * K], times a matrix of its own.
+
+        The matrices are dense and have no bias. `load_experts` loads them, with a head for an expert.
+        """
+
+    @abstractmethod
     def combine(self, y: Tensor, routes: Tensor) -> Tensor:
         """[num_tokens, N]: the k parts of y, [num_tokens, k * N], times their weights and summed from the first on."""
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y, for tensors of one shape."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """x * y, for tensors of one shape."""
 
     @abstractmethod
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -274,6 +312,58 @@ class Backend(ABC, Generic[L]):
         Without k and v nothing is written: an earlier layer has put this step's keys and values in the cache.
         `soft_cap` caps the scaled scores as the op of that name does. `sinks`, [num_heads] fp32, gives each head
         one more logit, which joins its softmax neither scaled nor capped and has no value vector.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+    ) -> Tensor:
+        """Write `latent`, [num_tokens, L], and `k_rope`, [num_tokens, R], to the cache, then attend causally over it.
+
+        All H heads read those two. A score is scale * (q_latent . latent + q_rope . k_rope), and the values are the
+        latents. So q_latent and the result are [num_tokens, H * L], and q_rope is [num_tokens, H * R].
+        """
+
+    @abstractmethod
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: SlotCache, batch: Batch) -> Tensor:
+        """A depthwise convolution along each sequence, with zeros before its start. `batch.states` names the slots.
+
+        `taps` is [kernel_size, width] fp32. Its last row multiplies the token's own input.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        decay_rates: Tensor,
+        dt_bias: Tensor,
+        cache: SlotCache,
+        batch: Batch,
+        *,
+        key_dim: int,
+    ) -> Tensor:
+        """The gated delta rule along each sequence, with a result as wide as v. `batch.states` names the slots.
+
+        a and b are [num_tokens, value heads] fp32, and `decay_rates` and `dt_bias` [value heads] fp32. Consecutive
+        value heads share a head of q and k, which are scaled to unit length. Each value head has an fp32 matrix S,
+        [key_dim, value_dim], and for each token:
+
+        1. S is multiplied by exp(-decay_rate * softplus(a + dt_bias)).
+        2. S gains the outer product of k and sigmoid(b) * (v - S^T k).
+        3. The output is S^T q / sqrt(key_dim).
         """
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, ClampedSwiglu, Experts, KVCache
+from nybble_kernels.backend import Activation, ClampedSwiglu, Experts, KVCache, SlotCache
 from nybble_kernels.batch import Batch
 from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
@@ -86,6 +86,14 @@ class ExpertLinear(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class HeadLinear(Primitive):
+    """A matmul of each head's channels with a matrix of its own."""
+
+    x: Tensor
+    heads: Experts[Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Combine(Primitive):
     """The weighted sum of each token's experts."""
 
@@ -96,6 +104,14 @@ class Combine(Primitive):
 @dataclass(frozen=True, eq=False)
 class Add(Primitive):
     """An elementwise sum."""
+
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Primitive):
+    """An elementwise product."""
 
     x: Tensor
     y: Tensor
@@ -213,6 +229,46 @@ class Attention(Primitive):
     window: int | None
     sinks: Tensor | None = None
     soft_cap: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LatentAttention(Primitive):
+    """Paged causal attention over latents that all heads share, which first writes the new ones to its cache."""
+
+    q_latent: Tensor
+    q_rope: Tensor
+    latent: Tensor
+    k_rope: Tensor
+    cache: KVCache
+    batch: Batch
+    group: int
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class CausalConv(Primitive):
+    """A short depthwise convolution along each sequence."""
+
+    x: Tensor
+    taps: Tensor
+    cache: SlotCache
+    batch: Batch
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Primitive):
+    """The recurrence of a gated delta net."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    decay_rates: Tensor
+    dt_bias: Tensor
+    cache: SlotCache
+    batch: Batch
+    key_dim: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, ClampedSwiglu, Experts, KVCache, L
+from nybble_kernels.backend import Activation, Backend, ClampedSwiglu, Experts, KVCache, L, SlotCache
 from nybble_kernels.batch import Batch
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.step import OpList, placeholder, placeholder_batch
 from nybble_kernels.routing import Routing
+from nybble_kernels.slots import conv_slot_size, delta_slot_size
 from nybble_kernels.transform import InputTransform
 
 
@@ -60,6 +61,11 @@ class RecordingBackend(Backend[L]):
         assert len(x) == len(routes) and x.shape[1] in (num_inputs, top_k * num_inputs)
         return self._submit(ops.ExpertLinear(x, experts, routes, out=self._out(len(x), top_k * num_outputs)))
 
+    def head_linear(self, x: Tensor, heads: Experts[L]) -> Tensor:
+        num_outputs, num_inputs = heads.shape
+        assert x.shape[1] == heads.num_experts * num_inputs
+        return self._submit(ops.HeadLinear(x, heads, out=self._out(len(x), heads.num_experts * num_outputs)))
+
     def combine(self, y: Tensor, routes: Tensor) -> Tensor:
         top_k = routes.shape[1] // 2
         assert len(y) == len(routes) and y.shape[1] % top_k == 0
@@ -68,6 +74,10 @@ class RecordingBackend(Backend[L]):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         assert x.shape == y.shape
         return self._submit(ops.Add(x, y, out=self._out(*x.shape)))
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        assert x.shape == y.shape
+        return self._submit(ops.Multiply(x, y, out=self._out(*x.shape)))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._submit(ops.Scale(x, factor, out=self._out(*x.shape)))
@@ -135,6 +145,52 @@ class RecordingBackend(Backend[L]):
         assert soft_cap is None or soft_cap > 0
         out = self._out(*q.shape)
         return self._submit(ops.Attention(q, k, v, cache, batch, group, scale, window, sinks, soft_cap, out=out))
+
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+    ) -> Tensor:
+        num_heads, left_over = divmod(q_latent.shape[1], cache.head_dim)
+        assert not left_over and latent.shape == (len(q_latent), cache.head_dim)
+        assert len(k_rope) == len(latent) and q_rope.shape == (len(latent), num_heads * k_rope.shape[1])
+        out = self._out(*q_latent.shape)
+        return self._submit(ops.LatentAttention(q_latent, q_rope, latent, k_rope, cache, batch, group, scale, out=out))
+
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: SlotCache, batch: Batch) -> Tensor:
+        kernel_size, num_channels = taps.shape
+        assert batch.states is not None and x.shape[1] == num_channels
+        assert cache.slots.shape[1] == conv_slot_size(num_channels, kernel_size, cache.max_drafts)
+        return self._submit(ops.CausalConv(x, taps, cache, batch, out=self._out(*x.shape)))
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        decay_rates: Tensor,
+        dt_bias: Tensor,
+        cache: SlotCache,
+        batch: Batch,
+        *,
+        key_dim: int,
+    ) -> Tensor:
+        num_heads = len(decay_rates)
+        assert batch.states is not None and q.shape == k.shape and len(q) == len(v)
+        assert k.shape[1] % key_dim == 0 and num_heads % (k.shape[1] // key_dim) == 0 and v.shape[1] % num_heads == 0
+        assert a.shape == b.shape == (len(q), num_heads) and a.dtype == b.dtype == torch.float32
+        assert cache.slots.shape[1] == delta_slot_size(num_heads, key_dim, v.shape[1] // num_heads, cache.max_drafts)
+        out = self._out(*v.shape)
+        return self._submit(ops.DeltaRule(q, k, v, a, b, decay_rates, dt_bias, cache, batch, key_dim, out=out))
 
     def logit_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return self._submit(ops.LogitRows(x, batch, out=self._out(len(batch.logit_rows), x.shape[1])))

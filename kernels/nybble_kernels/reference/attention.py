@@ -130,3 +130,33 @@ def paged_attention(
         out = attend(queries, keys, values, visible, scale=scale, sinks=sinks, soft_cap=soft_cap)
         outputs.append(out[0].transpose(0, 1).flatten(1))
     return torch.cat(outputs)
+
+
+def latent_attention(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    latent: Tensor,
+    k_rope: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    page_table: PageTable,
+    *,
+    scale: float,
+) -> Tensor:
+    """`Backend.latent_attention`, with an fp32 result."""
+    latent_dim, rope_dim = latent.shape[1], k_rope.shape[1]
+    write_pages(cache.keys, page_table.slots, k_rope[:, None])
+    write_pages(cache.values, page_table.slots, latent[:, None])
+    halves = torch.unflatten(q_latent, 1, (-1, latent_dim)), torch.unflatten(q_rope, 1, (-1, rope_dim))
+    q = torch.cat(halves, dim=2).float()  # [num_tokens, heads, latent_dim + rope_dim]
+    outputs = []
+    for block_table, (start, end) in zip(page_table.block_tables, pairwise(batch.seq_starts.tolist()), strict=True):
+        positions = batch.positions[start:end]
+        span = range(int(positions[-1]) + 1)
+        latents = _read_positions(cache.values, block_table, span, latent_dim)
+        keys = torch.cat([latents, _read_positions(cache.keys, block_table, span, rope_dim)], dim=3)
+        visible = positions[:, None] >= torch.arange(len(span), device=q.device)
+        # The keys stand in as values too, since torch's fused attention needs both of one width.
+        out = attend(q[start:end].transpose(0, 1)[None], keys, keys, visible, scale=scale)
+        outputs.append(out[0, :, :, :latent_dim].transpose(0, 1).flatten(1))
+    return torch.cat(outputs)

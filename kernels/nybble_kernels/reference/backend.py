@@ -9,11 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nybble_kernels.backend import Activation, Backend, BackendSettings, ClampedSwiglu, Draw, Experts, KVCache
+from nybble_kernels.backend import (
+    Activation,
+    Backend,
+    BackendSettings,
+    ClampedSwiglu,
+    Draw,
+    Experts,
+    KVCache,
+    SlotCache,
+)
 from nybble_kernels.batch import Batch
 from nybble_kernels.packing import BLOCK, HOST_CHUNK_WEIGHTS, row_chunks
-from nybble_kernels.reference.attention import new_kv_cache, paged_attention, write_cache
+from nybble_kernels.reference.attention import latent_attention, new_kv_cache, paged_attention, write_cache
 from nybble_kernels.reference.experts import GroupedLinear, combine, route
+from nybble_kernels.reference.recurrent import causal_conv, delta_rule
 from nybble_kernels.reference.sampling import sample
 from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
@@ -140,6 +150,11 @@ class ReferenceBackend(Backend[PlainLayer]):
         apply: Callable[..., Tensor] = GroupedLinear.apply
         return apply(x.float(), routes.detach(), experts.shape, product, gradient).to(self.dtype)
 
+    def head_linear(self, x: Tensor, heads: Experts[PlainLayer]) -> Tensor:
+        matrices = heads.stacked.weight.dequantize().view(heads.num_experts, *heads.shape)
+        by_head = torch.unflatten(x.float(), 1, (heads.num_experts, -1))
+        return torch.einsum("thk,hnk->thn", by_head, matrices).flatten(1).to(self.dtype)
+
     def combine(self, y: Tensor, routes: Tensor) -> Tensor:
         return combine(y, routes).to(self.dtype)
 
@@ -164,6 +179,40 @@ class ReferenceBackend(Backend[PlainLayer]):
         out = paged_attention(q, cache, batch, pages, scale=scale, window=window, sinks=sinks, soft_cap=soft_cap)
         return out.to(self.dtype)
 
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        *,
+        group: int,
+        scale: float,
+    ) -> Tensor:
+        pages = batch.page_tables[group]
+        return latent_attention(q_latent, q_rope, latent, k_rope, cache, batch, pages, scale=scale).to(self.dtype)
+
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: SlotCache, batch: Batch) -> Tensor:
+        return causal_conv(x, taps, cache, batch).to(self.dtype)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        decay_rates: Tensor,
+        dt_bias: Tensor,
+        cache: SlotCache,
+        batch: Batch,
+        *,
+        key_dim: int,
+    ) -> Tensor:
+        return delta_rule(q, k, v, a, b, decay_rates, dt_bias, cache, batch, key_dim).to(self.dtype)
+
     def prepare(self, x: Tensor, transform: InputTransform) -> Tensor:
         shape = (len(x), transform.width(x.shape[1]))
         x = x.float()
@@ -179,6 +228,9 @@ class ReferenceBackend(Backend[PlainLayer]):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
@@ -226,6 +278,8 @@ class ReferenceBackend(Backend[PlainLayer]):
                 out = F.gelu(x.float(), approximate="tanh")
             case "relu":
                 out = F.relu(x.float())
+            case "sigmoid":
+                out = x.float().sigmoid()
         if times is not None:
             out = out * times
         return out.to(self.dtype)

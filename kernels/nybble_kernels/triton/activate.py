@@ -26,13 +26,15 @@ _MIN_BLOCK = 1024
 
 @triton.jit
 def _activation(x, KIND: tl.constexpr):
-    """The activation function of fp32 values. Each keeps the zeros of padding."""
+    """The activation function of fp32 values. All but the sigmoid keep the zeros of padding."""
     if KIND == "silu":
         y = x * tl.sigmoid(x)
     elif KIND == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi)
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "sigmoid":
+        y = tl.sigmoid(x)
     else:
         tl.static_assert(KIND == "relu")
         y = tl.where(x < 0, 0.0, x)  # unlike a maximum, this keeps NaN
@@ -58,6 +60,8 @@ def _activate(
             x = gate * tl.sigmoid(alpha * gate) * (clamp(times, limit) + 1)
         elif times_ptr is not None:
             x = _activation(x, KIND) * times
+        elif KIND == "sigmoid":
+            x = tl.where(live, _activation(x, KIND), 0.0)
         else:
             x = _activation(x, KIND)
         x = narrow(x, DTYPE).to(tl.float32)

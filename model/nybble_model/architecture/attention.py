@@ -94,6 +94,10 @@ class AttentionSpec:
         name = self.cache_owner or self.name
         return PagedState(name=name, heads=self.heads, group=CacheGroup(self.window), is_borrowed=name != self.name)
 
+    @property
+    def states(self) -> tuple[PagedState]:
+        return (self.state,)
+
     def _pairs_apart(self) -> tuple[int, ...]:
         """The order of a head's channels that turns adjacent pairs into the kernels'. It changes no score."""
         if self.rotary is None or not self.rotates_adjacent_pairs:

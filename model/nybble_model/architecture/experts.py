@@ -108,8 +108,8 @@ class ExpertsSpec:
         return {name: self.router.num_experts for name in names if name is not None}
 
     @property
-    def state(self) -> None:
-        return None
+    def states(self) -> tuple[()]:
+        return ()
 
     @property
     def per_expert_storage(self) -> ExpertStorage:

@@ -59,5 +59,5 @@ class EmbeddingGateSpec:
         return {}
 
     @property
-    def state(self) -> None:
-        return None
+    def states(self) -> tuple[()]:
+        return ()

@@ -75,5 +75,5 @@ class MlpSpec:
         return {}
 
     @property
-    def state(self) -> None:
-        return None
+    def states(self) -> tuple[()]:
+        return ()

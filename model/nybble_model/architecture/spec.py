@@ -8,7 +8,7 @@ from typing import Protocol
 from nybble_model.architecture.layer_embedding import LayerEmbeddingSpec
 from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.sites import Projection, Site
-from nybble_model.architecture.state import CacheGroup, PagedState
+from nybble_model.architecture.state import CacheGroup, PagedState, RecurrentState, State
 
 
 class MixerSpec(Protocol):
@@ -27,7 +27,7 @@ class MixerSpec(Protocol):
         """The length of each of its tensors that belongs to no norm and no linear module, by name."""
 
     @property
-    def state(self) -> PagedState | None:
+    def states(self) -> tuple[State, ...]:
         """What it keeps for a request."""
 
 
@@ -81,8 +81,12 @@ class LayerSpec:
 
     @property
     def states(self) -> list[PagedState]:
-        states = (sublayer.mixer.state for sublayer in self.sublayers)
-        return [state for state in states if state is not None]
+        """What it keeps in the KV cache."""
+        return [state for own in self.sublayers for state in own.mixer.states if isinstance(state, PagedState)]
+
+    @property
+    def recurrent_states(self) -> list[RecurrentState]:
+        return [state for own in self.sublayers for state in own.mixer.states if isinstance(state, RecurrentState)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,8 +121,17 @@ class ModelSpec:
         return frozenset(state.name for layer in self.layers for state in layer.states if state.is_borrowed)
 
     def states(self, layers: Iterable[int]) -> list[PagedState]:
-        """What a rank with these layers keeps. A state that several of them read is there once."""
+        """The pages that a rank with these layers keeps. A state that several of them read is there once."""
         return list({state.name: state for index in layers for state in self.layers[index].states}.values())
+
+    def recurrent_states(self, layers: Iterable[int]) -> list[RecurrentState]:
+        """The recurrent state that a rank with these layers keeps."""
+        return [state for index in layers for state in self.layers[index].recurrent_states]
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps recurrent state."""
+        return any(layer.recurrent_states for layer in self.layers)
 
     @property
     def widest_input(self) -> int:

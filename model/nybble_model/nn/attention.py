@@ -65,7 +65,7 @@ class Attention:
             q,
             k,
             v,
-            context.caches[self._cache_name],
+            context.pages(self._cache_name),
             context.batch,
             group=self._cache_group,
             scale=spec.score_scale,

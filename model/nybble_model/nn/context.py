@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from nybble_kernels.backend import KVCache
+from nybble_kernels.backend import Cache, KVCache, SlotCache
 from nybble_kernels.batch import Batch
 from nybble_model.architecture.rope import Rotary
 from nybble_model.architecture.sites import Site
@@ -34,7 +34,7 @@ class StepContext:
     """The batch and the state of one forward pass."""
 
     batch: Batch
-    caches: Mapping[str, KVCache]  # by the name of the state
+    caches: Mapping[str, Cache]  # by the name of the state
     observer: SiteObserver | None = None
     rounding: Rounding = NONE_SPARED
     routes: Tensor | None = None  # if given, experts follow these in place of their routers' choices
@@ -44,3 +44,15 @@ class StepContext:
     shared_kv: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # Those of them that an earlier pipeline stage made. Their first reader here writes them to this stage's cache.
     unwritten_kv: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def pages(self, name: str) -> KVCache:
+        """The cache of a paged state."""
+        cache = self.caches[name]
+        assert isinstance(cache, KVCache)
+        return cache
+
+    def slots(self, name: str) -> SlotCache:
+        """The cache of a recurrent state."""
+        cache = self.caches[name]
+        assert isinstance(cache, SlotCache)
+        return cache

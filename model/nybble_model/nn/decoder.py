@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Backend, KVCache, Loaded
+from nybble_kernels.backend import Backend, Cache, Loaded
 from nybble_kernels.batch import Batch
-from nybble_model.nn.caches import new_caches
+from nybble_model.nn.caches import new_caches, new_slot_caches
 from nybble_model.nn.context import SiteObserver, StepContext
 from nybble_model.nn.embedding import Embedding
 from nybble_model.nn.handoff import Handoff
@@ -62,28 +62,34 @@ class Decoder:
         self.layers = [DecoderLayer(ops, weights, self.spec.layers[index], group) for index in indices]
         self.nbytes += sum(layer.nbytes for layer in self.layers)
 
-    def new_kv_caches(self, num_blocks: Sequence[int], dtype: torch.dtype | None = None) -> dict[str, KVCache]:
+    def new_kv_caches(
+        self, num_blocks: Sequence[int], dtype: torch.dtype | None = None, *, num_slots: int = 1, max_drafts: int = 0
+    ) -> dict[str, Cache]:
         """Empty caches for its layers. `num_blocks` has an entry for each of the model's cache groups.
 
-        Their `dtype` is by default the back end's.
+        Their `dtype` is by default the back end's. Recurrent state gets `num_slots` slots, which can each save
+        `max_drafts` draft tokens.
         """
         ops = self._ops
         if dtype is not None and dtype != ops.kv_dtype:
             ops = ops.with_kv_dtype(dtype)
         by_group = dict(zip(self.spec.cache_groups, num_blocks, strict=True))
-        return new_caches(ops, self.spec.states(self._shard.layers), self._shard.rank, by_group)
+        layers, rank = self._shard.layers, self._shard.rank
+        pages = new_caches(ops, self.spec.states(layers), rank, by_group)
+        slots = new_slot_caches(ops, self.spec.recurrent_states(layers), rank, num_slots, max_drafts)
+        return {**pages, **slots}
 
     def __call__(
         self,
         batch: Batch,
-        caches: Mapping[str, KVCache],
+        caches: Mapping[str, Cache],
         observer: SiteObserver | None = None,
         rounding: Rounding = NONE_SPARED,
         routes: Mapping[str, Tensor] | None = None,  # by layer: what its experts follow, in place of their router
     ) -> Tensor:
         """[num_logits, shard's vocab] fp32 logits, or before the last stage the `Handoff` to the next.
 
-        The batch's keys and values are written to `caches`.
+        The batch's keys, values and recurrent states are written to `caches`.
         """
         context = StepContext(batch, caches, observer, rounding)
         x, embeddings = self._inputs(context)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nybble_kernels.batch import KV_BLOCK
-from nybble_kernels.packing import ceil_div, round_up
+from nybble_kernels.packing import ceil_div
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.architecture.state import CacheGroup
 from nybble_model.planning.sharding import Shard
 
-_INT8_SCALE_BYTES = 4  # an 8-bit cache has a scale beside each head's key, and its value
 # The prefix cache's size where it may not take all the memory: on a CPU, and in a windowed pool when room is short.
 PREFIX_CACHE_BLOCKS = 16384 // KV_BLOCK
 
@@ -22,12 +21,9 @@ def usual_kv_bytes(spec: ModelSpec, *, on_gpu: bool) -> int:
 
 def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> list[int]:
     """The bytes that a shard keeps for one position, in each cache group."""
-    scale_bytes = _INT8_SCALE_BYTES if element_bytes == 1 else 0
     by_group = dict.fromkeys(spec.cache_groups, 0)
     for state in spec.states(shard.layers):
-        _, kv_heads = state.heads.heads(shard.rank.size, shard.rank.index)
-        head_bytes = round_up(state.heads.head_dim, 16) * element_bytes + scale_bytes
-        by_group[state.group] += 2 * len(kv_heads) * head_bytes
+        by_group[state.group] += state.token_bytes(shard.rank.size, shard.rank.index, element_bytes)
     return list(by_group.values())
 
 

@@ -13,7 +13,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.architecture.spec import LayerSpec, ModelSpec
 from nybble_model.formats.lazy import read_rows
-from nybble_model.nn.caches import new_caches
+from nybble_model.nn.caches import new_caches, new_slot_caches
 from nybble_model.nn.context import SiteObserver, StepContext
 from nybble_model.nn.embedding import Embedding
 from nybble_model.nn.layer import DecoderLayer
@@ -82,8 +82,9 @@ class Stream:
         """What the layer needs, beside the residual stream, to compute that batch. Its caches are empty."""
         batch = self._batches[index]
         num_blocks = dict.fromkeys(self._cache_groups, batch.page_tables[0].block_tables.numel())
-        caches = new_caches(self._ops, layer.states, TensorRank(), num_blocks)
-        context = StepContext(batch, caches, observer, shared_kv=_KeptOnHost(self._shared_kv[index]))
+        pages = new_caches(self._ops, layer.states, TensorRank(), num_blocks)
+        slots = new_slot_caches(self._ops, layer.recurrent_states, TensorRank(), batch.size.num_seqs)
+        context = StepContext(batch, {**pages, **slots}, observer, shared_kv=_KeptOnHost(self._shared_kv[index]))
         device = self._ops.device
         for state in layer.states:
             if state.is_borrowed:
