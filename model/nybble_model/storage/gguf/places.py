@@ -1,0 +1,128 @@
+"""Where each tensor of a layout lies in a GGUF file, and how llama.cpp's converter has changed it.
+
+To write a tensor, `file[place.file_rows(all_rows)] = place.to_file(ours)`. Reading is the reverse. The rows of a
+vector are its elements, and a stack of experts has the rows of all of them.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble_model.architecture.attention import AttentionSpec
+from nybble_model.architecture.layout import Layout
+from nybble_model.architecture.spec import LayerSpec
+from nybble_model.errors import NybbleError
+from nybble_model.storage.gguf.architectures import Architecture
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Place:
+    """One of our tensors in a file."""
+
+    name: str  # in the file
+    shape: tuple[int, ...]  # ours: (N, K) for a matrix, with the rows of all experts, or a vector's length
+    num_experts: int | None = None  # if the file's tensor has them as its first axis
+    rows: Indices | None = None  # the file's row behind each of ours, within one expert; None if they are the same
+    file_height: int | None = None  # the rows of one expert in the file, if it has more than ours
+    offset: float = 0.0  # what the file has added to each value
+
+    @property
+    def height(self) -> int:
+        """Our rows, of one expert."""
+        return self.shape[0] // (self.num_experts or 1)
+
+    @property
+    def file_shape(self) -> tuple[int, ...]:
+        """The shape in the file, the slowest axis first."""
+        shape = (self.file_height or self.height, *self.shape[1:])
+        return shape if self.num_experts is None else (self.num_experts, *shape)
+
+    def file_rows(self, rows: Indices) -> Indices:
+        """The file's row behind each of these."""
+        if self.rows is None:
+            return rows
+        experts, own_rows = np.divmod(rows, self.height)
+        file_rows: Indices = experts * (self.file_height or self.height) + self.rows[own_rows]
+        return file_rows
+
+    @property
+    def changes_values(self) -> bool:
+        """Whether `to_file` does anything. It never does to a matrix."""
+        return self.offset != 0
+
+    def to_file(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Our values as the file has them."""
+        return values + np.float32(self.offset)
+
+    def from_file(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The inverse of `to_file`."""
+        return values - np.float32(self.offset)
+
+
+def tensor_places(architecture: Architecture, layout: Layout) -> dict[str, Place]:
+    """The place of each of a layout's tensors, by its name, which for a matrix is its module's and `.weight`."""
+    places = _plain_places(architecture, layout, None)
+    for index, layer in enumerate(layout.spec.layers):
+        own = _plain_places(architecture, layout, index)
+        _mark_experts(own, layer)
+        _reorder_heads(own, layer, architecture)
+        places |= own
+
+    norms = [layout.spec.final_norm]
+    for layer in layout.spec.layers:
+        norms += [norm for sublayer in layer.sublayers for norm in sublayer.norms]
+    for norm in norms:
+        if norm.offset:
+            name = f"{norm.module}.{norm.weight_field}"
+            places[name] = replace(places[name], offset=norm.offset)
+    return places
+
+
+def _plain_places(architecture: Architecture, layout: Layout, part: int | None) -> dict[str, Place]:
+    shapes: dict[str, tuple[int, ...]] = {f"{module}.weight": shape for module, shape in layout.matrices(part).items()}
+    shapes |= {name: (length,) for name, length in layout.vectors(part).items()}
+    our_prefix, file_prefix = ("", "") if part is None else (f"{layout.spec.layers[part].name}.", f"blk.{part}.")
+    places = {}
+    for name, shape in shapes.items():
+        file_name = architecture.tensor_name(name.removeprefix(our_prefix))
+        if file_name is None:
+            raise NybbleError(f"GGUF's {architecture.name} has no place for {name}.", "Use another format.")
+        places[name] = Place(name=file_prefix + file_name, shape=shape)
+    return places
+
+
+def _change_module(places: dict[str, Place], module: str, **changes: object) -> None:
+    """Change the places of a module's weight and bias alike."""
+    for name in (f"{module}.weight", f"{module}.bias"):
+        if name in places:
+            places[name] = replace(places[name], **changes)  # type: ignore[arg-type]
+
+
+def _mark_experts(places: dict[str, Place], layer: LayerSpec) -> None:
+    for site in layer.sites:
+        if site.is_routed:
+            for module in site.modules:
+                _change_module(places, module, num_experts=site.num_experts)
+
+
+def _reorder_heads(places: dict[str, Place], layer: LayerSpec, architecture: Architecture) -> None:
+    for sublayer in layer.sublayers:
+        attention = sublayer.mixer
+        if not isinstance(attention, AttentionSpec):
+            continue
+        heads = attention.heads
+        if architecture.interleaves_heads:
+            assert attention.key is not None
+            _change_module(places, attention.query.module, rows=_swapped(heads.num_heads, heads.head_dim // 2, 2))
+            _change_module(places, attention.key.module, rows=_swapped(heads.num_kv_heads, heads.head_dim // 2, 2))
+        if attention.query.num_row_groups > 1:  # GPT-NeoX has q, k and v by head, and the file all of q first
+            _change_module(places, attention.query.module, rows=_swapped(1, 3, heads.num_heads, heads.head_dim))
+
+
+def _swapped(outer: int, first: int, second: int, inner: int = 1) -> Indices:
+    """The file's row behind each of ours, if its rows are [outer, first, second, inner] and ours swap the middle."""
+    rows = np.arange(outer * first * second * inner, dtype=np.int64)
+    return rows.reshape(outer, first, second, inner).swapaxes(1, 2).flatten()
