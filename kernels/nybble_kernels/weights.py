@@ -14,10 +14,21 @@ from torch import Tensor
 from nybble_kernels import trellis
 from nybble_kernels.packing import BLOCK, WIDTHS, ceil_div, packed_bytes, unpack_codes
 
-WeightType = Literal["affine", "codebook", "trellis", "dense"]
+WeightType = Literal["affine", "codebook", "trellis", "superblock", "superblock_codebook", "dense"]
 TensorReader = Callable[[str, slice, slice], Tensor]  # reads some rows and columns of the tensor of that name
 
 ALL = slice(None)
+SUPERBLOCK = 256  # inputs whose groups share the fp16 scale of a `SuperblockWeight`
+
+# The (type, bits, group_size, has_zeros) for which there are kernels, by the name of GGUF's block type.
+_SUPERBLOCK_FIELDS = {
+    "Q2_K": ("superblock", 2, 16, True),
+    "Q3_K": ("superblock", 3, 16, False),
+    "Q4_K": ("superblock", 4, 32, True),
+    "Q5_K": ("superblock", 5, 32, True),
+    "Q6_K": ("superblock", 6, 16, False),
+    "IQ4_XS": ("superblock_codebook", 4, 32, False),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +54,7 @@ class WeightFormat:
     type: WeightType = "affine"
     bits: int  # of one code, or of one dense value
     group_size: int = 1  # consecutive inputs that share a scale. The last group of a row may be short.
-    has_zeros: bool = False  # whether an affine weight stores zero points
+    has_zeros: bool = False  # whether an affine weight stores zero points, or a superblock weight minimums
     weights_per_code: int = 1  # in an entry of a codebook
 
     def __post_init__(self) -> None:
@@ -52,7 +63,10 @@ class WeightFormat:
         widths = {"dense": (16, 32), "trellis": tuple(trellis.CODES)}.get(self.type, WIDTHS)
         if self.bits not in widths:
             raise ValueError(f"bits is {self.bits}, not one of {widths}")
-        if self.has_zeros and self.type != "affine":
+        fields = self.type, self.bits, self.group_size, self.has_zeros
+        if self.has_superblocks and fields not in _SUPERBLOCK_FIELDS.values():
+            raise ValueError(f"its width, group size and minimums are those of none of {', '.join(_SUPERBLOCK_FIELDS)}")
+        if self.has_zeros and self.type not in ("affine", "superblock"):
             raise ValueError(f"a {self.type} weight has no zero points")
         entry_sizes = (1, 2) if self.type == "codebook" else (1,)
         if self.weights_per_code not in entry_sizes:
@@ -60,6 +74,11 @@ class WeightFormat:
         step = trellis.GROUP_STEP if self.type == "trellis" else smallest_group_size(self.weights_per_code)
         if self.type != "dense" and (not 0 < self.group_size < 2**31 or self.group_size % step):
             raise ValueError(f"group_size is {self.group_size}, not a positive multiple of {step} below 2 ** 31")
+
+    @property
+    def has_superblocks(self) -> bool:
+        """Whether its scales have two levels, as `SuperblockWeight` says."""
+        return self.type in ("superblock", "superblock_codebook")
 
     @property
     def column_step(self) -> int:
@@ -71,6 +90,8 @@ class WeightFormat:
             return 1
         if self.type == "trellis":
             return trellis.GROUP_STEP
+        if self.has_superblocks:
+            return SUPERBLOCK
         return math.lcm(self.group_size, BLOCK * self.weights_per_code)
 
     def tensor_specs(self, shape: tuple[int, int]) -> dict[str, TensorSpec]:
@@ -81,9 +102,15 @@ class WeightFormat:
         code_bytes = packed_bytes(ceil_div(num_inputs, self.weights_per_code), self.bits)
         per_group = TensorSpec(torch.float16, (num_rows, ceil_div(num_inputs, self.group_size)))
         specs = {"codes": TensorSpec(torch.uint8, (num_rows, code_bytes)), "scales": per_group}
-        if self.has_zeros:
+        if self.has_superblocks:
+            specs["scales"] = TensorSpec(torch.float16, (num_rows, ceil_div(num_inputs, SUPERBLOCK)))
+            specs["multipliers"] = TensorSpec(torch.int8, per_group.shape)
+            if self.has_zeros:
+                specs["min_scales"] = specs["scales"]
+                specs["min_multipliers"] = specs["multipliers"]
+        elif self.has_zeros:
             specs["zeros"] = per_group
-        if self.type == "codebook":
+        if self.type in ("codebook", "superblock_codebook"):
             specs["table"] = TensorSpec(torch.float32, (2**self.bits, self.weights_per_code), is_per_row=False)
         return specs
 
@@ -101,6 +128,16 @@ class WeightFormat:
             return CodebookWeight(codes=codes, scales=scales, table=tensors["table"], **sizes)
         if self.type == "trellis":
             return TrellisWeight(codes=codes, scales=scales, history=tensors.get("history"), **sizes)
+        if self.has_superblocks:
+            return SuperblockWeight(
+                codes=codes,
+                scales=scales,
+                multipliers=tensors["multipliers"],
+                min_scales=tensors["min_scales"] if self.has_zeros else None,
+                min_multipliers=tensors["min_multipliers"] if self.has_zeros else None,
+                table=tensors["table"] if self.type == "superblock_codebook" else None,
+                **sizes,
+            )
         zeros = tensors["zeros"] if self.has_zeros else None
         return AffineWeight(codes=codes, scales=scales, zeros=zeros, **sizes)
 
@@ -139,6 +176,12 @@ class WeightFormat:
 def smallest_group_size(weights_per_code: int) -> int:
     """The kernels take groups of any multiple of this many weights: half a block of codes, or a whole one of pairs."""
     return BLOCK // 2 if weights_per_code == 1 else BLOCK * weights_per_code
+
+
+SUPERBLOCK_FORMATS = {
+    name: WeightFormat(type=cast(WeightType, weight_type), bits=bits, group_size=group_size, has_zeros=has_zeros)
+    for name, (weight_type, bits, group_size, has_zeros) in _SUPERBLOCK_FIELDS.items()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +290,10 @@ class _PackedWeight:
         """The codes, as [N, num_codes] uint8."""
         return unpack_codes(self.codes, self.bits, self.num_codes)
 
+    def group_scales(self) -> Tensor:
+        """The scale of each group, as [N, G] fp32."""
+        return self.scales.float()
+
     def _specs(self) -> dict[str, TensorSpec]:
         return self.format.tensor_specs(self.shape)
 
@@ -260,7 +307,7 @@ class _PackedWeight:
 
     def _scaled(self, groups: Tensor) -> Tensor:
         """[N, K] fp32: the result of `_by_group`, which is used up, times the scales."""
-        values = groups.mul_(self.scales.float()[..., None])
+        values = groups.mul_(self.group_scales()[..., None])
         return values.flatten(1)[:, : self.num_inputs].contiguous()
 
 
@@ -358,7 +405,66 @@ class TrellisWeight(_PackedWeight):
         return specs
 
 
-Weight = DenseWeight | AffineWeight | CodebookWeight | TrellisWeight
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SuperblockWeight(_PackedWeight):
+    """A weight matrix with two levels of scales, which holds GGUF's K types and IQ4_XS exactly.
+
+    w[n, k] = scales[n, s] * multipliers[n, g] * level - min_scales[n, s] * min_multipliers[n, g],
+    where s = k // SUPERBLOCK and g = k // group_size. K is a multiple of SUPERBLOCK, and `scales` is [N, S].
+    The level is table[code] with a table, the code itself with minimums, and otherwise code - 2 ** (bits - 1).
+    """
+
+    multipliers: Tensor  # [N, G] int8
+    min_scales: Tensor | None = None  # [N, S] fp16
+    min_multipliers: Tensor | None = None  # [N, G] int8
+    table: Tensor | None = None  # [2 ** bits, 1] fp32
+
+    def __post_init__(self) -> None:
+        if self.num_inputs % SUPERBLOCK:
+            raise ValueError(f"num_inputs is {self.num_inputs}, not a multiple of {SUPERBLOCK}")
+        _PackedWeight.__post_init__(self)
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(
+            type="superblock" if self.table is None else "superblock_codebook",
+            bits=self.bits,
+            group_size=self.group_size,
+            has_zeros=self.min_scales is not None,
+        )
+
+    @property
+    def kind(self) -> object:
+        """Weights of equal kind can be stacked."""
+        return self.format, None if self.table is None else self.table.tolist()
+
+    def group_scales(self) -> Tensor:
+        """The scale of each group, as [N, G] fp32, which holds it exactly."""
+        return self._per_group(self.scales, self.multipliers)
+
+    def group_minimums(self) -> Tensor | None:
+        """What each group subtracts from its weights, as [N, G] fp32."""
+        if self.min_scales is None or self.min_multipliers is None:
+            return None
+        return self._per_group(self.min_scales, self.min_multipliers)
+
+    def dequantize(self) -> Tensor:
+        """The values, as [N, K] fp32."""
+        codes = self._by_group(self.unpack())
+        minimums = self.group_minimums()
+        if minimums is not None:
+            values = self._scaled(codes.float())
+            return self._by_group(values).sub_(minimums[..., None]).flatten(1)
+        if self.table is not None:
+            return self._scaled(self.table[:, 0][codes.int()])
+        return self._scaled(codes.float().sub_(2 ** (self.bits - 1)))
+
+    def _per_group(self, scales: Tensor, multipliers: Tensor) -> Tensor:
+        return scales.float().repeat_interleave(SUPERBLOCK // self.group_size, dim=1) * multipliers
+
+
+PackedWeight = AffineWeight | CodebookWeight | TrellisWeight | SuperblockWeight
+Weight = DenseWeight | PackedWeight
 
 
 def stack_rows(weights: Sequence[Weight]) -> Weight:

@@ -10,7 +10,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import BLOCK, ceil_div, pack_codes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, Weight, WeightFormat
+from nybble_kernels.weights import SUPERBLOCK_FORMATS, AffineWeight, CodebookWeight, TrellisWeight, Weight, WeightFormat
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
@@ -80,20 +80,32 @@ def random_weight(weight_format: WeightFormat, shape: tuple[int, int], device: t
     num_levels = 2**weight_format.bits
 
     def uniform(name: str, low: float, high: float) -> Tensor:
-        return torch.empty(specs[name].shape, device=device).uniform_(low, high, generator=generator)
+        values = torch.empty(specs[name].shape, dtype=torch.float32, device=device)
+        return values.uniform_(low, high, generator=generator)
 
     codes = torch.empty(specs["codes"].shape, dtype=torch.uint8, device=device)
     tensors = {"codes": codes.random_(0, 256, generator=generator)}
-    if weight_format.type == "codebook":
+    if "table" in specs:
         tensors["table"] = uniform("table", -num_levels / 2, num_levels / 2)
-    if weight_format.has_zeros:
+    if "zeros" in specs:
         tensors["zeros"] = uniform("zeros", 0.4 * num_levels, 0.6 * num_levels).round().half()
     # Levels and scales are uniform, so a weight's mean square is (num_levels ** 2 / 12) * (largest_scale ** 2 / 3).
     largest_scale = 6 / (num_levels * shape[1] ** 0.5)
     if weight_format.type == "trellis":  # the root mean square of its values is about 0.4 of their centre
         largest_scale = 3**0.5 / (0.4 * CODES[weight_format.bits].center * shape[1] ** 0.5)
+    if weight_format.has_superblocks:  # the multipliers take the whole range of a byte
+        tensors["multipliers"] = uniform("multipliers", -128, 127).round().to(torch.int8)
+        largest_scale *= 3**0.5 / 128
     tensors["scales"] = uniform("scales", -largest_scale, largest_scale).half()
+    if "min_scales" in specs:  # minimums that roughly centre each group, as real ones do
+        tensors["min_scales"] = (tensors["scales"] * uniform("min_scales", 0.45, 0.55) * num_levels).half()
+        tensors["min_multipliers"] = (tensors["multipliers"] * uniform("min_multipliers", 0.8, 1)).to(torch.int8)
     return weight_format.build(tensors, shape[1])
+
+
+def random_superblocks(num_outputs: int, num_inputs: int, name: str, *, seed: int = 0) -> Weight:
+    """A superblock weight in the format of one of GGUF's block types, such as Q4_K."""
+    return random_weight(SUPERBLOCK_FORMATS[name], (num_outputs, num_inputs), torch.device("cpu"), seed)
 
 
 def random_transform(

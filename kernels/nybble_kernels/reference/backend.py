@@ -28,7 +28,7 @@ from nybble_kernels.reference.sampling import sample
 from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, Weight
+from nybble_kernels.weights import CodebookWeight, PackedWeight, SuperblockWeight, Weight
 
 _CHUNK_WEIGHTS = 1 << 24  # dequantized at a time, which bounds the scratch memory of a large head
 
@@ -100,7 +100,7 @@ class ReferenceBackend(Backend[PlainLayer]):
         return PlainLayer(weight.to(self.device), None if bias is None else bias.to(self.device, torch.float32))
 
     def without_rounding(self, layer: PlainLayer) -> PlainLayer:
-        is_packed = isinstance(layer.weight, AffineWeight | CodebookWeight | TrellisWeight)
+        is_packed = isinstance(layer.weight, PackedWeight)
         return replace(layer, is_spared=True) if self.int8_activations and is_packed else layer
 
     def new_kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
@@ -115,13 +115,13 @@ class ReferenceBackend(Backend[PlainLayer]):
     def linear(self, x: Tensor, layer: PlainLayer, *, float32: bool = False) -> Tensor:
         x, weight = x.float(), layer.weight
         rounds_inputs = self.int8_activations and not layer.is_spared
-        if rounds_inputs and isinstance(weight, AffineWeight | TrellisWeight):
-            x = round_to_int8(x)
-        elif rounds_inputs and isinstance(weight, CodebookWeight):
+        if rounds_inputs and isinstance(weight, CodebookWeight | SuperblockWeight) and weight.table is not None:
             rounded = round_table(weight.table)
             if rounded is not None:
                 x = round_to_int8(x)
                 weight = replace(weight, table=rounded.values().to(self.device))
+        elif rounds_inputs and isinstance(weight, PackedWeight):
+            x = round_to_int8(x)
         chunk_weights = _CHUNK_WEIGHTS
         if x.is_cpu:  # small chunks cost no page faults, but each reads all of x again
             chunk_weights = min(chunk_weights, max(HOST_CHUNK_WEIGHTS // 2, x.numel()))

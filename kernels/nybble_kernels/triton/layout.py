@@ -10,6 +10,8 @@
 #
 # A trellis weight has int32 planes in `low`, which trellis_layout.py draws, offsets, and no `high` or `table`.
 #
+# A superblock weight is widened: each group gets a 16-bit multiplier of its own, and an offset if it has a minimum.
+#
 # GROUPS counts the groups in a tile, and is 1 if they are as long or longer. Multipliers, offsets and the table are
 # the bits of numbers in the activations' dtype. A weight is its row's gain times what dequantize.py makes of those.
 #
@@ -37,7 +39,7 @@ from torch.nn.functional import pad
 
 from nybble_kernels.packing import ceil_div, packed_bytes, row_chunks, unpack_codes
 from nybble_kernels.triton.trellis_layout import repack_symbols
-from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight
+from nybble_kernels.weights import AffineWeight, PackedWeight, SuperblockWeight, TrellisWeight
 
 TILE = 128
 MAX_UNCENTERED_BITS = 4  # of codes with zeros. dequantize.py says why wider ones are centred first.
@@ -108,14 +110,12 @@ class PlanarWeight:
         return replace(self, low=self.low.clone(), high=high, groups=self.groups.clone())
 
 
-def repack(
-    weight: AffineWeight | CodebookWeight | TrellisWeight, device: torch.device, dtype: torch.dtype
-) -> PlanarWeight:
+def repack(weight: PackedWeight, device: torch.device, dtype: torch.dtype) -> PlanarWeight:
     """Copy `weight` to `device` in the layout above, for activations of `dtype`."""
     num_tiles = ceil_div(weight.num_inputs, TILE)
-    bits, table = weight.bits, None
-    if isinstance(weight, CodebookWeight):
-        table = weight.table.to(device)
+    bits, table = weight.bits, weight.tensors().get("table")
+    if table is not None:
+        table = table.to(device)
         if weight.weights_per_code == 1 and bits <= 4:
             table = _all_pairs(table)
             bits *= 2
@@ -147,7 +147,7 @@ def repack(
 
 
 def _planes(
-    weight: AffineWeight | CodebookWeight, bits: int, tiles: tuple[int, int], device: torch.device
+    weight: PackedWeight, bits: int, tiles: tuple[int, int], device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """`low` and `high`. `tiles` is their number, and the codes in each."""
     num_tiles, tile_codes = tiles
@@ -169,30 +169,37 @@ def _planes(
     return low, high
 
 
-def _groups_and_gains(
-    weight: AffineWeight | CodebookWeight | TrellisWeight, device: torch.device, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _groups_and_gains(weight: PackedWeight, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The words of `groups` as [N, G], and `gains`, which bring each row's largest scale to just under 1."""
-    scales = weight.scales.to(device).float()
-    largest = scales.abs().amax(1, keepdim=True).nan_to_num(1.0, posinf=1.0).clamp_min(2.0**-24)
+    scales = weight.group_scales().to(device)
+    minimums = weight.group_minimums() if isinstance(weight, SuperblockWeight) else None
+    sizes = scales.abs()
+    if minimums is not None:  # a row whose scales are all zero may still have minimums, which must stay in range
+        minimums = minimums.to(device)
+        sizes = sizes.maximum(minimums.abs() / 2**weight.bits)
+    largest = sizes.amax(1, keepdim=True).nan_to_num(1.0, posinf=1.0).clamp_min(2.0**-24)
     gains = largest / largest.frexp().mantissa
     multipliers = scales / gains
     gains = gains[:, 0]
-    if isinstance(weight, CodebookWeight):
+    if "table" in weight.tensors():
         return multipliers.to(dtype).view(torch.int16), gains
 
     step = _LIFTED_STEP[dtype]
-    is_centered = isinstance(weight, AffineWeight) and weight.zeros is not None and weight.bits > MAX_UNCENTERED_BITS
+    is_centered = weight.format.has_zeros and weight.bits > MAX_UNCENTERED_BITS
     lift = 1.0 if is_centered else 2.0 ** _LARGEST_EXPONENT[dtype]
     multipliers = (multipliers * lift).to(dtype)
     if isinstance(weight, TrellisWeight):  # whose loop has no instructions to spare for deriving the offset
         zeros = torch.full_like(scales, weight.code.center)  # a power of two, so the offset is exact
-    elif weight.zeros is None:
-        return multipliers.view(torch.int16), gains / step
-    else:
+    elif isinstance(weight, AffineWeight) and weight.zeros is not None:
         zeros = weight.zeros.to(device).float()
+    elif minimums is not None:
+        zeros = torch.zeros_like(scales)
+    else:
+        return multipliers.view(torch.int16), gains / step
     center = 2 ** (weight.bits - 1) if is_centered else 0
     offsets = (center - zeros) * (multipliers.double() * (step / lift))
+    if minimums is not None:
+        offsets -= minimums / gains[:, None] * step
     words = torch.stack([multipliers, offsets.to(dtype)], dim=2).view(torch.int32)[..., 0]
     return words, gains / step
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nybble_kernels.doctor.inputs import random_trellis
+from nybble_kernels.doctor.inputs import random_superblocks, random_trellis
 from nybble_kernels.packing import WIDTHS, pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.trellis import CODES
 from nybble_kernels.triton import layout
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.tiles import MAX_SMALL_BATCH, STEP_SIZES, TILES, Plan, Tiling
-from nybble_kernels.weights import AffineWeight, DenseWeight
+from nybble_kernels.weights import SUPERBLOCK_FORMATS, AffineWeight, DenseWeight
 from tests.builders import randn, random_affine, random_codebook, relative_error
 
 REFERENCE = ReferenceBackend()
@@ -58,6 +58,21 @@ def test_every_width_multiplies(check_linear, bits, zeros, num_tokens):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_every_codebook_multiplies(check_linear, bits, pairs, num_tokens):
     check_linear(randn(num_tokens, 251), random_codebook(37, 251, bits, 128, pairs=pairs), randn(37))
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("Q2_K", 4), ("Q3_K", 4), ("Q4_K", 5), ("Q5_K", 6), ("Q6_K", 7), ("IQ4_XS", 4.5)]
+)
+def test_superblocks_are_widened_to_one_level_of_scales(backend, check_linear, name, bits):
+    weight = random_superblocks(19, 512, name)
+    factors = torch.logspace(-4, 0, 19)[:, None]  # down to subnormal scales
+    weight = replace(weight, scales=(weight.scales * factors).half())
+    if SUPERBLOCK_FORMATS[name].has_zeros:
+        weight = replace(weight, min_scales=(weight.min_scales * factors).half())
+        weight.multipliers[-1] = 0  # which leaves the row its minimums
+    check_linear(16 * randn(3, 512), weight)
+    planar = backend.load(weight).weight
+    assert sum(part.nbytes for part in (planar.low, planar.high, planar.groups) if part is not None) == 19 * 64 * bits
 
 
 @pytest.mark.parametrize(("num_inputs", "group_size"), [(1, 64), (130, 64), (400, 192), (1100, 1024)])
