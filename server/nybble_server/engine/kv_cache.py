@@ -7,6 +7,7 @@ that position p is always in entry p // block_size, and no kernel reads them:
     window            [ -  -  -  3  8 ]     the first three are released
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nybble_server.engine.block_pool import BlockPool, PrefixKeys
@@ -34,17 +35,18 @@ class KVCacheManager:
         """The share of blocks in use in the fullest pool, which is the one that limits the batch."""
         return max([pool.num_used / pool.num_blocks for pool in self.pools])
 
-    def cached_length(self, tokens: list[int], keys: PrefixKeys) -> int:
+    def cached_length(self, tokens: list[int], keys: PrefixKeys, has_snapshot: Callable[[bytes], bool] | None = None) -> int:
         """The most positions that a sequence can skip: every group must have the blocks that the next one reads.
 
-        The last token is never skipped, since a cached position has no logits.
+        The last token is never skipped, since a cached position has no logits. A model with recurrent state also
+        needs a snapshot under the key of the last block skipped.
         """
         last_misses = [-1] * len(self.pools)
         length = 0
         for index in range((len(tokens) - 1) // self._block_size):
             key = keys.of(tokens, index)
             end = (index + 1) * self._block_size
-            is_usable = True
+            is_usable = has_snapshot is None or has_snapshot(key)
             for group, pool in enumerate(self.pools):
                 if not pool.is_cached(key):
                     if self._windows[group] is None:

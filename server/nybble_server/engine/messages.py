@@ -26,6 +26,7 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # lower goes first
     queue_timeout_s: float | None = None  # it fails, with no other output, if it has not started by then
+    message_starts: list[int] = []  # positions at which a later prompt is likely to part from this one
 
 
 class _Sibling(msgspec.Struct, array_like=True):
@@ -115,6 +116,7 @@ class Load(msgspec.Struct, array_like=True):
     num_running: int = 0
     num_waiting: int = 0
     kv_usage: float = 0.0  # the share of blocks in use in the fullest pool, not counting those only cached
+    num_snapshots: int = 0  # of recurrent state, in the prefix cache
     # Totals since the start:
     num_preemptions: int = 0
     num_queried_tokens: int = 0  # looked up in the prefix cache, not counting recomputation

@@ -14,6 +14,18 @@ class PoolSize(msgspec.Struct, frozen=True):
     window: int | None = None  # the positions that its layers attend to; None for all
 
 
+class StateSlots(msgspec.Struct, frozen=True, kw_only=True):
+    """The slots of recurrent state. Each holds one sequence's state in every layer."""
+
+    num_running: int  # for sequences that run
+    num_snapshots: int  # for the prefix cache
+    max_drafts: int  # the draft tokens whose inputs a slot can save
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_running + self.num_snapshots
+
+
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """What the workers have room for."""
 
@@ -24,6 +36,12 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     pools: list[PoolSize]  # one for each cache group, the widest window first
     block_size: int
     max_plans_in_flight: int = 1  # one for each pipeline stage
+    states: StateSlots | None = None  # if the model has recurrent state
+
+    @property
+    def max_running(self) -> int:
+        """The sequences that can run at once."""
+        return self.max_num_seqs if self.states is None else min(self.max_num_seqs, self.states.num_running)
 
     @property
     def num_blocks(self) -> int:
@@ -37,6 +55,14 @@ class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     tensor_size: int
     boundaries: list[int]  # of the stages' layers
     limits: Limits
+
+
+class StateMove(msgspec.Struct, frozen=True, array_like=True):
+    """The slots between which a work takes its sequence's recurrent state. `StateTable` has the rules."""
+
+    source: int | None  # None: it starts from zeros
+    slot: int
+    num_accepted: int = 0  # of the draft tokens saved in the source
 
 
 class Work(msgspec.Struct, kw_only=True, array_like=True):
@@ -59,6 +85,7 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     early_bans: bytes = b""  # a table of the stop tokens, for the draws before `min_tokens`
     masks: list[bytes] = []  # a grammar's, one for each draw
     num_draft: int = 0
+    state: StateMove | None = None  # if the model has recurrent state
 
     @property
     def end(self) -> int:
@@ -127,6 +154,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     device: str
     weights_bytes: int
     kv_bytes: int
+    state_bytes: int = 0  # recurrent state, snapshots included
     other_bytes: int
     peak_bytes: int
 

@@ -17,11 +17,11 @@ from operator import attrgetter
 import msgspec
 
 from nybble_server.engine.block_pool import PrefixKeys
+from nybble_server.engine.cache_coordinator import CacheCoordinator
 from nybble_server.engine.drafts import Drafter, DraftRequest
 from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.groups import FairQueue, SequenceGroup
 from nybble_server.engine.held_results import HeldResult, HeldResults
-from nybble_server.engine.kv_cache import KVCacheManager
 from nybble_server.engine.messages import Failure, Load, Output, Request
 from nybble_server.engine.plan import Limits, Plan, Result, Work
 from nybble_server.engine.sequence import Sequence
@@ -70,7 +70,8 @@ class Scheduler:
         self._limits = limits
         self._policy = policy
         self._drafter = drafter
-        self.kv_cache = KVCacheManager(limits, policy.num_kept_blocks)
+        self.caches = CacheCoordinator(limits, prefix_caching=policy.prefix_caching, num_kept_blocks=policy.num_kept_blocks)
+        self.kv_cache = self.caches.kv
         self._arrivals = itertools.count()
         self._sequences: dict[int, Sequence] = {}  # each is compiling, running or waiting
         self.compiling: dict[int, Future[GrammarMatcher | Failure]] = {}
@@ -91,7 +92,7 @@ class Scheduler:
         num_running = len(self._running)
         num_waiting = len(self._sequences) - num_running
         return msgspec.structs.replace(
-            self._totals, num_running=num_running, num_waiting=num_waiting, kv_usage=self.kv_cache.usage
+            self._totals, num_running=num_running, num_waiting=num_waiting, kv_usage=self.kv_cache.usage, num_snapshots=self.caches.num_snapshots
         )
 
     def add(self, request: Request, now_s: float, grammar: Future[GrammarMatcher | Failure] | None = None) -> None:
@@ -112,7 +113,7 @@ class Scheduler:
     def remove(self, request_id: int) -> None:
         """Drop a request, if it has not already ended.
 
-        Its blocks are free at once, even if a plan in flight writes them: their next owner's plan runs later.
+        Its memory is free at once, even if a plan in flight writes it: its next owner's plan runs later.
         """
         sequence = self._sequences.pop(request_id, None)
         if sequence is None:
@@ -123,7 +124,7 @@ class Scheduler:
             self._queue.remove(sequence)
         if sequence.tables is not None:
             self._running.remove(sequence)
-            self.kv_cache.release(sequence.tables)
+            self.caches.release(sequence)
         self._with_deadline.pop(request_id, None)
         self._drafter.forget(request_id)
 
@@ -131,7 +132,7 @@ class Scheduler:
         """The next step. It may be called again before earlier plans have come back through `update`, in order."""
         limits = self._limits
         # Sequences are spread over as many plans as can be in flight, so that every pipeline stage has work.
-        max_seqs = math.ceil(min(len(self._sequences), limits.max_num_seqs) / limits.max_plans_in_flight)
+        max_seqs = math.ceil(min(len(self._sequences), limits.max_running) / limits.max_plans_in_flight)
         budget = _Budget(max_seqs, limits.max_tokens_per_step, limits.max_logits_per_step, _MAX_ADMITTED_ITEMS)
         # Preemption comes before any planning, since a sequence that is in flight cannot give way.
         self._share_places(budget, now_s)
@@ -142,15 +143,25 @@ class Scheduler:
             plan = decodes + self._plan_prefills(budget, now_s)
         if decodes and self._policy.max_draft_tokens:
             self._add_drafts(decodes, budget, sum(len(work.token_ids) for work in plan))
+        if limits.states is not None:
+            for work in plan:
+                self.caches.assign_slots(self._sequences[work.request_id], work)
         return plan
 
     def take_back(self, plan: Plan) -> None:
-        """Undo the latest `plan`, which did not run."""
+        """Undo the latest `plan`, which failed. Recurrent state cannot be rewound, so it is computed again."""
         for work in plan:
             sequence = self._sequences.get(work.request_id)
-            if sequence is not None:
+            if sequence is None:
+                continue
+            sequence.num_in_flight -= 1
+            if sequence.state is None:
                 sequence.num_computed = work.start
-                sequence.num_in_flight -= 1
+            elif sequence.num_in_flight:
+                sequence.state.is_lost = True
+                sequence.num_computed = len(sequence.tokens)  # nothing is planned until it can be preempted
+            else:
+                self._preempt(sequence)
 
     def update(self, plan: Plan, results: list[Result]) -> list[Output]:
         """Take in the results of the oldest plan in flight, and return what the callers are to be told."""
@@ -231,6 +242,8 @@ class Scheduler:
             # Its next sample waits for the one before, whose prompt it will then find in the prefix cache.
             if donor is None or any(sequence.needs_prefill for sequence in group.running):
                 return
+            if self.caches.awaits_snapshot(group.waiting[0]):
+                return
             if self._admit(group, budget, now_s) is None:
                 at_rest = [sequence for sequence in donor.running if not sequence.num_in_flight]
                 if not at_rest:
@@ -284,7 +297,7 @@ class Scheduler:
         sizes = {group: group.num_uncomputed_tokens for group in map(self._queue.group_of, begun)}
         for group in self._queue.first_groups(self._num_free_places):
             if not group.running:
-                sizes[group] = group.num_waiting_tokens - self._expected_cached_length(group.waiting[0])
+                sizes[group] = group.num_waiting_tokens - self.caches.expected_cached_length(group.waiting[0])
         lightest = min(sizes, key=sizes.__getitem__, default=first)
         if lightest is first or sizes[lightest] >= num_tokens_ahead:
             return []
@@ -298,10 +311,9 @@ class Scheduler:
         return self._plan_chunk(sequence, budget, math.ceil(budget.num_tokens / 2), math.ceil(budget.num_logits / 2))
 
     def _plan_chunk(self, sequence: Sequence, budget: _Budget, max_tokens: int, max_logits: int) -> Plan:
-        """The next chunk of a prompt, if any. A windowed pool that is nearly full shortens it."""
+        """The next chunk of a prompt, if any. A snapshot, or a windowed pool that is nearly full, shortens it."""
         assert sequence.tables is not None
-        capacity = self.kv_cache.capacity(sequence.tables)
-        chunk_end = min(len(sequence.tokens), sequence.num_computed + max_tokens, capacity)
+        chunk_end = min(len(sequence.tokens), sequence.num_computed + max_tokens, self.caches.chunk_limit(sequence))
         if chunk_end <= sequence.num_computed:
             return []
         self.kv_cache.grow(sequence.tables, chunk_end)
@@ -309,48 +321,32 @@ class Scheduler:
 
     @property
     def _num_free_places(self) -> int:
-        return self._limits.max_num_seqs - len(self._running)
-
-    def _reads_cache(self, sequence: Sequence) -> bool:
-        """A cached position has no logits, so a prompt that is to be scored is computed whole."""
-        return self._policy.prefix_caching and not sequence.is_scoring
-
-    def _cached_length(self, sequence: Sequence) -> int:
-        return self.kv_cache.cached_length(sequence.tokens, sequence.keys) if self._reads_cache(sequence) else 0
-
-    def _expected_cached_length(self, sequence: Sequence) -> int:
-        if sequence.num_expected_cached is None:
-            sequence.num_expected_cached = self._cached_length(sequence)
-        return sequence.num_expected_cached
+        return self._limits.max_running - len(self._running)
 
     def _admit(self, group: SequenceGroup, budget: _Budget, now_s: float) -> Sequence | None:
         """Start a group's next sequence, if there is room for it."""
         if not self._num_free_places or budget.num_admitted_items <= 0:
             return None
         sequence = group.waiting[0]
+        if self.caches.awaits_snapshot(sequence):
+            return None
         params = sequence.request.params
         budget.num_admitted_items -= len(sequence.tokens) + len(params.logit_bias) + len(params.stop_token_ids)
-        num_cached = self._cached_length(sequence)
-        sequence.tables = self.kv_cache.allocate(sequence.tokens, sequence.keys, num_cached)
-        if sequence.tables is None:
+        if not self.caches.start(sequence):
             return None
-        sequence.num_computed = num_cached
         self._queue.start(sequence)
         bisect.insort(self._running, sequence, key=_ORDER)
         if sequence.started_s is None:
             sequence.begin(now_s)
             self._with_deadline.pop(sequence.request.id, None)
             self._started.append(sequence.request.id)
-            if self._reads_cache(sequence):
+            if self.caches.reads_cache(sequence):
                 self._totals.num_queried_tokens += len(sequence.tokens)
-                self._totals.num_hit_tokens += num_cached
+                self._totals.num_hit_tokens += sequence.num_computed
         return sequence
 
     def _preempt(self, victim: Sequence) -> None:
-        assert victim.tables is not None
-        self.kv_cache.release(victim.tables)
-        victim.tables = None
-        victim.num_expected_cached = None
+        self.caches.release(victim)
         self._running.remove(victim)
         self._queue.preempt(victim)
         self._totals.num_preemptions += 1
@@ -375,7 +371,6 @@ class Scheduler:
                 room -= sequence.add_draft(work, draft)
 
     def _finish(self, sequence: Sequence, work: Work, result: Result) -> list[Output]:
-        assert sequence.tables is not None
         length_before = len(sequence.tokens)
         outputs = sequence.finish(work, result)
         computed_end = work.end
@@ -385,9 +380,10 @@ class Scheduler:
             self._totals.num_drafts += 1
             self._totals.num_draft_tokens += work.num_draft
             self._totals.num_accepted_tokens += num_accepted
-        if self._policy.prefix_caching and not result.failed:
-            self.kv_cache.cache(sequence.tables, sequence.tokens, sequence.keys, range(work.start, computed_end))
-        self.kv_cache.slide_windows(sequence.tables, computed_end)
+        if not result.failed:
+            self.caches.finish(sequence, work, computed_end)
         if outputs and outputs[-1].finish_reason:
             self.remove(work.request_id)
+        elif sequence.state is not None and sequence.state.is_lost and not sequence.num_in_flight:
+            self._preempt(sequence)
         return outputs

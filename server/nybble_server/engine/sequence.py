@@ -11,6 +11,7 @@ from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.kv_cache import BlockTables
 from nybble_server.engine.messages import MAX_PROMPT_SCORES, Failure, Output, Request
 from nybble_server.engine.plan import Result, Score, Work
+from nybble_server.engine.recurrent_state import SequenceState
 from nybble_server.engine.sampling_params import SamplingParams
 
 _NOT_FINITE = Failure(
@@ -34,6 +35,7 @@ class Sequence:
     num_cached_tokens: int = 0  # at its first start
     num_expected_cached: int | None = None  # while it waits; looked up once
     tables: BlockTables | None = None  # only while it runs
+    state: SequenceState | None = None  # likewise, if the model has recurrent state
     _num_prompt_scores: int = 0
     _unsent_scores: list[Score] = field(default_factory=list)
     # Set when it begins:

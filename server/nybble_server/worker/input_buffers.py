@@ -5,15 +5,15 @@ from array import array
 import torch
 from torch import Tensor
 
-from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize, PageTable
+from nybble_kernels.batch import KV_BLOCK, NO_SLOT, Batch, BatchSize, PageTable, StateTable
 from nybble_kernels.packing import ceil_div
-from nybble_server.engine.plan import Limits, Plan
+from nybble_server.engine.plan import Limits, Plan, StateSlots
 
 
 class InputBuffers:
     """The `Batch` of a captured step. All fields share one buffer, so that a step needs a single short upload:
 
-    token_ids | positions | seq_starts | logit_rows | slots of each group | block tables [seq, group, block]
+    token_ids | positions | seq_starts | logit_rows | slots of each group | state table | block tables [seq, group, block]
     """
 
     def __init__(self, limits: Limits, device: torch.device, hidden: Tensor | None, *, split_drafts: bool) -> None:
@@ -31,6 +31,9 @@ class InputBuffers:
             max_seqs = max(max_seqs, limits.max_logits_per_step)
 
         sizes = [max_tokens, max_tokens, max_seqs + 1, limits.max_logits_per_step, *[max_tokens] * self._num_groups]
+        self._states = limits.states
+        if self._states is not None:
+            sizes += [max_seqs + 1, *[max_seqs] * 4]
         self._tables_start = sum(sizes)
         sizes.append(max_seqs * self._num_groups * self._table_width)
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -38,7 +41,14 @@ class InputBuffers:
         # Written through memoryviews and not numpy, whose calls would be much of a small model's time between steps.
         *self._fields, self._tables = (part.numpy().data for part in self._host.split(sizes))
 
-        token_ids, positions, seq_starts, logit_rows, *slots, tables = self._device.split(sizes)
+        token_ids, positions, seq_starts, logit_rows, *others, tables = self._device.split(sizes)
+        slots = others[: self._num_groups]
+        states = None
+        if self._states is not None:
+            starts, sources, state_slots, num_accepted, num_drafts = others[self._num_groups :]
+            states = StateTable(
+                starts=starts, sources=sources, slots=state_slots, num_accepted=num_accepted, num_drafts=num_drafts
+            )
         tables = tables.view(max_seqs, self._num_groups, self._table_width)
         self.buffers = Batch(
             token_ids=token_ids,
@@ -47,12 +57,13 @@ class InputBuffers:
             logit_rows=logit_rows,
             hidden=hidden,
             page_tables=tuple(PageTable(slots=own, block_tables=tables[:, group]) for group, own in enumerate(slots)),
+            states=states,
         )
 
     def write(self, plan: Plan) -> BatchSize:
         """Fill the buffers for a step, and return how much of them it uses."""
         splits_drafts = self._split_drafts and all(len(work.token_ids) == work.num_draws for work in plan)
-        fields = [array("i") for _ in self._fields]
+        fields = [array("i") for _ in range(4 + self._num_groups)]
         token_ids, positions, seq_starts, logit_rows, *slots = fields
         seq_starts.append(0)
         for work in plan:
@@ -74,11 +85,31 @@ class InputBuffers:
                     start = (seq * self._num_groups + group) * self._table_width
                     self._tables[start : start + len(blocks)] = blocks
 
+        num_seqs = len(seq_starts) - 1
+        if self._states is not None:
+            fields += _state_fields(plan, num_seqs, self._states)
         for field, values in zip(self._fields, fields, strict=True):
             field[: len(values)] = values
-        num_seqs = len(seq_starts) - 1
         if self._device is not self._host:
             used = self._tables_start + num_seqs * self._num_groups * self._table_width
             # Blocking: a step that draws nothing returns at once, and the next would overwrite a pending copy.
             self._device[:used].copy_(self._host[:used])
         return BatchSize(num_tokens=len(token_ids), num_seqs=num_seqs, num_logits=len(logit_rows))
+
+
+def _state_fields(plan: Plan, num_seqs: int, room: StateSlots) -> "list[array[int]]":
+    """The fields of a `StateTable`. A work has one entry, even if its draft is laid out as several sequences."""
+    starts, sources, slots, num_accepted, num_drafts = (array("i") for _ in range(5))
+    starts.append(0)
+    for work in plan:
+        move = work.state
+        assert move is not None and move.slot < room.num_slots and work.num_draft <= room.max_drafts
+        starts.append(starts[-1] + len(work.token_ids))
+        sources.append(NO_SLOT if move.source is None else move.source)
+        slots.append(move.slot)
+        num_accepted.append(move.num_accepted)
+        num_drafts.append(work.num_draft)
+    num_padding = num_seqs - len(plan)
+    starts.extend([starts[-1]] * num_padding)
+    slots.extend([NO_SLOT] * num_padding)
+    return [starts, sources, slots, num_accepted, num_drafts]

@@ -2,7 +2,7 @@
 
 from nybble_kernels.packing import ceil_div
 from nybble_model.architecture.splits import share
-from nybble_server.engine.plan import Limits, Plan, Work
+from nybble_server.engine.plan import Limits, Plan, StateMove, Work
 from nybble_server.engine.sampling_params import MAX_LOGPROBS, SamplingParams
 
 # Every filter and log-probabilities, so that the sampler makes each of its copies of the logits.
@@ -12,7 +12,7 @@ _HUNGRIEST = SamplingParams(top_k=50, top_p=0.9, min_p=0.01, logprobs=MAX_LOGPRO
 def largest_plans(limits: Limits) -> list[Plan]:
     """A step with as many tokens and logits as the limits allow, and one in which every sequence decodes.
 
-    All positions lie in block 0, so that one block of KV cache is enough. The results mean nothing.
+    All positions lie in block 0, and all states in slot 0, so that one of each is enough. The results mean nothing.
     """
     num_seqs = min(limits.max_num_seqs, limits.max_logits_per_step)
     num_tokens = min(limits.max_tokens_per_step, num_seqs * limits.max_model_len)
@@ -35,4 +35,5 @@ def _work(limits: Limits, request_id: int, num_tokens: int, num_logits: int) -> 
         block_tables=[[0] * ceil_div(num_tokens, limits.block_size) for _ in limits.pools],
         params=_HUNGRIEST,
         num_prompt_tokens=num_tokens,
+        state=None if limits.states is None else StateMove(source=None, slot=0),
     )
