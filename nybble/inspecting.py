@@ -35,6 +35,7 @@ _PLANNED_SETTINGS = settings_of(
     "max_model_len",
     "max_num_seqs",
     "kv_cache_dtype",
+    "prefix_cache_snapshots",
     "gpu_memory_utilization",
 )
 _RECIPE_SETTINGS = [

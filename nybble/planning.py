@@ -10,6 +10,7 @@ from nybble_model.planning.kv_cache import KVBudget, usual_kv_bytes
 from nybble_model.planning.memory import MemoryPlan, Workload, plan_memory
 from nybble_model.planning.sharding import check_split
 from nybble_model.planning.sizes import SizedModel
+from nybble_model.planning.slots import count_slots
 from nybble_server.config import EngineConfig
 
 _UNLIMITED = 1 << 60
@@ -40,10 +41,19 @@ def describe_plan(
     )
     plan = plan_memory(model, workload, tensor_size, [usable] * (tensor_size * num_stages))
     wanted = serving.max_model_len or spec.max_position_embeddings
-    longest = plan.kv.longest_context(wanted)
+    kv = plan.kv
+    slots = None
+    if spec.is_recurrent:
+        slots = count_slots(
+            kv, serving.max_model_len, wanted, serving.max_num_seqs, serving.num_snapshots, on_gpu=on_gpu
+        )
+        kv = kv.with_slots(slots.num_running + slots.num_snapshots)
+    elif serving.prefix_cache_snapshots:
+        raise NybbleError("--prefix-cache-snapshots is for models with recurrent state.", "Leave it out.")
+    longest = kv.longest_context(wanted)
     context = serving.max_model_len or longest or wanted
     fits = longest >= context
-    kv_tokens = _room_in_tokens(plan.kv, context, serving.max_num_seqs) if fits else longest
+    kv_tokens = _room_in_tokens(kv, context, serving.max_num_seqs) if fits else longest
     return {
         "device": "cuda" if on_gpu else "cpu",
         "tensor_parallel_size": tensor_size,
@@ -53,6 +63,7 @@ def describe_plan(
         "max_model_len": context,
         "kv_tokens": kv_tokens if sizes else None,
         "kv_window": spec.cache_groups[0].window,
+        "state_slots": slots._asdict() if slots and sizes else None,
         "fits": fits if sizes else None,
         "ranks": [_describe_rank(spec, plan, index, context, is_sized=bool(sizes)) for index in range(len(plan.ranks))],
     }
@@ -78,6 +89,7 @@ def _describe_rank(spec: ModelSpec, plan: MemoryPlan, index: int, context: int, 
         "num_heads": num_heads,
         "weights_bytes": rank.weights_bytes,
         "working_bytes": rank.working_bytes,
-        "kv_bytes_per_context": plan.kv.nbytes(index, plan.kv.blocks_for(context)),
+        "kv_bytes_per_context": plan.kv.with_slots(0).nbytes(index, plan.kv.blocks_for(context)),
+        "state_bytes_per_sequence": plan.kv.slot_bytes[index],
         "kv_room_bytes": rank.spare_bytes if is_sized else None,
     }

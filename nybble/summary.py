@@ -16,7 +16,7 @@ from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
 from nybble_model.formats.save_pretrained import saved_records
 from nybble_model.outline import Outline
-from nybble_model.planning.kv_cache import blocks_needed, kv_bytes_per_token, usual_kv_bytes
+from nybble_model.planning.kv_cache import blocks_needed, kv_bytes_per_token, slot_bytes, usual_kv_bytes
 from nybble_model.planning.memory import Workload
 from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedMatrix
@@ -121,7 +121,12 @@ def _kv_sizes(spec: ModelSpec) -> dict[str, int]:
     for group, token_bytes in zip(spec.cache_groups, by_group, strict=True):
         num_blocks = blocks_needed(group, spec.max_position_embeddings, num_seqs=1, num_tokens_in_flight=step_tokens)
         context_bytes += num_blocks * KV_BLOCK * token_bytes
-    return {"kv_bytes_per_token": sum(by_group), "kv_bytes_per_context": context_bytes}
+    state_bytes = slot_bytes(spec, Shard.whole(spec), Workload().max_drafts)
+    return {
+        "kv_bytes_per_token": sum(by_group),
+        "kv_bytes_per_context": context_bytes,
+        "state_bytes_per_sequence": state_bytes,
+    }
 
 
 def _kind(matrix: SizedMatrix) -> dict[str, Any]:

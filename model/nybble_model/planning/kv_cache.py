@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
@@ -27,6 +27,12 @@ def kv_bytes_per_token(spec: ModelSpec, shard: Shard, element_bytes: int) -> lis
     return list(by_group.values())
 
 
+def slot_bytes(spec: ModelSpec, shard: Shard, max_drafts: int) -> int:
+    """The bytes of recurrent state that a shard keeps for one sequence, or in one snapshot."""
+    states = spec.recurrent_states(shard.layers)
+    return sum(state.slot_bytes(shard.rank.size, shard.rank.index, max_drafts) for state in states)
+
+
 def blocks_needed(group: CacheGroup, length: int, num_seqs: int, num_tokens_in_flight: int) -> int:
     """The most blocks of a group's pool that `num_seqs` sequences of `length` tokens hold at once."""
     whole = num_seqs * ceil_div(length, KV_BLOCK)
@@ -45,14 +51,29 @@ class KVBudget:
     block_bytes: Sequence[Sequence[int]]  # by rank, then by group
     room_bytes: Sequence[int]  # by rank; it may be negative
     num_tokens_in_flight: int  # the most that the steps under way compute together
+    slot_bytes: Sequence[int]  # of one sequence's recurrent state, by rank
+    num_slots: int = 1  # that lie beside the pools
+
+    def with_slots(self, num_slots: int) -> "KVBudget":
+        """The budget of pools that have so many slots beside them."""
+        return replace(self, num_slots=num_slots)
+
+    def slots_beside(self, num_blocks: Sequence[int]) -> int:
+        """The most slots that fit beside pools of those sizes, for a model with recurrent state."""
+        pools = self.with_slots(0)
+        spare_bytes = [room - pools.nbytes(rank, num_blocks) for rank, room in enumerate(self.room_bytes)]
+        if min(spare_bytes) < 0:
+            return 0
+        return min(spare // size for spare, size in zip(spare_bytes, self.slot_bytes, strict=True) if size)
 
     def blocks_for(self, length: int, num_seqs: int = 1) -> list[int]:
         """The size of each pool that `num_seqs` sequences of `length` tokens need."""
         return [blocks_needed(group, length, num_seqs, self.num_tokens_in_flight) for group in self.groups]
 
     def nbytes(self, rank: int, num_blocks: Sequence[int]) -> int:
-        """What pools of those sizes take on a rank."""
-        return sum(count * size for count, size in zip(num_blocks, self.block_bytes[rank], strict=True))
+        """What pools of those sizes take on a rank, with the slots."""
+        pools_bytes = sum(count * size for count, size in zip(num_blocks, self.block_bytes[rank], strict=True))
+        return pools_bytes + self.num_slots * self.slot_bytes[rank]
 
     def holds(self, num_blocks: Sequence[int]) -> bool:
         """Whether every rank has room for pools of those sizes."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nybble_kernels.batch import KV_BLOCK
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
-from nybble_model.planning.kv_cache import KVBudget, kv_bytes_per_token
+from nybble_model.planning.kv_cache import KVBudget, kv_bytes_per_token, slot_bytes
 from nybble_model.planning.sharding import Shard, check_split, make_shard
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.planning.stages import balance_stages, weight_sizes
@@ -24,6 +24,7 @@ class Workload:
     max_model_len: int | None = None  # None: the model's own, or the longest that fits
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
+    max_drafts: int = 7  # for a sequence in a step. Recurrent state has room for their inputs.
 
     @property
     def max_tokens_per_step(self) -> int:
@@ -91,15 +92,18 @@ def kv_budget(
 ) -> KVBudget:
     """The budget of ranks that have `room_bytes` each for their KV caches."""
     block_bytes = []
+    own_slot_bytes = []
     for rank in range(len(room_bytes)):
         shard = make_shard(spec, tensor_size, boundaries, rank)
         block_bytes.append([KV_BLOCK * nbytes for nbytes in kv_bytes_per_token(spec, shard, workload.kv_bytes)])
+        own_slot_bytes.append(slot_bytes(spec, shard, workload.max_drafts))
     num_stages = len(boundaries) - 1
     return KVBudget(
         groups=spec.cache_groups,
         block_bytes=block_bytes,
         room_bytes=room_bytes,
         num_tokens_in_flight=num_stages * workload.max_tokens_per_step,
+        slot_bytes=own_slot_bytes,
     )
 
 

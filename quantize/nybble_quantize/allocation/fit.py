@@ -6,6 +6,7 @@ from nybble_model.planning.kv_cache import usual_kv_bytes
 from nybble_model.planning.memory import Workload, plan_memory
 from nybble_model.planning.sharding import max_tensor_size
 from nybble_model.planning.sizes import SizedModel
+from nybble_model.planning.slots import FEWEST_SNAPSHOTS
 from nybble_quantize.allocation.settings import Fit
 
 _PROCESS_BYTES = 500_000_000  # on a CPU: Python and torch in the engine, and the HTTP process
@@ -58,7 +59,7 @@ def _tensor_sizes(model: SizedModel, fit: Fit) -> list[int]:
 
 
 def _longest_length(model: SizedModel, fit: Fit, tensor_size: int) -> int:
-    """The greatest length, up to the one wanted, at which all the sequences fit.
+    """The greatest length, up to the one wanted, at which all the sequences fit, with any recurrent state.
 
     Where the checkpoint will be served is not known, so it must fit a CPU and a GPU alike.
     """
@@ -74,7 +75,8 @@ def _longest_length(model: SizedModel, fit: Fit, tensor_size: int) -> int:
             max_num_seqs=fit.max_num_seqs,
         )
         usable = [usable_on(nbytes if on_gpu else nbytes - _PROCESS_BYTES, on_gpu=on_gpu) for nbytes in devices]
-        return plan_memory(model, workload, tensor_size, usable).kv.longest_context(length, fit.max_num_seqs)
+        kv = plan_memory(model, workload, tensor_size, usable).kv
+        return kv.with_slots(fit.max_num_seqs + FEWEST_SNAPSHOTS).longest_context(length, fit.max_num_seqs)
 
     if devices[0] < _SMALLEST_GPU_BYTES:
         return longest_on(on_gpu=False)

@@ -45,6 +45,7 @@ def plan_writer(model: SizedModel, num_parameters: int, recipe: Recipe, *, on_gp
         kv_bytes=usual_kv_bytes(spec, on_gpu=on_gpu),
         max_model_len=context,
         max_num_seqs=_MAX_NUM_SEQS,
+        max_drafts=0,
     )
     memory = plan_memory(allocator.paper(allocator.uniform()), workload, 1, [1 << 60])  # on a device of any size
     (rank,) = memory.ranks

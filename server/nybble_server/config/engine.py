@@ -84,6 +84,12 @@ class EngineConfig:
         convert=partial(parse_count, "--prefix-cache-tokens"),
         metavar="TOKENS",
     )
+    prefix_cache_snapshots: int | None = setting(
+        None,
+        "Snapshots of a hybrid model's recurrent state that the prefix cache keeps. Default: up to 256, by memory.",
+        check=number(lambda count: count >= 0, "Use 0 or more."),
+        metavar="COUNT",
+    )
     num_speculative_tokens: int = setting(
         7,
         "The most draft tokens taken from the context in a step. 0: none.",
@@ -102,10 +108,17 @@ class EngineConfig:
     log_level: LogLevel = "info"  # likewise
     torchrun: Torchrun | None = None
 
+    @property
+    def num_snapshots(self) -> int | None:
+        """The snapshots of recurrent state to keep, or None to choose by the memory."""
+        return self.prefix_cache_snapshots if self.enable_prefix_caching else 0
+
     def __post_init__(self) -> None:
         check_settings(self)
         if self.prefix_cache_tokens and not self.enable_prefix_caching:
             raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")
+        if self.prefix_cache_snapshots and not self.enable_prefix_caching:
+            raise NybbleError("--prefix-cache-snapshots needs prefix caching.", "Leave out --no-enable-prefix-caching.")
         if self.max_model_len == 1:
             raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
         if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:

@@ -35,7 +35,9 @@ class KVCacheManager:
         """The share of blocks in use in the fullest pool, which is the one that limits the batch."""
         return max([pool.num_used / pool.num_blocks for pool in self.pools])
 
-    def cached_length(self, tokens: list[int], keys: PrefixKeys, has_snapshot: Callable[[bytes], bool] | None = None) -> int:
+    def cached_length(
+        self, tokens: list[int], keys: PrefixKeys, has_snapshot: Callable[[bytes], bool] | None = None
+    ) -> int:
         """The most positions that a sequence can skip: every group must have the blocks that the next one reads.
 
         The last token is never skipped, since a cached position has no logits. A model with recurrent state also

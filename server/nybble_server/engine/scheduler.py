@@ -70,7 +70,9 @@ class Scheduler:
         self._limits = limits
         self._policy = policy
         self._drafter = drafter
-        self.caches = CacheCoordinator(limits, prefix_caching=policy.prefix_caching, num_kept_blocks=policy.num_kept_blocks)
+        self.caches = CacheCoordinator(
+            limits, prefix_caching=policy.prefix_caching, num_kept_blocks=policy.num_kept_blocks
+        )
         self.kv_cache = self.caches.kv
         self._arrivals = itertools.count()
         self._sequences: dict[int, Sequence] = {}  # each is compiling, running or waiting
@@ -92,7 +94,11 @@ class Scheduler:
         num_running = len(self._running)
         num_waiting = len(self._sequences) - num_running
         return msgspec.structs.replace(
-            self._totals, num_running=num_running, num_waiting=num_waiting, kv_usage=self.kv_cache.usage, num_snapshots=self.caches.num_snapshots
+            self._totals,
+            num_running=num_running,
+            num_waiting=num_waiting,
+            kv_usage=self.kv_cache.usage,
+            num_snapshots=self.caches.num_snapshots,
         )
 
     def add(self, request: Request, now_s: float, grammar: Future[GrammarMatcher | Failure] | None = None) -> None:

@@ -12,6 +12,7 @@ from nybble_server.text.detokenizer import Choice
 from nybble_server.text.dialects import DEFAULT_DIALECT
 from nybble_server.text.dialects.base import Dialect, FramedDialect
 from nybble_server.text.grammars import AnswerFormat, GrammarBuilder
+from nybble_server.text.message_starts import MessageStarts
 from nybble_server.text.prompt_builder import PromptBuilder, drop_oldest_turns
 from nybble_server.text.reasoning import ReasoningTags
 from nybble_server.text.request_builder import ContextOverflowError, GenerationOptions, ServedModel
@@ -41,6 +42,7 @@ class ChatProcessor:
     def __init__(self, model: ServedModel, conventions: Conventions) -> None:
         self.model = model
         self.prompts = PromptBuilder(model.tokenizer, conventions, model.max_model_len, model.template_defaults)
+        self._message_starts = MessageStarts(model.tokenizer)
         self._conventions = conventions
         self._dialect = conventions.written_dialect
 
@@ -94,6 +96,10 @@ class ChatProcessor:
             starts_text=not is_continuation and answer_format.is_free,  # a format decides on its spaces itself
             kept_ids={added_ids[marker] for marker in syntax.markers if marker in added_ids},
         )
+        if self.model.takes_snapshots:
+            starts = self._message_starts.find(choices[0].request.prompt, conversation.messages)
+            for choice in choices:
+                choice.request.message_starts = starts
         return PreparedChat(choices=choices, syntax=syntax, is_call_named=conversation.tool_choice == "named")
 
     def _fits(self, conversation: Conversation, max_tokens: int | None) -> bool:

@@ -84,6 +84,7 @@ class ServedModel:
         config = config or GenerationConfig()
         self.tokenizer = tokenizer
         self.max_model_len = ready.limits.max_model_len
+        self.takes_snapshots = ready.limits.states is not None and ready.limits.states.num_snapshots > 0
         self.labels = ready.labels  # those of the info metric
         self._vocab_size = ready.vocab_size
         self._request_ids = itertools.count()

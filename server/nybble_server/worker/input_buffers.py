@@ -13,7 +13,7 @@ from nybble_server.engine.plan import Limits, Plan, StateSlots
 class InputBuffers:
     """The `Batch` of a captured step. All fields share one buffer, so that a step needs a single short upload:
 
-    token_ids | positions | seq_starts | logit_rows | slots of each group | state table | block tables [seq, group, block]
+    token_ids | positions | seq_starts | logit_rows | slots of each group | states | block tables [seq, group, block]
     """
 
     def __init__(self, limits: Limits, device: torch.device, hidden: Tensor | None, *, split_drafts: bool) -> None:

@@ -19,7 +19,17 @@ from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.out_of_memory import explained, explaining
 from nybble_model.planning.sharding import make_shard
 from nybble_model.storage.folder import read_config
-from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, PoolSize, Result, RoundingReport
+from nybble_server.engine.plan import (
+    Limits,
+    Memory,
+    Numerics,
+    Placement,
+    Plan,
+    PoolSize,
+    Result,
+    RoundingReport,
+    StateSlots,
+)
 from nybble_server.worker.collectives import Collectives
 from nybble_server.worker.expert_check import check_experts
 from nybble_server.worker.input_buffers import InputBuffers
@@ -124,6 +134,10 @@ class ModelRunner:
             return None
         planned = self._planned_limits
         limits = msgspec.structs.replace(planned, pools=[PoolSize(1, pool.window) for pool in planned.pools])
+        if planned.states is not None:
+            limits = msgspec.structs.replace(
+                limits, states=StateSlots(num_running=1, num_snapshots=0, max_drafts=planned.states.max_drafts)
+            )
         with self._explaining(f"in a trial step of {limits.max_tokens_per_step} tokens", _SMALLER_STEPS):
             self._meter.release_cached()
             self._capture(limits)
@@ -134,7 +148,8 @@ class ModelRunner:
             # A graph holds the cache's addresses, so the real cache needs new ones, which take the same room.
             del self._forward, self._inputs
             self._meter.release_dropped()
-        num_tensors = 2 * len(self._spec.states(self._shard.layers))
+        layers = self._shard.layers
+        num_tensors = 2 * len(self._spec.states(layers)) + len(self._spec.recurrent_states(layers))
         room_bytes = spare_bytes - num_tensors * _SEGMENT_BYTES
         log.info(
             "After a trial step of %d tokens, %s has %s left for the KV cache.",
@@ -145,7 +160,7 @@ class ModelRunner:
         return room_bytes
 
     def allocate(self, limits: Limits) -> None:
-        """Make the KV cache, and capture the forward pass on it. Only pools and context may differ from the plan."""
+        """Make the KV cache, and capture the forward pass on it. Only its sizes may differ from the plan."""
         with self._explaining("while making the KV cache", _SMALLER_CACHE):
             self._capture(limits)
         release_freed_memory()
@@ -165,12 +180,14 @@ class ModelRunner:
         """What the rank's device holds now."""
         used_bytes, peak_bytes = self._meter.used_and_peak_bytes()
         kv_bytes = sum(count * size for count, size in zip(self._num_resident_blocks, self._block_bytes, strict=True))
+        state_bytes = self._num_resident_slots * self._slot_bytes
         return Memory(
             rank=self._rank,
             device=str(self._ops.device),
             weights_bytes=self._weights_bytes,
             kv_bytes=kv_bytes,
-            other_bytes=max(0, used_bytes - self._weights_bytes - kv_bytes),
+            state_bytes=state_bytes,
+            other_bytes=max(0, used_bytes - self._weights_bytes - kv_bytes - state_bytes),
             peak_bytes=peak_bytes,
         )
 
@@ -194,10 +211,15 @@ class ModelRunner:
         ops, decoder, rounding = self._ops, self._decoder, self._rounding
         self.limits = limits
         pool_sizes = [pool.num_blocks for pool in limits.pools]
-        # A CPU's blocks become resident as they are first used, which a pool does in rising order.
+        # A CPU's blocks and slots become resident as they are first used, which a pool does in rising order.
         self._num_resident_blocks = pool_sizes if self._meter.is_gpu else [0] * len(pool_sizes)
+        num_slots = limits.states.num_slots if limits.states else 1
+        max_drafts = limits.states.max_drafts if limits.states else 0
+        self._num_resident_slots = num_slots if self._meter.is_gpu else 0
 
-        caches = decoder.new_kv_caches(pool_sizes, self._kv_dtype)
+        caches = decoder.new_kv_caches(pool_sizes, self._kv_dtype, num_slots=num_slots, max_drafts=max_drafts)
+        recurrent_states = self._spec.recurrent_states(self._shard.layers)
+        self._slot_bytes = sum(caches[state.name].nbytes for state in recurrent_states) // num_slots
         self._block_bytes = [0] * len(pool_sizes)
         for state in self._spec.states(self._shard.layers):
             group = self._spec.cache_groups.index(state.group)
@@ -215,6 +237,8 @@ class ModelRunner:
         for work in plan:
             for group, table in enumerate(work.block_tables):
                 resident[group] = max(resident[group], max(table) + 1)
+            if work.state is not None:
+                self._num_resident_slots = max(self._num_resident_slots, work.state.slot + 1)
 
     def _ran_out(self, when: str) -> str:
         return f"Rank {self._rank} ran out of memory on {self._ops.device} {when}"

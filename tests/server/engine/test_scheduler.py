@@ -7,7 +7,7 @@ import pytest
 
 from nybble_server.engine.drafts import DraftRequest, PromptLookup
 from nybble_server.engine.messages import Request
-from nybble_server.engine.plan import Limits, PoolSize, Result, Score
+from nybble_server.engine.plan import Limits, PoolSize, Result, Score, StateSlots
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.engine.scheduler import Scheduler
 from tests.company import Oracle, policy
@@ -25,6 +25,7 @@ class Rig:
         limits = Limits(**settings | {"pools": self.pools, "block_size": 4} | changes)
         self.scheduler = Scheduler(limits, policy(**rules or {}), drafter or PromptLookup())
         self.model, self.memory, self.outputs, self.num_added = model, {}, {}, 0
+        self.limits, self.slots = limits, {}
 
     def add(self, prompt, max_tokens=16, score_prompt=False, **fields):
         num_alternatives = 0 if score_prompt else None
@@ -37,6 +38,8 @@ class Rig:
         results = []
         for work in plan:
             context = self.read_context(work)
+            if self.limits.states:
+                self.move_state(work, context, plan)
             rows = [self.model(context[: p + 1]) for p in range(work.end - work.num_logits, work.end)]
             while work.num_draft and rows[:-1] != work.draft[: len(rows) - 1]:
                 rows.pop()
@@ -61,6 +64,22 @@ class Rig:
             contexts.append(prefix)
         assert all(context == contexts[0] for context in contexts)
         return contexts[0]
+
+    def move_state(self, work, context, plan):
+        """Follow `StateTable`'s rules. A state is the tokens that made it, and the drafts that are saved with it."""
+        move, others = work.state, [other.state for other in plan if other is not work]
+        assert move.slot < self.limits.states.num_slots
+        assert all(move.slot not in (other.source, other.slot) for other in others)
+        tokens, drafts = ([], []) if move.source is None else self.slots[move.source]
+        assert move.num_accepted <= len(drafts) and tokens + drafts[: move.num_accepted] == context[: work.start]
+        self.slots[move.slot] = (context[: work.end - work.num_draft], work.draft)
+
+    def fail(self, plan):
+        """The step breaks off, and leaves the slots that it was writing in no known state."""
+        for work in plan:
+            if work.state:
+                self.slots[work.state.slot] = None
+        self.scheduler.take_back(plan)
 
     def update(self, plan, results):
         for output in self.scheduler.update(plan, results):
@@ -247,13 +266,17 @@ POOLS = {
     "full": lambda depth: {},
     "windowed": lambda depth: {"num_blocks": 0, "windowed": [PoolSize(min(16, 2 + 2 + 4 * depth), window=7)]},
     "both": lambda depth: {"num_blocks": 24, "windowed": [PoolSize(min(16, 3 + 2 + 4 * depth), window=9)]},
+    "recurrent": lambda depth: {"num_blocks": 24, "states": StateSlots(num_running=4, num_snapshots=6, max_drafts=3)},
+    "few slots": lambda depth: (
+        POOLS["both"](depth) | {"states": StateSlots(num_running=3, num_snapshots=2, max_drafts=3)}
+    ),
 }
 
 
 @pytest.mark.parametrize("pools", POOLS)
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("seed", range(20))
-def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_block(seed, depth, pools):
+def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_nothing(seed, depth, pools):
     rng, wholes = random.Random(seed), {}
     rules = {"max_draft_tokens": seed % 4, "prefix_caching": seed % 5 > 0, "num_kept_blocks": rng.randint(1, 16)}
     rig = Rig(Oracle(wholes, rng, 50), rules, max_plans_in_flight=depth, **POOLS[pools](depth))
@@ -272,13 +295,14 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
             while len(answer) < params.max_tokens and answer[-1:] != [7]:
                 answer.append(next_token(prompt + answer))
             wholes[len(requests)] = prompt + answer
-            requests.append(Request(id=len(requests), prompt=prompt, params=params, priority=rng.randint(0, 2)))
+            fields = {"priority": rng.randint(0, 2), "message_starts": [n for n in (9, 17) if n < len(prompt)]}
+            requests.append(Request(id=len(requests), prompt=prompt, params=params, **fields))
             scheduler.add(requests[-1], step)
         plan = scheduler.plan(step)
         assert sum(work.end - work.start for work in plan) <= 16 and len(plan) <= 4
         assert sum(work.num_logits for work in plan) <= 6
         if rng.random() < 0.05:
-            scheduler.take_back(plan)
+            rig.fail(plan)
             continue
         in_flight.append((plan, rig.run(plan)))
         if requests and rng.random() < 0.03:
@@ -291,6 +315,8 @@ def test_random_arrivals_aborts_and_preemptions_change_no_answer_and_leak_no_blo
 
     load = scheduler.load
     assert (load.num_running, load.num_waiting, load.kv_usage) == (0, 0, 0)
+    if rig.limits.states:
+        assert scheduler.caches.states.pool.num_used == 0 and load.num_snapshots <= rig.limits.states.num_snapshots
     assert load.num_preemptions > 0 or pools != "full"
     assert bool(load.num_hit_tokens) == rules["prefix_caching"]
     assert bool(load.num_accepted_tokens) == bool(rules["max_draft_tokens"])

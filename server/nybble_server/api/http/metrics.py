@@ -177,6 +177,7 @@ class Metrics(Collector):
         load, limits = self._load, self._ready.limits if self._ready else None
         usage = load.kv_usage
         capacity = limits.num_blocks * limits.block_size if limits else 0
+        max_snapshots = limits.states.num_snapshots if limits and limits.states else 0
         for names, text, value in [
             ("nybble_requests_running vllm:num_requests_running", "Sequences in the batch.", load.num_running),
             ("nybble_requests_waiting vllm:num_requests_waiting", "Sequences in the queue.", load.num_waiting),
@@ -186,6 +187,8 @@ class Metrics(Collector):
                 usage,
             ),
             ("nybble_kv_cache_capacity_tokens", "Tokens that the KV cache can hold.", capacity),
+            ("nybble_state_snapshots", "Snapshots of recurrent state in the prefix cache.", load.num_snapshots),
+            ("nybble_state_snapshots_capacity", "Snapshots that the prefix cache may keep.", max_snapshots),
             ("nybble_prompt_tokens_total vllm:prompt_tokens_total", "Prompt tokens.", self._num_prompt_tokens),
             ("nybble_generation_tokens_total vllm:generation_tokens_total", "Tokens generated.", self._num_generated),
             ("nybble_preemptions_total vllm:num_preemptions_total", "Sequences preempted.", load.num_preemptions),
@@ -251,6 +254,8 @@ class Metrics(Collector):
         for memory in self._memory:
             place = {"rank": str(memory.rank), "device": memory.device}
             by_use = {"weights": memory.weights_bytes, "kv": memory.kv_bytes, "other": memory.other_bytes}
+            if self._ready and self._ready.limits.states:
+                by_use["state"] = memory.state_bytes
             uses += [(place | {"use": use}, nbytes) for use, nbytes in by_use.items()]
             peaks.append((place, memory.peak_bytes))
         yield _family("nybble_memory_bytes", "Memory by use; the sum is the OS's or driver's.", uses)

@@ -136,6 +136,11 @@ def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -
         if pool.window is not None:
             room = pool.num_blocks * limits.block_size
             log.info("In layers with a window, a sequence keeps its last %d tokens, in room for %d.", pool.window, room)
+    if limits.states is not None:
+        num_snapshots = limits.states.num_snapshots
+        log.info(
+            "Recurrent state has room for %d sequences at once, and %d snapshots.", limits.max_running, num_snapshots
+        )
 
 
 def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) -> tuple[Workers, Numerics]:

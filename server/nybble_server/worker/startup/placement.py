@@ -11,8 +11,9 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.planning.kv_cache import PREFIX_CACHE_BLOCKS, KVBudget, blocks_needed
 from nybble_model.planning.memory import MemoryPlan, Workload, kv_budget, plan_memory
+from nybble_model.planning.slots import count_slots
 from nybble_server.config import EngineConfig
-from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize
+from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize, StateSlots
 from nybble_server.engine.scheduler import Policy
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ def place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
     """Split the model over ranks with `usable_bytes` each, and size the KV cache. A refusal says what would fit."""
+    if config.prefix_cache_snapshots and not checkpoint.spec.is_recurrent:
+        raise NybbleError("--prefix-cache-snapshots is for models with recurrent state.", "Leave it out.")
     try:
         return _place(checkpoint, config, numerics, tensor_size, usable_bytes)
     except NoRoomError as error:
@@ -138,7 +141,7 @@ def _share_of_batch(checkpoint: Checkpoint, limits: Limits) -> float:
     """How much the KV cache holds of a full batch of sequences of a usual length, up to 1."""
     length = min(limits.max_model_len, _USUAL_LENGTH)
     num_tokens_in_flight = limits.max_plans_in_flight * limits.max_tokens_per_step
-    shares = [1.0]
+    shares = [limits.max_running / limits.max_num_seqs]
     for pool, group in zip(limits.pools, checkpoint.spec.cache_groups, strict=True):
         shares.append(pool.num_blocks / blocks_needed(group, length, limits.max_num_seqs, num_tokens_in_flight))
     return min(shares)
@@ -174,6 +177,7 @@ def _workload(config: EngineConfig, numerics: Numerics) -> Workload:
         max_model_len=config.max_model_len,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
+        max_drafts=config.num_speculative_tokens,
     )
 
 
@@ -181,6 +185,11 @@ def _limits(config: EngineConfig, workload: Workload, kv: KVBudget, longest: int
     """Without --max-model-len, the context is what fits, up to `longest`."""
     if config.kv_cache_memory_bytes is not None:
         kv = _capped(kv, config.kv_cache_memory_bytes, config.max_model_len)
+    states = None
+    if any(kv.slot_bytes):
+        _check_context_fits(kv, config.max_model_len or 1)
+        states = _state_slots(config, workload, kv, longest)
+        kv = kv.with_slots(states.num_slots)
     length = config.max_model_len or kv.longest_context(longest)
     _check_context_fits(kv, length)
 
@@ -193,6 +202,24 @@ def _limits(config: EngineConfig, workload: Workload, kv: KVBudget, longest: int
         pools=[PoolSize(size, group.window) for size, group in zip(pool_sizes, kv.groups, strict=True)],
         block_size=KV_BLOCK,
         max_plans_in_flight=num_stages,
+        states=states,
+    )
+
+
+def _state_slots(config: EngineConfig, workload: Workload, kv: KVBudget, longest: int) -> StateSlots:
+    """The slots of recurrent state, given that one sequence fits."""
+    most_snapshots = kv.slots_beside(kv.blocks_for(config.max_model_len or 1)) - 1
+    if config.num_snapshots is not None and config.num_snapshots > most_snapshots:
+        raise NoRoomError(
+            f"--prefix-cache-snapshots {config.num_snapshots} leaves no room for a sequence: "
+            f"each takes {format_bytes(max(kv.slot_bytes))}.",
+            f"Use {most_snapshots} or less.",
+        )
+    counts = count_slots(
+        kv, config.max_model_len, longest, config.max_num_seqs, config.num_snapshots, on_gpu=workload.on_gpu
+    )
+    return StateSlots(
+        num_running=counts.num_running, num_snapshots=counts.num_snapshots, max_drafts=workload.max_drafts
     )
 
 
