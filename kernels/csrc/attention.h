@@ -258,14 +258,14 @@ inline void merge_parts(const Attention& a, const AttentionTile& tile, float* re
   }
 }
 
-// Cuts the query rows of every sequence and KV head into tiles.
-inline std::vector<AttentionTile> cut_into_tiles(const Attention& a, Index num_tokens) {
+// Cuts the query rows of every sequence and KV head into tiles of up to `height` rows.
+inline std::vector<AttentionTile> cut_into_tiles(const Attention& a, Index num_tokens, Index height) {
   std::vector<AttentionTile> tiles;
   for (Index seq = 0; a.seq_starts[seq] < num_tokens; ++seq) {
     const Index num_rows = (a.seq_starts[seq + 1] - a.seq_starts[seq]) * a.heads_per_kv();
     for (Index head = 0; head < a.num_kv_heads; ++head) {
-      for (Index row = 0; row < num_rows; row += kFloatRows) {
-        AttentionTile tile{seq, head, row, std::min<Index>(kFloatRows, num_rows - row)};
+      for (Index row = 0; row < num_rows; row += height) {
+        AttentionTile tile{seq, head, row, std::min(height, num_rows - row)};
         tile.first_part = query_row(a, tile, 0).begin / kPart;
         tile.num_parts = ceil_div(query_row(a, tile, tile.num_rows - 1).end, kPart) - tile.first_part;
         tiles.push_back(tile);
@@ -281,18 +281,18 @@ inline Index results_size(const Attention& a, const AttentionTile& tile) {
 }
 
 // Makes each tile a task.
-template <class Element>
-void attend_by_tile(Pool& pool, const Attention& a, const std::vector<AttentionTile>& tiles) {
+template <class Attend>
+void attend_by_tile(Pool& pool, const Attention& a, const std::vector<AttentionTile>& tiles, Attend attend_to) {
   pool.run(tiles.size(), [&](Index i) {
     float* results = scratch<float, AttentionTile>(results_size(a, tiles[i]));
-    attend<Element>(a, tiles[i], 0, tiles[i].num_parts, results);
+    attend_to(tiles[i], 0, tiles[i].num_parts, results);
     merge_parts(a, tiles[i], results);
   });
 }
 
 // Makes each part of each tile a task, and merges in a second job.
-template <class Element>
-void attend_by_part(Pool& pool, const Attention& a, const std::vector<AttentionTile>& tiles) {
+template <class Attend>
+void attend_by_part(Pool& pool, const Attention& a, const std::vector<AttentionTile>& tiles, Attend attend_to) {
   std::vector<std::pair<Index, Index>> tasks;  // a tile and one of its parts
   std::vector<Index> offsets{0};               // of each tile's results
   for (size_t i = 0; i < tiles.size(); ++i) {
@@ -302,25 +302,33 @@ void attend_by_part(Pool& pool, const Attention& a, const std::vector<AttentionT
   float* results = scratch<float, AttentionTile>(offsets.back());
   pool.run(tasks.size(), [&](Index task) {
     const auto [i, part] = tasks[task];
-    attend<Element>(a, tiles[i], part, part + 1, results + offsets[i]);
+    attend_to(tiles[i], part, part + 1, results + offsets[i]);
   });
   const Index mean_size = offsets.back() / tiles.size();
   pool.for_rows(tiles.size(), mean_size, [&](Index i) { merge_parts(a, tiles[i], results + offsets[i]); });
 }
 
+// Shares out tiles of `height` rows. attend_to(tile, first, last, results) does what `attend` does.
+template <class Attend>
+void attend_in_tiles(Pool& pool, const Attention& a, Index num_tokens, Index height, Attend attend_to) {
+  constexpr Index kSplitUpToTokens = 32;  // more tokens make enough tiles for all threads
+  const std::vector<AttentionTile> tiles = cut_into_tiles(a, num_tokens, height);
+  auto has_several_parts = [](const AttentionTile& tile) { return tile.num_parts > 1; };
+  if (num_tokens <= kSplitUpToTokens && std::any_of(tiles.begin(), tiles.end(), has_several_parts)) {
+    attend_by_part(pool, a, tiles, attend_to);
+  } else {
+    attend_by_tile(pool, a, tiles, attend_to);
+  }
+}
+
 // Attention over a cache of Elements.
 template <class Element>
 void attention_on(Pool& pool, const Attention& a, Index num_tokens) {
-  constexpr Index kSplitUpToTokens = 32;  // more tokens make enough tiles for all threads
   if (a.k.data) pool.for_rows(num_tokens, 4 * a.kv_width(), [&](Index token) { write_cache<Element>(a, token); });
-
-  const std::vector<AttentionTile> tiles = cut_into_tiles(a, num_tokens);
-  auto has_several_parts = [](const AttentionTile& tile) { return tile.num_parts > 1; };
-  if (num_tokens <= kSplitUpToTokens && std::any_of(tiles.begin(), tiles.end(), has_several_parts)) {
-    attend_by_part<Element>(pool, a, tiles);
-  } else {
-    attend_by_tile<Element>(pool, a, tiles);
-  }
+  auto attend_to = [&a](const AttentionTile& tile, Index first, Index last, float* results) {
+    attend<Element>(a, tile, first, last, results);
+  };
+  attend_in_tiles(pool, a, num_tokens, kFloatRows, attend_to);
 }
 
 // Writes any new keys and values to the cache, and then attends over it.

@@ -89,7 +89,8 @@ void bind_types(nb::module_& m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid);
 
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
 
@@ -126,6 +127,7 @@ void bind_panels(nb::module_& m) {
 void bind_row_ops(nb::module_& m) {
   nb::class_<RowOp>(m, "RowOp");
   m.def("add", &add_op);
+  m.def("multiply", &multiply_op);
   m.def("scale", &scale_op);
   m.def("clamp", &clamp_op);
   m.def("soft_cap", &soft_cap_op);
@@ -183,6 +185,7 @@ void bind_program(nb::module_& m) {
               });
 }
 
+void bind_hybrid_ops(nb::module_& m);      // in hybrid_ops.cpp
 void bind_trellis_search(nb::module_& m);  // in trellis_search.cpp
 
 void bind(nb::module_& m) {
@@ -191,6 +194,7 @@ void bind(nb::module_& m) {
   bind_panels(m);
   bind_row_ops(m);
   bind_program(m);
+  bind_hybrid_ops(m);
   bind_trellis_search(m);
 
   m.attr("ROW_PADDING") = kTilePanels * kLanes;

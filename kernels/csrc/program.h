@@ -22,6 +22,9 @@ class Program {
     }
   }
 
+  // Any kernel, as a function of the pool and the number of rows.
+  void append(std::function<void(Pool&, Index)> run) { kernels_.push_back({std::move(run), on_logit_rows_}); }
+
   // Takes each row through all of `ops`.
   void row_ops(const std::vector<RowOp>& ops) {
     Index width = 0;
@@ -62,8 +65,6 @@ class Program {
     std::function<void(Pool&, Index num_rows)> run;
     bool on_logit_rows;
   };
-
-  void append(std::function<void(Pool&, Index)> run) { kernels_.push_back({std::move(run), on_logit_rows_}); }
 
   std::vector<Kernel> kernels_;
   bool on_logit_rows_ = false;

@@ -38,6 +38,10 @@ inline RowOp add_op(Rows x, Rows y, Rows out) {
   return {out.width, [=](Index row) { add_row(x[row], y[row], out[row], out.width); }};
 }
 
+inline RowOp multiply_op(Rows x, Rows y, Rows out) {
+  return {out.width, [=](Index row) { multiply_row(x[row], y[row], out[row], out.width); }};
+}
+
 inline RowOp scale_op(Rows x, float factor, Rows out) {
   return {out.width, [=](Index row) { scale_row(x[row], factor, out[row], out.width); }};
 }

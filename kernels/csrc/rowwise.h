@@ -6,10 +6,14 @@
 
 namespace NYBBLE_MODULE {
 
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid };
 
 inline void add_row(const float* x, const float* y, float* out, Index width) {
   for (Index i = 0; i < width; ++i) out[i] = x[i] + y[i];
+}
+
+inline void multiply_row(const float* x, const float* y, float* out, Index width) {
+  for (Index i = 0; i < width; ++i) out[i] = x[i] * y[i];
 }
 
 inline void scale_row(const float* x, float factor, float* out, Index width) {
@@ -148,6 +152,9 @@ inline void activate_row(const float* in, Activation kind, const float* times, f
         break;
       case Activation::relu:
         x = larger(Floats{}, x);
+        break;
+      case Activation::sigmoid:
+        x = times_sigmoid(splat(1), x);
         break;
     }
     store(out + i, times ? x * load(times + i, width - i) : x, width - i);

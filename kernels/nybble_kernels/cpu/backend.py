@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import BackendSettings, Draw, Experts, KVCache, page_size
+from nybble_kernels.backend import BackendSettings, Draw, Experts, KVCache, SlotCache, page_size
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.fusion import merge
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
@@ -88,6 +88,10 @@ class CpuBackend(RecordingBackend[PanelLayer]):
             return map_bytes(nbytes, huge_pages=True).view(self.kv_dtype).view(shape)
 
         return KVCache(keys=pages(), values=pages(), head_dim=head_dim)
+
+    def new_slot_cache(self, num_slots: int, slot_size: int, max_drafts: int) -> SlotCache:
+        memory = map_bytes(4 * num_slots * slot_size, huge_pages=True)
+        return SlotCache(slots=memory.view(torch.float32).view(num_slots, slot_size), max_drafts=max_drafts)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         assert logits.shape[0] == len(draws)

@@ -17,6 +17,7 @@ RowOp = (
     | ops.Route
     | ops.Combine
     | ops.Add
+    | ops.Multiply
     | ops.Scale
     | ops.ScaleByPosition
     | ops.Clamp

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.cpu.fusion import MAX_LINEARS, RowChain, RowOp, SharedInputExperts, SharedInputLinears
+from nybble_kernels.cpu.hybrid_ops import append_hybrid_op
 from nybble_kernels.cpu.native import address, as_rows, element_format, padded_width
 from nybble_kernels.cpu.row_ops import bind_row_op
 from nybble_kernels.oplist import ops
@@ -43,6 +44,8 @@ class Program:
                 self._expert_linears(op.parts)
             case ops.Attention():
                 self._attention(op)
+            case ops.CausalConv() | ops.DeltaRule() | ops.HeadLinear() | ops.LatentAttention():
+                append_hybrid_op(self._native, self._program, op)
             case ops.LogitRows():
                 wanted = address(op.batch.logit_rows, torch.int32)
                 self._program.logit_rows(self._rows(op.x), wanted, self._rows(op.out))

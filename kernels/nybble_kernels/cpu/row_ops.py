@@ -41,6 +41,8 @@ def bind_row_op(native: ModuleType, op: RowOp) -> Any:
             return native.combine(rows(op.y), rows(op.routes), out)
         case ops.Add():
             return native.add(rows(op.x), rows(op.y), out)
+        case ops.Multiply():
+            return native.multiply(rows(op.x), rows(op.y), out)
         case ops.Scale():
             return native.scale(rows(op.x), op.factor, out)
         case ops.ScaleByPosition():

@@ -12,6 +12,7 @@ from nybble_kernels.doctor.attention_cases import attention_cases
 from nybble_kernels.doctor.case import LONG_TOKENS, PREFILL_TOKENS, Call, Case, Ops, activations, exact_values, made
 from nybble_kernels.doctor.expert_cases import expert_cases
 from nybble_kernels.doctor.fused_cases import fused_cases
+from nybble_kernels.doctor.hybrid_cases import hybrid_cases
 from nybble_kernels.doctor.row_cases import row_cases
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS
@@ -24,6 +25,7 @@ def cases(width: int) -> Iterator[Case]:
     yield from expert_cases(width)
     yield from row_cases(width)
     yield from attention_cases(width)
+    yield from hybrid_cases(width)
     yield from fused_cases(width)
     yield Case("sample", len(_DRAWS), partial(_sample, 16 * width), waits=True)
 

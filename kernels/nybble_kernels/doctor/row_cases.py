@@ -40,6 +40,7 @@ def _activate(kind: Activation | ClampedSwiglu) -> _Run:
 _RUNS: dict[str, _Run] = {
     "prepare": lambda ops, t: ops.prepare(t.x, t.transform),
     "add": lambda ops, t: ops.add(t.x, t.y),
+    "multiply": lambda ops, t: ops.multiply(t.x, t.y),
     "scale": lambda ops, t: ops.scale(t.x, 0.22),
     "scale by position": lambda ops, t: ops.scale_by_position(t.x, t.positions, beta=0.5, period=1500),
     "clamp": lambda ops, t: ops.clamp(t.x, 1.5),
