@@ -52,8 +52,12 @@ def save_random(folder, auto_class, config, *, dtype=torch.float32, shard_size="
             if parameter.dim() == 1:  # or norms and biases would be ones and zeros, and prove nothing
                 parameter += 0.2 * torch.randn_like(parameter)
         for name, tensor in model.state_dict().items():
-            if name.endswith(("_proj_bias", "e_score_correction_bias")):  # of experts: 2-D, or no parameter
+            if name.endswith(
+                ("_proj_bias", "e_score_correction_bias", "expert_bias")
+            ):  # of experts: 2-D, or no parameter
                 tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("A_log"):  # or a delta net would forget all but the last token
+                tensor.uniform_(-5, 0)
             if name.endswith("layer_scalar"):
                 tensor.uniform_(0.5, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -64,8 +64,8 @@ class Checkpoint:
         for part in self.layout.parts():
             for module, shape in self.layout.matrices(part).items():
                 self.matrices[module] = self._find_matrix(module, shape)
-            for name, length in self.layout.vectors(part).items():
-                self.vectors[name] = self._find_vector(name, length)
+            for name, vector_shape in self.layout.vector_shapes(part).items():
+                self.vectors[name] = self._find_vector(name, vector_shape)
 
         self._check_tables()
         self._check_biases()
@@ -91,7 +91,7 @@ class Checkpoint:
     def num_parameters(self) -> int:
         """The number of weights, in which a tied head counts once."""
         num_in_matrices = sum(math.prod(matrix.shape) for matrix in self.matrices.values())
-        return num_in_matrices + sum(vector.shape[0] for vector in self.vectors.values())
+        return num_in_matrices + sum(math.prod(vector.shape) for vector in self.vectors.values())
 
     @property
     def fingerprint(self) -> str:
@@ -123,11 +123,11 @@ class Checkpoint:
             if not is_packed and not self._is_stored(stack.module):  # nybble's own files keep experts stacked
                 self._stacks[stack.module] = stack
 
-    def _find_vector(self, name: str, length: int) -> StoredTensor:
+    def _find_vector(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stack = self._stacks.get(name.removesuffix(".bias"))
         if stack is not None:
             return find_stacked_bias(self._store, stack)
-        return self._store.find(name, (length,))
+        return self._store.find(name, shape)
 
     def _find_matrix(self, module: str, shape: tuple[int, int]) -> LazyWeight:
         if self.manifest is not None and module in self.manifest.layers:
@@ -181,6 +181,7 @@ class Checkpoint:
             self.notes.append(f"config.json ties {head} to the embedding, but the two differ. Both are used.")
         self.layout = replace(self.layout, spec=replace(spec, tie_word_embeddings=False))
         self.config["tie_word_embeddings"] = False
+        self.config.pop("tie_embedding", None)  # LFM2's key for the same, which would prevail
 
     def _check_tables(self) -> None:
         """A lookup can undo a rotation and a scale of a table of tokens, but no other transform."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nybble_model.architecture.overrides import Overrides
-from nybble_model.architecture.wrappers import find_wrapper
+from nybble_model.architecture.wrappers import find_naming_wrapper
 from nybble_model.storage.folder import list_files, read_config, refuse_adapter
 from nybble_model.storage.manifest import QUANT_METHOD, Manifest, read_manifest
 from nybble_model.storage.quantization_config import QuantizationSettings, read_settings
@@ -41,7 +41,7 @@ class FolderSource:
         self.config = read_config(folder, overrides)
         refuse_adapter(list_files(folder), folder)
         self.quantization = read_settings(folder)
-        self._wrapper = find_wrapper(read_json_object(folder / "config.json"))
+        self._wrapper = find_naming_wrapper(read_json_object(folder / "config.json"))
         if self._wrapper is not None:
             self.quantization = unwrapped_settings(self.quantization)
         self.manifest = read_manifest(folder) if self.quantization.method == QUANT_METHOD else None

@@ -65,6 +65,28 @@ _LONGROPE = {
     "partial_rotary_factor": 0.4,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4},
 }
+_DELTA_NET = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_FEW_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 56}
+_QWEN_EXPERTS = _FEW_EXPERTS | {"shared_expert_intermediate_size": 40}
+_SHORT_CONV = {"layer_types": ["conv", "full_attention"], "norm_eps": 1e-3}
+_LATENT = {
+    **_EXPERTS,
+    **_GLM_ROUTER,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+_DEEPSEEK_YARN = _YARN | {"mscale": 0.8, "mscale_all_dim": 1.3}
 
 ROWS = {
     "llama": _LLAMA,
@@ -90,6 +112,13 @@ ROWS = {
     "olmoe": _EXPERTS | {"clip_qkv": 1.2},
     "glm4_moe": _EXPERTS | _GLM_ROUTER | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True},
     "gpt_oss": _EXPERTS | {"head_dim": 24, "sliding_window": 19, "swiglu_limit": 1.5, "rope_parameters": _YARN},
+    "qwen3_5_text": _LLAMA | _DELTA_NET,
+    "qwen3_5_moe_text": _LLAMA | _DELTA_NET | _QWEN_EXPERTS | {"linear_conv_kernel_dim": 3},
+    "qwen3_next": _LLAMA | _DELTA_NET | _QWEN_EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "lfm2": _LLAMA | _SHORT_CONV | {"block_multiple_of": 24, "block_ffn_dim_multiplier": 1.25},
+    "lfm2_moe": _LLAMA | _SHORT_CONV | _FEW_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.4},
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1, "attention_bias": True, "rope_parameters": _DEEPSEEK_YARN},
+    "glm4_moe_lite": _LATENT,
 }
 
 

@@ -12,7 +12,7 @@ import transformers
 
 from nybble import LLM
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_model.architecture.families import FAMILIES, read_layout
+from nybble_model.architecture.families import ALIASES, FAMILIES, read_layout
 from nybble_model.architecture.family import HARMLESS_EVERYWHERE, REQUIRED_EVERYWHERE
 from nybble_model.architecture.wrappers import WRAPPERS
 from nybble_model.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ def test_every_family_has_a_row():
 def test_the_manuals_table_has_every_family_and_wrapper():
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
     table = manual.partition("\n\\*")[0].rpartition("| --- |")[2]
-    assert set(re.findall(r"`(\w+)`", table)) == {*FAMILIES, *WRAPPERS}
+    assert set(re.findall(r"`(\w+)`", table)) == {*FAMILIES, *WRAPPERS, *ALIASES}
 
 
 def test_logits_match_transformers_whole_in_chunks_and_decoded(model):

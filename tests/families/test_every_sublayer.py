@@ -77,9 +77,9 @@ def test_the_representatives_have_every_kind_of_sublayer():
 
 def test_calibration_saw_the_inputs_that_the_decoder_computes(source, calibrated):
     quantized = site_inputs(calibrated.folder, calibrated.windows)
-    assert list(quantized) == list(Checkpoint(source).spec.sites())
+    assert list(quantized) == [site for site in Checkpoint(source).spec.sites() if not site.is_absorbed]
     for site, x in quantized.items():
-        if site.is_router:  # which is not quantized
+        if site.stays_dense:
             continue
         x = torch.nn.functional.normalize(x.view(4, 64, -1, site.num_inputs), dim=-1)
         x[:, 0] *= 6.4**0.5  # a window's first token counts for a tenth of the window

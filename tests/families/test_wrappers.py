@@ -33,6 +33,8 @@ _THREE_AXES = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [6,
 ROWS = {
     ("gemma3", "gemma3_text"): _PATCHES | {"mm_tokens_per_image": 4},
     ("qwen3_vl_moe", "qwen3_moe"): {"vision_config": _QWEN_VISION},
+    ("qwen3_5", "qwen3_5_text"): {"vision_config": _QWEN_VISION},
+    ("qwen3_5_moe", "qwen3_5_moe_text"): {"vision_config": _QWEN_VISION},
     ("gemma4", "gemma4_text"): {"vision_config": _VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}},
     ("gemma4_unified", "gemma4_unified_text"): {"vision_config": _UNIFIED_VISION, "audio_config": {}},
     ("mistral3", "mistral"): _PATCHES | {"tie_word_embeddings": False},

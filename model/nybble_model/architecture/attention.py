@@ -45,6 +45,7 @@ class AttentionSpec:
     query_scaling: QueryScaling | None = None
     score_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
     sinks: str | None = None  # a tensor [num_heads] of logits that join the softmax and have no value
+    has_gate: bool = False  # `query` also gives a gate for each channel, whose sigmoid multiplies the heads' result
     cache_owner: str | None = None  # the earlier sublayer whose keys and values it reads, which has the same heads
 
     def __post_init__(self) -> None:
@@ -59,7 +60,7 @@ class AttentionSpec:
 
     @cached_property
     def sites(self) -> tuple[Site, ...]:
-        """The queries, with the keys and values that it has, and then the output."""
+        """The queries, with the gates, keys and values that it has, and then the output."""
         heads = self.heads
         kv_heads = replace(heads, of_kv=True)
         order = self._pairs_apart()
@@ -69,7 +70,9 @@ class AttentionSpec:
                 name=name, linear=linear, width=split.width, split=split, sensitivity_prior=prior, head_order=order
             )
 
-        query = inner("query", self.query, heads, 1, order)
+        queries = [inner("query", self.query, heads, 1, order)]
+        if self.has_gate:
+            queries.append(inner("gate", self.query, heads, 1))
         keys_and_values: tuple[Projection, ...] = ()
         if self.key is not None and self.value is not None:
             keys_and_values = inner("key", self.key, kv_heads, 1.5, order), inner("value", self.value, kv_heads, 2.5)
@@ -77,7 +80,7 @@ class AttentionSpec:
             keys_and_values = (inner("key", self.key, kv_heads, 4, order),)
         output = Projection(name="output", linear=self.output, width=self.hidden_size, sensitivity_prior=2)
         return (
-            Site(num_inputs=self.hidden_size, projections=(query, *keys_and_values)),
+            Site(num_inputs=self.hidden_size, projections=(*queries, *keys_and_values)),
             Site(num_inputs=heads.width, projections=(output,), input_split=heads, made_from=keys_and_values[-1:]),
         )
 

@@ -83,7 +83,7 @@ class ExpertsSpec:
         up = stacked("up", channels.width, channels, 10)
         down = stacked("down", self.hidden_size, None, 14)
         return (
-            Site(num_inputs=self.hidden_size, projections=(logits,), is_router=True),
+            Site(num_inputs=self.hidden_size, projections=(logits,), stays_dense=True, is_router=True),
             Site(
                 num_inputs=self.hidden_size, projections=(gate, up), num_experts=router.num_experts, top_k=router.top_k
             ),

@@ -35,9 +35,12 @@ REQUIRED_EVERYWHERE: dict[str, object] = {
 # For these, null is a value of its own. For any other key it stands for the default.
 _NULLABLE = (
     "attn_logit_softcapping",
+    "block_ffn_dim_multiplier",
     "final_logit_softcapping",
     "num_key_value_heads",
     "per_layer_config",
+    "q_lora_rank",
+    "rope_interleave",
     "sliding_window",
 )
 
@@ -62,7 +65,7 @@ class Family:
             config.unsupported("is_causal")
         layout = self.build(self._keys_read(config))
         if "sliding_window" not in self.reads:
-            _refuse_windows(config, layout.spec.max_position_embeddings)
+            _refuse_windows(config, layout.spec.max_position_embeddings, reads_layer_types="layer_types" in self.reads)
         return layout
 
     def _keys_read(self, config: Config) -> Config:
@@ -73,11 +76,11 @@ class Family:
         return Config(fields)
 
 
-def _refuse_windows(config: Config, context: int) -> None:
+def _refuse_windows(config: Config, context: int, *, reads_layer_types: bool) -> None:
     """In a family without windows, transformers' cache drops old keys while its attention mask does not."""
     if config.child("quantization_config").fields.get("quant_method") == "nybble":
         return  # it was measured without a window, as transformers' forward pass has none, and is served so
     if config.size("sliding_window", context, at_most=2**63) < context:
         config.unsupported("sliding_window")
-    if set(config.strings("layer_types")) - {"full_attention"}:
+    if not reads_layer_types and set(config.strings("layer_types")) - {"full_attention"}:
         config.unsupported("layer_types")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nybble_model.architecture.spec import ModelSpec
+from nybble_model.architecture.state import ConvState
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,8 +65,16 @@ class Layout:
             shapes[spec.layer_embedding.projection] = (spec.layer_embedding.total_width, spec.hidden_size)
         return shapes
 
+    def vector_shapes(self, part: int | None) -> dict[str, tuple[int, ...]]:
+        """The stored shape of each of `vectors`. Only a convolution's weight has more than one axis."""
+        shapes: dict[str, tuple[int, ...]] = {name: (length,) for name, length in self.vectors(part).items()}
+        if part is not None:
+            states = self.spec.layers[part].recurrent_states
+            shapes |= {state.weight: state.weight_shape for state in states if isinstance(state, ConvState)}
+        return shapes
+
     def vectors(self, part: int | None) -> dict[str, int]:
-        """The length of each tensor that is not a matrix, such as a norm's weight or a bias, by its name."""
+        """The number of elements in each tensor that is not a matrix, such as a norm's weight or a bias, by name."""
         if part is None:
             second = self.spec.layer_embedding
             return self.spec.final_norm.vectors | ({} if second is None else second.norm.vectors)

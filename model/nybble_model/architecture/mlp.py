@@ -40,10 +40,11 @@ class MlpSpec:
     gate: Linear | None = None
     up: Linear
     down: Linear
+    output_gate: Linear | None = None  # one logit for each token, whose sigmoid multiplies the result
 
     @cached_property
     def sites(self) -> tuple[Site, ...]:
-        """The gate and up projections, and then the down projection."""
+        """The gate and up projections, then any output gate, and then the down projection."""
         channels = ChannelSplit(self.intermediate_size)
 
         def widening(name: str, linear: Linear, prior: float) -> Projection:
@@ -55,8 +56,13 @@ class MlpSpec:
         else:
             inner = (widening("gate", self.gate, 6), widening("up", self.up, 10))
         down = Projection(name="down", linear=self.down, width=self.hidden_size, sensitivity_prior=14)
+        gate_sites = []
+        if self.output_gate is not None:
+            logit = Projection(name="output_gate", linear=self.output_gate, width=1, sensitivity_prior=0)
+            gate_sites.append(Site(num_inputs=self.hidden_size, projections=(logit,), stays_dense=True))
         return (
             Site(num_inputs=self.hidden_size, projections=inner),
+            *gate_sites,
             Site(
                 num_inputs=channels.width,
                 projections=(down,),

@@ -83,6 +83,14 @@ class Rope:
         """The length on which the model was trained before it was scaled."""
         return self.parameters.size("original_max_position_embeddings", self.stated_context)
 
+    @property
+    def whole_head_gain(self) -> float:
+        """What latent attention multiplies whole queries and keys by, and not only their rotated channels."""
+        weight = self.parameters.get("mscale_all_dim", float, 0.0)
+        if self.kind == "default" or not weight:
+            return 1.0
+        return _gain(self.parameters.number("factor"), weight)
+
     def _proportional(self, head_dim: int) -> Rotary:
         """Pairs and frequencies are those of a whole head, but only the first share of the pairs turns."""
         share = self.parameters.number("partial_rotary_factor", 1.0)
@@ -121,12 +129,9 @@ class Rope:
         return Rotary(frequencies=_slowed(plain, shares, factor), gain=self._yarn_gain(factor))
 
     def _yarn_gain(self, factor: float) -> float:
-        def gain_for(weight: float) -> float:
-            return 1 + 0.1 * weight * math.log(max(factor, 1))
-
         above = self.parameters.get("mscale", float, 0.0)
         below = self.parameters.get("mscale_all_dim", float, 0.0)
-        derived = gain_for(above) / gain_for(below) if above and below else gain_for(1)
+        derived = _gain(factor, above) / _gain(factor, below) if above and below else _gain(factor, 1)
         return self.parameters.number("attention_factor", derived)
 
 
@@ -165,6 +170,11 @@ def make_rope(config: Config, parameters: Mapping[str, Any], **defaults: float) 
     if "truncate" in parameters:
         given.setdefault("truncate", False)  # transformers takes this null for false
     return Rope(Config(defaults | given), config.size("max_position_embeddings"))
+
+
+def _gain(factor: float, weight: float) -> float:
+    """YaRN's gain for a context `factor` times as long."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _slowed(plain: list[float], shares: list[float], factor: float) -> tuple[float, ...]:

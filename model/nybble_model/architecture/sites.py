@@ -5,6 +5,7 @@ Calibration, allocation, sharding, the memory plan and export see a layer only a
 
 from dataclasses import dataclass
 
+from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.splits import Split
 
 
@@ -54,9 +55,13 @@ class Site:
     made_from: tuple[Projection, ...] = ()
     # The projection whose outputs its input is proportional to, channel by channel, if there is one.
     linear_in: Projection | None = None
+    norm_in: NormSpec | None = None  # the norm inside the mixer whose output is its input, if there is one
+    scratch_width: int = 0  # the channels that the mixer makes for a token on the way to it, and that no site sees
     num_experts: int = 1
     top_k: int | None = None  # the experts that each token goes to; None where the site has no experts
-    is_router: bool = False  # its outputs choose experts, so its weights are never quantized nor its inputs rounded
+    stays_dense: bool = False  # its weights are never quantized, nor its inputs and outputs rounded
+    is_router: bool = False  # its outputs choose experts
+    is_absorbed: bool = False  # the mixer holds its weights in another form, and never calls `project` for it
 
     @property
     def is_routed(self) -> bool:

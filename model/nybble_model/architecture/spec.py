@@ -24,7 +24,7 @@ class MixerSpec(Protocol):
 
     @property
     def vectors(self) -> dict[str, int]:
-        """The length of each of its tensors that belongs to no norm and no linear module, by name."""
+        """The number of elements in each of its tensors that belongs to no norm and no linear module, by name."""
 
     @property
     def states(self) -> tuple[State, ...]:
@@ -63,8 +63,8 @@ class SublayerSpec:
     def scale_absorber(self, site: Site) -> NormSpec | Projection | None:
         """The norm or the projection into whose weights a per-channel scale of the site's input can be folded."""
         if site != self.sites[0]:
-            return site.linear_in
-        has_other_readers = site.is_router or self.shares_norm
+            return site.linear_in or site.norm_in
+        has_other_readers = self.shares_norm or any(other.stays_dense and not other.norm_in for other in self.sites)
         return None if has_other_readers else self.norm_before
 
 

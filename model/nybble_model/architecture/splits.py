@@ -33,11 +33,11 @@ class ChannelSplit:
 
 @dataclass(frozen=True, slots=True)
 class OrderedSplit:
-    """Channels that meet values from outside their sublayer. They may be cut anywhere, but keep their order."""
+    """Channels that meet values from no matrix of their sublayer. They may be cut anywhere, but keep their order."""
 
     width: int
 
-    unit_name: ClassVar[str] = "channels of per-layer embeddings"
+    unit_name: ClassVar[str] = "channels"
     unit_width: ClassVar[int] = 1
 
     def cut(self, num_ranks: int, rank: int, step: int = 1) -> range:

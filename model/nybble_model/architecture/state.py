@@ -55,10 +55,28 @@ class RecurrentState(ABC):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ConvState(RecurrentState):
-    """The last inputs of a causal convolution."""
+    """The last inputs of a depthwise causal convolution. Its `name` is that of the convolution's module."""
 
     parts: tuple[Split, ...]  # its channels, side by side
     kernel_size: int
+
+    @property
+    def num_channels(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    @property
+    def weight(self) -> str:
+        """The name of the convolution's tensor."""
+        return f"{self.name}.weight"
+
+    @property
+    def weight_shape(self) -> tuple[int, int, int]:
+        return self.num_channels, 1, self.kernel_size
+
+    @property
+    def vectors(self) -> dict[str, int]:
+        """That tensor's entry in `MixerSpec.vectors`."""
+        return {self.weight: self.num_channels * self.kernel_size}
 
     def slot_size(self, num_ranks: int, rank: int, max_drafts: int) -> int:
         num_channels = sum(len(part.cut(num_ranks, rank)) for part in self.parts)

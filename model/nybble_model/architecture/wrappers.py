@@ -75,6 +75,8 @@ _GEMMA4_TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_towe
 WRAPPERS = {
     "gemma3": Wrapper(decoders={"gemma3_text": "Gemma3ForCausalLM"}, towers=_LLAVA_TOWERS),
     "qwen3_vl_moe": Wrapper(decoders={"qwen3_moe": "Qwen3MoeForCausalLM"}, towers=("visual",), translate=_as_qwen3_moe),
+    "qwen3_5": Wrapper(decoders={"qwen3_5_text": "Qwen3_5ForCausalLM"}, towers=("visual",)),
+    "qwen3_5_moe": Wrapper(decoders={"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"}, towers=("visual",)),
     "gemma4": Wrapper(decoders={"gemma4_text": "Gemma4ForCausalLM"}, towers=_GEMMA4_TOWERS),
     "gemma4_unified": Wrapper(decoders={"gemma4_unified_text": "Gemma4UnifiedForCausalLM"}, towers=_GEMMA4_TOWERS),
     "mistral3": Wrapper(
@@ -83,9 +85,19 @@ WRAPPERS = {
 }
 
 
+# transformers saves these decoders, once taken out of their wrappers, under the names that they had inside.
+_SAVED_UNDER_WRAPPERS_NAMES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+
+
 def find_wrapper(fields: Mapping[str, Any]) -> Wrapper | None:
     """The wrapper that the contents of a config.json describe, if they do."""
     return WRAPPERS.get(Config(fields).get("model_type", str, ""))
+
+
+def find_naming_wrapper(fields: Mapping[str, Any]) -> Wrapper | None:
+    """The wrapper whose names the tensors of the model with that config.json may have."""
+    model_type = Config(fields).get("model_type", str, "")
+    return WRAPPERS.get(_SAVED_UNDER_WRAPPERS_NAMES.get(model_type, model_type))
 
 
 def unwrapped_name(name: str) -> str:

@@ -13,6 +13,7 @@ from nybble_model.nn.context import SiteInput, StepContext
 from nybble_model.nn.mixer import Project
 from nybble_model.nn.norm import Norm, SplitNorm
 from nybble_model.nn.parallel import TensorGroup
+from nybble_model.nn.rotary import RotaryAngles
 from nybble_model.nn.weights import ModelWeights
 
 
@@ -35,8 +36,7 @@ class Attention:
         self._key_norm = load_norm(spec.key_norm, of_kv=True)
         self._value_norm = load_norm(spec.value_norm, of_kv=True)
         self.nbytes = self._query_norm.nbytes + self._key_norm.nbytes + self._value_norm.nbytes
-        if spec.rotary is not None:
-            self._frequencies = torch.tensor(spec.rotary.frequencies, device=ops.device)
+        self._angles = None if spec.rotary is None else RotaryAngles(ops, spec.rotary)
         self._sinks = None
         if spec.sinks is not None:
             own_heads, _ = spec.heads.heads(group.rank.size, group.rank.index)
@@ -46,8 +46,9 @@ class Attention:
 
     def __call__(self, x: Tensor, project: Project, context: StepContext) -> SiteInput:
         ops, spec = self._ops, self._spec
-        angles = self._angles(context)
+        angles = None if self._angles is None else self._angles(context)
         q, *keys_and_values = project(spec.sites[0], SiteInput(x))  # each [num_tokens, heads * head_dim]
+        gate = keys_and_values.pop(0) if spec.has_gate else None
         q = self._scaled_by_position(self._clipped(self._query_norm(q)), context)
         k: Tensor | None
         v: Tensor | None
@@ -73,7 +74,7 @@ class Attention:
             sinks=self._sinks,
             soft_cap=spec.score_cap,
         )
-        return SiteInput(mixed)
+        return SiteInput(mixed if gate is None else ops.activate(gate, "sigmoid", mixed))
 
     def _clipped(self, x: Tensor) -> Tensor:
         return x if self._spec.clip is None else self._ops.clamp(x, self._spec.clip)
@@ -86,11 +87,3 @@ class Attention:
 
     def _rotated(self, x: Tensor, angles: Tensor | None) -> Tensor:
         return x if angles is None else self._ops.rotate(x, angles, self._spec.heads.head_dim)
-
-    def _angles(self, context: StepContext) -> Tensor | None:
-        rotary = self._spec.rotary
-        if rotary is None:
-            return None
-        if rotary not in context.angles:
-            context.angles[rotary] = self._ops.rotary_angles(context.batch.positions, self._frequencies, rotary.gain)
-        return context.angles[rotary]

@@ -8,20 +8,26 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend
 from nybble_model.architecture.attention import AttentionSpec
+from nybble_model.architecture.delta_net import DeltaNetSpec
 from nybble_model.architecture.experts import ExpertsSpec
+from nybble_model.architecture.latent_attention import LatentAttentionSpec
 from nybble_model.architecture.layer_embedding import EmbeddingGateSpec
 from nybble_model.architecture.mlp import MlpSpec
+from nybble_model.architecture.short_conv import ShortConvSpec
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec, SublayerSpec
 from nybble_model.nn.attention import Attention
 from nybble_model.nn.context import SiteInput, StepContext
+from nybble_model.nn.delta_net import DeltaNet
 from nybble_model.nn.experts import MixtureOfExperts
+from nybble_model.nn.latent_attention import LatentAttention
 from nybble_model.nn.layer_embedding import EmbeddingGate
 from nybble_model.nn.linear import SiteLinear
 from nybble_model.nn.mixer import Mixer
 from nybble_model.nn.mlp import Mlp
 from nybble_model.nn.norm import Norm
 from nybble_model.nn.parallel import ALONE, TensorGroup
+from nybble_model.nn.short_conv import ShortConv
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
 
@@ -31,6 +37,9 @@ MIXERS: dict[type, Callable[[Backend[Any], ModelWeights, Any, TensorGroup], Mixe
     MlpSpec: Mlp,
     EmbeddingGateSpec: EmbeddingGate,
     ExpertsSpec: MixtureOfExperts,
+    LatentAttentionSpec: LatentAttention,
+    DeltaNetSpec: DeltaNet,
+    ShortConvSpec: ShortConv,
 }
 
 
@@ -59,7 +68,7 @@ class Sublayer:
         self._mixer = MIXERS[type(spec.mixer)](ops, weights, spec.mixer, group)
         self._stream_scale = 1.0 if spec.stream_scale is None else float(weights.vectors[spec.stream_scale].read())
         cut = SublayerCut(weights.matrices, spec, group.rank)
-        self._linears = {site: SiteLinear(ops, weights, site, cut) for site in spec.sites}
+        self._linears = {site: SiteLinear(ops, weights, site, cut) for site in spec.sites if not site.is_absorbed}
         self.nbytes = self._norm_before.nbytes + self._norm_after.nbytes + self._norm_of_sum.nbytes + self._mixer.nbytes
         self.nbytes += sum(linear.nbytes for linear in self._linears.values())
 

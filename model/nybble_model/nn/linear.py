@@ -46,13 +46,12 @@ class _Matmul:
 
 
 @dataclass(frozen=True, slots=True)
-class _RouterMatmul:
-    """A router's projection. A small error in its logits can change a token's experts, so nothing is rounded."""
-
-    layer: Loaded
+class _ExactMatmul(_Matmul):
+    """Projections in which a small error does much harm, such as a router's. Nothing is rounded."""
 
     def __call__(self, ops: Backend[Any], x: SiteInput, rounding: Rounding) -> list[Tensor]:
-        return [ops.linear(x.values, ops.without_rounding(self.layer), float32=True)]
+        stacked = ops.linear(x.values, ops.without_rounding(self.layer), float32=True)
+        return list(stacked.split(self.widths, dim=1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +66,7 @@ class _ExpertMatmul:
         return [rounding.expert_linear(ops, self.module, x.values, self.layer, x.routes)]
 
 
-_AnyMatmul = _Matmul | _RouterMatmul | _ExpertMatmul
+_AnyMatmul = _Matmul | _ExpertMatmul
 
 
 class SiteLinear:
@@ -101,23 +100,21 @@ class SiteLinear:
 
     def _load(self, site: Site, projections: list[_HostProjection]) -> list[_AnyMatmul]:
         ops = self._ops
-        if site.is_router:
-            return [_RouterMatmul(ops.load(each.weight, each.bias)) for each in projections]
         if site.is_routed:
             return [
                 _ExpertMatmul(each.module, ops.load_experts(each.weight, each.bias, site.num_experts))
                 for each in projections
             ]
         runs = groupby(projections, key=lambda projection: projection.weight.kind)
-        return [self._fuse(list(run)) for _, run in runs]
+        return [self._fuse(list(run), _ExactMatmul if site.stays_dense else _Matmul) for _, run in runs]
 
-    def _fuse(self, run: list[_HostProjection]) -> _Matmul:
+    def _fuse(self, run: list[_HostProjection], kind: type[_Matmul]) -> _Matmul:
         weight = stack_rows([projection.weight for projection in run])
         widths = [projection.weight.shape[0] for projection in run]
         if all(projection.bias is None for projection in run):
-            return _Matmul(run[0].module, self._ops.load(weight), widths)
+            return kind(run[0].module, self._ops.load(weight), widths)
         biases = [torch.zeros(width) if own.bias is None else own.bias for own, width in zip(run, widths, strict=True)]
-        return _Matmul(run[0].module, self._ops.load(weight, torch.cat(biases)), widths)
+        return kind(run[0].module, self._ops.load(weight, torch.cat(biases)), widths)
 
 
 def _repeated(transform: InputTransform, count: int, num_inputs: int) -> InputTransform:

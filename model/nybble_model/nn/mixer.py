@@ -15,7 +15,7 @@ Project = Callable[[Site, SiteInput], list[Tensor]]
 class Mixer(Protocol):
     """The arithmetic between a sublayer's first norm and its last site.
 
-    It holds no matrix: it calls `project`, so that sharding and calibration need not know its kind.
+    It holds no matrix but an absorbed one. It calls `project`, so that sharding and calibration need not know its kind.
     """
 
     @property

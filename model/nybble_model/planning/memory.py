@@ -120,7 +120,7 @@ def _working_bytes(spec: ModelSpec, shard: Shard, workload: Workload) -> int:
         width = len(site.input_split.cut(shard.rank.size, shard.rank.index))
         if site.top_k is None:
             inner_width = max(inner_width, width)
-            token_width = max(token_width, 6 * width)
+            token_width = max(token_width, 6 * width + site.scratch_width * width // site.num_inputs)
         else:  # each of a token's experts has its own channels, and its own output until they are combined
             token_width = max(token_width, site.top_k * (6 * width + 2 * spec.hidden_size))
     if spec.layer_embedding is not None:  # its two parts and their sum, or the copies that pass between stages

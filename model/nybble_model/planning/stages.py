@@ -65,6 +65,8 @@ def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int, *, on_gpu:
                 for module in site.modules:
                     matrix = model.matrices[module]
                     held_bytes = loaded_bytes(module) * cut.fraction(site, module)
+                    if site.is_absorbed and matrix.column_step > 1:  # it is expanded at load
+                        held_bytes = math.prod(matrix.shape) * element_bytes * cut.fraction(site, module)
                     if on_gpu and site.is_routed and matrix.column_step > 1:
                         held_bytes = _in_gpu_layout(held_bytes, cut.held_shape(site, module), matrix.is_trellis)
                     nbytes += held_bytes

@@ -46,9 +46,9 @@ class Allocator:
         self._fixed: Schemes = {}
         if settings.target != "nybble":  # those formats keep the tables in 16 bits
             self._fixed = {name: None for name, kind in self._kinds.items() if kind != "layer"}
-        routers = {module for site in spec.sites() if site.is_router for module in site.modules}
-        self._fixed |= dict.fromkeys(routers)
-        self._fixed |= self._options.overridden([name for name in self._kinds if name not in routers])
+        always_dense = {module for site in spec.sites() if site.stays_dense for module in site.modules}
+        self._fixed |= dict.fromkeys(always_dense)
+        self._fixed |= self._options.overridden([name for name in self._kinds if name not in always_dense])
         self._check_target()
         if settings.bits and settings.bits < min(WHOLE_BITS):
             self._check_reachable(settings.bits)

@@ -84,7 +84,7 @@ def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, step
     for layer in tracked("Estimating sensitivities", layout.spec.layers):
         for sublayer in layer.sublayers:
             for site in sublayer.sites:
-                if not site.is_router:
+                if not site.stays_dense:
                     add_site(list(site.modules), estimate_energy(weights, sublayer, site))
     return sensitivities
 

@@ -48,6 +48,9 @@ class _NativeBackend(CpuBackend):
             return ReferenceBackend().expert_linear(x, experts, routes)
         return super().expert_linear(x, experts, routes)
 
+    def head_linear(self, x: Tensor, heads: Experts[Any]) -> Tensor:
+        return ReferenceBackend().head_linear(x, heads)
+
     def without_rounding(self, layer: Any) -> Any:
         return layer if isinstance(layer, PlainLayer) else super().without_rounding(layer)
 

@@ -87,7 +87,7 @@ class Calibrator:
         quantized: dict[str, LazyWeight] = {}
         mixed: list[SiteInput] = []  # the last site's input, by batch, kept so that nothing is computed twice
         for site in spec.sites:
-            if site.is_router:  # it stays as it is, whatever it reads
+            if site.stays_dense:  # whatever it reads
                 quantize(site, InputStatistics(energy=torch.ones(site.num_inputs, device=self._device)), None)
                 continue
             sums = StatisticsAccumulator(site.num_inputs, self._device)

@@ -25,7 +25,9 @@ def estimate_energy(weights: ModelWeights, sublayer: SublayerSpec, site: Site) -
     """[K]: of the input of one of the sublayer's sites."""
     if site.is_routed and site.made_from:  # a channel is another neuron in each expert
         return torch.ones(site.num_inputs)
-    if not site.made_from and site.writes_residual:  # attention over another layer's values, which are normed
+    if site.norm_in is not None:
+        return _norm_energy(weights, site.norm_in)
+    if not site.made_from and site.writes_residual:  # attention over normed latents, or another layer's normed values
         return torch.ones(site.num_inputs)
     if isinstance(sublayer.mixer, ExpertsSpec) and sublayer.mixer.input_norm is not None:
         return _norm_energy(weights, sublayer.mixer.input_norm)

@@ -185,7 +185,7 @@ def _backward(
     `gradients` holds those at the layer's output, by batch, and is overwritten with those at its input.
     """
     layer = DecoderLayer(ops, weights, spec)
-    sums = {site: _SiteSums(site, ops.device) for site in spec.sites if not site.is_router}
+    sums = {site: _SiteSums(site, ops.device) for site in spec.sites if not site.stays_dense}
     seen: list[tuple[Site, SiteInput, list[Tensor]]] = []
 
     def observe(site: Site, x: SiteInput, outputs: list[Tensor]) -> None:

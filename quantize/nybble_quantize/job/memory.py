@@ -93,7 +93,7 @@ def _layer_bytes(layer: LayerSpec, recipe: Recipe, texts: Texts, *, on_gpu: bool
     num_weights = sum(
         math.prod(site.shape(module)) // site.num_experts for site in layer.sites for module in site.modules
     )
-    width = sum(_input_width(site) + _output_width(site) for site in layer.sites)
+    width = sum(_input_width(site) + site.scratch_width + _output_width(site) for site in layer.sites)
     score_floats = 0
     if on_gpu:
         window = max(map(len, texts.calibration + texts.held_out))

@@ -95,8 +95,8 @@ def check_weights(checkpoint: Checkpoint) -> dict[str, str]:
     """
     for name, vector in checkpoint.vectors.items():
         check_finite(name, vector.read())
-    routers = [module for site in checkpoint.spec.sites() if site.is_router for module in site.modules]
-    always_dense = {*checkpoint.layout.unquantized, *routers}
+    in_layers = [module for site in checkpoint.spec.sites() if site.stays_dense for module in site.modules]
+    always_dense = {*checkpoint.layout.unquantized, *in_layers}
     notes = {}
     for module, matrix in tracked("Checking the weights", checkpoint.matrices.items()):
         for rows in row_chunks(matrix.shape):

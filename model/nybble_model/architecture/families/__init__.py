@@ -9,6 +9,7 @@ from typing import Any
 
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.families import (
+    deepseek_v3,
     gemma2,
     gemma3,
     gemma4,
@@ -19,6 +20,7 @@ from nybble_model.architecture.families import (
     gpt_oss,
     granite,
     granite_moe,
+    lfm2,
     llama,
     ministral3,
     mistral,
@@ -27,11 +29,13 @@ from nybble_model.architecture.families import (
     olmoe,
     phi3,
     qwen,
+    qwen3_5,
     qwen_moe,
     smollm3,
 )
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
+from nybble_model.architecture.unsupported import missing_part
 from nybble_model.architecture.wrappers import WRAPPERS, find_wrapper
 from nybble_model.errors import NybbleError
 
@@ -59,7 +63,17 @@ FAMILIES: dict[str, Family] = {
     "olmoe": olmoe.OLMOE,
     "glm4_moe": glm4_moe.GLM4_MOE,
     "gpt_oss": gpt_oss.GPT_OSS,
+    "qwen3_5_text": qwen3_5.QWEN3_5_TEXT,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE_TEXT,
+    "qwen3_next": qwen3_5.QWEN3_NEXT,
+    "lfm2": lfm2.LFM2,
+    "lfm2_moe": lfm2.LFM2_MOE,
+    "deepseek_v3": deepseek_v3.DEEPSEEK_V3,
+    "glm4_moe_lite": deepseek_v3.GLM4_MOE_LITE,
 }
+
+# Types that published files have and transformers lacks, each with the type whose model it is.
+ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
 def plain_config(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,6 +81,8 @@ def plain_config(fields: Mapping[str, Any]) -> dict[str, Any]:
     wrapper = find_wrapper(fields)
     plain = dict(fields) if wrapper is None else wrapper.decoder_config(Config(fields))
     config = Config(plain)
+    if config.get("model_type", str, "") in ALIASES:
+        plain["model_type"] = ALIASES[plain["model_type"]]
     family = FAMILIES.get(config.get("model_type", str, ""))
     own_class = config.child("auto_map").get("AutoModelForCausalLM", str, "")
     if family is not None and own_class.rpartition("--")[2] == family.own_class:  # a repository's name may come first
@@ -79,11 +95,13 @@ def read_layout(fields: Mapping[str, Any]) -> Layout:
     config = Config(plain_config(fields))
     model_type = config.get("model_type", str, None)
     if model_type not in FAMILIES:
-        remedy = f"Use a model of type {', '.join([*FAMILIES, *WRAPPERS])}."
+        remedy = f"Use a model of type {', '.join([*FAMILIES, *WRAPPERS, *ALIASES])}."
         inner_type = config.child("text_config").get("model_type", str, None)
         if inner_type in FAMILIES:
             remedy = f"Its language model is a {inner_type}, which is: save that on its own with transformers."
-        raise NybbleError(f"The model's type, {model_type!r}, is not supported.", remedy)
+        part = missing_part(model_type or "")
+        reason = "" if part is None else f": it has {part}, which nybble does not implement"
+        raise NybbleError(f"The model's type, {model_type!r}, is not supported{reason}.", remedy)
     for name in config.get("architectures", list, []):
         if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
             raise NybbleError(f"The model is a {name}, which does not generate text.", "Use a causal language model.")

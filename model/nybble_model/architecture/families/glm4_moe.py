@@ -9,8 +9,7 @@ from nybble_model.architecture.families import llama, moe
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 from nybble_model.architecture.rope import Rope
-from nybble_model.architecture.sites import Linear
-from nybble_model.architecture.spec import LayerSpec
+from nybble_model.architecture.spec import LayerSpec, MixerSpec
 
 _MOST_MTP_LAYERS = 64  # far above any model
 
@@ -40,20 +39,16 @@ def _router(config: Config, module: str) -> RouterSpec:
     )
 
 
-def _layer_with_experts(config: Config, name: str, attention: AttentionSpec) -> LayerSpec:
+def layer_with_experts(config: Config, name: str, attention: MixerSpec) -> LayerSpec:
+    """The attention, and then experts beside a shared one."""
     router = _router(config, f"{name}.mlp.gate")
     experts = moe.experts(config, f"{name}.mlp.experts", router, size_key="moe_intermediate_size")
-    shared = replace(
-        llama.mlp(config, name),
-        intermediate_size=experts.intermediate_size * config.size("n_shared_experts"),
-        gate=Linear(f"{name}.mlp.shared_experts.gate_proj"),
-        up=Linear(f"{name}.mlp.shared_experts.up_proj"),
-        down=Linear(f"{name}.mlp.shared_experts.down_proj"),
-    )
+    shared_size = experts.intermediate_size * config.size("n_shared_experts")
+    shared = moe.shared_expert(config, f"{name}.mlp.shared_experts", shared_size)
     return moe.with_shared_expert(moe.layer(config, name, attention, experts), shared)
 
 
-def _mtp_tensors(config: Config, num_layers: int) -> list[str]:
+def mtp_tensors(config: Config, num_layers: int) -> list[str]:
     """Layers that draft further tokens are stored after the last one. Plain decoding has no use for them."""
     key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in config.fields else "num_mtp_layers"
     count = config.get(key, int, 0)
@@ -70,8 +65,8 @@ def _build(config: Config) -> Layout:
         if index < config.get("first_k_dense_replace", int, 0):
             layers.append(llama.layer(config, name, attention))
         else:
-            layers.append(_layer_with_experts(config, name, attention))
-    names = replace(llama.NAMES, skippable=(*llama.NAMES.skippable, *_mtp_tensors(config, len(layers))))
+            layers.append(layer_with_experts(config, name, attention))
+    names = replace(llama.NAMES, skippable=(*llama.NAMES.skippable, *mtp_tensors(config, len(layers))))
     return Layout(llama.model(config, layers, rope.context_length), names)
 
 

@@ -11,8 +11,9 @@ from nybble_model.architecture.mlp import MlpSpec, read_activation
 from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.rope import ROPE_KEYS, Rope, read_rope
 from nybble_model.architecture.sites import Linear
-from nybble_model.architecture.spec import LayerSpec, ModelSpec, SublayerSpec
+from nybble_model.architecture.spec import LayerSpec, MixerSpec, ModelSpec, SublayerSpec
 from nybble_model.architecture.splits import HeadSplit
+from nybble_model.errors import NybbleError
 
 NAMES = Names(prefix="model.", embedding="model.embed_tokens", head="lm_head", skippable=("*.rotary_emb.inv_freq",))
 
@@ -119,7 +120,7 @@ def fused_mlp(config: Config, layer: str) -> MlpSpec:
     return replace(mlp(config, layer), gate=fused, up=fused)
 
 
-def layer(config: Config, name: str, own_attention: AttentionSpec, residual_scale: float = 1.0) -> LayerSpec:
+def layer(config: Config, name: str, own_attention: MixerSpec, residual_scale: float = 1.0) -> LayerSpec:
     """Attention and then an MLP, each after a norm."""
     attention_norm = norm(config, f"{name}.input_layernorm")
     mlp_norm = norm(config, f"{name}.post_attention_layernorm")
@@ -142,13 +143,22 @@ def model(config: Config, layers: Iterable[LayerSpec], context_length: int) -> M
     )
 
 
-def layer_types(config: Config, default: list[str]) -> list[str]:
-    """Each layer's kind of attention: "full_attention" or "sliding_attention"."""
+def layer_types(config: Config, default: list[str], other_type: str = "sliding_attention") -> list[str]:
+    """Each layer's type, which is "full_attention" or the family's other one."""
     types = config.get("layer_types", list, default)
     if len(types) != len(default):
         config.reject("layer_types", f"the model has {len(default)} layers")
-    if any(kind not in ("full_attention", "sliding_attention") for kind in types):
+    if any(kind not in ("full_attention", other_type) for kind in types):
         config.unsupported("layer_types")
+    return types
+
+
+def hybrid_layer_types(config: Config, default: list[str], recurrent_type: str) -> list[str]:
+    """`layer_types` of a model with recurrent layers. The engine keeps their state beside pages, so one must attend."""
+    types = layer_types(config, default, recurrent_type)
+    if "full_attention" not in types:
+        cause = f"Every layer in config.json is of type {recurrent_type}, which nybble does not implement."
+        raise NybbleError(cause, "Use a model with at least one full_attention layer.")
     return types
 
 

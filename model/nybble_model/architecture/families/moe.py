@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.expert_storage import ExpertStorage, fused, per_expert
 from nybble_model.architecture.experts import ExpertsSpec, RouterSpec, read_num_experts
 from nybble_model.architecture.families import llama
 from nybble_model.architecture.mlp import MlpSpec, read_activation
 from nybble_model.architecture.sites import Linear
-from nybble_model.architecture.spec import LayerSpec, SublayerSpec
+from nybble_model.architecture.spec import LayerSpec, MixerSpec, SublayerSpec
 
 KEYS = llama.KEYS | dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"))
 HARMLESS = ("output_router_logits", "router_aux_loss_coef")  # settings of training
@@ -46,7 +45,7 @@ def experts(
 
 
 def layer(
-    config: Config, name: str, attention: AttentionSpec, own_experts: ExpertsSpec, residual_scale: float = 1.0
+    config: Config, name: str, attention: MixerSpec, own_experts: ExpertsSpec, residual_scale: float = 1.0
 ) -> LayerSpec:
     """Attention and then experts, each after a norm."""
     attention_norm = llama.norm(config, f"{name}.input_layernorm")
@@ -56,6 +55,18 @@ def layer(
         SublayerSpec(own_experts, experts_norm, residual_scale=residual_scale),
     )
     return LayerSpec(name, sublayers)
+
+
+def shared_expert(config: Config, name: str, intermediate_size: int) -> MlpSpec:
+    """A gated MLP in the module `name`."""
+    return MlpSpec(
+        hidden_size=config.size("hidden_size"),
+        intermediate_size=intermediate_size,
+        activation=read_activation(config, "hidden_act"),
+        gate=Linear(f"{name}.gate_proj"),
+        up=Linear(f"{name}.up_proj"),
+        down=Linear(f"{name}.down_proj"),
+    )
 
 
 def with_shared_expert(own_layer: LayerSpec, shared: MlpSpec) -> LayerSpec:

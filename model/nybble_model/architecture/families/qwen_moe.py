@@ -10,7 +10,8 @@ from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 
 
-def _has_experts(config: Config, index: int) -> bool:
+def has_experts(config: Config, index: int) -> bool:
+    """Whether that layer has experts in place of an MLP."""
     dense_layers: list[object] = config.get("mlp_only_layers", list, [])
     if not all(type(layer) is int for layer in dense_layers):
         config.reject("mlp_only_layers", "it must be a list of layers' indices")
@@ -31,7 +32,7 @@ def _build(config: Config) -> Layout:
         attention = llama.with_head_norms(config, llama.attention(config, name, rope))
         if config.flag("use_sliding_window"):
             attention = replace(attention, window=llama.window(config, "sliding_attention"))
-        if _has_experts(config, index):
+        if has_experts(config, index):
             layers.append(moe.layer(config, name, attention, _experts(config, name)))
         else:
             layers.append(llama.layer(config, name, attention))
