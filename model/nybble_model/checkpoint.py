@@ -247,9 +247,12 @@ class Checkpoint:
 
     def _note_unexpected_modules(self, reader: FormatReader) -> None:
         unexpected = []
+        seldom_packed = {module for site in self.spec.sites() if site.stays_dense for module in site.modules}
         for layer in range(self.spec.num_layers):
             for module, shape in self.layout.matrices(layer).items():
                 if module in self._other_names:  # tools leave a router dense, whether or not their settings say so
+                    continue
+                if module in seldom_packed and isinstance(self.matrices[module], LazyDense):
                     continue
                 stack = self._stacks.get(module)
                 expected = reader.expect(module, shape) if stack is None else reader.expect_experts(stack)

@@ -115,7 +115,8 @@ def test_a_shared_prefix_is_reused_with_one_sequence_at_a_time_and_changes_no_an
     cold = LLM(source, device="cpu", enable_prefix_caching=False)
     llm = LLM(source, device="cpu", max_num_seqs=1, max_num_batched_tokens=32)
     assert [llm.generate(prompt, **options) for prompt in prompts] == cold.generate(prompts, **options)
-    assert llm._engine.scheduler.load.num_hit_tokens == 2 * 96
+    num_hits = 1 if Checkpoint(source).spec.is_recurrent else 2  # the second prompt shows where a snapshot is needed
+    assert llm._engine.scheduler.load.num_hit_tokens == num_hits * 96
 
 
 def test_a_request_has_the_same_bits_in_a_crowd(calibrated):

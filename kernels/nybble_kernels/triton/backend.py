@@ -55,6 +55,8 @@ class TritonBackend(RecordingBackend[Layer]):
     int8_activations = False
     supports_float32 = False
     supports_int8_activations = False
+    supports_recurrent_state = False
+    supports_latent_attention = False
     has_decode_graphs = True
     is_emulated = bool(INTERPRETED)
     is_tunable = not INTERPRETED

@@ -33,8 +33,12 @@ class GptqExport(IntegerExport):
             self.schemes[module] = replace(scheme, group_size=self._group_size, is_symmetric=self._is_version_1)
         routers = {module for site in checkpoint.spec.sites() if site.is_router for module in site.modules}
         widths = {scheme.bits for scheme in self.schemes.values()}
-        if len(widths) > 1 or not routers.issuperset(self.dense):
-            log.warning("The layers' widths differ. GPTQModel opens such a model, but transformers' loader does not.")
+        others = [module for module in self.dense if module not in routers]
+        if len(widths) > 1 or others:
+            example = f", as {others[0]} is dense" if others else ""
+            log.warning(
+                "The layers' widths differ%s. GPTQModel opens such a model, but transformers' loader does not.", example
+            )
 
     def obstacle(self, module: str, scheme: IntegerScheme) -> str | None:
         num_outputs, num_inputs = self.stored_shape(module)

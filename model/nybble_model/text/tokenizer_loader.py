@@ -30,6 +30,8 @@ _DEFAULT_CLASSES = {
     "gpt_neox": "GPTNeoXTokenizer",
     "olmoe": "GPTNeoXTokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    "qwen3_next": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
     "qwen3_vl_moe": "Qwen2Tokenizer",
 }
@@ -44,9 +46,13 @@ _FIXED_CLASSES = {
     "granite": _GENERIC,
     "granitemoe": _GENERIC,
     "glm4_moe": _GENERIC,
+    "glm4_moe_lite": _GENERIC,
     "mistral": _GENERIC,
     "mixtral": _GENERIC,
     "qwen2": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen3_5_moe": "Qwen3_5Tokenizer",
+    "qwen3_5_moe_text": "Qwen3_5Tokenizer",
 }
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # best first

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-import nybble.hf  # noqa: F401
+import nybble.hf
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_model.checkpoint import Checkpoint
 from nybble_quantize.torch_modules import matrix
@@ -21,6 +21,11 @@ from tests.released.test_released import OWN as FORMAT_1
 def test_a_prompt_and_a_decoded_token_match_transformers(family, device, tmp_path):
     model, ids = save_model(tmp_path, family), random_ids(25)
     ops = TritonBackend(device, dtype=torch.float16)
+    spec = Checkpoint(model).spec
+    if spec.is_recurrent > ops.supports_recurrent_state or spec.has_latent_attention > ops.supports_latent_attention:
+        with pytest.raises(nybble.NybbleError, match="triton back end has no kernels"):
+            logits_in_steps(ops, Checkpoint(model), ids, [range(24)])
+        return
     logits = logits_in_steps(ops, Checkpoint(model), ids, [range(24), range(24, 25)])
     # Gemma 4 does not scale its scores down, so fp16 costs even the reference 0.007.
     limit = 0.03 if family.startswith("gemma4") else 0.01

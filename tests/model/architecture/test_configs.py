@@ -154,15 +154,12 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(tiny_copy, changes, m
 
 
 @pytest.mark.parametrize("family", ROWS)
-def test_no_value_of_a_config_field_gives_a_traceback(family, tmp_path):
-    tiny_config(family).save_pretrained(tmp_path)
-    path = tmp_path / "config.json"
-    fields, num_refused = json.loads(path.read_text()), 0
+def test_no_value_of_a_config_field_gives_a_traceback(family):
+    fields, num_refused = json.loads(tiny_config(family).to_json_string()), 0
     for name in fields:
         for value in (None, -1, 0, 1, 1.5, 10**9, 10**15, "x", [], [[]], {}, {"rope_type": 3}, True):
-            path.write_text(json.dumps(fields | {name: value}))
             try:
-                read_layout(read_config(tmp_path))
+                read_layout(fields | {name: value})
             except NybbleError:
                 num_refused += 1
     assert num_refused > 50

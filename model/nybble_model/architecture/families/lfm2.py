@@ -55,7 +55,9 @@ def _adjusted_mlp(config: Config, name: str, index: int) -> MixerSpec:
         size = 2 * size // 3
         multiplier = config.optional_number("block_ffn_dim_multiplier")
         if multiplier is not None:
-            size = int(multiplier * size)
+            size = int(min(multiplier * size, 2**31))
+            if not 0 < size < 2**31:
+                config.reject("block_ffn_dim_multiplier", f"that gives an MLP of {size} channels")
             size += -size % config.size("block_multiple_of")
     return _mlp(config, name, size)
 
