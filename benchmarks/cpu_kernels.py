@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import mean, median
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import Weight
+from nybble_kernels.weights import SUPERBLOCK, SUPERBLOCK_FORMATS, Weight
 
 SHAPES = {"7b": MODELS["7b"], "135m": ModelShape(576, 1536, 9, 3, 30, 49152)}  # the second is SmolLM2-135M
 COLUMNS = f"{'Tokens':>6}{'Time, us':>11}{'GB/s':>8}{'GOP/s':>8}{'Roofline':>10}"
@@ -52,6 +52,7 @@ class WeightKind(NamedTuple):
     group_size: int | None = None  # None: the usual one for the model
     hadamard: int = 1
     gathers: bool = False
+    input_step: int = 1  # of which a weight's number of inputs must be a multiple
 
 
 def affine(bits: int, zeros: bool = False) -> Callable[..., Weight]:
@@ -64,6 +65,21 @@ def higgs(bits: int) -> WeightKind:
     return WeightKind(partial(inputs.random_codebook, bits=2 * bits, pairs=True), group_size=256, hadamard=512)
 
 
+def superblocks(name: str) -> WeightKind:
+    """One of GGUF's block types with two levels of scales."""
+
+    def make(num_outputs: int, num_inputs: int, group_size: int) -> Weight:
+        return inputs.random_superblocks(num_outputs, num_inputs, name)
+
+    return WeightKind(make, input_step=SUPERBLOCK)
+
+
+def fp8(num_outputs: int, num_inputs: int, group_size: int) -> Weight:
+    """A random FP8 weight, with the table that the readers of such checkpoints give it."""
+    table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0) / 256
+    return replace(inputs.random_codebook(num_outputs, num_inputs, 8, group_size), table=table[:, None])
+
+
 KINDS = {
     "4": WeightKind(affine(4)),
     "4-rotated": WeightKind(affine(4), hadamard=64),
@@ -71,6 +87,9 @@ KINDS = {
     **{str(bits): WeightKind(affine(bits)) for bits in (2, 3, 5, 6, 8)},
     **{f"{bits}-groups-16": WeightKind(affine(bits), group_size=16) for bits in (4, 6)},
     **{f"trellis-{bits}": WeightKind(partial(inputs.random_trellis, bits=bits), group_size=256) for bits in CODES},
+    "Q4_0": WeightKind(affine(4), group_size=32),
+    **{name: superblocks(name) for name in SUPERBLOCK_FORMATS},
+    "fp8": WeightKind(fp8, group_size=128),
     "nf4": WeightKind(partial(inputs.random_codebook, bits=4), group_size=64),
     **{f"higgs-{bits}": higgs(bits) for bits in (2, 3, 4)},
 }
@@ -297,13 +316,19 @@ def main() -> None:
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--model", choices=SHAPES, default="7b", help="whose shapes")
     shapes.add_argument("--experts", choices=MIXTURES, help="time only a layer's experts, of this model's shapes")
-    parser.add_argument("--kinds", choices=KINDS, nargs="*", default=list(KINDS), help="a number is an affine width")
+    parser.add_argument("--kinds", choices=KINDS, nargs="*", help="a number is an affine width; None: all that fit")
     parser.add_argument("--tokens", type=harness.positive, nargs="+", default=[1, 16, 256], help="in a step")
     parser.add_argument("--context", type=harness.positive, default=2048, help="positions before the attending tokens")
     parser.add_argument("--activations", choices=["int8", "float"], default="int8", help="of packed layers")
     parser.add_argument("--rounds", type=harness.positive, default=5, help="in each of which every kind has a turn")
     parser.add_argument("--threads", type=harness.positive, default=torch.get_num_threads(), help="to compute on")
     args = parser.parse_args()
+    widths = MIXTURES[args.experts][:2] if args.experts else SHAPES[args.model][:2]
+    fitting = [name for name, kind in KINDS.items() if all(width % kind.input_step == 0 for width in widths)]
+    if args.kinds is None:
+        args.kinds = fitting
+    for name in set(args.kinds).difference(fitting):
+        parser.error(f"{name} needs widths that are multiples of {KINDS[name].input_step}, which {widths} are not")
     if args.experts and not args.kinds:
         parser.error("--experts needs at least one of --kinds")
     try:

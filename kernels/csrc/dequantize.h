@@ -1,5 +1,6 @@
 // Turns packed panels into fp32 weights, for products with fp32 inputs and for embeddings.
 #pragma once
+#include "superblocks.h"
 #include "trellis_reader.h"
 
 namespace NYBBLE_MODULE {
@@ -84,6 +85,12 @@ inline void dequantize(const Panels& w, Index panel, Index first_block, Index nu
   if (w.is_trellis()) {
     return with_constant<6, 2>(w.bits, [&](auto bits) {
       dequantize_blocks<decltype(bits)::value, Values::trellis, false>(w, panel, first_block, num_blocks, out);
+    });
+  }
+  if (w.has_superblocks()) {
+    if (w.table) return dequantize_superblocks<4, true>(w, panel, first_block, num_blocks, out);
+    return with_constant<6, 2>(w.bits, [&](auto bits) {
+      dequantize_superblocks<decltype(bits)::value, false>(w, panel, first_block, num_blocks, out);
     });
   }
   if (w.splits_blocks()) return dequantize_any_codes<true>(w, panel, first_block, num_blocks, out);

@@ -1,7 +1,7 @@
-// Which of the tiles of int8_tiles.h are compiled for each kind of codes. They take most of the module's time to
-// compile, so a kind has tiles for its packed codes only where it is common and they pay. Other codes are spread.
+// Which tiles are compiled for each kind of codes. They take most of the module's time to compile,
+// so a kind has tiles for its packed codes only where it is common and they pay. Other codes are spread.
 #pragma once
-#include "int8_tiles.h"
+#include "superblock_tiles.h"
 
 namespace NYBBLE_MODULE {
 
@@ -82,8 +82,37 @@ IntKernels trellis_kernels() {
   return kernels;
 }
 
+template <class Codes, class Groups, int... Less>
+IntTiles superblock_tiles(std::integer_sequence<int, Less...>) {
+  return {superblock_tile<Codes, Groups, kIntPanels, Less + 1>...};
+}
+
+template <class Codes, class Groups, bool Packed>
+IntKernels superblock_kernels() {
+  constexpr std::make_integer_sequence<int, kIntTokens> heights;
+  using Bytes = SpreadCodes<Dot<Codes::kBits>::kWidest>;
+  IntKernels kernels{superblock_tiles<Bytes, Groups>(heights), spread_superblocks<Codes, Groups>};
+  kernels.decode = superblock_tile<Codes, Groups, kTilePanels, 1>;
+  if constexpr (Packed && kHasPackedTiles) {
+    kernels.packed = superblock_tiles<Codes, Groups>(heights);
+    kernels.most_packed_tokens = kSpreadFromTokens - 1;
+  }
+  return kernels;
+}
+
+// The width tells apart the formats that weights.py allows.
+inline IntKernels superblock_kernels_for(const Panels& w) {
+  if (w.table) return superblock_kernels<SingleCodes<4>, GroupsOf<32, false>, true>();       // IQ4_XS
+  if (w.bits == 2) return superblock_kernels<AffineCodes<2>, GroupsOf<16, false>, false>();  // Q2_K
+  if (w.bits == 3) return superblock_kernels<AffineCodes<3>, GroupsOf<16, true>, false>();   // Q3_K
+  if (w.bits == 4) return superblock_kernels<AffineCodes<4>, GroupsOf<32, false>, true>();   // Q4_K
+  if (w.bits == 5) return superblock_kernels<AffineCodes<5>, GroupsOf<32, false>, true>();   // Q5_K
+  return superblock_kernels<AffineCodes<6>, GroupsOf<16, true>, true>();                     // Q6_K
+}
+
 // The kernels for a weight's format.
 inline IntKernels int8_kernels_for(const Panels& w) {
+  if (w.has_superblocks()) return superblock_kernels_for(w);
   IntKernels kernels{};
   if (w.is_trellis()) {
     with_constant<6, 2>(w.bits, [&](auto bits) { kernels = trellis_kernels<decltype(bits)::value>(); });

@@ -88,6 +88,13 @@ INLINE void start_tile(Floats (&total)[P][T], const TileOutputs& out) {
   }
 }
 
+// Moves a large tile's sums from registers to the stack. Left to itself, the compiler may keep those that are seldom
+// used, and load the codes again for every token.
+template <int P, int T>
+INLINE void set_aside(Floats (&sums)[P][T]) {
+  if constexpr (P * T > kTilePanels) asm("" : "+m"(sums));
+}
+
 // Writes a tile's sums to y.
 template <int P, int T>
 INLINE void finish_tile(const Floats (&total)[P][T], const TileOutputs& out) {
@@ -99,9 +106,10 @@ INLINE void finish_tile(const Floats (&total)[P][T], const TileOutputs& out) {
 }
 
 // Adds the integer products of NumQuads quads, from quad `first` of each panel's block, and the inputs that they meet.
-template <int NumQuads, class Codes, int P, int T>
+// widen(run, p) turns the sums of a run of panel p's quads into int32.
+template <int NumQuads, class Codes, int P, int T, class Widen>
 INLINE void multiply_quads(Ints (&dots)[P][T], Codes (&readers)[P], const PanelSlice& w, const uint8_t* block,
-                           int first, const RoundedBlock* x) {
+                           int first, const RoundedBlock* x, Widen widen) {
   using Product = Dot<Codes::kBits>;
   Ints run[P][T] = {};
   UNROLL for (int i = 0; i < NumQuads; ++i) {
@@ -113,12 +121,20 @@ INLINE void multiply_quads(Ints (&dots)[P][T], Codes (&readers)[P], const PanelS
       UNROLL for (int p = 0; p < P; ++p) {
         run[p][t] = in_order(Product::add(run[p][t], codes[p], inputs));
         if ((i + 1) % std::min(Product::kRun, NumQuads) == 0) {
-          dots[p][t] = in_order(dots[p][t] + Product::widen(run[p][t]));
+          dots[p][t] = in_order(dots[p][t] + widen(run[p][t], p));
           run[p][t] = Ints{};
         }
       }
     }
   }
+}
+
+// The same with no factors.
+template <int NumQuads, class Codes, int P, int T>
+INLINE void multiply_quads(Ints (&dots)[P][T], Codes (&readers)[P], const PanelSlice& w, const uint8_t* block,
+                           int first, const RoundedBlock* x) {
+  const auto widen = [](Ints run, int) { return Dot<Codes::kBits>::widen(run); };
+  multiply_quads<NumQuads>(dots, readers, w, block, first, x, widen);
 }
 
 // Multiplies P panels by T tokens, where each group is whole blocks.

@@ -20,6 +20,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace NYBBLE_MODULE {
 
@@ -46,6 +47,7 @@ typedef int8_t Chars __attribute__((vector_size(kBytes / 4)));
 // Dot<Bits> sums products of unsigned codes and signed 8-bit inputs, four to a lane:
 //   sum = add(sum, prepare(codes), inputs), at most kRun times, then widen(sum) gives int32 lanes.
 // The products are those of (code - kOffset). Codes of up to kWidest bits take the same instructions.
+// widen(sum, as_factors(m)) is widen(sum) times each lane's m, which fits a byte.
 #if defined(NYBBLE_AVX512)
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
@@ -62,6 +64,8 @@ struct Dot {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
   }
   static INLINE Ints widen(Ints sum) { return sum; }
+  static INLINE Ints as_factors(Ints multipliers) { return multipliers; }
+  static INLINE Ints widen(Ints sum, Ints factors) { return sum * factors; }
 };
 
 #elif defined(NYBBLE_NEON)
@@ -83,6 +87,8 @@ struct Dot {
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
   }
   static INLINE Ints widen(Ints sum) { return sum; }
+  static INLINE Ints as_factors(Ints multipliers) { return multipliers; }
+  static INLINE Ints widen(Ints sum, Ints factors) { return sum * factors; }
 };
 
 #else
@@ -116,6 +122,12 @@ struct Dot : ShortSums<Bits> {
     return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(left, right));
   }
   static INLINE Ints widen(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+  static INLINE Ints as_factors(Ints multipliers) {  // the low half of each lane, twice
+    const Words low_halves = {0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,
+                              0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c};
+    return (Ints)_mm256_shuffle_epi8((__m256i)multipliers, (__m256i)low_halves);
+  }
+  static INLINE Ints widen(Ints sum, Ints factors) { return (Ints)_mm256_madd_epi16((__m256i)sum, (__m256i)factors); }
 };
 
 #else
@@ -151,6 +163,8 @@ struct Dot : ShortSums<Bits> {
     return (Ints)((Shorts)sum + even(codes) * even(x) + odd(codes) * odd(x));
   }
   static INLINE Ints widen(Ints sum) { return ((Ints)((Words)sum << 16) >> 16) + (sum >> 16); }
+  static INLINE Ints as_factors(Ints multipliers) { return multipliers; }
+  static INLINE Ints widen(Ints sum, Ints factors) { return widen(sum) * factors; }
 };
 
 #endif

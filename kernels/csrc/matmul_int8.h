@@ -4,7 +4,7 @@
 //
 // A codebook's table is rounded too, so that a look-up turns its codes into affine ones. A trellis code's values are
 // such integers already. Where groups split blocks, each half of a block counts as a group. The two halves still share
-// the step of their inputs.
+// the step of their inputs. superblock_tiles.h has the sum for weights with two levels of scales.
 //
 // Decoding is bound by memory: its tile is four panels, so a thread reads four streams at once.
 // Prefill is bound by arithmetic: its tile is kIntPanels by kIntTokens, and with enough tokens the
@@ -27,10 +27,11 @@ class InputRounding {
   explicit InputRounding(const Panels& w)
       : width_(w.num_inputs),
         num_blocks_(w.num_blocks() * w.weights_per_code),
-        per_group_(w.blocks_per_segment() * w.weights_per_code),
+        per_group_(w.has_superblocks() ? 1 : w.blocks_per_segment() * w.weights_per_code),
         unit_(w.table ? w.table->step : 1),
         zero_(common_zero(w)),
         splits_blocks_(w.splits_blocks()),
+        is_centered_(w.format == Format::superblock && !w.has_zeros),
         has_pairs_(w.weights_per_code == 2) {}
 
   // The blocks of one token.
@@ -40,6 +41,7 @@ class InputRounding {
 
   // Rounds one token's inputs into blocks that lie `stride` apart.
   void round(const float* x, RoundedBlock* out, Index stride) const {
+    if (is_centered_) return round_centered_row(x, num_blocks_, zero_, out, stride);
     if (splits_blocks_) return round_split_row(x, width_, num_blocks_, unit_, zero_, out, stride);
     round_row(x, width_, num_blocks_, per_group_, unit_, zero_, out, stride);
     if (has_pairs_) {
@@ -48,8 +50,8 @@ class InputRounding {
   }
 
  private:
-  std::tuple<Index, Index, Index, float, float, bool, bool> fields() const {
-    return {width_, num_blocks_, per_group_, unit_, zero_, splits_blocks_, has_pairs_};
+  std::tuple<Index, Index, Index, float, float, bool, bool, bool> fields() const {
+    return {width_, num_blocks_, per_group_, unit_, zero_, splits_blocks_, is_centered_, has_pairs_};
   }
 
   // The operand that stands for zero in every row.
@@ -61,7 +63,7 @@ class InputRounding {
 
   Index width_, num_blocks_, per_group_;
   float unit_, zero_;
-  bool splits_blocks_, has_pairs_;
+  bool splits_blocks_, is_centered_, has_pairs_;
 };
 
 // The rows of a result: those of `rows`, or, if there is a `list`, wherever it points.

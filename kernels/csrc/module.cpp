@@ -32,6 +32,16 @@ void repack(const Panels& w, Pool& pool, Address values, Address scales, Address
   });
 }
 
+// The same for a weight with two levels of scales.
+void repack_with_superblocks(const Panels& w, Pool& pool, Address codes, Address scales, Address multipliers,
+                             Address min_scales, Address min_multipliers) {
+  std::lock_guard lock(pool.submitting);
+  pool.run(ceil_div(w.num_outputs, kLanes), [&](Index panel) {
+    repack_superblocks(w, panel, at<uint8_t>(codes), {at<Half>(scales), at<int8_t>(multipliers)},
+                       {at<Half>(min_scales), at<int8_t>(min_multipliers)});
+  });
+}
+
 // Picks a token from each row of logits.
 std::vector<int32_t> sample(Pool& pool, Rows logits, const std::vector<DrawFields>& draws) {
   std::lock_guard lock(pool.submitting);
@@ -84,7 +94,9 @@ void bind_types(nb::module_& m) {
       .value("int8", Format::int8)
       .value("affine", Format::affine)
       .value("codebook", Format::codebook)
-      .value("trellis", Format::trellis);
+      .value("trellis", Format::trellis)
+      .value("superblock", Format::superblock)
+      .value("superblock_codebook", Format::superblock_codebook);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -122,6 +134,7 @@ void bind_panels(nb::module_& m) {
     for (Index i = 0; i < num_rows; ++i) read_row_codes(w, first_row + i, at<uint8_t>(out) + i * width);
   });
   panels.def("repack", &repack, WithoutGil());
+  panels.def("repack_superblocks", &repack_with_superblocks, WithoutGil());
 }
 
 void bind_row_ops(nb::module_& m) {

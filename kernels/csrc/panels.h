@@ -10,6 +10,7 @@
 //   groups of 64   header A | AA AA         groups of 16   header A, header B | AB
 //   (a letter is 16 codes)                  groups of 48   header A, header B | AA AB BB
 //
+// A weight with two levels of scales has longer segments and other headers, which superblocks.h draws.
 // The panels of a trellis weight that was cut from the middle of a matrix begin with the block before their first.
 //
 // A block is 32 codes: 8 quads, where byte i of lane r of quad j is code 4j + i of row r.
@@ -28,10 +29,11 @@
 namespace NYBBLE_MODULE {
 
 constexpr int kBlock = 32, kHalfBlock = kBlock / 2;
+constexpr int kSuperblock = 256, kSuperblockBlocks = kSuperblock / kBlock;
 constexpr int kTilePanels = 4;  // N is padded with zeros to this many panels, so tiles have no edge in N
 
 // The element type of a dense weight or a KV cache, or the type of a packed weight.
-enum class Format { fp32, fp16, bf16, int8, affine, codebook, trellis };
+enum class Format { fp32, fp16, bf16, int8, affine, codebook, trellis, superblock, superblock_codebook };
 
 // A codebook's table, in the forms that the kernels read.
 struct Codebook {
@@ -57,13 +59,16 @@ struct CodeTables {
 // What stands for zero among the operands of Dot<bits>, in a weight with no zeros of its own.
 constexpr int shared_zero(int bits) { return (1 << (bits - 1)) - (bits == 8 ? Dot<8>::kOffset : 0); }
 
+// The size of a superblock's scales and multipliers, or of those of its minimums.
+constexpr Index level_bytes(Index num_groups) { return kBytes / 2 + num_groups * kLanes; }
+
 // A weight matrix and its bias in the layout above. Python owns the memory.
 struct Panels {
   Format format;
   Index num_outputs, num_inputs;
   int bits;  // the next four are for packed weights only
   Index group_size;
-  bool has_zeros;
+  bool has_zeros;  // or, with superblocks, minimums
   Index weights_per_code;
   uint8_t* data = nullptr;
   const float* bias = nullptr;  // padded like N
@@ -71,8 +76,9 @@ struct Panels {
   CodeTables tables = {};
   bool has_history = false;  // whether each panel begins with the block before its first
 
-  bool is_packed() const { return format == Format::affine || format == Format::codebook || is_trellis(); }
+  bool is_packed() const { return format >= Format::affine; }
   bool is_trellis() const { return format == Format::trellis; }
+  bool has_superblocks() const { return format == Format::superblock || format == Format::superblock_codebook; }
   bool takes_int8() const { return is_packed() && (!table || table->step > 0); }
   Index block_inputs() const { return kBlock * weights_per_code; }
   Index num_panels() const { return round_up(ceil_div(num_outputs, kLanes), kTilePanels); }
@@ -80,12 +86,17 @@ struct Panels {
   Index num_groups() const { return ceil_div(num_inputs, group_size); }
   Index header_bytes() const { return has_zeros ? kBytes : kBytes / 2; }
   bool splits_blocks() const { return group_size % kBlock != 0 && group_size < num_inputs; }
-  Index groups_per_segment() const { return splits_blocks() ? 2 : 1; }
+  Index groups_per_segment() const { return has_superblocks() ? kSuperblock / group_size : splits_blocks() ? 2 : 1; }
   Index blocks_per_segment() const { return ceil_div(groups_per_segment() * group_size, block_inputs()); }
-  Index segment_bytes() const { return groups_per_segment() * header_bytes() + blocks_per_segment() * bits * kBytes; }
+  Index segment_bytes() const { return segment_header_bytes() + blocks_per_segment() * bits * kBytes; }
   Index history_bytes() const { return has_history ? bits * kBytes : 0; }
   uint8_t* first_segment(Index panel) const { return data + panel * panel_bytes() + history_bytes(); }
   Index nbytes() const { return num_panels() * panel_bytes(); }
+
+  Index segment_header_bytes() const {
+    if (has_superblocks()) return (has_zeros ? 2 : 1) * level_bytes(groups_per_segment());
+    return groups_per_segment() * header_bytes();
+  }
 
   // Rows `first` to `first + count`, in the same memory. They must start a column of kTilePanels panels.
   Panels rows(Index first, Index count) const {
@@ -98,8 +109,8 @@ struct Panels {
 
   Index panel_bytes() const {
     if (!is_packed()) return num_inputs * (format == Format::fp32 ? kBytes : kBytes / 2);
-    const Index num_headers = round_up(num_groups(), groups_per_segment());
-    return history_bytes() + num_headers * header_bytes() + num_blocks() * bits * kBytes;
+    const Index num_segments = ceil_div(num_groups(), groups_per_segment());
+    return history_bytes() + num_segments * segment_header_bytes() + num_blocks() * bits * kBytes;
   }
 };
 

@@ -8,9 +8,12 @@ namespace NYBBLE_MODULE {
 struct RoundedBlock {
   int8_t values[kBlock];
   float step;
-  // Minus a sum of inputs, times the zero if all rows share one. Where weight groups split blocks, there is one for
-  // each half of every block. Otherwise a group's first block holds one for the whole group.
-  float corrections[2];
+  union {
+    // Minus a sum of inputs, times the zero if all rows share one. Where weight groups split blocks, there is one for
+    // each half of every block. Otherwise a group's first block holds one for the whole group.
+    float corrections[2];
+    int32_t first_sums[2];  // for centred codes: the lane of a `Dot` sum from which each half's products start
+  };
 };
 
 constexpr int kBlockVectors = kBlock / kLanes;
@@ -60,6 +63,24 @@ inline void round_split_row(const float* x, Index width, Index num_blocks, float
     round_block(x + block * kBlock, width - block * kBlock, unit, rounded, *out);
     UNROLL for (int half = 0; half < 2; ++half) {
       out->corrections[half] = -zero * out->step * lane_sum(sum_of(rounded + half * kHalfVectors, kHalfVectors));
+    }
+  }
+}
+
+// The same for the centred codes of superblock_tiles.h. `middle` is the code that stands for zero.
+inline void round_centered_row(const float* x, Index num_blocks, uint32_t middle, RoundedBlock* out, Index stride) {
+  typedef int8_t Bytes __attribute__((vector_size(kBytes)));
+  const Words middles = Words{} + middle * 0x01010101u;
+  for (Index block = 0; block < num_blocks; ++block, out += stride) {
+    Ints rounded[kBlockVectors];
+    round_block(x + block * kBlock, kBlock, 1, rounded, *out);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Ints sum{};
+      UNROLL for (int quad = 4 * half; quad < 4 * half + 4; ++quad) {
+        const Words inputs = Words{} + read<uint32_t>(out->values + 4 * quad);
+        sum = Dot<6>::add(sum, middles, (Words)(-(Bytes)inputs));
+      }
+      out->first_sums[half] = sum[0];
     }
   }
 }

@@ -51,7 +51,12 @@ int main(int, char** argv) {
       set_trellis(w, tables, tables + 16, history != nullptr);
     }
     w.data = zeroed<uint8_t>(w.nbytes());
-    for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros, history);
+    if (w.has_superblocks()) {
+      const PlainLevel first{scales, tensor<int8_t>()}, second{zeros, tensor<int8_t>()};
+      for (Index panel = 0; panel < w.num_panels(); ++panel) repack_superblocks(w, panel, values, first, second);
+    } else {
+      for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros, history);
+    }
     const bool int8 = number();
     if (const float* table = tensor<float>()) {
       const float step = number(), offset = number();

@@ -9,7 +9,7 @@ import torch
 from nybble_kernels.batch import BatchSize
 from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.fusion import merge
-from nybble_kernels.doctor.inputs import random_trellis
+from nybble_kernels.doctor.inputs import random_superblocks, random_trellis
 from nybble_kernels.oplist.fusion import fuse
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.weights import DenseWeight
@@ -22,8 +22,14 @@ KINDS = {
     "codebook": partial(random_codebook, bits=4, group_size=32),
     "pairs": partial(random_codebook, bits=4, group_size=64, pairs=True),
     "trellis": partial(random_trellis, bits=4, group_size=128, history=True),
+    "superblocks": partial(random_superblocks, name="Q4_K"),
+    "centred superblocks": partial(random_superblocks, name="Q6_K"),
     "dense": lambda *shape: DenseWeight(randn(*shape).bfloat16()),
 }
+
+
+def width_for(kind):
+    return 256 if "superblocks" in kind else NUM_INPUTS
 
 
 def uneven_routes(num_tokens, seed=0):
@@ -40,10 +46,11 @@ def uneven_routes(num_tokens, seed=0):
 def test_a_grouped_product_matches_and_ignores_the_batch(native, num_outputs, inputs_per_token, kind, int8):
     ours = CpuBackend(num_threads=3, native=native, int8_activations=int8)
     reference = ReferenceBackend(int8_activations=int8)
-    weight = KINDS[kind](NUM_EXPERTS * num_outputs, NUM_INPUTS)
+    num_inputs = width_for(kind)
+    weight = KINDS[kind](NUM_EXPERTS * num_outputs, num_inputs)
     bias = randn(NUM_EXPERTS * num_outputs) if kind != "codebook" else None
     experts = ours.load_experts(weight, bias, NUM_EXPERTS)
-    x, routes = randn(26, inputs_per_token * NUM_INPUTS), uneven_routes(26)
+    x, routes = randn(26, inputs_per_token * num_inputs), uneven_routes(26)
 
     together = ours.expert_linear(x, experts, routes)
     expected = reference.expert_linear(x, reference.load_experts(weight, bias, NUM_EXPERTS), routes)
@@ -67,10 +74,10 @@ def test_a_recorded_grouped_product_follows_each_steps_routes(native):
 @pytest.mark.parametrize("up_kind", KINDS)
 def test_gate_and_up_in_one_job_have_the_bits_of_two(native, up_kind, num_outputs):
     ours = CpuBackend(num_threads=3, native=native)
-    shape = (NUM_EXPERTS * num_outputs, NUM_INPUTS)
+    shape = (NUM_EXPERTS * num_outputs, width_for(up_kind))
     gate = ours.load_experts(KINDS["affine"](*shape, seed=1), None, NUM_EXPERTS)
     up = ours.load_experts(KINDS[up_kind](*shape), randn(shape[0]), NUM_EXPERTS)
-    x, routes = randn(6, NUM_INPUTS), uneven_routes(6)
+    x, routes = randn(6, shape[1]), uneven_routes(6)
 
     def forward(_):
         return ours.activate(ours.expert_linear(x, gate, routes), "silu", ours.expert_linear(x, up, routes))

@@ -9,14 +9,14 @@ import torch
 
 from nybble_kernels.backend import Draw
 from nybble_kernels.cpu.native import load_module
-from nybble_kernels.doctor.inputs import random_trellis
+from nybble_kernels.doctor.inputs import random_superblocks, random_trellis
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.routing import Routing
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import AffineWeight, DenseWeight, TrellisWeight
+from nybble_kernels.weights import SUPERBLOCK_FORMATS, AffineWeight, DenseWeight, SuperblockWeight, TrellisWeight
 from tests.builders import make_batch, randn, random_affine, random_codebook, relative_error
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -65,6 +65,12 @@ def linear(run, x, weight, int8):
         numbers = format_number("trellis"), weight.bits, weight.group_size, 0, 1, int(int8)
         tables = torch.tensor([weight.code.first, weight.code.second], dtype=torch.uint8)
         tensors = [weight.codes, weight.scales, None, tables, weight.history]
+    elif isinstance(weight, SuperblockWeight):
+        integers, *grid = (None,) if weight.table is None else round_table(weight.table)
+        layout = weight.bits, weight.group_size, int(weight.format.has_zeros), 1
+        numbers = format_number(weight.format.type), *layout, int(int8), *grid
+        levels = [weight.scales, weight.min_scales, weight.multipliers, weight.min_multipliers]
+        tensors = [weight.codes, *levels, weight.table, integers]
     else:
         integers, *grid = round_table(weight.table)
         layout = weight.bits, weight.group_size, 0, weight.weights_per_code
@@ -92,6 +98,16 @@ def test_packed_matmuls_match_and_ignore_the_batch(run, bits):
             reference, y = ReferenceBackend(int8_activations=int8), linear(run, x, weight, int8)
             assert relative_error(y, reference.linear(x, reference.load(weight))) < ROUNDING
         assert all(torch.equal(linear(run, x[:count], weight, True), y[:count]) for count in (1, 6))
+
+
+@pytest.mark.parametrize("name", SUPERBLOCK_FORMATS)
+def test_superblocks_with_tiny_scales_match_and_ignore_the_batch(run, name):
+    weight, x = random_superblocks(21, 512, name), 1e-3 * randn(27, 512)
+    assert weight.scales.abs().min() < 2**-14  # subnormal, so a product of two scales in fp16 would vanish
+    for int8 in (False, True):
+        reference, y = ReferenceBackend(int8_activations=int8), linear(run, x, weight, int8)
+        assert relative_error(y, reference.linear(x, reference.load(weight))) < ROUNDING
+    assert all(torch.equal(linear(run, x[:count], weight, True), y[:count]) for count in (1, 6))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from nybble_kernels.doctor.inputs import random_superblocks
 from nybble_kernels.packing import WIDTHS
-from nybble_kernels.weights import DenseWeight, WeightFormat
+from nybble_kernels.weights import SUPERBLOCK_FORMATS, DenseWeight, WeightFormat, stack_rows
 from tests.builders import randn, random_affine, random_codebook
 
 SHAPE = 7, 200
@@ -37,10 +38,27 @@ def test_groups_that_split_blocks_are_cut_where_a_block_ends_too(bits, group_siz
         assert torch.equal(part.dequantize(), weight.dequantize()[:, columns])
 
 
+@pytest.mark.parametrize("name", SUPERBLOCK_FORMATS)
+def test_superblocks_are_cut_where_one_ends(name):
+    weight = random_superblocks(7, 768, name)
+    tensors = weight.tensors()
+    assert weight.format.column_step == 256
+    assert weight.format.nbytes(weight.shape) == sum(tensor.nbytes for tensor in tensors.values())
+    for columns in (slice(256), slice(256, 512), slice(256, None)):
+        halves = [
+            weight.format.load(lambda name, *index: tensors[name][index], weight.shape, rows, columns)
+            for rows in (slice(3), slice(3, None))
+        ]
+        assert torch.equal(stack_rows(halves).dequantize(), weight.dequantize()[:, columns])
+    with pytest.raises(ValueError, match="128, not a multiple of 256"):
+        weight.format.load(lambda name, *index: tensors[name][index], weight.shape, columns=slice(128))
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"type": "lattice"}, "type is 'lattice'"),
+        ({"type": "superblock"}, "none of Q2_K"),
         ({"bits": 7}, "bits is 7"),
         ({"group_size": 24}, "group_size is 24, not a positive multiple of 16"),
         ({"group_size": 0}, "group_size is 0"),

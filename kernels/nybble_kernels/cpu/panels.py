@@ -11,7 +11,7 @@ from nybble_kernels.cpu.memory import Arena
 from nybble_kernels.cpu.native import address, element_format, padded_width
 from nybble_kernels.packing import BLOCK, round_up
 from nybble_kernels.tables import round_table
-from nybble_kernels.weights import CodebookWeight, DenseWeight, TrellisWeight, Weight
+from nybble_kernels.weights import DenseWeight, SuperblockWeight, TrellisWeight, Weight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,13 +48,20 @@ def repack(
     if bias is not None:
         bias = storage[panels.nbytes :].view(torch.float32)[:num_outputs].copy_(bias)
     panels.place(storage.data_ptr(), address(bias, torch.float32))
-    if isinstance(weight, CodebookWeight):
-        _set_table(panels, weight.table.cpu().contiguous())
 
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weight.tensors().items()}
-    values = tensors["values" if isinstance(weight, DenseWeight) else "codes"]
-    scales, zeros = address(tensors.get("scales"), torch.float16), address(tensors.get("zeros"), torch.float16)
-    panels.repack(pool, values.data_ptr(), scales, zeros, address(tensors.get("history"), torch.uint8))
+    if "table" in tensors:
+        _set_table(panels, tensors["table"])
+    values = tensors["values" if isinstance(weight, DenseWeight) else "codes"].data_ptr()
+    scales = address(tensors.get("scales"), torch.float16)
+    if isinstance(weight, SuperblockWeight):
+        multipliers = address(tensors["multipliers"], torch.int8)
+        min_scales = address(tensors.get("min_scales"), torch.float16)
+        min_multipliers = address(tensors.get("min_multipliers"), torch.int8)
+        panels.repack_superblocks(pool, values, scales, multipliers, min_scales, min_multipliers)
+    else:
+        zeros = address(tensors.get("zeros"), torch.float16)
+        panels.repack(pool, values, scales, zeros, address(tensors.get("history"), torch.uint8))
     rounds_inputs = int8_activations and panels.takes_int8
     return PanelLayer(panels=panels, storage=storage, shape=weight.shape, rounds_inputs=rounds_inputs)
 

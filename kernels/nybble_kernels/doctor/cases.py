@@ -15,8 +15,8 @@ from nybble_kernels.doctor.fused_cases import fused_cases
 from nybble_kernels.doctor.hybrid_cases import hybrid_cases
 from nybble_kernels.doctor.row_cases import row_cases
 from nybble_kernels.doctor.shapes import GROUP_SIZE
-from nybble_kernels.packing import WIDTHS
-from nybble_kernels.weights import DenseWeight, Weight
+from nybble_kernels.packing import WIDTHS, round_up
+from nybble_kernels.weights import SUPERBLOCK, SUPERBLOCK_FORMATS, DenseWeight, Weight
 
 
 def cases(width: int) -> Iterator[Case]:
@@ -33,6 +33,7 @@ def cases(width: int) -> Iterator[Case]:
 def _weight_cases(width: int) -> Iterator[Case]:
     square = (width, width)
     symmetric = partial(inputs.random_affine, *square, zeros=False)
+    superblocks = partial(inputs.random_superblocks, width, round_up(width, SUPERBLOCK))
     weights: dict[str, Callable[[], Weight]] = {
         **{f"affine {bits}-bit": partial(inputs.random_affine, *square, bits, GROUP_SIZE) for bits in WIDTHS},
         # The default recipe's usual formats.
@@ -43,6 +44,7 @@ def _weight_cases(width: int) -> Iterator[Case]:
         "affine 4-bit, g16": partial(inputs.random_affine, *square, 4, 16),
         "symmetric 6-bit, g16": partial(symmetric, 6, 16),
         "codebook 4-bit, g16": partial(inputs.random_codebook, *square, 4, 16),
+        **{name: partial(superblocks, name) for name in SUPERBLOCK_FORMATS},
         "affine 4-bit, ragged": partial(inputs.random_affine, width - 5, width - 20, 4, 32, zeros=False),
         "codebook 4-bit": partial(inputs.random_codebook, *square, 4, GROUP_SIZE),
         "codebook 4-bit, pairs": partial(inputs.random_codebook, *square, 8, GROUP_SIZE, pairs=True),
@@ -63,7 +65,7 @@ def _weight_cases(width: int) -> Iterator[Case]:
     for name, make in weights.items():
         for num_tokens in token_counts.get(name, (1, PREFILL_TOKENS)):
             yield Case(f"linear {name}", num_tokens, partial(_linear, make))
-    for name in ("affine 4-bit", "affine 4-bit, g16", "codebook 4-bit, pairs", "trellis 3-bit", "dense"):
+    for name in ("affine 4-bit", "affine 4-bit, g16", "Q4_K", "codebook 4-bit, pairs", "trellis 3-bit", "dense"):
         yield Case(f"embed {name}", PREFILL_TOKENS, partial(_embed, weights[name]))
 
 

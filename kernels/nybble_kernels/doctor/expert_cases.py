@@ -10,9 +10,10 @@ from torch import Tensor
 from nybble_kernels.doctor import inputs
 from nybble_kernels.doctor.case import LONG_TOKENS, PREFILL_TOKENS, Call, Case, Ops, activations, exact_values, made
 from nybble_kernels.doctor.shapes import GROUP_SIZE
+from nybble_kernels.packing import round_up
 from nybble_kernels.reference.experts import route
 from nybble_kernels.routing import Routing, split_routes
-from nybble_kernels.weights import DenseWeight, Weight
+from nybble_kernels.weights import SUPERBLOCK, DenseWeight, Weight
 
 _ROUTED_EXPERTS = 120  # which is no power of two
 
@@ -63,6 +64,7 @@ def _products(width: int) -> dict[str, _Product]:
         "4-bit, 8 of 64": _Product(symmetric, (16,), num_experts=64, top_k=8),
         "4-bit, ragged, down": _Product(ragged, has_own_inputs=True, has_bias=True),
         "codebook 4-bit, g32": _Product(partial(inputs.random_codebook, *square, 4, 32), has_bias=True),  # as MXFP4
+        "Q4_K": _Product(partial(inputs.random_superblocks, width, round_up(width, SUPERBLOCK), "Q4_K")),
         "trellis 3-bit": _Product(partial(inputs.random_trellis, *square, 3, GROUP_SIZE), shows_bandwidth=True),
         "dense": _Product(lambda: DenseWeight(exact_values(*square))),
     }
