@@ -93,6 +93,7 @@ class Scripted:
         self.anthropic = anthropic.Anthropic(base_url=url, api_key=api_key or "unused", max_retries=0)
         self._guide = llguidance.LLTokenizer(self.tokenizer.to_json(), eos_token=self.tokenizer.eos_token_id)
         self.ready = None  # what the engine said of itself
+        self.states = None  # its slots of recurrent state
         self.request = None  # the latest
         self.is_busy = False  # requests then stay in the queue
         self.say("")
@@ -118,7 +119,7 @@ class Scripted:
             link.sendall(frame(m.Update(load=m.Load(kv_usage=0.25), **fields)))
 
         sizes = {"max_num_seqs": 4, "max_tokens_per_step": 1, "max_logits_per_step": 1}
-        limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, **sizes)
+        limits = Limits(max_model_len=4096, pools=[PoolSize(100)], block_size=16, states=self.states, **sizes)
         labels = {"kv_cache_dtype": "float16", "revision": "", "bits_per_weight": "4.25", "fingerprint": "f" * 16}
         ready = m.Ready(limits=limits, vocab_size=self._guide.vocab_size, labels=labels)
         self.ready, self.link = ready, link
@@ -158,7 +159,7 @@ class Scripted:
 
 
 @contextlib.contextmanager
-def scripted(folder, template, markers="added", **settings):
+def scripted(folder, template, markers="added", states=None, **settings):
     save_folder(folder, template, markers)
     ours, theirs = socket.socketpair()
     with socket.create_server(("127.0.0.1", 0)) as listener, theirs:
@@ -171,6 +172,7 @@ def scripted(folder, template, markers="added", **settings):
         server = uvicorn.Server(uvicorn_config(state))
         model = Scripted(folder, url, settings.get("api_key"), server)
         model.state = state
+        model.states = states
 
         async def main():
             following = asyncio.create_task(state.follow(ours))
