@@ -101,6 +101,7 @@ def check_same_bits(workers, grammars, seed, num_requests=24):
         together = drive(Engine(workers, scheduler, grammars), requests, rng)
         assert together and together == {id_: alone[id_] for id_ in together}
         load = scheduler.load
+        assert scheduler.caches.states is None or scheduler.caches.states.pool.num_used == 0
         if load.num_preemptions and load.num_hit_tokens and 0 < load.num_accepted_tokens < load.num_draft_tokens:
             return
     raise AssertionError(f"too easy: {load}")

@@ -76,7 +76,14 @@ class BlockPool:
         return blocks
 
     def cache(self, block: int, key: bytes) -> None:
-        """Record a block that is whole and will not be written again. If a twin is cached already, that one stays."""
+        """Record a block that is whole and will not be written again.
+
+        It takes the place of an idle twin, which could be evicted before the blocks that follow this one.
+        """
+        twin = self._block_by_key.get(key)
+        if twin is not None and twin in self._idle:
+            self._evict(twin)
+            self._freed.append(twin)
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
@@ -98,6 +105,10 @@ class BlockPool:
         if len(self._idle) <= self._num_kept and len(self._num_holders) < self.num_blocks:
             self._num_holders.append(0)
             return len(self._num_holders) - 1
-        block, _ = self._idle.popitem(last=False)
-        del self._block_by_key[self._key_by_block.pop(block)]
+        block = next(iter(self._idle))
+        self._evict(block)
         return block
+
+    def _evict(self, block: int) -> None:
+        del self._idle[block]
+        del self._block_by_key[self._key_by_block.pop(block)]

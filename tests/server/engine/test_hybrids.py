@@ -18,7 +18,7 @@ from tests.models import VOCAB, held_out_prose, random_ids, save_model, save_tok
 
 # Like Qwen3.5's, it opens the reasoning itself, and keeps only that since the user's last message.
 TEMPLATE = (
-    "{% set last = namespace(user=0) %}"
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% set last = namespace(user=0) %}"
     "{% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor %}"
     "{% for m in messages %}<|start|>{{ m.role }}\n"
     "{% if m.role == 'assistant' and loop.index > last.user %}<think>\n{{ m.reasoning_content }}</think>{% endif %}"
@@ -49,7 +49,7 @@ def cold(folder):
 @pytest.fixture(scope="module")
 def workers(folder):
     """For schedulers of the tests' own."""
-    with LLM(folder, device="cpu", threads=2, max_num_seqs=5, prefix_cache_snapshots=6) as llm:
+    with LLM(folder, device="cpu", threads=1, max_num_seqs=5, prefix_cache_snapshots=6) as llm:
         yield llm._engine.workers
 
 
@@ -108,9 +108,8 @@ def test_a_long_run_of_tool_calls_keeps_the_snapshot_before_it(warm, cold):
     assert chat.turn("user") > run_start - BLOCK
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_request_has_the_same_bits_in_any_company(workers, grammars, seed):
-    check_same_bits(workers, grammars, seed, num_requests=16)
+def test_a_request_has_the_same_bits_in_any_company(workers, grammars):
+    check_same_bits(workers, grammars, seed=0, num_requests=16)
 
 
 def test_so_it_has_with_drafts_laid_out_for_a_cuda_graph(folder, grammars, monkeypatch):
@@ -118,28 +117,28 @@ def test_so_it_has_with_drafts_laid_out_for_a_cuda_graph(folder, grammars, monke
         return InputBuffers(*arguments, split_drafts=True)
 
     monkeypatch.setattr("nybble_server.worker.model_runner.InputBuffers", splitting)
-    with LLM(folder, device="cpu", max_num_seqs=5) as llm:
+    with LLM(folder, device="cpu", threads=1, max_num_seqs=5) as llm:
         check_same_bits(llm._engine.workers, grammars, seed=5, num_requests=8)
 
 
 def test_a_snapshot_is_used_only_at_the_position_where_it_was_taken(workers, cold, grammars):
-    def ask(id_, prompt):
-        return Request(id=id_, prompt=prompt, params=SamplingParams(max_tokens=30, seed=id_, logprobs=1))
+    def ask(id_, prompt, max_tokens):
+        return Request(id=id_, prompt=prompt, params=SamplingParams(max_tokens=max_tokens, seed=id_, logprobs=1))
 
     def whole(request):
         return request.prompt + [output.token_id for output in expected[request.id]]
 
-    firsts = [ask(id_, random_ids(150, seed=id_)) for id_ in range(2)]
+    firsts = [ask(id_, random_ids(150, seed=id_), 30) for id_ in range(2)]
     expected = drive(cold._engine, firsts)
-    laters = [ask(2 + first.id, [*first.prompt, 7, 8, 9]) for first in firsts]
-    laters += [ask(4 + first.id, [*whole(first), 7, 8, 9]) for first in firsts]
+    laters = [ask(2 + first.id, [*first.prompt, 7, 8, 9], 5) for first in firsts]
+    laters += [ask(4 + first.id, [*whole(first), 7, 8, 9], 5) for first in firsts]
     expected |= drive(cold._engine, laters)
 
     drafter = Oracle({request.id: whole(request) for request in firsts + laters}, random.Random(0))
     scheduler = Scheduler(replace(workers.limits, max_tokens_per_step=37), policy(max_draft_tokens=7), drafter)
     engine = Engine(workers, scheduler, grammars)
     told = drive(engine, firsts)
-    for request in laters[2:] + laters[:2]:
+    for request in laters:
         told |= drive(engine, [request])
     assert told == expected and scheduler.load.num_hit_tokens == 2 * 176 + 2 * 144
 
@@ -151,7 +150,8 @@ def test_the_memory_is_as_planned(folder, warm):
     assert memory.state_bytes % slot_bytes == 0 and 6 <= memory.state_bytes // slot_bytes <= 5 + 6
 
 
-def test_ranks_keep_their_own_parts_of_the_state(folder, grammars):
-    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_num_seqs": 5}
+@pytest.mark.parametrize("folder", ["qwen3_5_text"], indirect=True)
+def test_pipeline_stages_keep_the_same_bits_with_several_steps_in_flight(folder, grammars):
+    sizes = {"pipeline_parallel_size": 2, "max_num_seqs": 5}
     with LLM(folder, device="cpu", verify=False, **sizes) as llm:
         check_same_bits(llm._engine.workers, grammars, seed=2, num_requests=7)

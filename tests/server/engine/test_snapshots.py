@@ -30,9 +30,10 @@ def test_a_prompt_is_reused_from_its_end_or_from_a_message_start():
     assert rig.cached_tokens(prompt, cache_salt="other") == 0
 
 
-def test_the_third_prompt_starts_where_two_have_parted():
-    rig, stem = hybrid(), list(range(30))
-    assert [rig.cached_tokens(stem + [ending] * 9) for ending in (1, 2, 3)] == [0, 0, 28]
+@pytest.mark.parametrize("num_blocks", [1000, 17])
+def test_the_third_prompt_starts_where_two_have_parted(num_blocks):
+    rig, stem = hybrid(num_blocks=num_blocks), list(range(30))
+    assert [rig.cached_tokens(stem + [ending] * 9, 9) for ending in (1, 2, 3)] == [0, 0, 28]
 
 
 @pytest.mark.parametrize("seed", range(6))
