@@ -17,6 +17,7 @@ from nybble_model.outline import Outline
 from nybble_model.planning.sharding import Shard
 from nybble_model.storage import writer
 from nybble_model.storage.hub import resolve_model
+from nybble_model.text.tokenizer_loader import load_tokenizer
 from nybble_quantize.job.pipeline import quantize_model
 from nybble_quantize.job.recipe import METHODS, Recipe
 from tests.builders import relative_error
@@ -83,6 +84,14 @@ def test_qwens_decoder_is_read_as_transformers_saves_it_out_of_its_wrapper(tmp_p
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wrapper").save_pretrained(tmp_path / "alone")
     assert "model.language_model.norm.weight" in tensors_of(tmp_path / "alone")
     assert torch.equal(logprobs(tmp_path / "alone"), logprobs(tmp_path / "wrapper"))
+
+
+def test_qwens_tokenizer_keeps_its_class_out_of_the_wrapper(tmp_path):
+    save_wrapper(tmp_path / "wrapper", "qwen3_5", "qwen3_5_text")
+    edit_json(tmp_path / "wrapper" / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    for folder in (tmp_path / "wrapper", nybble.export(tmp_path / "wrapper", tmp_path / "dense")):
+        for tokenizer in (load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)):
+            assert len(tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("हिन्दी")) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from nybble_model.storage.file_errors import writing
 from nybble_model.storage.local_paths import read_for_publishing, without_local_paths
 from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM
 from nybble_model.storage.tensor_store import checksum
-from nybble_model.textfiles import write_json
+from nybble_model.textfiles import read_json_object, write_json
 
 # transformers refuses a `transformers_weights` that names no weight file, and quotes it. nybble.hf replaces it.
 _IMPORT_HINT = "nybble quantized this model. To load it, first run `import nybble.hf`."
@@ -66,3 +66,15 @@ class ShardWriter:
             with writing(self._folder / name):
                 (self._folder / name).parent.mkdir(exist_ok=True)
                 (self._folder / name).write_bytes(data)
+        _keep_qwens_tokenizer_class(source, self._folder)
+
+
+def _keep_qwens_tokenizer_class(source: Path, folder: Path) -> None:
+    """Name the class that dense Qwen3.5's wrapper gets whatever its files say, and its decoder alone does not.
+
+    Those files may say Qwen2Tokenizer, which cuts words at their combining marks.
+    """
+    source_config, path = source / "config.json", folder / "tokenizer_config.json"
+    if source_config.is_file() and path.is_file() and read_json_object(source_config).get("model_type") == "qwen3_5":
+        with writing(path):
+            write_json(path, read_json_object(path) | {"tokenizer_class": "Qwen3_5Tokenizer"})
