@@ -30,6 +30,11 @@ PUBLISHED = {
     "olmoe": ("mlp.experts.5.down_proj.weight", (80, 72)),
     "glm4_moe": ("mlp.experts.5.gate_proj.weight", (56, 80)),
     "gpt_oss": ("mlp.experts.gate_up_proj", (6, 80, 144)),
+    "qwen3_5_moe_text": ("mlp.experts.5.up_proj.weight", (56, 80)),
+    "qwen3_next": ("mlp.experts.5.up_proj.weight", (56, 80)),
+    "lfm2_moe": ("feed_forward.experts.5.w3.weight", (56, 80)),
+    "deepseek_v3": ("mlp.experts.5.down_proj.weight", (80, 56)),
+    "glm4_moe_lite": ("mlp.experts.5.gate_proj.weight", (56, 80)),
 }
 UP = "model.layers.1.mlp.experts.up_proj"
 

@@ -64,6 +64,7 @@ class SublayerSpec:
         """The norm or the projection into whose weights a per-channel scale of the site's input can be folded."""
         if site != self.sites[0]:
             return site.linear_in or site.norm_in
+        # A router or a gate reads the sublayer's input too, and would have to undo the scale.
         has_other_readers = self.shares_norm or any(other.stays_dense and not other.norm_in for other in self.sites)
         return None if has_other_readers else self.norm_before
 
