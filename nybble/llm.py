@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, overload
 
 from nybble.completion import Completion, parse_completion, plain_completion
 from nybble.engine_thread import EngineThread, Inbox
-from nybble.locate import locate_model
+from nybble.locate import draft_locator, locate_model
 from nybble.options import parse_chat_keywords, parse_options, parse_stream_options
 from nybble.prompts import Batch, Prompt, read_conversations, read_prompts
 from nybble.vllm.keywords import with_vllm_keywords
@@ -68,6 +68,9 @@ class LLM:
         check_parser_names(*parser_names)
         with reporting("Loading the model", quiet=not progress):
             folder = locate_model(model, model_config, engine_config.compute, verify=engine_config.verify)
+            locate_draft = draft_locator(model_config, engine_config)
+            if locate_draft is not None:
+                engine_config = engine_config.with_draft_folder(locate_draft())
             tokenizer_folder = folder
             if model_config.tokenizer:
                 tokenizer_folder = resolve_tokenizer(model_config.tokenizer, download_dir=model_config.download_dir)

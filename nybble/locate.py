@@ -4,8 +4,11 @@ import logging
 import os
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -24,7 +27,7 @@ from nybble_model.storage.quantization_config import read_settings
 from nybble_model.storage.staging import OutputTakenError
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.recipe import Recipe, quick_recipe
-from nybble_server.config import ModelConfig
+from nybble_server.config import EngineConfig, ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,26 @@ def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig,
         uses_template = config.chat_template is None
         check_files(folder, read_manifest(folder), uses_tokenizer=uses_tokenizer, uses_template=uses_template)
     return folder
+
+
+def draft_locator(config: ModelConfig, engine: EngineConfig) -> Callable[[], Path] | None:
+    """What finds the folder of the draft model, if --speculative-config names one. It can be pickled."""
+    speculation = engine.speculative_config
+    if speculation is None or speculation.model is None:
+        return None
+    own_config = ModelConfig(bits=config.bits, revision=speculation.revision, download_dir=config.download_dir)
+    return partial(_locate_draft, speculation.model, own_config, engine.compute, verify=engine.verify)
+
+
+def _locate_draft(model: str, config: ModelConfig, compute: ComputeConfig, *, verify: bool) -> Path:
+    """--bits holds for a draft model too, unless that is quantized already."""
+    try:
+        folder = locate_model(model, replace(config, bits=None), compute, verify=verify)
+        if config.bits is None or read_settings(folder).method != "dense":
+            return folder
+        return locate_model(model, config, compute, verify=verify)
+    except NybbleError as error:
+        raise NybbleError(f"The draft model cannot be used. {error.cause}", error.remedy) from None
 
 
 def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:

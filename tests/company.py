@@ -39,7 +39,7 @@ class Oracle:
 
     def propose(self, requests, min_chance):
         rng, drafts = self._rng, []
-        for request_id, tokens, max_tokens in requests:
+        for request_id, tokens, max_tokens, _ in requests:
             rest = [*self._wholes[request_id][len(tokens) :], 5, 5][: rng.randint(0, max_tokens)]
             drafts.append([token if rng.random() < 0.8 else rng.randrange(self._vocab_size) for token in rest])
         return drafts
@@ -84,7 +84,7 @@ def drive(engine, requests, rng=None):
     return {id_: told[id_] for id_ in finished}
 
 
-def check_same_bits(workers, grammars, seed, num_requests=24):
+def check_same_bits(workers, grammars, seed, num_requests=24, make_drafter=None):
     rng = random.Random(seed)
     requests, alone = random_requests(rng, num_requests), {}
     for request in requests:
@@ -96,7 +96,8 @@ def check_same_bits(workers, grammars, seed, num_requests=24):
     sizes = {"max_num_seqs": 5, "max_tokens_per_step": rng.randint(12, 25), "max_logits_per_step": rng.randint(8, 12)}
     pools = [replace(pool, num_blocks=9) for pool in workers.limits.pools]
     tight = replace(workers.limits, max_model_len=112, pools=pools, **sizes)
-    scheduler = Scheduler(tight, policy(max_draft_tokens=5, max_prompt_tokens_beside_streams=11), Oracle(wholes, rng))
+    drafter = make_drafter(workers, tight) if make_drafter else Oracle(wholes, rng)
+    scheduler = Scheduler(tight, policy(max_draft_tokens=5, max_prompt_tokens_beside_streams=11), drafter)
     for _ in range(10):  # until the company has been as bad as intended
         together = drive(Engine(workers, scheduler, grammars), requests, rng)
         assert together and together == {id_: alone[id_] for id_ in together}

@@ -13,6 +13,7 @@ from nybble_model.architecture.config import dense_dtype_name
 from nybble_model.architecture.expert_storage import PerExpert
 from nybble_model.architecture.experts import ExpertsSpec, Stack, experts_of
 from nybble_model.architecture.families import read_layout
+from nybble_model.architecture.layout import DraftHeadLayout
 from nybble_model.errors import NybbleError
 from nybble_model.formats.dense import LazyDense, find_dense
 from nybble_model.formats.dequantized import Dequantized
@@ -55,17 +56,7 @@ class Checkpoint:
         self._stacks: dict[str, Stack] = {}  # by module, those whose experts the files hold in a layout of their own
         self._other_names: dict[str, tuple[str, ...]] = {}  # of each router, by module
         self._published: Checkpoint | None = None  # of a dequantized view
-        for layer in self.spec.layers:
-            for experts in experts_of(layer):
-                self._locate_experts(experts)
-
-        self.matrices: dict[str, LazyWeight] = {}
-        self.vectors: dict[str, StoredTensor] = {}
-        for part in self.layout.parts():
-            for module, shape in self.layout.matrices(part).items():
-                self.matrices[module] = self._find_matrix(module, shape)
-            for name, vector_shape in self.layout.vector_shapes(part).items():
-                self.vectors[name] = self._find_vector(name, vector_shape)
+        self._find_tensors()
 
         self._check_tables()
         self._check_biases()
@@ -110,11 +101,47 @@ class Checkpoint:
         }
         return view
 
+    def open_draft_head(self) -> "Checkpoint | None":
+        """The multi-token-prediction head as a model with a `DraftHeadLayout`, if the files hold one.
+
+        Answers would not show a fault in a head. So every tensor of it must be there, and none may be left over.
+        """
+        spec = self.layout.draft_head
+        if spec is None:
+            return None
+        is_packed = self.manifest is not None and spec.projection in self.manifest.layers
+        if not is_packed and not self._is_stored(spec.projection):
+            return None
+        head = copy.copy(self)
+        head.layout = DraftHeadLayout.of(self.layout)
+        head.spec = head.layout.spec
+        head._find_tensors()
+        head._check_biases()
+        skippable = [*spec.skippable, "*.inv_freq", *(() if self._reader is None else self._reader.skippable)]
+        unused = [name for name in self._store.unused(skippable) if name.startswith(spec.prefix)]
+        if unused:
+            cause = f"The multi-token-prediction head in {self.source.path} has no place for {unused[0][:200]!r}."
+            raise NybbleError(cause, CHECK_SAME_MODEL)
+        return head if self._published is None else head.dequantized()
+
     def verify_checksums(self, part: int = 0, num_parts: int = 1) -> None:
         """Check the tensors against the manifest, if any. Processes that share files share out the work by `part`."""
         if self.manifest is not None:
             own_share = list(self.manifest.checksums.items())[part::num_parts]
             self._store.verify(dict(own_share))
+
+    def _find_tensors(self) -> None:
+        for layer in self.spec.layers:
+            for experts in experts_of(layer):
+                self._locate_experts(experts)
+
+        self.matrices: dict[str, LazyWeight] = {}
+        self.vectors: dict[str, StoredTensor] = {}
+        for part in self.layout.parts():
+            for module, shape in self.layout.matrices(part).items():
+                self.matrices[module] = self._find_matrix(module, shape)
+            for name, vector_shape in self.layout.vector_shapes(part).items():
+                self.vectors[name] = self._find_vector(name, vector_shape)
 
     def _locate_experts(self, experts: ExpertsSpec) -> None:
         self._other_names[experts.router.linear.module] = experts.router.other_modules

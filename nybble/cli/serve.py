@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from nybble.cli.flags import ModelArgument, with_flags
 from nybble.cli.serve_options import SETTINGS, ServeOptions
-from nybble.locate import locate_model
+from nybble.locate import draft_locator, locate_model
 from nybble.vllm.translation import Translation
 from nybble_model.errors import NybbleError
 from nybble_model.settings import build_config
@@ -111,9 +111,10 @@ def serve(context: Context, model: ModelArgument, config: ConfigOption = None, *
     os.environ.pop("NYBBLE_API_KEY", None)  # the engine and its ranks inherit the environment
 
     locate = partial(locate_model, model, model_config, engine_config.compute, verify=engine_config.verify)
+    locate_draft = draft_locator(model_config, engine_config)
     if engine_config.torchrun and engine_config.torchrun.rank > 0:
         from nybble_server.worker.startup.loader import join_torchrun
 
-        join_torchrun(locate, engine_config)
+        join_torchrun(locate, engine_config, locate_draft)
     else:
-        run_server(locate, engine_config, http_config)
+        run_server(locate, engine_config, http_config, locate_draft)

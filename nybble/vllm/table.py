@@ -27,7 +27,6 @@ _GENERATES = "nybble only generates text, and has no embedding or scoring models
 _NO_EXPERTS = "nybble has no expert parallelism or settings for experts. --tensor-parallel-size splits every expert."
 _NO_LORA = "Merge the adapter into the model with PEFT's merge_and_unload, and serve the result."
 _NO_OFFLOAD = "To fit a larger model, use --bits 4, `nybble quantize --fit`, or --pipeline-parallel-size."
-_NO_DRAFT_MODELS = "nybble drafts by prompt lookup only, which is on. Leave it out, or set --num-speculative-tokens."
 _NO_PLUGINS = "nybble loads no plug-ins. Leave it out."
 _NO_COMPILER = "nybble has its own kernels and no torch.compile. Leave it out; --enforce-eager turns CUDA graphs off."
 _REPLICAS = "Run one server for each replica, behind a load balancer."
@@ -63,18 +62,6 @@ def _rope_theta(flag: str, value: Any) -> Outcome:
         return Outcome(settings={"hf_overrides": {"rope_theta": float(value)}})
     except (TypeError, ValueError):
         raise NybbleError(f"{flag} cannot be {value!r}.", "Give a number.") from None
-
-
-def _speculation(flag: str, value: Any) -> Outcome:
-    fields = parse_object(flag, value, '{"method": "ngram", "num_speculative_tokens": 5}')
-    drafters = [fields.pop(name) for name in ("method", "model") if name in fields]
-    if not drafters or any(drafter not in ("ngram", "[ngram]") for drafter in drafters):
-        raise unsupported(f"{flag} with a method other than ngram", _NO_DRAFT_MODELS)
-    settings = {name: fields.pop(name) for name in ["num_speculative_tokens"] if name in fields}
-    if unknown := fields.keys() - {"prompt_lookup_min", "prompt_lookup_max"}:
-        raise unsupported(f"{flag} with {', '.join(sorted(unknown))}", "Give only method and num_speculative_tokens.")
-    note = f"{flag}: draft tokens come from prompt lookup, which chooses the length of its n-grams itself."
-    return Outcome(settings=settings, note=note)
 
 
 def _media_limits(flag: str, value: Any) -> Outcome:
@@ -139,7 +126,6 @@ ENGINE_RULES: dict[str, Rule] = {
     "--enable-sleep-mode": always_off("Stop the server to free its memory."),
     "--disable-cascade-attn": either_way("nybble has no cascade attention"),
     # Sampling
-    "--speculative-config": Rule(_speculation),
     "--structured-outputs-config": Rule(_structured_outputs),
     "--guided-decoding-backend": only(["auto", "guidance"], "structured output always uses llguidance"),
     "--enable-reasoning": always_on("reasoning is detected from the chat template", "Use --reasoning-parser none."),
@@ -194,7 +180,7 @@ _FAMILIES = {
     r"\bcontext-parallel\b": "Use --tensor-parallel-size or --pipeline-parallel-size.",
     r"^--kv-(transfer|events|offloading)-": "The KV cache stays in one server's memory. Leave it out.",
     r"^--(cpu-)?offload-": _NO_OFFLOAD,
-    r"^--(spec|speculative|ngram)-": _NO_DRAFT_MODELS,
+    r"^--(spec|speculative|ngram)-": "Give --speculative-config a method, a model and num_speculative_tokens.",
     r"\b(compilation|cudagraph|cuda-graph|optimization-level|seq-len-to-capture)\b": _NO_COMPILER,
     r"^--(attention|linear|kernel)-(backend|config)$|\bflashinfer\b": "nybble chooses its own kernels. Leave it out.",
     r"\bmamba\b": "nybble has no Mamba models. Leave it out.",

@@ -35,10 +35,16 @@ _MAX_READ_S = 0.05  # between two steps
 _MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model's step
 
 
-def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineConfig) -> None:
+def run_engine(
+    link: socket.socket,
+    locate: Callable[[], Path],
+    config: EngineConfig,
+    locate_draft: Callable[[], Path] | None = None,
+) -> None:
     """The main function of the engine's process: load the model, then serve the requests that come over `link`.
 
     `locate` gives the model's folder, and may take long to download or quantize it.
+    `locate_draft` does so for a draft model.
     """
     configure_logging(config.log_format, config.log_level)
     # Ctrl-C reaches the whole process group, but it is the HTTP process that decides when to stop.
@@ -49,7 +55,10 @@ def run_engine(link: socket.socket, locate: Callable[[], Path], config: EngineCo
         try:
             with contextlib.ExitStack() as stack:
                 with reporting_to(_LinkDisplay(link), "Starting the engine"):
-                    engine, ready = _start(link, locate(), config, stack)
+                    folder = locate()
+                    if locate_draft is not None:
+                        config = config.with_draft_folder(locate_draft())
+                    engine, ready = _start(link, folder, config, stack)
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
                 gc.enable()

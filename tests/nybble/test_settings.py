@@ -106,7 +106,7 @@ def test_every_empty_argument_is_refused():
 
 def test_a_flag_overrules_an_empty_variable(monkeypatch):
     served = []
-    monkeypatch.setattr("nybble.cli.serve.run_server", lambda locate, engine, http: served.append(http))
+    monkeypatch.setattr("nybble.cli.serve.run_server", lambda locate, engine, http, _: served.append(http))
     monkeypatch.setattr("nybble.cli.serve.configure_http_logging", lambda config: None)
     CliRunner().invoke(app, ["serve", "m", "--api-key", "k"], env={"NYBBLE_API_KEY": ""})
     assert [config.api_key for config in served] == [("k",)]

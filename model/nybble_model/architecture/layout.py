@@ -1,7 +1,8 @@
 """The tensors that a model's files must hold, and their shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from nybble_model.architecture.draft_head import DraftHeadSpec
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.architecture.state import ConvState
 
@@ -24,6 +25,7 @@ class Layout:
 
     spec: ModelSpec
     names: Names
+    draft_head: DraftHeadSpec | None = None  # that the files may hold too. It is in no part.
 
     @property
     def head(self) -> str:
@@ -90,4 +92,35 @@ class Layout:
             for module, projections in site.modules.items():
                 if projections[0].linear.bias:
                     lengths[f"{module}.bias"] = site.shape(module)[0]
+        return lengths
+
+
+@dataclass(frozen=True, slots=True)
+class DraftHeadLayout(Layout):
+    """A multi-token-prediction head as a model of one layer, with the embedding and output matrix of its own model."""
+
+    own: DraftHeadSpec = field(kw_only=True)
+
+    @staticmethod
+    def of(model: Layout) -> "DraftHeadLayout":
+        """The layout of a model's `draft_head`."""
+        head = model.draft_head
+        assert head is not None
+        spec = replace(model.spec, layers=(head.layer,), final_norm=head.final_norm)
+        return DraftHeadLayout(spec, model.names, own=head)
+
+    @property
+    def unquantized(self) -> list[str]:
+        return [self.own.projection]
+
+    def matrices(self, part: int | None) -> dict[str, tuple[int, int]]:
+        shapes = Layout.matrices(self, part)
+        if part is None:
+            shapes[self.own.projection] = (self.spec.hidden_size, 2 * self.spec.hidden_size)
+        return shapes
+
+    def vectors(self, part: int | None) -> dict[str, int]:
+        lengths = Layout.vectors(self, part)
+        if part is None:
+            lengths = lengths | self.own.embedding_norm.vectors | self.own.hidden_norm.vectors
         return lengths

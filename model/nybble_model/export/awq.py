@@ -70,7 +70,7 @@ class AwqExport(IntegerExport):
             "group_size": self._group_size,
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": with_fused_names(self.dense) or None,
+            "modules_to_not_convert": with_fused_names(self.dense) + self.dense_prefixes or None,
         }
 
 

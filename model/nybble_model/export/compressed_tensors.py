@@ -3,6 +3,7 @@
 formats/compressed_tensors.py gives the layout.
 """
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -53,7 +54,7 @@ class CompressedTensorsExport(IntegerExport):
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": self.dense + heads,
+            "ignore": self.dense + heads + [f"re:{re.escape(prefix)}.*" for prefix in self.dense_prefixes],
         }
 
 

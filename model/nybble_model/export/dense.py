@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.export.draft_head import head_to_keep
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.dequantized import Dequantized
@@ -24,7 +25,9 @@ def export_dense(checkpoint: Checkpoint, folder: Path, dtype_name: str) -> dict[
 
     config = config_with_dtype(checkpoint.config, dtype_name)
     config.pop("quantization_config", None)
-    return write_export(checkpoint, folder, config, vector=vector, module_tensors=module_tensors)
+    return write_export(
+        checkpoint, folder, config, vector=vector, module_tensors=module_tensors, draft_head=head_to_keep(checkpoint)
+    )
 
 
 def dense_matrix(matrix: LazyWeight, dtype: torch.dtype) -> Tensor:

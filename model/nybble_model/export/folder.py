@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nybble_model.architecture.experts import Stack
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.export.draft_head import dense_head_tensors
 from nybble_model.formats.stacks import published_stacks, unstack
 from nybble_model.progress import tracked
 from nybble_model.storage.writer import ShardWriter
@@ -26,19 +28,23 @@ def write_export(
     module_tensors: Callable[[str], dict[str, Tensor]],
     stacks: Collection[Stack] | None = None,
     refusal: str | None = None,
+    draft_head: Checkpoint | None = None,
 ) -> dict[str, str]:
     """Write a shard for each part of the layout, then `config` and the companions. Returns the tensors' checksums.
 
     `vector` gives a norm's tensor or a bias by its name, and `module_tensors` the named tensors of a matrix.
     `stacks` give the places of experts, if not the published ones. transformers fails with `refusal`, if there is one.
+    A `draft_head` gets a shard of its own, in the type that `config` states.
     """
     layout = checkpoint.layout
-    writer = ShardWriter(folder, len(layout.parts()))
+    writer = ShardWriter(folder, len(layout.parts()) + (draft_head is not None))
     for part in tracked("Writing the weights", layout.parts()):
         tensors = {name: vector(name) for name in layout.vectors(part)}
         for module in layout.matrices(part):
             tensors |= module_tensors(module)
         writer.write(unstack(tensors, published_stacks(layout, part) if stacks is None else stacks))
+    if draft_head is not None:
+        writer.write(dense_head_tensors(draft_head, getattr(torch, config["dtype"])))
     writer.finish(config, checkpoint.source.path, refusal=refusal)
     return writer.checksums
 

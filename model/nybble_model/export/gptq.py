@@ -81,6 +81,7 @@ class GptqExport(IntegerExport):
             "checkpoint_format": "gptq" if self._is_version_1 else "gptq_v2",
         }
         rules: dict[str, dict[str, int]] = {f"-:{re.escape(name)}$": {} for name in with_fused_names(self.dense)}
+        rules |= {f"-:{re.escape(prefix)}.*": {} for prefix in self.dense_prefixes}
         for bits in sorted({scheme.bits for scheme in self.schemes.values()} - {usual_bits}):
             modules = [module for module, scheme in self.schemes.items() if scheme.bits == bits]
             rules |= {f"+:{re.escape(name)}$": {"bits": bits} for name in with_fused_names(modules)}

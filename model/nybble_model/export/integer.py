@@ -20,6 +20,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export import vllm
 from nybble_model.export.dense import dense_matrix
+from nybble_model.export.draft_head import head_to_keep
 from nybble_model.export.experts import experts_obstacle, is_published_per_expert
 from nybble_model.export.folder import config_with_dtype, write_export
 from nybble_model.export.folding import Folding
@@ -67,6 +68,10 @@ class IntegerExport(ABC):
         self.checkpoint = checkpoint
         self.stacks = per_expert_stacks(checkpoint.layout)  # by module
         self._folding = Folding(checkpoint)
+        self._draft_head = head_to_keep(checkpoint)
+        self.dense_prefixes: list[str] = []  # under which every module is dense
+        if self._draft_head is not None and checkpoint.layout.draft_head is not None:
+            self.dense_prefixes.append(checkpoint.layout.draft_head.prefix)
         self.schemes: dict[str, IntegerScheme] = {}  # by packed module
         self.dense: list[str] = []  # the other linear modules, apart from the head
         if checkpoint.spec.layer_embedding is not None:
@@ -141,6 +146,7 @@ class IntegerExport(ABC):
             module_tensors=partial(self.module_tensors, dtype=dtype),
             stacks=self.stacks.values(),
             refusal=None if suits_transformers else EXPERTS_REFUSAL,
+            draft_head=self._draft_head,
         )
         if not suits_transformers:
             log.warning("transformers cannot load this export: it reads this family's experts only fused and dense.")

@@ -4,8 +4,9 @@ Forward methods in this package compute only with the back end's ops, so that it
 replay them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,13 +29,24 @@ from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.sharding import Shard
 from nybble_model.progress import stage, tracked
 
+# Is given a batch's slots in the first cache group, perhaps followed by stale ones, and the batch's output after the
+# final norm, [num_tokens, hidden_size]. Like a collective, it may only enqueue work on a GPU.
+HiddenSink = Callable[[Tensor, Tensor], None]
+
 
 class Decoder:
     """One rank's shard of a model: some of its layers, and perhaps the embedding and the head."""
 
     def __init__(
-        self, ops: Backend[Any], weights: ModelWeights, shard: Shard, all_reduce: AllReduce | None = None
+        self,
+        ops: Backend[Any],
+        weights: ModelWeights,
+        shard: Shard,
+        all_reduce: AllReduce | None = None,
+        *,
+        tables: Mapping[str, Loaded] | None = None,
     ) -> None:
+        """`tables` are those of another decoder with the same embedding and head, whose memory this one shares."""
         self._ops = ops
         self._shard = shard
         layout = weights.layout
@@ -46,9 +58,12 @@ class Decoder:
         self.received_width = self._received.width  # of `Batch.hidden`, on a stage after the first
 
         # The largest matrices go first, so that their temporary copies come while little else is resident.
-        with stage("Loading the embedding"):
-            tables = _load_tables(ops, weights, shard)
-        self.nbytes = sum(table.nbytes for table in tables.values())
+        self.nbytes = 0
+        if tables is None:
+            with stage("Loading the embedding"):
+                tables = _load_tables(ops, weights, shard)
+            self.nbytes += sum(table.nbytes for table in tables.values())
+        self.tables = tables
         if shard.has_embedding:
             self._embedding = Embedding(ops, weights, tables[layout.names.embedding], shard.vocab.start, group)
             self.nbytes += self._embedding.nbytes
@@ -89,6 +104,7 @@ class Decoder:
         observer: SiteObserver | None = None,
         rounding: Rounding = NONE_SPARED,
         routes: Mapping[str, Tensor] | None = None,  # by layer: what its experts follow, in place of their router
+        hidden_sink: HiddenSink | None = None,
     ) -> Tensor:
         """[num_logits, shard's vocab] fp32 logits, or before the last stage the `Handoff` to the next.
 
@@ -104,6 +120,8 @@ class Decoder:
             x = layer(x, context if routes is None else replace(context, routes=routes.get(layer.spec.name)))
         if not self._shard.has_head:
             return self._handed_on.pack(self._ops, x, embeddings, context)
+        if hidden_sink is not None:
+            self._ops.communicate(self._head.norm(x), partial(hidden_sink, batch.page_tables[0].slots))
         x = self._ops.logit_rows(x, batch)
         return self._head.logits(self._head.prepare(x), self._head_rows, rounding)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nybble_kernels.batch import KV_BLOCK
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
+from nybble_model.planning.drafting import drafter_bytes, drafter_bytes_per_token
 from nybble_model.planning.kv_cache import KVBudget, kv_bytes_per_token, slot_bytes
 from nybble_model.planning.sharding import Shard, check_split, make_shard
 from nybble_model.planning.sizes import SizedModel
@@ -25,6 +26,7 @@ class Workload:
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
     max_drafts: int = 7  # for a sequence in a step. Recurrent state has room for their inputs.
+    drafter: SizedModel | None = None  # a draft model or head
 
     @property
     def max_tokens_per_step(self) -> int:
@@ -44,11 +46,12 @@ class RankMemory:
     usable_bytes: int
     weights_bytes: int
     working_bytes: int  # of one step
+    draft_bytes: int = 0  # of a draft model or head, with its own passes
 
     @property
     def spare_bytes(self) -> int:
         """What is left for the KV cache. It may be negative."""
-        return self.usable_bytes - self.weights_bytes - self.working_bytes
+        return self.usable_bytes - self.weights_bytes - self.working_bytes - self.draft_bytes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,7 +74,11 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
 
     one_stage = [make_shard(spec, tensor_size, [0, spec.num_layers], index) for index in range(tensor_size)]
     sizes = [weight_sizes(model, shard, workload.activation_bytes, on_gpu=workload.on_gpu) for shard in one_stage]
-    boundaries = balance_stages(sizes, usable_bytes)
+    draft_bytes = [0] * len(usable_bytes)
+    draft_bytes[-tensor_size] = _draft_bytes(workload, is_only_rank=len(usable_bytes) == 1)  # the rank that samples
+    boundaries = balance_stages(
+        sizes, [usable - taken for usable, taken in zip(usable_bytes, draft_bytes, strict=True)]
+    )
 
     ranks = []
     for rank, usable in enumerate(usable_bytes):
@@ -81,7 +88,13 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
         )
         working_bytes = _working_bytes(spec, shard, workload)
         ranks.append(
-            RankMemory(shard=shard, usable_bytes=usable, weights_bytes=weights_bytes, working_bytes=working_bytes)
+            RankMemory(
+                shard=shard,
+                usable_bytes=usable,
+                weights_bytes=weights_bytes,
+                working_bytes=working_bytes,
+                draft_bytes=draft_bytes[rank],
+            )
         )
     kv = kv_budget(spec, workload, tensor_size, boundaries, [rank.spare_bytes for rank in ranks])
     return MemoryPlan(boundaries=boundaries, ranks=ranks, kv=kv)
@@ -97,6 +110,8 @@ def kv_budget(
         shard = make_shard(spec, tensor_size, boundaries, rank)
         block_bytes.append([KV_BLOCK * nbytes for nbytes in kv_bytes_per_token(spec, shard, workload.kv_bytes)])
         own_slot_bytes.append(slot_bytes(spec, shard, workload.max_drafts))
+    if workload.drafter is not None:
+        block_bytes[-tensor_size][0] += KV_BLOCK * drafter_bytes_per_token(workload.drafter, workload.kv_bytes)
     num_stages = len(boundaries) - 1
     return KVBudget(
         groups=spec.cache_groups,
@@ -105,6 +120,16 @@ def kv_budget(
         num_tokens_in_flight=num_stages * workload.max_tokens_per_step,
         slot_bytes=own_slot_bytes,
     )
+
+
+def _draft_bytes(workload: Workload, *, is_only_rank: bool) -> int:
+    if workload.drafter is None:
+        return 0
+    spec = workload.drafter.layout.spec
+    nbytes = drafter_bytes(
+        workload.drafter, workload.activation_bytes, on_gpu=workload.on_gpu, is_only_rank=is_only_rank
+    )
+    return nbytes + _working_bytes(spec, Shard.whole(spec), workload)
 
 
 def _working_bytes(spec: ModelSpec, shard: Shard, workload: Workload) -> int:

@@ -13,6 +13,7 @@ from nybble_kernels.weights import DenseWeight
 from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
+from nybble_model.export.draft_head import head_to_keep
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
@@ -49,6 +50,7 @@ from nybble_quantize.data import corpora
 from nybble_quantize.data.corpora import Row
 from nybble_quantize.data.windows import calibration_windows
 from nybble_quantize.job import preflight
+from nybble_quantize.job.draft_head import head_schemes, quantize_draft_head
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.journal import Journal, JournalEntry, open_journal, read_shard
 from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
@@ -105,6 +107,7 @@ class _Step:
 
 _EMBEDDING = _Step("embedding")
 _HEAD = _Step("head")
+_DRAFT_HEAD = _Step("draft head")
 
 
 class _Job:
@@ -151,6 +154,8 @@ class _Job:
         checkpoint = self._checkpoint
         journal = open_journal(folder, run_identity(self._content, self._recipe, self._rows))
         self._keep_dense(preflight.check_weights(checkpoint))
+        draft_head = head_to_keep(checkpoint)
+        draft_schemes = {} if draft_head is None else head_schemes(draft_head, self._recipe)
         self._started_s -= journal.seconds
         self._add_own_text(journal, folder)
         table_inputs = None
@@ -162,18 +167,23 @@ class _Job:
         quantizer = LayerQuantizer(checkpoint, journal.schemes, self._recipe.steps, self._texts, self._ops)
         layers = [_Step(f"layer {index}", index) for index in range(checkpoint.spec.num_layers)]
         steps = [_EMBEDDING, *layers, _HEAD]
+        if draft_head is not None:
+            steps.append(_DRAFT_HEAD)
         writer = ShardWriter(folder, len(steps))
         progress.begin("Quantizing", len(steps))
         for index, step in enumerate(steps):
             is_done = index < len(journal.entries)
-            earlier = _recall(checkpoint, folder, journal.entries[index]) if is_done else None
+            model = draft_head if draft_head is not None and step is _DRAFT_HEAD else checkpoint
+            earlier = _recall(model, folder, journal.entries[index]) if is_done else None
             if step.layer is not None:
                 result = quantizer.layer(checkpoint.spec.layers[step.layer], earlier)
             elif step is _EMBEDDING:
                 result = quantizer.embedding(table_inputs, earlier)
+            elif step is _DRAFT_HEAD:
+                result = earlier or quantize_draft_head(model, draft_schemes, self._recipe, self._ops)
             else:
                 result = quantizer.head(earlier)
-            entry = _write(writer, checkpoint, step, result)
+            entry = _write(writer, model, step, result)
             del result, earlier  # the next step needs the room
             release_freed_memory()
             self._content.check_unchanged()  # before the journal vouches for the step
@@ -350,7 +360,9 @@ def _write(writer: ShardWriter, checkpoint: Checkpoint, step: _Step, result: Ste
     layout = checkpoint.layout
     matrices = dict(result.matrices)
     tensors: dict[str, Tensor] = {}
-    if step is not _EMBEDDING:
+    if step is _DRAFT_HEAD:
+        tensors = {name: vector.read() for name, vector in checkpoint.vectors.items()}
+    elif step is not _EMBEDDING:
         tensors = {name: checkpoint.vectors[name].read() for name in layout.vectors(step.layer)}
     else:
         matrices |= {module: InMemoryWeight(checkpoint.matrices[module].read()) for module in layout.unquantized}

@@ -5,6 +5,7 @@ from nybble_server.config.generation import GenerationConfig
 from nybble_server.config.http import HttpConfig
 from nybble_server.config.log_settings import LogFormat, LogLevel
 from nybble_server.config.model import ModelConfig
+from nybble_server.config.speculation import SpeculativeConfig
 from nybble_server.config.tls import TlsConfig
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "LogFormat",
     "LogLevel",
     "ModelConfig",
+    "SpeculativeConfig",
     "TlsConfig",
     "Torchrun",
 ]

@@ -1,8 +1,9 @@
 """The settings of the engine's processes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.compute import ComputeConfig
@@ -10,6 +11,7 @@ from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import check_settings, number, setting
 from nybble_model.spellings import parse_count
 from nybble_server.config.log_settings import LogFormat, LogLevel
+from nybble_server.config.speculation import SpeculativeConfig, parse_speculative_config
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,8 +94,14 @@ class EngineConfig:
     )
     num_speculative_tokens: int = setting(
         7,
-        "The most draft tokens taken from the context in a step. 0: none.",
+        "The most draft tokens for a sequence in a step. 0: none.",
         check=number(lambda count: count >= 0, "Use 1 or more, or 0 for no speculation."),
+    )
+    speculative_config: SpeculativeConfig | None = setting(
+        None,
+        "vLLM's JSON object that names a draft model, or the method mtp for the model's own head.",
+        convert=parse_speculative_config,
+        metavar="JSON",
     )
     tensor_parallel_size: int | None = setting(  # with neither size: the fewest GPUs that fit
         None, "Ranks that share each layer.", check=check_positive, aliases=("-tp",)
@@ -119,6 +127,8 @@ class EngineConfig:
             raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")
         if self.prefix_cache_snapshots and not self.enable_prefix_caching:
             raise NybbleError("--prefix-cache-snapshots needs prefix caching.", "Leave out --no-enable-prefix-caching.")
+        if self.speculative_config and self.speculative_config.method != "ngram" and not self.max_draft_tokens:
+            raise NybbleError("--speculative-config has no use with 0 speculative tokens.", "Use 1 or more.")
         if self.max_model_len == 1:
             raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
         if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:
@@ -126,3 +136,15 @@ class EngineConfig:
                 f"--max-num-batched-tokens {self.max_num_batched_tokens} is less than a token for each sequence.",
                 f"Raise it to {self.max_num_seqs}, or lower --max-num-seqs.",
             )
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """For a sequence in a step. A count in --speculative-config wins over --num-speculative-tokens."""
+        if self.speculative_config is None or self.speculative_config.max_draft_tokens is None:
+            return self.num_speculative_tokens
+        return self.speculative_config.max_draft_tokens
+
+    def with_draft_folder(self, folder: Path) -> "EngineConfig":
+        """These settings, once the draft model has been found."""
+        assert self.speculative_config is not None
+        return replace(self, speculative_config=replace(self.speculative_config, model=str(folder), revision=None))

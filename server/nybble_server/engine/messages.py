@@ -124,6 +124,7 @@ class Load(msgspec.Struct, array_like=True):
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_accepted_by_position: tuple[int, ...] = ()  # in the draft
 
 
 class Starting(msgspec.Struct, tag=True):

@@ -155,6 +155,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     weights_bytes: int
     kv_bytes: int
     state_bytes: int = 0  # recurrent state, snapshots included
+    draft_bytes: int = 0  # a draft model or head, with its caches
     other_bytes: int
     peak_bytes: int
 
@@ -174,6 +175,9 @@ class Workers(Protocol):
 
     def submit(self, plan: Plan) -> Pending:
         """Start a step. Plans run in the order in which they were submitted, and are read before this returns."""
+
+    def draft(self, plan: Plan) -> list[Result]:
+        """Run a pass of the draft model or head, and wait for it. Each work draws one token or none."""
 
     def memory(self) -> list[Memory]:
         """Each rank's memory. Like a plan's result, it raises NybbleError once a worker has failed."""

@@ -18,13 +18,14 @@ import msgspec
 
 from nybble_server.engine.block_pool import PrefixKeys
 from nybble_server.engine.cache_coordinator import CacheCoordinator
-from nybble_server.engine.drafts import Drafter, DraftRequest
+from nybble_server.engine.drafts import Drafter, Stream
 from nybble_server.engine.grammar_matcher import GrammarMatcher
 from nybble_server.engine.groups import FairQueue, SequenceGroup
 from nybble_server.engine.held_results import HeldResult, HeldResults
 from nybble_server.engine.messages import Failure, Load, Output, Request
 from nybble_server.engine.plan import Limits, Plan, Result, Work
 from nybble_server.engine.sequence import Sequence
+from nybble_server.engine.speculation import add_drafts, count_draft
 
 _ORDER = attrgetter("order")
 # Starting a sequence hashes its prompt and indexes its biases, even if the prefix cache leaves little to compute.
@@ -68,7 +69,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, policy: Policy, drafter: Drafter) -> None:
         self._limits = limits
-        self._policy = policy
+        self.policy = policy
         self._drafter = drafter
         self.caches = CacheCoordinator(
             limits, prefix_caching=policy.prefix_caching, num_kept_blocks=policy.num_kept_blocks
@@ -147,8 +148,8 @@ class Scheduler:
         plan = decodes
         if len(decodes) < len(self._sequences):
             plan = decodes + self._plan_prefills(budget, now_s)
-        if decodes and self._policy.max_draft_tokens:
-            self._add_drafts(decodes, budget, sum(len(work.token_ids) for work in plan))
+        if decodes and self.policy.max_draft_tokens:
+            self._add_drafts(decodes, budget, plan)
         if limits.states is not None:
             for work in plan:
                 self.caches.assign_slots(self._sequences[work.request_id], work)
@@ -270,7 +271,7 @@ class Scheduler:
         if not begun and not self._queue.num_waiting:
             return []
         if any(sequence.num_generated and not sequence.needs_prefill for sequence in self._running):
-            budget.num_tokens = min(budget.num_tokens, self._policy.max_prompt_tokens_beside_streams)
+            budget.num_tokens = min(budget.num_tokens, self.policy.max_prompt_tokens_beside_streams)
         plan: Plan = []
         while not budget.is_spent:
             sequence = self._next_to_prefill(begun, budget, now_s)
@@ -357,24 +358,20 @@ class Scheduler:
         self._queue.preempt(victim)
         self._totals.num_preemptions += 1
 
-    def _add_drafts(self, decodes: Plan, budget: _Budget, num_step_tokens: int) -> None:
-        """Nothing is preempted for a draft."""
-        room = min(budget.num_tokens, budget.num_logits)
-        sequences = [self._sequences[work.request_id] for work in decodes]
-        requests = []
-        for sequence in sequences:
-            num_left = sequence.request.params.max_tokens - sequence.num_generated - 1
-            max_tokens = min(room, self._policy.max_draft_tokens, num_left)
-            requests.append(DraftRequest(sequence.request.id, sequence.tokens, max_tokens))
-        # A draft token pays if its chance times the mean cost of a token in this step is more than its own cost.
-        # So a lone stream drafts boldly, and a full batch, which is bound by arithmetic, hardly at all.
-        cost = self._policy.token_cost * num_step_tokens
-        drafts = self._drafter.propose(requests, min_chance=cost / (1 + cost))
-        for sequence, work, proposed in zip(sequences, decodes, drafts, strict=True):
-            draft = proposed[:room]
-            assert sequence.tables is not None
-            if draft and self.kv_cache.grow(sequence.tables, work.end + len(draft)):
-                room -= sequence.add_draft(work, draft)
+    def _add_drafts(self, decodes: Plan, budget: _Budget, plan: Plan) -> None:
+        streams = [Stream(self._sequences[work.request_id], work, self.kv_cache) for work in decodes]
+        try:
+            add_drafts(
+                self._drafter,
+                streams,
+                room=min(budget.num_tokens, budget.num_logits),
+                max_draft_tokens=self.policy.max_draft_tokens,
+                cost=self.policy.token_cost * sum(len(work.token_ids) for work in plan),
+                has_workers=len(decodes) == len(self._running),
+            )
+        except BaseException:  # a draft model can run out of memory, as a step can
+            self.take_back(plan)
+            raise
 
     def _finish(self, sequence: Sequence, work: Work, result: Result) -> list[Output]:
         length_before = len(sequence.tokens)
@@ -383,9 +380,7 @@ class Scheduler:
         if work.num_draft:
             num_accepted = max(0, len(sequence.tokens) - length_before - 1)
             computed_end -= work.num_draft - num_accepted
-            self._totals.num_drafts += 1
-            self._totals.num_draft_tokens += work.num_draft
-            self._totals.num_accepted_tokens += num_accepted
+            count_draft(self._totals, work.num_draft, num_accepted)
         if not result.failed:
             self.caches.finish(sequence, work, computed_end)
         if outputs and outputs[-1].finish_reason:

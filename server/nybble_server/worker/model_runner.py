@@ -31,6 +31,7 @@ from nybble_server.engine.plan import (
     StateSlots,
 )
 from nybble_server.worker.collectives import Collectives
+from nybble_server.worker.draft_runner import DraftRunner
 from nybble_server.worker.expert_check import check_experts
 from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.kernel_check import check_kernels
@@ -91,6 +92,7 @@ class ModelRunner:
         rank: int = 0,
         peers: Collectives | None = None,
         *,
+        drafter: Checkpoint | None = None,
         verify: bool = False,
     ) -> None:
         """Load the weights. With `verify`, check a GPU's kernels against the reference, and experts against a probe."""
@@ -109,6 +111,9 @@ class ModelRunner:
             self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
             if verify and checkpoint.manifest is not None and not is_changed_by_overrides(checkpoint):
                 check_experts(ops, self._decoder, checkpoint.manifest.probe)
+            self._drafter = None
+            if drafter is not None and self._shard.has_head and self._shard.rank.index == 0:
+                self._drafter = DraftRunner(ops, drafter, self._decoder, is_only_rank=peers is None)
         self._weights_bytes = self._decoder.nbytes
         self._rounding = NONE_SPARED
         self._kv_dtype = ops.kv_dtype
@@ -147,9 +152,13 @@ class ModelRunner:
             spare_bytes = self._meter.spare_bytes(memory_share)
             # A graph holds the cache's addresses, so the real cache needs new ones, which take the same room.
             del self._forward, self._inputs
+            if self._drafter is not None:
+                self._drafter.release()
             self._meter.release_dropped()
         layers = self._shard.layers
         num_tensors = 2 * len(self._spec.states(layers)) + len(self._spec.recurrent_states(layers))
+        if self._drafter is not None:
+            num_tensors += self._drafter.num_paged_tensors
         room_bytes = spare_bytes - num_tensors * _SEGMENT_BYTES
         log.info(
             "After a trial step of %d tokens, %s has %s left for the KV cache.",
@@ -176,18 +185,27 @@ class ModelRunner:
                 raise
             raise explanation from None
 
+    def draft(self, plan: Plan) -> list[Result] | None:
+        """Compute a pass of the drafter, if it is on this rank."""
+        if self._drafter is None:
+            return None
+        with self._explaining("while drafting", _SMALLER_CACHE):
+            return self._drafter.run(plan)
+
     def memory(self) -> Memory:
         """What the rank's device holds now."""
         used_bytes, peak_bytes = self._meter.used_and_peak_bytes()
         kv_bytes = sum(count * size for count, size in zip(self._num_resident_blocks, self._block_bytes, strict=True))
         state_bytes = self._num_resident_slots * self._slot_bytes
+        draft_bytes = 0 if self._drafter is None else self._drafter.nbytes(self._num_resident_blocks[0])
         return Memory(
             rank=self._rank,
             device=str(self._ops.device),
             weights_bytes=self._weights_bytes,
             kv_bytes=kv_bytes,
             state_bytes=state_bytes,
-            other_bytes=max(0, used_bytes - self._weights_bytes - kv_bytes - state_bytes),
+            draft_bytes=draft_bytes,
+            other_bytes=max(0, used_bytes - draft_bytes - self._weights_bytes - kv_bytes - state_bytes),
             peak_bytes=peak_bytes,
         )
 
@@ -225,12 +243,18 @@ class ModelRunner:
             group = self._spec.cache_groups.index(state.group)
             self._block_bytes[group] += caches[state.name].nbytes // pool_sizes[group]
 
+        hidden_sink = None
+        if self._drafter is not None:
+            self._drafter.allocate(limits)
+            hidden_sink = self._drafter.hidden_sink
         hidden = None
         if not self._shard.has_embedding:
             shape = (self.limits.max_tokens_per_step, decoder.received_width)
             hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
         self._inputs = InputBuffers(self.limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
-        self._forward = ops.capture(lambda batch: decoder(batch, caches, rounding=rounding), self._inputs.buffers)
+        self._forward = ops.capture(
+            lambda batch: decoder(batch, caches, rounding=rounding, hidden_sink=hidden_sink), self._inputs.buffers
+        )
 
     def _note_resident_blocks(self, plan: Plan) -> None:
         resident = self._num_resident_blocks
@@ -268,6 +292,11 @@ class LocalWorker:
         results = self._runner.run(plan)
         assert results is not None
         return _Finished(results)
+
+    def draft(self, plan: Plan) -> list[Result]:
+        results = self._runner.draft(plan)
+        assert results is not None
+        return results
 
     def memory(self) -> list[Memory]:
         return [self._runner.memory()]

@@ -41,6 +41,28 @@ def pick_tokens(ops: Backend[Any], logits: Tensor, plan: Plan) -> list[Result]:
     return results
 
 
+def pick_draft_tokens(ops: Backend[Any], logits: Tensor, plan: Plan, *, shift: int) -> list[Result]:
+    """A drafter's token for each work that draws, scored at the work's temperature. `logits` is changed in place.
+
+    The token will stand `shift` positions after the work's end. It is drawn with the random number that the model
+    will use there, so the two agree as far as their distributions do.
+    """
+    drawing = [work for work in plan if work.num_logits]
+    edits = LogitEdits()
+    for row, work in enumerate(drawing):
+        edits.add(row, work, 0, work.end + shift, logits.shape[1])
+    edits.apply(logits)
+    picked = ops.sample(logits, [_draw(work.params, work.end + shift) for work in drawing]) if drawing else []
+
+    temperatures = logits.new_tensor([work.params.temperature or 1.0 for work in drawing])
+    logprobs = (logits / temperatures[:, None]).log_softmax(-1)[range(len(picked)), picked].nan_to_num(0.0).tolist()
+    results = {}
+    for work, token, logprob in zip(drawing, picked, logprobs, strict=True):
+        if token != _NOT_FINITE:
+            results[work.request_id] = Result(token_ids=[token], scores=[Score(logprob, alternatives=[], rank=0)])
+    return [results.get(work.request_id, Result()) for work in plan]
+
+
 def reads_only_best(plan: Plan) -> bool:
     """Whether `pick_tokens` needs nothing of a row but its first largest logit."""
     for work in plan:

@@ -33,9 +33,9 @@ def serve(monkeypatch, tmp_path):
     """Gives what the server would start with: every setting, the model and the notes in the log."""
     started = {}
 
-    def run_server(locate, engine, http):
+    def run_server(locate, engine, http, locate_draft):
         started.update(flatten(engine) | flatten(http) | flatten(locate.args[1]))
-        started.update(model=locate.args[0], names=http.served_model_names)
+        started.update(model=locate.args[0], names=http.served_model_names, max_draft_tokens=engine.max_draft_tokens)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("nybble.cli.serve.run_server", run_server)
@@ -110,8 +110,18 @@ def refusal(serve, line, **environment):
         ),
         (
             """m --speculative-config '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'""",
-            {"num_speculative_tokens": 5},
-            1,
+            {"method": "ngram", "max_draft_tokens": 5},
+            0,
+        ),
+        (
+            """m -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""",
+            {"method": "mtp", "max_draft_tokens": 2},
+            0,
+        ),
+        (
+            """m --speculative_config '{"model": "a/b", "draft_tensor_parallel_size": 1}'""",
+            {"method": "draft_model", "max_draft_tokens": 7},
+            0,
         ),
         ("""google/gemma-3-1b-it --limit-mm-per-prompt '{"image": 0, "audio": 0}' -dp 1""", {}, 2),
         ("m --dtype half --max-model-len 32k", {"dtype": "float16", "max_model_len": 32000}, 0),
@@ -166,7 +176,7 @@ def test_all_that_cannot_be_honoured_is_refused_in_one_message(serve):
         "--tool-call-parser cannot be 'pythonic'",
         "--hf-token is not supported. Set HF_TOKEN",
         "--no-enable-chunked-prefill is not supported",
-        "prompt lookup only",
+        "method 'eagle3' is not supported",
         "Cannot read absent.jinja",
         "No such option: --prot. Did you mean --port?",
         "--seed is empty",
@@ -203,7 +213,7 @@ def test_all_that_cannot_be_honoured_is_refused_in_one_message(serve):
         ("m --ssl-certfile ~nobody-here/a", "Cannot read"),
         ("m --generation-config ~nobody-here/a", "Use auto, vllm, or a folder"),
         ("m --override-generation-config.max_new_tokens 0", "1 or more"),
-        ("m -sc.method eagle -sc.model ngram", "prompt lookup only"),
+        ("m -sc.method eagle -sc.model ngram", "method 'eagle' is not supported"),
         ("m --generation-config absent", "Use auto, vllm, or a folder"),
         ("m --override-generation-config.temprature 1", "cannot set 'temprature'"),
         ("m --override-generation-config.top_p 2", "bad setting: top_p"),
@@ -237,7 +247,7 @@ def test_a_file_may_lie_under_a_tilde_that_no_shell_expanded(serve, tmp_path):
 
 def test_ngram_may_be_named_as_both_method_and_model(serve):
     started = serve("m -sc.method ngram -sc.model ngram -sc.num_speculative_tokens 3")
-    assert started["num_speculative_tokens"] == 3
+    assert started["max_draft_tokens"] == 3
 
 
 def test_quantization_must_match_the_checkpoint(serve, tiny, tiny_copy):

@@ -1,11 +1,10 @@
 """DeepSeek V3, Kimi K2 and GLM-4.7-Flash: latent attention, before the MLPs and the experts of GLM-4 MoE."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from nybble_model.architecture.config import Config
-from nybble_model.architecture.families import glm4_moe, llama, moe
+from nybble_model.architecture.families import glm4_moe, llama, moe, mtp
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.latent_attention import LatentAttentionSpec, QueryBottleneck
 from nybble_model.architecture.layout import Layout
@@ -69,12 +68,13 @@ def _as_listed(config: Config, num_layers: int) -> list[bool]:
 def _build(which_have_experts: Callable[[Config, int], list[bool]], config: Config) -> Layout:
     rope = llama.rope(config)
     layer_names = llama.layer_names(config)
+    have_experts = which_have_experts(config, len(layer_names))
     layers = [
         layer(config, name, rope, has_experts=has_experts)
-        for name, has_experts in zip(layer_names, which_have_experts(config, len(layer_names)), strict=True)
+        for name, has_experts in zip(layer_names, have_experts, strict=True)
     ]
-    names = replace(llama.NAMES, skippable=(*llama.NAMES.skippable, *glm4_moe.mtp_tensors(config, len(layers))))
-    return Layout(llama.model(config, layers, rope.context_length), names)
+    layout = Layout(llama.model(config, layers, rope.context_length), llama.NAMES)
+    return mtp.with_next_layer(config, layout, partial(layer, config, rope=rope, has_experts=have_experts[-1]))
 
 
 _KEYS = moe.KEYS | {
@@ -86,8 +86,7 @@ _KEYS = moe.KEYS | {
     "n_routed_experts": None,
     "n_shared_experts": 1,
     "norm_topk_prob": True,
-    "num_nextn_predict_layers": None,
-    "num_mtp_layers": 1,
+    **mtp.KEYS,
 }
 _HARMLESS = (*moe.HARMLESS, "pretraining_tp")
 # Only the published models' own code reads these. Other values would mean another router.

@@ -1,17 +1,16 @@
 """GLM-4.5 to 4.7: dense layers first, and then experts with a sigmoid router, beside a shared expert."""
 
 from dataclasses import replace
+from functools import partial
 
 from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.experts import RouterSpec
-from nybble_model.architecture.families import llama, moe
+from nybble_model.architecture.families import llama, moe, mtp
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 from nybble_model.architecture.rope import Rope
 from nybble_model.architecture.spec import LayerSpec, MixerSpec
-
-_MOST_MTP_LAYERS = 64  # far above any model
 
 
 def _attention(config: Config, layer: str, rope: Rope) -> AttentionSpec:
@@ -48,26 +47,18 @@ def layer_with_experts(config: Config, name: str, attention: MixerSpec) -> Layer
     return moe.with_shared_expert(moe.layer(config, name, attention, experts), shared)
 
 
-def mtp_tensors(config: Config, num_layers: int) -> list[str]:
-    """Layers that draft further tokens are stored after the last one. Plain decoding has no use for them."""
-    key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in config.fields else "num_mtp_layers"
-    count = config.get(key, int, 0)
-    if not 0 <= count <= _MOST_MTP_LAYERS:
-        config.reject(key, f"it must be from 0 to {_MOST_MTP_LAYERS}")
-    return [f"model.layers.{num_layers + index}.*" for index in range(count)]
+def _layer(config: Config, name: str, rope: Rope, *, has_experts: bool) -> LayerSpec:
+    attention = _attention(config, name, rope)
+    return layer_with_experts(config, name, attention) if has_experts else llama.layer(config, name, attention)
 
 
 def _build(config: Config) -> Layout:
     rope = llama.rope(config)
-    layers = []
-    for index, name in enumerate(llama.layer_names(config)):
-        attention = _attention(config, name, rope)
-        if index < config.get("first_k_dense_replace", int, 0):
-            layers.append(llama.layer(config, name, attention))
-        else:
-            layers.append(layer_with_experts(config, name, attention))
-    names = replace(llama.NAMES, skippable=(*llama.NAMES.skippable, *mtp_tensors(config, len(layers))))
-    return Layout(llama.model(config, layers, rope.context_length), names)
+    num_dense = config.get("first_k_dense_replace", int, 0)
+    names = llama.layer_names(config)
+    layers = [_layer(config, name, rope, has_experts=index >= num_dense) for index, name in enumerate(names)]
+    layout = Layout(llama.model(config, layers, rope.context_length), llama.NAMES)
+    return mtp.with_next_layer(config, layout, partial(_layer, config, rope=rope, has_experts=len(names) > num_dense))
 
 
 GLM4_MOE = Family(
@@ -88,8 +79,7 @@ GLM4_MOE = Family(
         "topk_group": 1,
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.0,
-        "num_nextn_predict_layers": None,
-        "num_mtp_layers": 1,
+        **mtp.KEYS,
     },
     harmless=moe.HARMLESS,
 )

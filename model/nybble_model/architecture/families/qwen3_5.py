@@ -7,7 +7,7 @@ from functools import partial
 from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.delta_net import DeltaNetSpec
-from nybble_model.architecture.families import llama, moe, qwen_moe
+from nybble_model.architecture.families import llama, moe, mtp, qwen_moe
 from nybble_model.architecture.family import Family
 from nybble_model.architecture.layout import Layout
 from nybble_model.architecture.mlp import read_activation
@@ -16,8 +16,6 @@ from nybble_model.architecture.rope import Rope
 from nybble_model.architecture.sites import Linear
 from nybble_model.architecture.spec import LayerSpec, MixerSpec, SublayerSpec
 from nybble_model.architecture.splits import HeadSplit
-
-NAMES = replace(llama.NAMES, skippable=(*llama.NAMES.skippable, "mtp.*"))
 
 
 def norm(config: Config, module: str, width: int | None = None) -> NormSpec:
@@ -98,7 +96,11 @@ def _build(
         mixer = attention(config, name, rope) if types[index] == "full_attention" else delta_net(config, name)
         layers.append(layer(config, name, mixer, has_experts=has_experts(config, index)))
     spec = llama.model(config, layers, rope.context_length)
-    return Layout(replace(spec, final_norm=norm(config, "model.norm")), NAMES)
+    layout = Layout(replace(spec, final_norm=norm(config, "model.norm")), llama.NAMES)
+    ends_in_experts = has_experts(config, len(names) - 1)
+    return mtp.with_mtp_module(
+        layout, lambda name: layer(config, name, attention(config, name, rope), has_experts=ends_in_experts)
+    )
 
 
 # RoPE's three axes are for images. In text a token's position is the same on all, which leaves plain RoPE.

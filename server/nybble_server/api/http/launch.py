@@ -17,12 +17,18 @@ _EXIT_TIMEOUT_S = 3
 _SEND_TIMEOUT_S = 60
 
 
-def serve(locate: Callable[[], Path], engine_config: EngineConfig, http_config: HttpConfig) -> None:
-    """Serve until a signal comes. `locate` runs in the engine's process, so it must be picklable."""
+def serve(
+    locate: Callable[[], Path],
+    engine_config: EngineConfig,
+    http_config: HttpConfig,
+    locate_draft: Callable[[], Path] | None = None,
+) -> None:
+    """Serve until a signal comes. Both `locate` functions run in the engine's process, so they must be picklable."""
     tls = create_tls_context(http_config.tls)
     ours, theirs = socket.socketpair()
     with _listen(http_config.host, http_config.port) as listener, ours:
-        engine = multiprocessing.get_context("spawn").Process(target=run_engine, args=(theirs, locate, engine_config))
+        arguments = theirs, locate, engine_config, locate_draft
+        engine = multiprocessing.get_context("spawn").Process(target=run_engine, args=arguments)
         with theirs:
             engine.start()
         try:

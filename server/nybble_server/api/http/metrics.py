@@ -215,6 +215,9 @@ class Metrics(Collector):
         ):
             ends = [(self._labels(name) | {label: reason}, count) for reason, count in self._ends.items()]
             yield _family(name, "Sequences that have ended.", ends)
+        by_position = enumerate(load.num_accepted_by_position)
+        accepted = [(self._vllm_labels | {"position": str(position)}, count) for position, count in by_position]
+        yield _family("vllm:spec_decode_num_accepted_tokens_per_pos_total", "By their place in the draft.", accepted)
         model = {"model_name": self._vllm_labels["model_name"]}
         rejections = [(model | {"reason": reason}, count) for reason, count in self._rejections.items()]
         yield _family("vllm:admission_rejections_total", "Requests turned away for load or shutdown.", rejections)
@@ -256,6 +259,8 @@ class Metrics(Collector):
             by_use = {"weights": memory.weights_bytes, "kv": memory.kv_bytes, "other": memory.other_bytes}
             if self._ready and self._ready.limits.states:
                 by_use["state"] = memory.state_bytes
+            if memory.draft_bytes:
+                by_use["draft"] = memory.draft_bytes
             uses += [(place | {"use": use}, nbytes) for use, nbytes in by_use.items()]
             peaks.append((place, memory.peak_bytes))
         yield _family("nybble_memory_bytes", "Memory by use; the sum is the OS's or driver's.", uses)

@@ -120,12 +120,11 @@ class RankCoordinator:
 
     def submit(self, plan: Plan) -> Future[list[Result]]:
         """Send a plan to every rank. The future gives its results, or raises if a rank fails."""
-        future: Future[list[Result]] = Future()
-        with self._changed:
-            self._raise_if_failed()
-            self._pending.append(future)
-        self._broadcast(Step(plan))
-        return future
+        return self._send(Step(plan))
+
+    def draft(self, plan: Plan) -> list[Result]:
+        """Have the rank that samples run a pass of its drafter, and wait for it."""
+        return self._send(Step(plan, is_drafters=True)).result()
 
     def memory(self) -> list[Memory]:
         """Each rank's memory use, as of its last heartbeat."""
@@ -143,6 +142,14 @@ class RankCoordinator:
             self._broadcast(Stop())
         self._end_all()
         self._meeting_place.cleanup()
+
+    def _send(self, step: Step) -> Future[list[Result]]:
+        future: Future[list[Result]] = Future()
+        with self._changed:
+            self._raise_if_failed()
+            self._pending.append(future)
+        self._broadcast(step)
+        return future
 
     def _raise_if_failed(self) -> None:
         if self._failure:

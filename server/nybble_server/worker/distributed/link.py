@@ -84,6 +84,7 @@ class Step(msgspec.Struct, tag=True):
     """A plan for every rank to run."""
 
     plan: Plan
+    is_drafters: bool = False  # then only the rank that samples runs it, on its draft model or head
 
 
 class Stop(msgspec.Struct, tag=True):

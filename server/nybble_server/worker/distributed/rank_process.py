@@ -25,7 +25,7 @@ from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
 from nybble_model.out_of_memory import explaining
 from nybble_model.source import FolderSource
-from nybble_server.config import LogFormat, LogLevel
+from nybble_server.config import LogFormat, LogLevel, SpeculativeConfig
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
 from nybble_server.logs import configure_logging
@@ -44,6 +44,7 @@ from nybble_server.worker.distributed.link import (
     ToRank,
 )
 from nybble_server.worker.distributed.process_group import connect_ranks
+from nybble_server.worker.draft_weights import open_drafter
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, ModelRunner, describe
 
@@ -60,6 +61,7 @@ class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
 
     folder: str | None  # None: this rank finds the model itself
     overrides: Overrides | None
+    speculation: SpeculativeConfig | None = None
     compute: ComputeConfig
     memory_share: float
     verify: bool
@@ -115,7 +117,9 @@ def run_spawned_rank(setup: RankSetup) -> None:
     _run(setup, Path(setup.folder), _rendezvous(setup), link, inbox, heartbeats)
 
 
-def run_torchrun_rank(setup: RankSetup, locate: Callable[[], Path]) -> None:
+def run_torchrun_rank(
+    setup: RankSetup, locate: Callable[[], Path], locate_draft: Callable[[], Path] | None = None
+) -> None:
     """Run a rank that torchrun has started. It joins the engine while it fetches the model, and does not return."""
     inbox: Inbox = queue.SimpleQueue()
     heartbeats = _Heartbeats(setup.rank)
@@ -133,6 +137,10 @@ def run_torchrun_rank(setup: RankSetup, locate: Callable[[], Path]) -> None:
 
     threading.Thread(target=join, daemon=True).start()
     folder = locate()
+    if locate_draft is not None:
+        setup = msgspec.structs.replace(
+            setup, speculation=SpeculativeConfig(method="draft_model", model=str(locate_draft()))
+        )
     heartbeats.has_model_files = True
     store, link = joined.result()
     _ignore_stop_signals()
@@ -149,7 +157,7 @@ def _run(
         gc.freeze()
         heartbeats.turn_ready(runner)
         while isinstance(step := inbox.get(), Step):
-            results = runner.run(step.plan)
+            results = runner.draft(step.plan) if step.is_drafters else runner.run(step.plan)
             if results is not None:
                 link.send(Done(results))
     except NybbleError as error:
@@ -198,7 +206,8 @@ def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank],
     link.send(Connected(setup.rank))
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
-    runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, verify=setup.verify)
+    drafter = open_drafter(checkpoint, setup.speculation)
+    runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, drafter=drafter, verify=setup.verify)
     rounding = runner.survey_rounding(checkpoint, setup.compute)
     link.send(Loaded(rank=setup.rank, kv_room_bytes=runner.measure_kv_room(setup.memory_share), rounding=rounding))
 

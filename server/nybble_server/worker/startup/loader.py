@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -29,9 +29,11 @@ from nybble_server.engine.scheduler import Scheduler
 from nybble_server.worker.distributed.coordinator import RankCoordinator
 from nybble_server.worker.distributed.link import Address, Hello, Loaded
 from nybble_server.worker.distributed.rank_process import RankSetup, run_torchrun_rank
+from nybble_server.worker.draft_weights import open_drafter
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe, is_changed_by_overrides
 from nybble_server.worker.startup.decode_check import check_decoding
+from nybble_server.worker.startup.drafter_setup import check_vocabulary, make_drafter
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
 from nybble_server.worker.startup.rounding_report import accept_report
@@ -54,9 +56,14 @@ def start_engine(
     """Load the model in `folder`, and check it. The caller closes `engine.workers`.
 
     `get_vocabulary` gives the JSON of the tokenizer that grammars follow, by default the model's own. It is called
-    once the weights are loaded, so that another process can read the tokenizer meanwhile.
+    once the weights are loaded, so that another process can read the tokenizer meanwhile; or before, if a draft
+    model is to be checked against it.
     """
     checkpoint = Checkpoint(FolderSource(folder, config.hf_overrides))
+    read_vocabulary = cache(get_vocabulary or (lambda: checkpoint.source.tokenizer().to_json()))
+    drafter = open_drafter(checkpoint, config.speculative_config)
+    if drafter is not None:
+        check_vocabulary(drafter, read_vocabulary)
     gpus, tensor_size = choose_devices(checkpoint, config)
     with explaining("The server ran out of memory while starting", SMALLER_MODEL), contextlib.ExitStack() as on_failure:
         workers: Workers
@@ -67,17 +74,17 @@ def start_engine(
             on_failure.callback(workers.close)
             numerics = _start_ranks(workers, checkpoint, config, gpus, tensor_size)
         else:
-            workers, numerics = _start_local(checkpoint, config, gpus[0])
+            workers, numerics = _start_local(checkpoint, drafter, config, gpus[0])
         policy = choose_policy(config, workers.limits, numerics)
         with stage("Loading the tokenizer"):
-            vocabulary = get_vocabulary() if get_vocabulary else checkpoint.source.tokenizer().to_json()
-            grammars = GrammarCompiler(vocabulary, checkpoint.spec.vocab_size)
+            grammars = GrammarCompiler(read_vocabulary(), checkpoint.spec.vocab_size)
         if numerics.has_decode_graphs and config.verify:
             # An engine of its own, so that the check leaves nothing in the prefix cache or the metrics.
             trial_engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
             with stage("Checking the decode steps"):
                 check_decoding(trial_engine, checkpoint.spec.vocab_size)
-        engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
+        own_drafter = make_drafter(workers, policy, config, checkpoint, drafter)
+        engine = Engine(workers, Scheduler(workers.limits, policy, own_drafter), grammars)
         if checkpoint.manifest and config.verify:
             if config.hf_overrides and is_changed_by_overrides(checkpoint):
                 log.info("Checksums match. --hf-overrides changes the model, so its probe is not replayed.")
@@ -104,9 +111,11 @@ def start_engine(
     return engine, ready
 
 
-def join_torchrun(locate: Callable[[], Path], config: EngineConfig) -> None:
+def join_torchrun(
+    locate: Callable[[], Path], config: EngineConfig, locate_draft: Callable[[], Path] | None = None
+) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
-    run_torchrun_rank(_torchrun_setup(None, config, None), partial(_locate_with_progress, locate))
+    run_torchrun_rank(_torchrun_setup(None, config, None), partial(_locate_with_progress, locate), locate_draft)
 
 
 def _locate_with_progress(locate: Callable[[], Path]) -> Path:
@@ -143,14 +152,16 @@ def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -
         )
 
 
-def _start_local(checkpoint: Checkpoint, config: EngineConfig, gpu: int | None) -> tuple[Workers, Numerics]:
+def _start_local(
+    checkpoint: Checkpoint, drafter: Checkpoint | None, config: EngineConfig, gpu: int | None
+) -> tuple[Workers, Numerics]:
     ops = make_backend(config.compute, checkpoint, gpu)
     numerics = describe(ops, checkpoint)
     usable_bytes = MemoryMeter(ops.device).usable_bytes(config.gpu_memory_utilization)
     placement = place(checkpoint, config, numerics, 1, [usable_bytes])
     if config.verify:
         checkpoint.verify_checksums()
-    runner = ModelRunner(ops, checkpoint, placement, verify=config.verify)
+    runner = ModelRunner(ops, checkpoint, placement, drafter=drafter, verify=config.verify)
     with stage("Warming up"):
         rounding = runner.survey_rounding(checkpoint, config.compute)
         kv_room_bytes = runner.measure_kv_room(config.gpu_memory_utilization)
@@ -229,6 +240,7 @@ def _setup(
     return RankSetup(
         folder=None if folder is None else str(folder),
         overrides=config.hf_overrides,
+        speculation=config.speculative_config,
         compute=config.compute,
         memory_share=config.gpu_memory_utilization,
         verify=config.verify,

@@ -15,6 +15,7 @@ from nybble_model.planning.slots import count_slots
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize, StateSlots
 from nybble_server.engine.scheduler import Policy
+from nybble_server.worker.draft_weights import open_drafter
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def fit_to_room(
     measured = [room for room in room_bytes if room is not None]
     if not measured:
         return placement.limits
-    workload = _workload(config, numerics)
+    workload = _workload(checkpoint, config, numerics)
     kv = kv_budget(checkpoint.spec, workload, placement.tensor_size, placement.boundaries, measured)
     for rank, room in enumerate(measured):
         missing_bytes = kv.nbytes(rank, kv.blocks_for(1)) - room
@@ -82,7 +83,9 @@ def planned_room(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> list[int]:
     """The bytes that `place` leaves each rank for its KV cache."""
-    return list(plan_memory(checkpoint, _workload(config, numerics), tensor_size, usable_bytes).kv.room_bytes)
+    return list(
+        plan_memory(checkpoint, _workload(checkpoint, config, numerics), tensor_size, usable_bytes).kv.room_bytes
+    )
 
 
 def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> Policy:
@@ -106,7 +109,7 @@ def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> P
         prefix_caching=config.enable_prefix_caching,
         num_kept_blocks=num_kept_blocks,
         max_prompt_tokens_beside_streams=max_prompt_tokens,
-        max_draft_tokens=config.num_speculative_tokens,
+        max_draft_tokens=config.max_draft_tokens,
         token_cost=_GPU_TOKEN_COST if numerics.on_gpu else _CPU_TOKEN_COST,
     )
 
@@ -161,7 +164,7 @@ def _fitting(
 def _place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
-    workload = _workload(config, numerics)
+    workload = _workload(checkpoint, config, numerics)
     plan = plan_memory(checkpoint, workload, tensor_size, usable_bytes)
     _check_weights_fit(plan, checkpoint)
     num_stages = len(usable_bytes) // tensor_size
@@ -169,7 +172,7 @@ def _place(
     return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits)
 
 
-def _workload(config: EngineConfig, numerics: Numerics) -> Workload:
+def _workload(checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics) -> Workload:
     return Workload(
         on_gpu=numerics.on_gpu,
         activation_bytes=numerics.activation_bytes,
@@ -177,7 +180,8 @@ def _workload(config: EngineConfig, numerics: Numerics) -> Workload:
         max_model_len=config.max_model_len,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
-        max_drafts=config.num_speculative_tokens,
+        max_drafts=config.max_draft_tokens,
+        drafter=open_drafter(checkpoint, config.speculative_config),
     )
 
 
@@ -230,9 +234,10 @@ def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint) -> None:
             continue
         where = f" on rank {index}" if len(plan.ranks) > 1 else ""
         fewer_bits = "--bits 4" if checkpoint.source.quantization.can_be_source else "nybble quantize --bits"
+        drafter = f", the drafter {format_bytes(rank.draft_bytes)}," if rank.draft_bytes else ""
         raise NoRoomError(
-            f"The model does not fit{where}: its weights take {format_bytes(rank.weights_bytes)} and a step needs "
-            f"{format_bytes(rank.working_bytes + least_kv_bytes)} more, but only "
+            f"The model does not fit{where}: its weights take {format_bytes(rank.weights_bytes)}{drafter} "
+            f"and a step needs {format_bytes(rank.working_bytes + least_kv_bytes)} more, but only "
             f"{format_bytes(rank.usable_bytes)} may be used.",
             f"Use fewer bits ({fewer_bits}), "
             "lower --max-num-seqs, raise --gpu-memory-utilization, or free some memory.",
