@@ -93,7 +93,7 @@ def evaluate(
 
     With no original, given or found, only the perplexity is known and the other figures are None.
 
-    model: A folder, a Hub id or a loaded causal language model.
+    model: A folder, a GGUF file, a Hub id or a loaded causal language model.
     text: A path, a `dataset:` name, a datasets.Dataset, or an iterable of strings, conversations or token ids.
     against: The original, in any form that `model` may have. Default: the source that nybble recorded.
     tokenizer: A loaded one, a folder or a Hub id. Default: the original's, or else the model's.
@@ -132,7 +132,7 @@ def evaluate(
 def _find(model: Any, argument: str, revision: str | None, overrides: Overrides | None) -> "ModelFolder | CalledModel":
     """A model's folder, downloaded if need be, or else a loaded model whose kind has been checked."""
     if isinstance(model, str | os.PathLike):
-        return resolve_model(check_path(argument, model), revision, overrides=overrides)
+        return resolve_model(check_path(argument, model), revision, overrides=overrides, takes_gguf=True)
     from nybble_quantize.job.scored_models import CalledModel
 
     loaded = CalledModel(model, argument)

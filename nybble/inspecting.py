@@ -79,7 +79,7 @@ def inspect(model: str | Path, **settings: Any) -> dict[str, Any]:
         config_only = True
     if recipe is not None and not path.is_dir():
         config_only = True
-    folder = resolve_model(model, settings["revision"], config_only=config_only)
+    folder = resolve_model(model, settings["revision"], config_only=config_only, takes_gguf=recipe is None)
     from nybble.planning import describe_plan
     from nybble.summary import open_model, summarize, summarize_forecast
     from nybble_model.planning.sizes import SizedModel

@@ -58,7 +58,7 @@ class LLM:
         *settings_of(HttpConfig, "tool_call_parser", "reasoning_parser"),
     )
     def __init__(self, model: str | Path, *, progress: bool = True, **settings: Any) -> None:
-        """Load a folder or a Hub id. With `progress`, a slow load shows what it is doing."""
+        """Load a folder, a GGUF file or a Hub id. With `progress`, a slow load shows what it is doing."""
         if not isinstance(model, str | os.PathLike):
             remedy = "Give a folder or a Hub id. Save a loaded model first, with nybble.quantize or save_pretrained."
             raise NybbleError(f"model cannot be of type {type(model).__name__}.", remedy)
@@ -73,7 +73,9 @@ class LLM:
                 engine_config = engine_config.with_draft_folder(locate_draft())
             tokenizer_folder = folder
             if model_config.tokenizer:
-                tokenizer_folder = resolve_tokenizer(model_config.tokenizer, download_dir=model_config.download_dir)
+                tokenizer_folder = resolve_tokenizer(
+                    model_config.tokenizer, download_dir=model_config.download_dir, takes_gguf=True
+                )
             self.tokenizer = Tokenizer(tokenizer_folder, model_config.chat_template)
             conventions = choose_conventions(self.tokenizer, *parser_names)
             ready = self._start_engine(folder, engine_config)

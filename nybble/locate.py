@@ -35,10 +35,10 @@ _QUICK_HASH_S = 0.25
 
 
 def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True) -> Path:
-    """The folder to load, downloaded and quantized first if need be. With `verify`, its files are checked."""
+    """The folder or GGUF file to load, downloaded and quantized if need be. With `verify`, its files are checked."""
     if config.bits is None:
         folder = resolve_model(
-            model, config.revision, overrides=config.hf_overrides, download_dir=config.download_dir
+            model, config.revision, overrides=config.hf_overrides, download_dir=config.download_dir, takes_gguf=True
         ).path
     else:
         folder = _quantized_copy(model, config.bits, config, compute)

@@ -12,6 +12,7 @@ from nybble_model.architecture.experts import experts_of
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
+from nybble_model.formats.gguf import LazyBlocks, weight_format
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
 from nybble_model.formats.save_pretrained import saved_records
@@ -22,6 +23,7 @@ from nybble_model.planning.sharding import Shard
 from nybble_model.planning.sizes import SizedMatrix
 from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import list_files, weight_candidates
+from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.manifest import QUANT_METHOD
 from nybble_quantize.job.forecast import Forecast
 from nybble_quantize.job.source import rounding_notes
@@ -29,6 +31,8 @@ from nybble_quantize.job.source import rounding_notes
 
 def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:
     """The model in a folder: with its weights if they are there and wanted, and otherwise from its settings."""
+    if is_gguf(folder):  # only its header is read in any case
+        return Checkpoint(folder, quiet=True)
     has_weights = not config_only and weight_candidates(list_files(folder))
     if not has_weights:
         return Outline(folder)
@@ -131,6 +135,8 @@ def _kv_sizes(spec: ModelSpec) -> dict[str, int]:
 
 def _kind(matrix: SizedMatrix) -> dict[str, Any]:
     """Another tool's matrix, under the keys of our manifest."""
+    if isinstance(matrix, LazyBlocks):
+        return {**asdict(weight_format(matrix.block_type)), "block_type": matrix.block_type.name}
     grouping = matrix.grouping if isinstance(matrix, Repacked) else matrix
     if not isinstance(grouping, Grouping):
         return {"type": "dense"}

@@ -26,7 +26,7 @@ from nybble_model.formats.repack import Repacked
 from nybble_model.formats.save_pretrained import SavePretrainedReader
 from nybble_model.formats.stacks import choose_stacks, find_dense_stack, find_stacked_bias
 from nybble_model.source import Source, as_source
-from nybble_model.storage.quantization_config import SIDE_FILES
+from nybble_model.storage.quantization_config import GGUF, SIDE_FILES
 from nybble_model.storage.tensor_store import CHECK_SAME_MODEL, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Checkpoint:
 
         self._check_tables()
         self._check_biases()
-        if self._reader is not None:
+        if self._reader is not None and self.format != GGUF:  # which has no settings, and may be all dense
             self._check_against_settings(self._reader)
         self._check_all_used()
         if not quiet:

@@ -3,9 +3,13 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.architecture.wrappers import find_naming_wrapper
 from nybble_model.storage.folder import list_files, read_config, refuse_adapter
+from nybble_model.storage.gguf.file_names import is_gguf
+from nybble_model.storage.gguf.header import read_model
+from nybble_model.storage.gguf.tensors import GgufTensors
 from nybble_model.storage.manifest import QUANT_METHOD, Manifest, read_manifest
 from nybble_model.storage.quantization_config import QuantizationSettings, read_settings
 from nybble_model.storage.tensor_store import TensorFile, TensorStore
@@ -61,6 +65,30 @@ class FolderSource:
         return file if self._wrapper is None else DecoderFile(file, self._wrapper)
 
 
+class GgufSource:
+    """The `Source` for a GGUF file, or for the first part of a split one."""
+
+    def __init__(self, path: Path, overrides: Overrides | None = None) -> None:
+        self.path = path
+        self.config = read_config(path, overrides)
+        self.quantization = read_settings(path)
+        self.manifest: Manifest | None = None
+
+    def open_tensors(self, prefix: str) -> TensorStore:
+        """The tensors of all its parts, under transformers' names."""
+        tensors = GgufTensors(read_model(self.path), read_layout(self.config))
+        return TensorStore(self.path, [tensors], prefix)
+
+    def tokenizer(self) -> Tokenizer:
+        """Build the tokenizer that its metadata describes."""
+        return Tokenizer(self.path)
+
+
+def open_source(path: Path, overrides: Overrides | None = None) -> Source:
+    """The source in a folder or a GGUF file, with any `overrides` applied to its config."""
+    return GgufSource(path, overrides) if is_gguf(path) else FolderSource(path, overrides)
+
+
 def as_source(model: Source | Path) -> Source:
     """The source at a path, or the one that was given."""
-    return FolderSource(model) if isinstance(model, Path) else model
+    return open_source(model) if isinstance(model, Path) else model

@@ -55,7 +55,7 @@ def local_counter(name: str, endpoint: Endpoint) -> Count:
     from nybble_model.storage.hub import resolve_tokenizer  # few runs need these, and they are slow to import
     from nybble_model.text.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(resolve_tokenizer(name))
+    tokenizer = Tokenizer(resolve_tokenizer(name, takes_gguf=True))
 
     async def count(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=endpoint == "completions"))

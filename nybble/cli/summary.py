@@ -58,6 +58,8 @@ def _quantizer_lines(quantizer: dict[str, Any] | None) -> list[tuple[str, str]]:
 def _kind(layer: dict[str, Any]) -> str:
     if "bits" not in layer:
         return "dense"
+    if "block_type" in layer:
+        return str(layer["block_type"])
     per_code = layer.get("weights_per_code", 1)
     kind = f"{layer['bits'] / per_code:g}-bit"
     if layer["type"] == "codebook":

@@ -5,7 +5,7 @@ from pathlib import Path
 from nybble.vllm.rules import Outcome, already
 from nybble_model.errors import NybbleError
 from nybble_model.storage.hub import resolve_model
-from nybble_model.storage.quantization_config import read_settings
+from nybble_model.storage.quantization_config import GGUF, read_settings
 from nybble_server.config import ModelConfig
 
 _FLAG = "--quantization"
@@ -24,12 +24,17 @@ _FORMATS = {
 
 
 def confirm_quantization(asked: object, model: str | Path, config: ModelConfig) -> Outcome:
-    """Raise NybbleError unless the model is in the format that was asked for. No weights are downloaded."""
+    """Raise NybbleError unless the model is in the format that was asked for. It downloads no weights but GGUF's."""
     if not isinstance(asked, str):
         raise NybbleError(f"{_FLAG} cannot be {asked!r}.", "Give the name of a format, such as awq.")
     name = asked.lower().replace("_", "-")
     folder = resolve_model(
-        model, config.revision, config_only=True, overrides=config.hf_overrides, download_dir=config.download_dir
+        model,
+        config.revision,
+        config_only=name != GGUF,
+        overrides=config.hf_overrides,
+        download_dir=config.download_dir,
+        takes_gguf=True,
     )
     found = read_settings(folder.path).method
     if _FORMATS.get(name, name) == found:

@@ -14,7 +14,11 @@ from nybble_model.architecture.config import Config
 # The keys of config.json that `read_rope` reads, beside max_position_embeddings.
 ROPE_KEYS = dict.fromkeys(("rope_parameters", "rope_scaling", "original_max_position_embeddings"))
 
+# A kind of scaling that only a GGUF file gives: a list of `divisors`, one for each frequency.
+DIVIDED = "divided"
+
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_NO_ROTATION = 1e29  # GGUF stops a pair from turning with a divisor above this
 _WIDEST_HEAD = 4096  # far above any model; a damaged width would exhaust memory
 
 
@@ -62,6 +66,8 @@ class Rope:
                 return self._llama3(plain)
             case "yarn":
                 return self._yarn(plain, theta)
+            case kind if kind == DIVIDED:
+                return self._divided(plain)
         return self.refuse_kind()
 
     def unscaled(self) -> "Rope":
@@ -100,6 +106,13 @@ class Rope:
         factor = self.parameters.number("factor", 1.0)
         turning = [frequency / factor for frequency in whole.frequencies[: int(share * head_dim // 2)]]
         return Rotary(frequencies=(*turning, *[0.0] * (head_dim // 2 - len(turning))))
+
+    def _divided(self, plain: list[float]) -> Rotary:
+        divisors: list[float] = self.parameters.get("divisors", list, [])
+        if len(divisors) != len(plain) or not all(type(each) is float and each > 0 for each in divisors):
+            self.parameters.reject("divisors", f"it must be a list of {len(plain)} positive numbers")
+        pairs = zip(plain, divisors, strict=True)
+        return Rotary(frequencies=tuple(0.0 if by > _NO_ROTATION else frequency / by for frequency, by in pairs))
 
     def _llama3(self, plain: list[float]) -> Rotary:
         """Pairs that turn only a few times over the original context are slowed, and fast ones are kept."""

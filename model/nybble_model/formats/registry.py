@@ -5,6 +5,7 @@ from nybble_model.formats.awq import AwqReader
 from nybble_model.formats.bitsandbytes import BitsandbytesReader
 from nybble_model.formats.compressed_tensors import CompressedTensorsReader
 from nybble_model.formats.fp8 import Fp8Reader
+from nybble_model.formats.gguf import GgufReader
 from nybble_model.formats.gptq import GptqReader
 from nybble_model.formats.higgs import HiggsReader
 from nybble_model.formats.hqq import HqqReader
@@ -12,7 +13,7 @@ from nybble_model.formats.modelopt import ModelOptReader
 from nybble_model.formats.mxfp4 import Mxfp4Reader
 from nybble_model.formats.reader import FormatReader
 from nybble_model.formats.save_pretrained import SavePretrainedReader
-from nybble_model.storage.quantization_config import SAVE_PRETRAINED, QuantizationSettings
+from nybble_model.storage.quantization_config import GGUF, SAVE_PRETRAINED, QuantizationSettings
 
 _READERS: dict[str, type[FormatReader]] = {
     "gptq": GptqReader,
@@ -24,6 +25,7 @@ _READERS: dict[str, type[FormatReader]] = {
     "hqq": HqqReader,
     "bitsandbytes": BitsandbytesReader,
     "higgs": HiggsReader,
+    GGUF: GgufReader,
     SAVE_PRETRAINED: SavePretrainedReader,
 }
 PACKED_FIELDS = [field for reader in _READERS.values() for field in reader.packed_fields]

@@ -99,11 +99,11 @@ def open_tokenizer(tokenizer: Any) -> Iterator[Path]:
 def source_of(model: ModelFolder, overrides: Overrides | None = None) -> "Source":
     """The config, tokenizer and tensors of an opened model, from which a `Checkpoint` is made."""
     from nybble_model.opening.memory import MemorySource
-    from nybble_model.source import FolderSource
+    from nybble_model.source import open_source
 
     if isinstance(model, AssembledModel) and model.weights is not None:
         return MemorySource(model.path, model.weights, overrides)
-    return FolderSource(model.path, overrides)
+    return open_source(model.path, overrides)
 
 
 def content_of(model: ModelFolder) -> Content:

@@ -10,6 +10,7 @@ from nybble_model.architecture.config import Config
 from nybble_model.architecture.families import plain_config
 from nybble_model.architecture.overrides import Overrides, apply_overrides
 from nybble_model.errors import NybbleError
+from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.quantization_config import HQQ_PICKLE, QuantizationSettings
 from nybble_model.textfiles import read_json_object
 
@@ -32,7 +33,7 @@ EXPERTS_REFUSAL = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelFolder:
-    """A model's local folder, and where it came from."""
+    """A model's local folder, or its GGUF file, and where it came from."""
 
     path: Path
     name: str  # what the user called it
@@ -48,10 +49,29 @@ def as_hub_model(folder: Path) -> ModelFolder | None:
 
 
 def read_config(folder: Path, overrides: Overrides | None = None) -> dict[str, Any]:
-    """The contents of a model folder's config.json, for its text model alone and with any `overrides` applied."""
+    """The contents of a model folder's config.json, for its text model alone and with any `overrides` applied.
+
+    A GGUF file may stand for the folder.
+    """
+    if is_gguf(folder):
+        from nybble_model.storage.gguf.config import model_config  # the gguf package is slow to import
+        from nybble_model.storage.gguf.header import read_model
+
+        return apply_overrides(model_config(read_model(folder)), overrides)
     if not (folder / "config.json").is_file():
         raise NybbleError(f"{folder} has no config.json.", "Give the folder of a model in Hugging Face format.")
     return apply_overrides(plain_config(read_json_object(folder / "config.json")), overrides)
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """The contents of a model folder's generation_config.json, if it has one, or a GGUF file's equivalent."""
+    if is_gguf(folder):
+        from nybble_model.storage.gguf.header import read_model
+        from nybble_model.storage.gguf.vocabulary import generation_config
+
+        return generation_config(read_model(folder))
+    path = folder / "generation_config.json"
+    return read_json_object(path) if path.is_file() else {}
 
 
 def refuse_adapter(available: Collection[str], model: object) -> None:

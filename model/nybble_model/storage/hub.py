@@ -1,4 +1,4 @@
-"""Turns a folder or a Hub id into a local folder, downloading only what will be read."""
+"""Turns a folder or a Hub id into a local folder or GGUF file, downloading only what will be read."""
 
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,8 @@ from nybble_model.storage.folder import (
     weight_entry,
     weight_files,
 )
+from nybble_model.storage.gguf.file_names import is_gguf
+from nybble_model.storage.gguf_choice import GgufChoice
 from nybble_model.storage.origin import ORIGIN
 from nybble_model.storage.quantization_config import HQQ_PICKLE, SIDE_FILES, read_settings
 from nybble_model.storage.snapshots import Snapshot, whole_snapshot
@@ -30,26 +32,35 @@ def resolve_model(
     config_only: bool = False,
     overrides: Overrides | None = None,
     download_dir: Path | None = None,
+    takes_gguf: bool = False,
 ) -> ModelFolder:
     """The local folder of a model. With `config_only`, no weights are downloaded.
 
     A model that is unsupported, with `overrides` applied to its config, is refused before its weights are downloaded.
     `download_dir` takes the place of huggingface_hub's cache.
+    A GGUF model is refused unless the caller `takes_gguf`. Its path is then that of its first file.
     """
     name = check_path("model", model)
-    path = _local_folder(name)
+    choice = GgufChoice(name, is_allowed=takes_gguf, may_download=not config_only)
+    path = _local_path(choice)
     if path is None:
-        fetch_files = partial(_fetch_model, config_only=config_only, overrides=overrides)
+        fetch_files = partial(_fetch_model, choice=choice, config_only=config_only, overrides=overrides)
         try:
-            path = whole_snapshot(name, revision, fetch_files, download_dir)
+            snapshot = whole_snapshot(choice.place, revision, fetch_files, download_dir)
         except NybbleError:
             refuse_unfinished(Path(name).expanduser())  # only now, since an output may be named as its source is
             raise
-        return ModelFolder(path=path, name=name, revision=path.name)
+        path = choice.within(snapshot)
+        if is_gguf(path):
+            _check_gguf(path, overrides)
+        return ModelFolder(path=path, name=name, revision=snapshot.name)
     if revision is not None:
-        raise NybbleError(f"--revision applies to Hub models, but {name} is a folder.", "Leave it out.")
+        kind = "folder" if path.is_dir() else "file"
+        raise NybbleError(f"--revision applies to Hub models, but {name} is a {kind}.", "Leave it out.")
+    if is_gguf(path):
+        _check_gguf(path, overrides)
+        return ModelFolder(path=path, name=name)
     refuse_unfinished(path)
-    _refuse_gguf(name, list_files(path))
     refuse_adapter(list_files(path), name)
     if not config_only:
         refuse_broken_links(path)
@@ -57,26 +68,44 @@ def resolve_model(
     return ModelFolder(path=path, name=name)
 
 
-def resolve_tokenizer(name: str | Path, *, download_dir: Path | None = None) -> Path:
-    """The local folder of a tokenizer."""
-    path = _local_folder(str(name))
+def resolve_tokenizer(name: str | Path, *, download_dir: Path | None = None, takes_gguf: bool = False) -> Path:
+    """The local folder of a tokenizer, or if the caller `takes_gguf`, the GGUF file that holds it."""
+    choice = GgufChoice(str(name), is_allowed=takes_gguf, is_for_tokenizer=True)
+    path = _local_path(choice)
     if path is None:
-        return whole_snapshot(str(name), None, _fetch_tokenizer, download_dir)
-    refuse_broken_links(path)
+        return choice.within(whole_snapshot(choice.place, None, partial(_fetch_tokenizer, choice=choice), download_dir))
+    if path.is_dir():
+        refuse_broken_links(path)
     return path
 
 
-def _local_folder(name: str) -> Path | None:
-    """The folder of that name. None if there is no such path, so that the name may be a Hub id."""
-    path = Path(name).expanduser()
+def _local_path(choice: GgufChoice) -> Path | None:
+    """The folder or the GGUF file of that name. None if there is no such path, so that the name may be a Hub id."""
+    path = Path(choice.place).expanduser()
+    if is_gguf(path):
+        return choice.first_part(path)
     if path.is_file():
-        _refuse_gguf(name, {path.name})
-        raise NybbleError(f"{name} is a file.", "Give the folder that holds config.json, or a Hub id.")
-    return path.resolve() if name and path.is_dir() else None
+        raise NybbleError(f"{choice.place} is a file.", "Give the folder that holds config.json, or a Hub id.")
+    if not choice.place or not path.is_dir():
+        choice.refuse_missing_file()
+        return None
+    choice.choose(list_files(path))
+    return choice.within(path.resolve())
 
 
-def _fetch_model(snapshot: Snapshot, *, config_only: bool, overrides: Overrides | None) -> None:
-    _refuse_gguf(snapshot.name, snapshot.files)
+def _check_gguf(path: Path, overrides: Overrides | None) -> None:
+    """Refuse a damaged or unsupported file. A family's errors speak of a config.json, which it has none of."""
+    config = read_config(path, overrides)
+    try:
+        read_layout(config)
+    except NybbleError as error:
+        cause = error.cause.replace("config.json", f"The config that is derived from {path}")
+        raise NybbleError(cause, "Use another GGUF file, or the model that it was made from.") from None
+
+
+def _fetch_model(snapshot: Snapshot, *, choice: GgufChoice, config_only: bool, overrides: Overrides | None) -> None:
+    if choice.fetch(snapshot):
+        return
     refuse_adapter(snapshot.files, snapshot.name)
     if "config.json" not in snapshot.files:
         raise snapshot.lacking("config.json", "Use a model in Hugging Face format.")
@@ -98,16 +127,10 @@ def _fetch_model(snapshot: Snapshot, *, config_only: bool, overrides: Overrides 
     snapshot.fetch_weights(weight_files(snapshot.path, entry))
 
 
-def _fetch_tokenizer(snapshot: Snapshot) -> None:
+def _fetch_tokenizer(snapshot: Snapshot, *, choice: GgufChoice) -> None:
+    if choice.fetch(snapshot):
+        return
     names = [name for name in deciding_files(snapshot.files) if is_tokenizer_file(name)]
     if not names:
         raise snapshot.lacking("tokenizer", "Give --tokenizer a model or a tokenizer in Hugging Face format.")
     snapshot.fetch(["config.json", *names])
-
-
-def _refuse_gguf(model: str, available: set[str]) -> None:
-    if any(name.endswith(".gguf") for name in available) and not weight_candidates(available):
-        raise NybbleError(
-            f"{model} is in the GGUF format, which nybble does not read.",
-            "Use the original model, or a GPTQ, AWQ or compressed-tensors copy of it.",
-        )

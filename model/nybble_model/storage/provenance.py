@@ -11,6 +11,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.companions import deciding_files, list_model_files
 from nybble_model.storage.digests import bytes_digest, json_digest, remembered_digest
 from nybble_model.storage.folder import read_config, weight_entry, weight_files
+from nybble_model.storage.gguf.file_names import is_gguf, part_names
 from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
 from nybble_model.storage.quantization_config import SIDE_FILES, read_settings
 
@@ -34,11 +35,13 @@ class Provenance:
 
 
 def read_provenance(folder: Path) -> Provenance:
-    """That of a model's folder. It reads all of the weights, unless a manifest or a cache has their digests."""
+    """That of a model's folder or GGUF file. It reads all weights, unless a manifest or a cache has their digests."""
+    if is_gguf(folder):
+        return _gguf_provenance(folder)
     available = list_model_files(folder)
     names = deciding_files(available) + [name for name in SIDE_FILES if name in available]
     files = {name: bytes_digest(folder / name) for name in names}
-    revision = folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else None
+    revision = _commit_of(folder)
     weights: object
     settings = read_settings(folder)
     if settings.method == QUANT_METHOD:
@@ -52,6 +55,18 @@ def read_provenance(folder: Path) -> Provenance:
             weights = list(pool.map(_weights_digest, [folder / name for name in weight_files(folder, entry)]))
     fingerprint = json_digest({"files": files, "weights": weights})[:_FINGERPRINT_DIGITS]
     return Provenance(revision=revision, fingerprint=fingerprint)
+
+
+def _gguf_provenance(path: Path) -> Provenance:
+    """Its parts hold its settings and its tokenizer too. They may lie in a folder within a snapshot."""
+    with ThreadPoolExecutor(_NUM_READERS) as pool:
+        weights = list(pool.map(_weights_digest, map(path.with_name, part_names(path.name))))
+    revision = next(filter(None, map(_commit_of, path.parents)), None)
+    return Provenance(revision=revision, fingerprint=json_digest({"weights": weights})[:_FINGERPRINT_DIGITS])
+
+
+def _commit_of(folder: Path) -> str | None:
+    return folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else None
 
 
 def _weights_digest(path: Path) -> str:

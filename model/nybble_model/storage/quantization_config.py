@@ -9,6 +9,7 @@ from typing import Any
 
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError
+from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.textfiles import read_json_object
 
 # Where tools kept their settings before transformers read them from config.json.
@@ -16,6 +17,7 @@ _GPTQ_AND_AWQ_FILES = ("quantize_config.json", "quant_config.json")
 _MODELOPT_FILE = "hf_quant_config.json"
 SIDE_FILES = (*_GPTQ_AND_AWQ_FILES, _MODELOPT_FILE)
 HQQ_PICKLE = "qmodel.pt"
+GGUF = "gguf"  # the name of that format, whatever types a file's tensors have
 # transformers ignores a quant_method that it does not know, and fills the matrices that it misses at random.
 # It finds no weights at all if their index has a name of our own.
 NYBBLE_INDEX_STEM = "nybble"
@@ -70,7 +72,7 @@ _MUST_AGREE = ("quant_method", "bits", "group_size", "checkpoint_format", "pack_
 class QuantizationSettings:
     """The format that a model was quantized in, and the settings of the tool that did it."""
 
-    method: str  # a `quant_method`, `SAVE_PRETRAINED` or "dense"
+    method: str  # a `quant_method`, `SAVE_PRETRAINED`, `GGUF` or "dense"
     config: Config
 
     @property
@@ -103,6 +105,8 @@ class QuantizationSettings:
 
 def read_settings(folder: Path, *, has_hqq_pickle: bool = False) -> QuantizationSettings:
     """Read a folder's quantization settings. `has_hqq_pickle` tells of a qmodel.pt that is not downloaded yet."""
+    if is_gguf(folder):
+        return QuantizationSettings(GGUF, Config({}))
     config = Config(read_json_object(folder / "config.json")).child("quantization_config")
     method = config.get("quant_method", str, None)
     if method == "nybble" and PACKED_MODULES in config.fields:

@@ -52,7 +52,7 @@ class Snapshot:
         if files is None:
             with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
                 files = {file.path for file in hub.get_cached_repo_tree(name, revision=commit, cache_dir=cache)}
-        self._is_listed = files is not None
+        self.is_listed = files is not None
         if files is None:  # transformers and older clients keep no listing
             files = {str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir()}
         self.files = files
@@ -107,7 +107,7 @@ class Snapshot:
 
     def lacking(self, what: str, remedy: str) -> Exception:
         """The error for something that `files` lacks. Without a listing, a download may have lost it."""
-        if self._is_listed:
+        if self.is_listed:
             return NybbleError(f"{self.name} has no {what}.", remedy)
         return _FetchError(FileNotFoundError(what))
 

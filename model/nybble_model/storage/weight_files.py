@@ -108,7 +108,7 @@ class SafetensorsFile:
                 file.seek(offset)
                 if file.readinto(run.data) != run.nbytes:
                     raise changed_while_read(self.path)
-        _check_unchanged(self.path, self._stamp)
+        check_unchanged(self.path, self._stamp)
         return values
 
 
@@ -132,16 +132,19 @@ class PickleFile:
 
     def read(self, tensor: StoredTensor, index: tuple[slice, ...]) -> Tensor:
         """Copy a slice out of the mapped file."""
-        _check_unchanged(self.path, self._stamp)  # another file may lack the tensor
+        check_unchanged(self.path, self._stamp)  # another file may lack the tensor
         entries = _unpickle(self.path) if self._entries is None else self._entries
         values: Tensor = entries[tensor.key]
         part = values.detach()[index].clone(memory_format=torch.contiguous_format)
-        _check_unchanged(self.path, self._stamp)
+        check_unchanged(self.path, self._stamp)
         return part
 
 
-def _check_unchanged(path: Path, earlier: FileStamp) -> None:
-    """The ctime does not count: Kubernetes changes it on a shared volume whenever it mounts that for a pod."""
+def check_unchanged(path: Path, earlier: FileStamp) -> None:
+    """Raise NybbleError if a file has changed since it had that stamp.
+
+    The ctime does not count: Kubernetes changes it on a shared volume whenever it mounts that for a pod.
+    """
     if FileStamp.of(path)._replace(ctime_ns=earlier.ctime_ns) != earlier:
         raise changed_while_read(path)
 

@@ -29,11 +29,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Tokenizer:
-    """The tokenizer in a model's folder. The file `chat_template` replaces the model's own template."""
+    """The tokenizer in a model's folder or GGUF file. The file `chat_template` replaces the model's own template."""
 
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         self._wrapped = load_tokenizer(folder)
-        if chat_template is None:
+        if chat_template is None and folder.is_dir():
             for name in filter(is_template, list_model_files(folder)):
                 refuse_lfs_pointer(folder / name)  # any text is a valid template
         self._backend = self._wrapped.backend_tokenizer

@@ -18,6 +18,7 @@ from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.progress import stage
 from nybble_model.storage.companions import is_tokenizer_file, list_model_files
+from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.textfiles import read_json_object, read_text, refuse_lfs_pointer
 
 _GENERIC = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is
@@ -66,7 +67,12 @@ class _TokenizerFile(msgspec.Struct):
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """The folder's tokenizer, as an object of transformers."""
+    """The folder's tokenizer, as an object of transformers, or a GGUF file's, as one that is like it."""
+    if is_gguf(folder):
+        from nybble_model.text.gguf_tokenizer import load_gguf_tokenizer
+
+        with stage("Loading the tokenizer"):
+            return load_gguf_tokenizer(folder)
     files = list_model_files(folder)
     vocabulary = next((name for name in _VOCABULARIES if name in files), None)
     if vocabulary is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.progress import stage
 from nybble_model.storage.companions import is_tokenizer_file, list_model_files
+from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.origin import Origin
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.calibration.backends import ExactBackend
@@ -22,7 +23,9 @@ _SAMPLE_TEXT = "The 1,024 naïve Cats didn't\n\n    sleep():\t你好!"
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Whether a model's folder has a vocabulary of its own."""
+    """Whether a model's folder has a vocabulary of its own, as a GGUF file does."""
+    if is_gguf(folder):
+        return True
     return any(
         is_tokenizer_file(name) and name.startswith(("tokenizer.", "vocab.")) for name in list_model_files(folder)
     )
@@ -30,7 +33,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 def are_tokenizers_alike(first: Tokenizer, second: Tokenizer) -> bool:
     """Whether they give a text the same ids. Added tokens do not count, as tools add one for padding."""
-    vocabularies = [tokenizer.backend.get_vocab(with_added_tokens=False) for tokenizer in (first, second)]
+    added_ids = {*first.added_ids.values(), *second.added_ids.values()}  # which some have among their words too
+    vocabularies = []
+    for tokenizer in (first, second):
+        words = tokenizer.backend.get_vocab(with_added_tokens=False)
+        vocabularies.append({word: id_ for word, id_ in words.items() if id_ not in added_ids})
     samples = [tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False) for tokenizer in (first, second)]
     return bool(vocabularies[0] == vocabularies[1] and samples[0] == samples[1])
 

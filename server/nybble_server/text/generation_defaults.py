@@ -13,7 +13,8 @@ import msgspec
 
 from nybble_model.errors import NybbleError
 from nybble_model.spellings import parse_path
-from nybble_model.storage.folder import read_config
+from nybble_model.storage.folder import read_config, read_generation_config
+from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.textfiles import read_json_object
 from nybble_server.config import GenerationConfig
 from nybble_server.engine.sampling_params import RequestError, SamplingParams, check_between
@@ -49,8 +50,8 @@ def read_defaults(folder: Path, config: GenerationConfig) -> GenerationDefaults:
 
     As in vLLM, a `max_new_tokens` from the settings limits every answer, and the model's own is only a default.
     """
-    path = folder / _FILE
-    fields = read_json_object(path) if path.is_file() else {}
+    path = folder if is_gguf(folder) else folder / _FILE
+    fields = read_generation_config(folder)
     own_fields = fields if config.generation_config == "auto" else {}
     chosen_fields, chosen = read_chosen_defaults(config)
     sampling = _parse(own_fields, str(path)) | chosen

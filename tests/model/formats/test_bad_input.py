@@ -169,13 +169,6 @@ def test_settings_without_quantized_weights_are_refused(tmp_path):
         Checkpoint(tmp_path)
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    for model in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
-        with pytest.raises(NybbleError, match="GGUF format"):
-            nybble.inspect(model)
-
-
 def test_a_pickle_that_holds_itself_is_refused(tmp_path):
     s.write_config(tmp_path, None)
     entries = {}

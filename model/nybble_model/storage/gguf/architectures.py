@@ -34,6 +34,26 @@ _SIGMOID_ROUTER_KEYS = _EXPERT_WIDTH | {
     "expert_weights_norm": "norm_topk_prob",
     "leading_dense_block_count": "first_k_dense_replace",
 }
+_DELTA_NET_KEYS = _EXPERT_WIDTH | {
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_LFM2_KEYS = _EXPERT_WIDTH | {
+    "attention.layer_norm_rms_epsilon": "norm_eps",
+    "expert_count": "num_experts",
+    "expert_weights_scale": "routed_scaling_factor",
+    "leading_dense_block_count": "num_dense_layers",
+    "shortconv.l_cache": "conv_L_cache",
+}
+_LATENT_KEYS = _SIGMOID_ROUTER_KEYS | {
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "rope.dimension_count": "qk_rope_head_dim",
+}
 
 # GGUF's name for each module, which keeps its `.weight` and `.bias`, or for a whole tensor. Those of a layer are given
 # without the layer's own name, and follow `blk.N.` in the file.
@@ -62,9 +82,10 @@ _NAMES = {
     "block_sparse_moe.router.layer": "ffn_gate_inp",
 }
 for _projection in ("gate", "up", "down"):
-    for _experts in ("experts", "mlp.experts", "block_sparse_moe.experts"):
+    for _experts in ("experts", "mlp.experts", "block_sparse_moe.experts", "feed_forward.experts"):
         _NAMES[f"{_experts}.{_projection}_proj"] = f"ffn_{_projection}_exps"
-    _NAMES[f"mlp.shared_experts.{_projection}_proj"] = f"ffn_{_projection}_shexp"
+    for _shared in ("mlp.shared_expert", "mlp.shared_experts"):
+        _NAMES[f"{_shared}.{_projection}_proj"] = f"ffn_{_projection}_shexp"
 
 _POST_ATTENTION_NORM = {"post_attention_layernorm": "post_attention_norm"}
 _NORMS_AROUND = _POST_ATTENTION_NORM | {
@@ -106,6 +127,45 @@ _GPT2_NAMES = {
     "mlp.c_fc": "ffn_up",
     "mlp.c_proj": "ffn_down",
 }
+_DELTA_NET_NAMES = _POST_ATTENTION_NORM | {
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_qkvz": "ssm_in",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+_QWEN3_NEXT_NAMES = _DELTA_NET_NAMES | {"linear_attn.in_proj_b": "ssm_ba", "linear_attn.in_proj_a": "ssm_ba"}
+_LFM2_NAMES = {
+    "model.embedding_norm": "token_embd_norm",
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "self_attn.out_proj": "attn_output",
+    "self_attn.q_layernorm": "attn_q_norm",
+    "self_attn.k_layernorm": "attn_k_norm",
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.conv": "shortconv.conv",
+    "conv.out_proj": "shortconv.out_proj",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+}
+_LATENT_NAMES = {
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.kv_b_proj": "attn_kv_b",  # in older files. See expansions.py.
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +178,8 @@ class Architecture:
     own_names: Mapping[str, str] = field(default_factory=dict)
     # llama.cpp rotates adjacent channels of these models, so the converter interleaves the halves of each head.
     interleaves_heads: bool = False
+    # A delta net's value heads cycle through its key heads, where ours come a key head at a time.
+    cycles_value_heads: bool = False
 
     @property
     def keys(self) -> dict[str, str]:
@@ -190,6 +252,12 @@ _ARCHITECTURES = (
         {"attention.layer_norm_epsilon": "layer_norm_epsilon", "feed_forward_length": "n_inner"},
         _GPT2_NAMES,
     ),
+    Architecture("qwen35", ("qwen3_5_text",), _DELTA_NET_KEYS, _DELTA_NET_NAMES, cycles_value_heads=True),
+    Architecture("qwen35moe", ("qwen3_5_moe_text",), _DELTA_NET_KEYS, _DELTA_NET_NAMES, cycles_value_heads=True),
+    Architecture("qwen3next", ("qwen3_next",), _DELTA_NET_KEYS, _QWEN3_NEXT_NAMES),
+    Architecture("lfm2", ("lfm2",), _LFM2_KEYS | _WINDOW, _LFM2_NAMES),
+    Architecture("lfm2moe", ("lfm2_moe",), _LFM2_KEYS, _LFM2_NAMES),
+    Architecture("deepseek2", ("deepseek_v3", "glm4_moe_lite"), _LATENT_KEYS, _LATENT_NAMES),
 )
 ARCHITECTURES = {architecture.name: architecture for architecture in _ARCHITECTURES}
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble_model.architecture.attention import AttentionSpec
+from nybble_model.architecture.delta_net import DeltaNetSpec
 from nybble_model.architecture.layout import Layout
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.errors import NybbleError
@@ -23,11 +24,13 @@ class Place:
     """One of our tensors in a file."""
 
     name: str  # in the file
-    shape: tuple[int, ...]  # ours: (N, K) for a matrix, with the rows of all experts, or a vector's length
+    shape: tuple[int, ...]  # ours: (N, K) for a matrix, with the rows of all experts
     num_experts: int | None = None  # if the file's tensor has them as its first axis
     rows: Indices | None = None  # the file's row behind each of ours, within one expert; None if they are the same
     file_height: int | None = None  # the rows of one expert in the file, if it has more than ours
+    columns: Indices | None = None  # the file's column behind each of ours, likewise
     offset: float = 0.0  # what the file has added to each value
+    is_negated_exp: bool = False  # the file has -exp(value)
 
     @property
     def height(self) -> int:
@@ -37,7 +40,7 @@ class Place:
     @property
     def file_shape(self) -> tuple[int, ...]:
         """The shape in the file, the slowest axis first."""
-        shape = (self.file_height or self.height, *self.shape[1:])
+        shape = (self.file_height or self.height, *self.shape[1:][-1:])  # a convolution loses its middle axis
         return shape if self.num_experts is None else (self.num_experts, *shape)
 
     def file_rows(self, rows: Indices) -> Indices:
@@ -51,15 +54,15 @@ class Place:
     @property
     def changes_values(self) -> bool:
         """Whether `to_file` does anything. It never does to a matrix."""
-        return self.offset != 0
+        return self.offset != 0 or self.is_negated_exp
 
     def to_file(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
         """Our values as the file has them."""
-        return values + np.float32(self.offset)
+        return -np.exp(values) if self.is_negated_exp else values + np.float32(self.offset)
 
     def from_file(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
         """The inverse of `to_file`."""
-        return values - np.float32(self.offset)
+        return np.log(-values) if self.is_negated_exp else values - np.float32(self.offset)
 
 
 def tensor_places(architecture: Architecture, layout: Layout) -> dict[str, Place]:
@@ -68,7 +71,11 @@ def tensor_places(architecture: Architecture, layout: Layout) -> dict[str, Place
     for index, layer in enumerate(layout.spec.layers):
         own = _plain_places(architecture, layout, index)
         _mark_experts(own, layer)
-        _reorder_heads(own, layer, architecture)
+        for sublayer in layer.sublayers:
+            if isinstance(sublayer.mixer, AttentionSpec):
+                _place_attention(own, sublayer.mixer, architecture)
+            elif isinstance(sublayer.mixer, DeltaNetSpec):
+                _place_delta_net(own, sublayer.mixer, architecture)
         places |= own
 
     norms = [layout.spec.final_norm]
@@ -83,7 +90,7 @@ def tensor_places(architecture: Architecture, layout: Layout) -> dict[str, Place
 
 def _plain_places(architecture: Architecture, layout: Layout, part: int | None) -> dict[str, Place]:
     shapes: dict[str, tuple[int, ...]] = {f"{module}.weight": shape for module, shape in layout.matrices(part).items()}
-    shapes |= {name: (length,) for name, length in layout.vectors(part).items()}
+    shapes |= layout.vector_shapes(part)
     our_prefix, file_prefix = ("", "") if part is None else (f"{layout.spec.layers[part].name}.", f"blk.{part}.")
     places = {}
     for name, shape in shapes.items():
@@ -95,8 +102,8 @@ def _plain_places(architecture: Architecture, layout: Layout, part: int | None) 
 
 
 def _change_module(places: dict[str, Place], module: str, **changes: object) -> None:
-    """Change the places of a module's weight and bias alike."""
-    for name in (f"{module}.weight", f"{module}.bias"):
+    """Change the places of a module's weight and bias alike, or that of one tensor."""
+    for name in (module, f"{module}.weight", f"{module}.bias"):
         if name in places:
             places[name] = replace(places[name], **changes)  # type: ignore[arg-type]
 
@@ -108,18 +115,38 @@ def _mark_experts(places: dict[str, Place], layer: LayerSpec) -> None:
                 _change_module(places, module, num_experts=site.num_experts)
 
 
-def _reorder_heads(places: dict[str, Place], layer: LayerSpec, architecture: Architecture) -> None:
-    for sublayer in layer.sublayers:
-        attention = sublayer.mixer
-        if not isinstance(attention, AttentionSpec):
-            continue
-        heads = attention.heads
-        if architecture.interleaves_heads:
-            assert attention.key is not None
-            _change_module(places, attention.query.module, rows=_swapped(heads.num_heads, heads.head_dim // 2, 2))
-            _change_module(places, attention.key.module, rows=_swapped(heads.num_kv_heads, heads.head_dim // 2, 2))
-        if attention.query.num_row_groups > 1:  # GPT-NeoX has q, k and v by head, and the file all of q first
-            _change_module(places, attention.query.module, rows=_swapped(1, 3, heads.num_heads, heads.head_dim))
+def _place_attention(places: dict[str, Place], attention: AttentionSpec, architecture: Architecture) -> None:
+    heads = attention.heads
+    if architecture.interleaves_heads:
+        assert attention.key is not None
+        _change_module(places, attention.query.module, rows=_swapped(heads.num_heads, heads.head_dim // 2, 2))
+        _change_module(places, attention.key.module, rows=_swapped(heads.num_kv_heads, heads.head_dim // 2, 2))
+    if attention.query == attention.key and attention.query.num_row_groups > 1:
+        # GPT-NeoX has q, k and v by head, and the file all of q first.
+        _change_module(places, attention.query.module, rows=_swapped(1, 3, heads.num_heads, heads.head_dim))
+
+
+def _place_delta_net(places: dict[str, Place], net: DeltaNetSpec, architecture: Architecture) -> None:
+    _change_module(places, net.log_decay_rates, is_negated_exp=True)
+    heads = net.value_heads
+    per_key_head = heads.num_heads // heads.num_kv_heads
+    if net.a != net.b and places[f"{net.a.module}.weight"].name == places[f"{net.b.module}.weight"].name:
+        # One tensor holds b and then a for each key head.
+        by_key_head = np.arange(2 * heads.num_heads).reshape(heads.num_kv_heads, 2, per_key_head)
+        for index, linear in enumerate((net.b, net.a)):
+            _change_module(places, linear.module, rows=by_key_head[:, index].flatten(), file_height=by_key_head.size)
+    if not architecture.cycles_value_heads or 1 in (per_key_head, heads.num_kv_heads):
+        return
+
+    by_head = _swapped(1, per_key_head, heads.num_kv_heads)
+    by_channel = _swapped(1, per_key_head, heads.num_kv_heads, heads.head_dim)
+    num_before_values = 2 * net.key_heads.width
+    for module in (net.a.module, net.b.module, net.log_decay_rates, net.dt_bias):
+        _change_module(places, module, rows=by_head)
+    for module in (net.qkv.module, net.conv.name):
+        _change_module(places, module, rows=np.append(np.arange(num_before_values), num_before_values + by_channel))
+    _change_module(places, net.z.module, rows=by_channel)
+    _change_module(places, net.output.module, columns=by_channel)
 
 
 def _swapped(outer: int, first: int, second: int, inner: int = 1) -> Indices:

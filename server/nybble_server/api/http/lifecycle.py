@@ -216,7 +216,7 @@ class ServerState:
 
     def _load_tokenizer(self, folder: Path) -> Tokenizer:
         if self.config.tokenizer:
-            folder = resolve_tokenizer(self.config.tokenizer, download_dir=self.config.download_dir)
+            folder = resolve_tokenizer(self.config.tokenizer, download_dir=self.config.download_dir, takes_gguf=True)
         return Tokenizer(folder, self.config.chat_template)
 
     def _turn_ready(self, model: ServedModel, ready: Ready) -> None:

@@ -24,7 +24,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
 from nybble_model.out_of_memory import explaining
-from nybble_model.source import FolderSource
+from nybble_model.source import open_source
 from nybble_server.config import LogFormat, LogLevel, SpeculativeConfig
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
@@ -188,7 +188,7 @@ def _rendezvous(setup: RankSetup) -> dist.Store:
 
 def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank], inbox: Inbox) -> ModelRunner:
     """Tell the engine of this rank's device, wait for the placement, and load this rank's shard."""
-    checkpoint = Checkpoint(FolderSource(folder, setup.overrides), quiet=True)
+    checkpoint = Checkpoint(open_source(folder, setup.overrides), quiet=True)
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
     ranks_on_device = 1 if on_gpu else setup.local_world_size

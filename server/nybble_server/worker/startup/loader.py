@@ -17,7 +17,7 @@ from nybble_model.out_of_memory import explaining
 from nybble_model.planning.sharding import check_split
 from nybble_model.progress import reporting_to, stage
 from nybble_model.progress.displays import LineDisplay
-from nybble_model.source import FolderSource
+from nybble_model.source import open_source
 from nybble_server.config import EngineConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
@@ -59,7 +59,7 @@ def start_engine(
     once the weights are loaded, so that another process can read the tokenizer meanwhile; or before, if a draft
     model is to be checked against it.
     """
-    checkpoint = Checkpoint(FolderSource(folder, config.hf_overrides))
+    checkpoint = Checkpoint(open_source(folder, config.hf_overrides))
     read_vocabulary = cache(get_vocabulary or (lambda: checkpoint.source.tokenizer().to_json()))
     drafter = open_drafter(checkpoint, config.speculative_config)
     if drafter is not None:
