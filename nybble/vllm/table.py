@@ -183,7 +183,7 @@ _FAMILIES = {
     r"^--(spec|speculative|ngram)-": "Give --speculative-config a method, a model and num_speculative_tokens.",
     r"\b(compilation|cudagraph|cuda-graph|optimization-level|seq-len-to-capture)\b": _NO_COMPILER,
     r"^--(attention|linear|kernel)-(backend|config)$|\bflashinfer\b": "nybble chooses its own kernels. Leave it out.",
-    r"\bmamba\b": "nybble has no Mamba models. Leave it out.",
+    r"\bmamba\b": "Hybrid models are cached by default, within --prefix-cache-snapshots. Leave it out.",
     r"\b(plugin|cls|middleware|logits-processors?|tool-server)$": _NO_PLUGINS,
 }
 
