@@ -126,6 +126,7 @@ MODELS = {
         {
             **_GEMMA4,
             "hidden_size_per_layer_input": 0,
+            "final_logit_softcapping": 30.0,
             "enable_moe_block": True,
             "num_experts": 3,
             "top_k_experts": 2,

@@ -20,8 +20,7 @@ from tests.processes import serving
 from tests.ranks import logits_in_steps, logits_on_threads
 
 # llama.cpp takes GELU from a table of fp16 values, and we hold latent attention's expansion in fp16.
-TOLERANCES = dict.fromkeys(("gemma2", "gemma3", "gemma4", "gpt2", "gptneox", "deepseek2"), 0.01)
-TOLERANCES["gemma4-experts"] = 0.05
+TOLERANCES = dict.fromkeys(("gemma2", "gemma3", "gemma4", "gemma4-experts", "gpt2", "gptneox", "deepseek2"), 0.01)
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
@@ -72,6 +71,24 @@ def test_experts_whose_gate_and_up_are_joined_and_a_draft_head_change_nothing(tm
     }
     path = changed("olmoe", tmp_path, {"olmoe.block_count": 2, "olmoe.nextn_predict_layers": 1}, changes)
     assert torch.equal(logprobs_of(path), logprobs_of(FIXTURES / "olmoe.gguf"))
+
+
+@pytest.mark.parametrize(("name", "stored_norm"), [("qwen35moe", 0.5), ("deepseek2", 1.5)])
+def test_the_block_after_the_last_is_the_draft_head(name, stored_norm, tmp_path):
+    last_block = {key: tensor for key, tensor in contents(name)[1].items() if key.startswith("blk.1.")}
+    head = {key.replace("blk.1.", "blk.2."): tensor for key, tensor in last_block.items()}
+    head["blk.2.nextn.eh_proj.weight"] = np.eye(32, 64, dtype=np.float32)
+    for norm in ("enorm", "hnorm", "shared_head_norm"):
+        head[f"blk.2.nextn.{norm}.weight"] = np.full(32, 1.5, np.float32)
+    path = changed(name, tmp_path, {f"{name}.block_count": 3, f"{name}.nextn_predict_layers": 1}, head)
+
+    model = Checkpoint(path)
+    drafter = model.open_draft_head()
+    for own, same in zip(drafter.layout.matrices(0), model.layout.matrices(1), strict=True):
+        assert torch.equal(drafter.matrices[own].read().dequantize(), model.matrices[same].read().dequantize())
+    assert (drafter.vectors[f"{model.layout.draft_head.hidden_norm.module}.weight"].read() == stored_norm).all()
+    with LLM(path, device="cpu", speculative_config={"method": "mtp"}, progress=False) as llm:
+        assert llm.generate(IDS, temperature=0, max_tokens=4).token_ids[0] == RECORDED[name][-1].argmax()
 
 
 @pytest.mark.parametrize(("name", "num_layers", "width"), [("gemma3", 62, 48), ("gemma3", 26, 32), ("gemma2", 46, 48)])

@@ -145,7 +145,7 @@ def _sigmoid_router(fields: Fields, own: Config) -> None:
     own.require("expert_gating_func", _SIGMOID)
     for key, default in _ROUTER_DEFAULTS.items():
         fields.setdefault(key, default)
-    fields["num_nextn_predict_layers"] = 0
+    fields["num_nextn_predict_layers"] = own.get("nextn_predict_layers", int, 0)
 
 
 def _glm4_moe(fields: Fields, model: GgufModel, own: Config) -> None:

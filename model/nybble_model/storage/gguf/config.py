@@ -31,7 +31,7 @@ def model_config(model: GgufModel) -> Fields:
         raise NybbleError(f"{model.path} lacks the tensor token_embd.weight.", DOWNLOAD_AGAIN)
 
     fields = {name: own.fields[key] for key, name in architecture.keys.items() if key in own.fields}
-    # A draft head is stored as further blocks, which are left unread.
+    # Draft heads are stored as further blocks.
     num_layers = own.num_layers("block_count") - own.get("nextn_predict_layers", int, 0)
     if not 0 < num_layers <= own.num_layers("block_count"):
         own.reject("nextn_predict_layers", "it must be less than block_count")

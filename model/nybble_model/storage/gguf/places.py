@@ -4,6 +4,7 @@ To write a tensor, `file[place.file_rows(all_rows)] = place.to_file(ours)`. Read
 vector are its elements, and a stack of experts has the rows of all of them.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from nybble_model.architecture.attention import AttentionSpec
 from nybble_model.architecture.delta_net import DeltaNetSpec
-from nybble_model.architecture.layout import Layout
+from nybble_model.architecture.layout import DraftHeadLayout, Layout
+from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.errors import NybbleError
 from nybble_model.storage.gguf.architectures import Architecture
@@ -67,31 +69,49 @@ class Place:
 
 def tensor_places(architecture: Architecture, layout: Layout) -> dict[str, Place]:
     """The place of each of a layout's tensors, by its name, which for a matrix is its module's and `.weight`."""
-    places = _plain_places(architecture, layout, None)
-    for index, layer in enumerate(layout.spec.layers):
-        own = _plain_places(architecture, layout, index)
-        _mark_experts(own, layer)
-        for sublayer in layer.sublayers:
-            if isinstance(sublayer.mixer, AttentionSpec):
-                _place_attention(own, sublayer.mixer, architecture)
-            elif isinstance(sublayer.mixer, DeltaNetSpec):
-                _place_delta_net(own, sublayer.mixer, architecture)
-        places |= own
-
-    norms = [layout.spec.final_norm]
-    for layer in layout.spec.layers:
-        norms += [norm for sublayer in layer.sublayers for norm in sublayer.norms]
-    for norm in norms:
-        if norm.offset:
-            name = f"{norm.module}.{norm.weight_field}"
-            places[name] = replace(places[name], offset=norm.offset)
+    places = _plain_places(architecture, _shapes(layout, None), "", "")
+    _mark_offsets(places, [layout.spec.final_norm])
+    for index in range(layout.spec.num_layers):
+        places |= _layer_places(architecture, layout, index, block=index)
     return places
 
 
-def _plain_places(architecture: Architecture, layout: Layout, part: int | None) -> dict[str, Place]:
-    shapes: dict[str, tuple[int, ...]] = {f"{module}.weight": shape for module, shape in layout.matrices(part).items()}
-    shapes |= layout.vector_shapes(part)
-    our_prefix, file_prefix = ("", "") if part is None else (f"{layout.spec.layers[part].name}.", f"blk.{part}.")
+def draft_head_places(architecture: Architecture, layout: Layout) -> dict[str, Place]:
+    """Likewise for the layout's `draft_head`, which is the block after the model's last."""
+    head_layout = DraftHeadLayout.of(layout)
+    head = head_layout.own
+    block = layout.spec.num_layers
+    places = _layer_places(architecture, head_layout, 0, block=block)
+    shapes = _shapes(head_layout, None)
+    norms = {"enorm": head.embedding_norm, "hnorm": head.hidden_norm, "shared_head_norm": head.final_norm}
+    modules = {"eh_proj": head.projection} | {name: norm.module for name, norm in norms.items()}
+    for name, module in modules.items():
+        places[f"{module}.weight"] = Place(name=f"blk.{block}.nextn.{name}.weight", shape=shapes[f"{module}.weight"])
+    _mark_offsets(places, norms.values())
+    return places
+
+
+def _layer_places(architecture: Architecture, layout: Layout, index: int, *, block: int) -> dict[str, Place]:
+    layer = layout.spec.layers[index]
+    places = _plain_places(architecture, _shapes(layout, index), f"{layer.name}.", f"blk.{block}.")
+    _mark_experts(places, layer)
+    for sublayer in layer.sublayers:
+        _mark_offsets(places, sublayer.norms)
+        if isinstance(sublayer.mixer, AttentionSpec):
+            _place_attention(places, sublayer.mixer, architecture)
+        elif isinstance(sublayer.mixer, DeltaNetSpec):
+            _place_delta_net(places, sublayer.mixer, architecture)
+    return places
+
+
+def _shapes(layout: Layout, part: int | None) -> dict[str, tuple[int, ...]]:
+    matrices = {f"{module}.weight": shape for module, shape in layout.matrices(part).items()}
+    return {**matrices, **layout.vector_shapes(part)}
+
+
+def _plain_places(
+    architecture: Architecture, shapes: dict[str, tuple[int, ...]], our_prefix: str, file_prefix: str
+) -> dict[str, Place]:
     places = {}
     for name, shape in shapes.items():
         file_name = architecture.tensor_name(name.removeprefix(our_prefix))
@@ -99,6 +119,12 @@ def _plain_places(architecture: Architecture, layout: Layout, part: int | None) 
             raise NybbleError(f"GGUF's {architecture.name} has no place for {name}.", "Use another format.")
         places[name] = Place(name=file_prefix + file_name, shape=shape)
     return places
+
+
+def _mark_offsets(places: dict[str, Place], norms: Iterable[NormSpec]) -> None:
+    for norm in norms:
+        if norm.offset:
+            _change_module(places, norm.module, offset=norm.offset)
 
 
 def _change_module(places: dict[str, Place], module: str, **changes: object) -> None:

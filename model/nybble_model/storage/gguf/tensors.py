@@ -23,7 +23,7 @@ from nybble_model.storage.gguf.config import architecture_in
 from nybble_model.storage.gguf.container import DOWNLOAD_AGAIN, TensorEntry
 from nybble_model.storage.gguf.expansions import JoinedExpansion, half_places
 from nybble_model.storage.gguf.header import GgufModel
-from nybble_model.storage.gguf.places import Indices, Place, tensor_places
+from nybble_model.storage.gguf.places import Indices, Place, draft_head_places, tensor_places
 from nybble_model.storage.gguf.rope import DIVISORS, LONGROPE_FACTORS
 from nybble_model.storage.tensor_store import StoredTensor
 from nybble_model.storage.weight_files import check_unchanged
@@ -51,9 +51,14 @@ class GgufTensors:
         self._model = model
         self._places: dict[str, Place] = {}
 
-        places = tensor_places(architecture_in(model), layout)
-        _follow_joins(places, model, layout.spec.num_layers)
-        for index, layer in enumerate(layout.spec.layers):
+        architecture = architecture_in(model)
+        places = tensor_places(architecture, layout)
+        layers = list(layout.spec.layers)
+        if layout.draft_head is not None and f"blk.{len(layers)}.nextn.shared_head_norm.weight" in model.tensors:
+            places |= draft_head_places(architecture, layout)
+            layers.append(layout.draft_head.layer)
+        _follow_joins(places, model, len(layers))
+        for index, layer in enumerate(layers):
             for sublayer in layer.sublayers:
                 if isinstance(sublayer.mixer, LatentAttentionSpec) and f"blk.{index}.attn_k_b.weight" in model.tensors:
                     name = f"{sublayer.mixer.expansion.module}.weight"
@@ -181,7 +186,7 @@ def _check_all_used(model: GgufModel, layout: Layout, used: set[str]) -> None:
 
 
 def _is_skippable(name: str, layout: Layout, num_blocks: int) -> bool:
-    """A draft head's blocks, an expansion that is there in halves too, and keys and values that a layer borrows."""
+    """The rest of any draft heads, an expansion that is there in halves too, and keys and values that are borrowed."""
     match = re.fullmatch(r"blk\.([0-9]{1,6})\.(.*)", name)
     if match is None:
         return False
