@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
@@ -58,6 +59,23 @@ class EngineThread:
     def abort(self, request_ids: Iterable[int]) -> None:
         """End those of these requests that are still open."""
         self._commands.put(partial(self._remove, list(request_ids)))
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run a function on the engine's thread, between two steps. Its error is raised here."""
+        self.check_usable()
+        future: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                function()
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+
+        self._commands.put(run)
+        while wait([future], _CHECK_INTERVAL_S).not_done:
+            self.check_usable()
+        future.result()
 
     def take(self, inbox: Inbox) -> list[Output]:
         """Wait for a call's next outputs. Raises if the engine has failed."""

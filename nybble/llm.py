@@ -4,6 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -11,16 +12,20 @@ from typing import Any, Self, TypeVar, overload
 
 from nybble.completion import Completion, parse_completion, plain_completion
 from nybble.engine_thread import EngineThread, Inbox
-from nybble.locate import draft_locator, locate_model
-from nybble.options import parse_chat_keywords, parse_options, parse_stream_options
+from nybble.locate import draft_locator, locate_served
+from nybble.options import check_type, parse_chat_keywords, parse_options, parse_stream_options
 from nybble.prompts import Batch, Prompt, read_conversations, read_prompts
 from nybble.vllm.keywords import with_vllm_keywords
+from nybble_model.adapters.files import read_files
+from nybble_model.adapters.finding import resolve_adapter
 from nybble_model.errors import NybbleError
 from nybble_model.progress import reporting, stage
 from nybble_model.settings import build_config, settings_of
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.config import EngineConfig, GenerationConfig, HttpConfig, ModelConfig
+from nybble_server.config.lora import check_adapter_name
+from nybble_server.engine.adapter_registry import AdapterRegistry
 from nybble_server.engine.messages import Ready
 from nybble_server.engine.sampling_params import RequestError
 from nybble_server.text.answer_parser import AnswerParser
@@ -45,7 +50,7 @@ class LLM:
     It takes those of vLLM's `LLM` as that command takes vLLM's flags.
 
     The `options` of `generate` and `chat` mirror a request's fields: `max_tokens`, `temperature`, `stop`,
-    `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context.
+    `seed`, `logprobs` and so on. With no `max_tokens`, an answer may fill the context. `model` names a LoRA adapter.
 
     Calls may overlap, from several threads. Ctrl-C or a mistake in one of them ends only that one.
     As a context manager, it is closed at the end of the `with` block.
@@ -64,14 +69,19 @@ class LLM:
             raise NybbleError(f"model cannot be of type {type(model).__name__}.", remedy)
         model_config = build_config(ModelConfig, settings)
         engine_config = build_config(EngineConfig, settings)
+        self._name = os.fspath(model)
+        self._has_lora = engine_config.lora.enable_lora
+        self._download_dir = model_config.download_dir
         parser_names = settings["tool_call_parser"], settings["reasoning_parser"]
         check_parser_names(*parser_names)
         with reporting("Loading the model", quiet=not progress):
-            folder = locate_model(model, model_config, engine_config.compute, verify=engine_config.verify)
+            located = locate_served(model, model_config, engine_config.compute, verify=engine_config.verify)
+            folder = located.folder
+            engine_config = replace(engine_config, default_adapter=located.adapter)
             locate_draft = draft_locator(model_config, engine_config)
             if locate_draft is not None:
                 engine_config = engine_config.with_draft_folder(locate_draft())
-            tokenizer_folder = folder
+            tokenizer_folder = located.tokenizer or folder
             if model_config.tokenizer:
                 tokenizer_folder = resolve_tokenizer(
                     model_config.tokenizer, download_dir=model_config.download_dir, takes_gguf=True
@@ -102,6 +112,25 @@ class LLM:
             del self._engine
             release_memory()
 
+    def load_lora_adapter(self, name: str, path: str | Path, *, load_inplace: bool = False) -> None:
+        """Load a LoRA adapter from a folder or a Hub id, for calls that give `model=name`.
+
+        With `load_inplace`, it replaces any adapter of that name.
+        """
+        adapters = self._adapters()
+        check_adapter_name(check_type("name", name, str))
+        replaces = check_type("load_inplace", load_inplace, bool)
+        folder = resolve_adapter(path, download_dir=self._download_dir)
+        files = read_files(folder.path, folder.name)
+        adapters.check(files)
+        self._engine_thread.call(partial(adapters.add, name, files, replaces=replaces))
+        self._drop_retired_adapters()
+
+    def unload_lora_adapter(self, name: str) -> None:
+        """Unload a LoRA adapter. Calls that are using it finish with it."""
+        self._engine_thread.call(partial(self._adapters().remove, check_type("name", name, str)))
+        self._drop_retired_adapters()
+
     @overload
     def generate(self, prompt: str | list[int], **options: Any) -> Completion: ...
 
@@ -120,6 +149,7 @@ class LLM:
         self._engine_thread.check_usable()
         prompts = read_prompts(prompt, options)
         choices = _prepare_each("prompt", prompts, partial(self._prepare_prompt, parse_options("generate", options)))
+        self._choose_adapter(choices, options)
         completions = self._complete(choices)
         return completions[0] if prompts.is_single else completions
 
@@ -128,7 +158,9 @@ class LLM:
         self._engine_thread.check_usable()
         prompts = read_prompts(prompt, options)
         prepare = partial(self._prepare_prompt, parse_stream_options("stream_generate", options))
-        return self._stream_text(_prepare_only("prompt", prompts, prepare))
+        choice = _prepare_only("prompt", prompts, prepare)
+        self._choose_adapter([choice], options)
+        return self._stream_text(choice)
 
     @overload
     def chat(self, messages: Messages, **keywords: Any) -> Completion: ...
@@ -163,7 +195,9 @@ class LLM:
         )
         prepare = partial(self._prepare_chat, parse_options("chat", options, _CHAT_KEYWORDS), fields)
         chats = _prepare_each("messages", conversations, prepare)
-        plain = self._complete([chat.choices[0] for chat in chats])
+        choices = [chat.choices[0] for chat in chats]
+        self._choose_adapter(choices, options)
+        plain = self._complete(choices)
         answers = list(map(parse_completion, plain, chats))
         return answers[0] if conversations.is_single else answers
 
@@ -193,6 +227,28 @@ class LLM:
             self._finalizer = weakref.finalize(self, self._engine_thread.close)
         return ready
 
+    def _adapters(self) -> AdapterRegistry:
+        self._engine_thread.check_usable()
+        if not self._has_lora or self._engine.adapters is None:
+            raise NybbleError("This LLM has no room for LoRA adapters.", "Load it with enable_lora=True.")
+        return self._engine.adapters
+
+    def _drop_retired_adapters(self) -> None:
+        """The engine does so after each step, but the next may be long in coming."""
+        self._engine_thread.call(partial(self._adapters().drop_retired, self._engine.scheduler.adapter_keys))
+
+    def _choose_adapter(self, choices: Sequence[Choice], options: Mapping[str, Any]) -> None:
+        """Give a call's sequences the adapter that its `model` names."""
+        name = check_type("model", options.get("model"), str | None)
+        if name is None:
+            return
+        names = [adapter.name for adapter in self._adapters().adapters] if self._has_lora else []
+        if name not in names and name != self._name:
+            remedy = f"Use one of: {', '.join(names)}." if names else "Load it with enable_lora and lora_modules."
+            raise NybbleError(f"model is {name!r}, but no adapter of that name is loaded.", remedy)
+        for choice in choices:
+            choice.request.adapter = name if name in names else None
+
     def _prepare_prompt(self, options: GenerationOptions, prompt: Prompt) -> Choice:
         (choice,) = self._model.make_choices([prompt], options, add_special_tokens=True)
         return choice
@@ -213,7 +269,9 @@ class LLM:
         conversations = read_conversations(messages)
         fields = parse_chat_keywords(reasoning_effort=reasoning_effort, template=template)
         prepare = partial(self._prepare_chat, parse_stream_options("stream_chat", options, _STREAM_KEYWORDS), fields)
-        return _prepare_only("messages", conversations, prepare)
+        chat = _prepare_only("messages", conversations, prepare)
+        self._choose_adapter(chat.choices, options)
+        return chat
 
     def _stream_text(self, choice: Choice) -> Generator[str, None, None]:
         with contextlib.closing(self._run([choice])) as deltas:

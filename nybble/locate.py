@@ -1,5 +1,6 @@
 """Finds the folder that `serve` and `LLM` load: the model as it is, or a cached quantized copy."""
 
+import contextlib
 import logging
 import os
 import re
@@ -13,6 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 from nybble_kernels.cache import NoCacheError, cache_root
+from nybble_model.adapters.finding import find_base
 from nybble_model.architecture.families import read_layout
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
@@ -20,28 +22,48 @@ from nybble_model.progress import stage
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.digests import text_digest
 from nybble_model.storage.file_checks import check_files
-from nybble_model.storage.folder import MANIFEST, ModelFolder, read_config
+from nybble_model.storage.folder import MANIFEST, IsAdapterError, ModelFolder, read_config
 from nybble_model.storage.hub import resolve_model, resolve_tokenizer
 from nybble_model.storage.manifest import QUANT_METHOD, read_manifest
 from nybble_model.storage.quantization_config import read_settings
 from nybble_model.storage.staging import OutputTakenError
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.recipe import Recipe, quick_recipe
-from nybble_server.config import EngineConfig, ModelConfig
+from nybble_server.config import EngineConfig, LocatedModel, ModelConfig
 
 log = logging.getLogger(__name__)
 
 _QUICK_HASH_S = 0.25
 
 
-def locate_model(model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True) -> Path:
+def locate_served(
+    model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True
+) -> LocatedModel:
+    """As `locate_model`, but `model` may also be a LoRA adapter. --bits then applies to its base."""
+    with contextlib.suppress(IsAdapterError):
+        return LocatedModel(folder=locate_model(model, config, compute, verify=verify))
+    found = find_base(model, config.revision, overrides=config.hf_overrides, download_dir=config.download_dir)
+    log.info("%s is a LoRA adapter, which is applied to %s.", model, found.base)
+    base_config = replace(config, revision=found.base_revision)
+    folder = locate_model(found.base, base_config, compute, verify=verify, beside_adapter=found.is_beside_base)
+    return LocatedModel(folder=folder, adapter=found.adapter.path, tokenizer=found.tokenizer)
+
+
+def locate_model(
+    model: str | Path, config: ModelConfig, compute: ComputeConfig, *, verify: bool = True, beside_adapter: bool = False
+) -> Path:
     """The folder or GGUF file to load, downloaded and quantized if need be. With `verify`, its files are checked."""
     if config.bits is None:
         folder = resolve_model(
-            model, config.revision, overrides=config.hf_overrides, download_dir=config.download_dir, takes_gguf=True
+            model,
+            config.revision,
+            overrides=config.hf_overrides,
+            download_dir=config.download_dir,
+            takes_gguf=True,
+            beside_adapter=beside_adapter,
         ).path
     else:
-        folder = _quantized_copy(model, config.bits, config, compute)
+        folder = _quantized_copy(model, config.bits, config, compute, beside_adapter=beside_adapter)
     if verify and read_settings(folder).method == QUANT_METHOD:
         uses_tokenizer = not config.tokenizer
         uses_template = config.chat_template is None
@@ -69,10 +91,12 @@ def _locate_draft(model: str, config: ModelConfig, compute: ComputeConfig, *, ve
         raise NybbleError(f"The draft model cannot be used. {error.cause}", error.remedy) from None
 
 
-def _quantized_copy(model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig) -> Path:
+def _quantized_copy(
+    model: str | Path, bits: float, config: ModelConfig, compute: ComputeConfig, *, beside_adapter: bool
+) -> Path:
     tokenizer = str(resolve_tokenizer(config.tokenizer, download_dir=config.download_dir)) if config.tokenizer else None
     recipe = quick_recipe(bits, compute.device, tokenizer)
-    source = resolve_model(model, config.revision, download_dir=config.download_dir)
+    source = resolve_model(model, config.revision, download_dir=config.download_dir, beside_adapter=beside_adapter)
     read_layout(read_config(source.path, config.hf_overrides))  # a wrong override is reported before the long part
     if not read_settings(source.path).can_be_source:
         raise NybbleError(f"{model} is already quantized.", "Leave out --bits.")

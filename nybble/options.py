@@ -28,13 +28,20 @@ _REMEDIES = {
 def parse_options(
     method_name: str, keywords: Mapping[str, Any], own_keywords: Collection[str] = ()
 ) -> GenerationOptions:
-    """The options of one call. None means unset. `own_keywords` are the method's others, for suggestions."""
+    """The options of one call. None means unset. `own_keywords` are the method's others, for suggestions.
+
+    `model` is left to the caller.
+    """
     if "stream" in keywords:
         raise UnknownKeywordError(
             f"LLM.{method_name}() takes no stream.", "Use stream_generate or stream_chat to stream."
         )
-    check_keywords(f"LLM.{method_name}", keywords, [*_TYPES, *own_keywords])
-    given = {name: check_type(name, value, _TYPES[name]) for name, value in keywords.items() if value is not None}
+    check_keywords(f"LLM.{method_name}", keywords, [*_TYPES, "model", *own_keywords])
+    given = {
+        name: check_type(name, value, _TYPES[name])
+        for name, value in keywords.items()
+        if value is not None and name != "model"
+    }
     if given.get("n", 1) != 1:
         raise NybbleError(
             "n can only be 1: the Python API gives one completion for each prompt.", "Repeat the prompt in a list."

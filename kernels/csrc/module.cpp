@@ -199,6 +199,7 @@ void bind_program(nb::module_& m) {
 }
 
 void bind_hybrid_ops(nb::module_& m);      // in hybrid_ops.cpp
+void bind_lora(nb::module_& m);            // in lora.cpp
 void bind_trellis_search(nb::module_& m);  // in trellis_search.cpp
 
 void bind(nb::module_& m) {
@@ -208,6 +209,7 @@ void bind(nb::module_& m) {
   bind_row_ops(m);
   bind_program(m);
   bind_hybrid_ops(m);
+  bind_lora(m);
   bind_trellis_search(m);
 
   m.attr("ROW_PADDING") = kTilePanels * kLanes;

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize
+from nybble_kernels.lora import LoraShape, LoraSlots
 from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight
@@ -169,6 +170,15 @@ class Backend(ABC, Generic[L]):
         shape = (num_rows // num_experts, num_inputs)
         return Experts(stacked=self.load(weight, bias), num_experts=num_experts, shape=shape)
 
+    def new_lora(self, shape: LoraShape, *, beside_packed: bool) -> LoraSlots:
+        """Empty slots for `add_lora`. Beside packed layers that round their inputs, they hold 8-bit weights."""
+        dtype = torch.int8 if self.int8_activations and beside_packed else self.dtype
+        return LoraSlots.empty(shape, dtype, self._zeros)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for weights that are written later."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
     def without_rounding(self, layer: L) -> L:
         """The layer, in the same memory, but exempt from `int8_activations`. It is `layer` itself if that is exempt."""
         assert not self.int8_activations
@@ -209,6 +219,14 @@ class Backend(ABC, Generic[L]):
     @abstractmethod
     def linear(self, x: Tensor, layer: L, *, float32: bool = False) -> Tensor:
         """x @ weight.T + bias. With `float32` the result is not rounded to `dtype`."""
+
+    @abstractmethod
+    def add_lora(self, x: Tensor, ys: Sequence[Tensor], lora: LoraSlots, token_slots: Tensor) -> Tensor:
+        """The projections `ys` of x, side by side, each plus that of the token's adapter. It has the type of `ys`.
+
+        `token_slots` is a lasting int32 buffer, of which entry t is the slot of token t, or NO_ADAPTER.
+        A token with no adapter keeps its bits.
+        """
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing) -> Tensor:

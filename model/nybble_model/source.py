@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
-from nybble_model.architecture.wrappers import find_naming_wrapper
-from nybble_model.storage.folder import list_files, read_config, refuse_adapter
+from nybble_model.architecture.wrappers import find_naming_wrapper, unwrapped_name
+from nybble_model.storage.folder import read_config
 from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.gguf.header import read_model
 from nybble_model.storage.gguf.tensors import GgufTensors
@@ -43,7 +43,6 @@ class FolderSource:
     def __init__(self, folder: Path, overrides: Overrides | None = None) -> None:
         self.path = folder
         self.config = read_config(folder, overrides)
-        refuse_adapter(list_files(folder), folder)
         self.quantization = read_settings(folder)
         self._wrapper = find_naming_wrapper(read_json_object(folder / "config.json"))
         if self._wrapper is not None:
@@ -59,6 +58,10 @@ class FolderSource:
     def tokenizer(self) -> Tokenizer:
         """Load the folder's tokenizer."""
         return Tokenizer(self.path)
+
+    def decoder_name(self, stored_name: str) -> str:
+        """The name under which `open_tensors` has one of the files' tensors."""
+        return stored_name if self._wrapper is None else unwrapped_name(stored_name)
 
     def unwrapped(self, file: TensorFile) -> TensorFile:
         """The text decoder's part of one of the model's files."""

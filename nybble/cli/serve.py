@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from nybble.cli.flags import ModelArgument, with_flags
 from nybble.cli.serve_options import SETTINGS, ServeOptions
-from nybble.locate import draft_locator, locate_model
+from nybble.locate import draft_locator, locate_served
 from nybble.vllm.translation import Translation
 from nybble_model.errors import NybbleError
 from nybble_model.settings import build_config
@@ -20,7 +20,15 @@ from nybble_server.api.http.api_keys import KeyFile
 from nybble_server.api.http.launch import serve as run_server
 from nybble_server.api.http.otlp import find_collector
 from nybble_server.api.http.tls import create_tls_context
-from nybble_server.config import EngineConfig, GenerationConfig, HttpConfig, ModelConfig, TlsConfig, Torchrun
+from nybble_server.config import (
+    EngineConfig,
+    GenerationConfig,
+    HttpConfig,
+    LoraConfig,
+    ModelConfig,
+    TlsConfig,
+    Torchrun,
+)
 from nybble_server.logs import configure_http_logging
 from nybble_server.text.conventions import check_parser_names
 from nybble_server.text.generation_defaults import read_chosen_defaults
@@ -50,7 +58,7 @@ class ServeCommand(TyperCommand):
             translation.problems.append(NybbleError("MODEL is missing.", remedy))
 
         settings = {setting.name: setting.accept(ctx.params[setting.name]) for setting in SETTINGS}
-        _check_together(translation, settings)
+        _check_together(translation, options.model, settings)
         if options.model is not None:
             translation.confirm_quantization(options.model, settings)
         translation.raise_problems()
@@ -58,7 +66,7 @@ class ServeCommand(TyperCommand):
         return rest
 
 
-def _check_together(translation: Translation, settings: Mapping[str, Any]) -> None:
+def _check_together(translation: Translation, model: str | None, settings: Mapping[str, Any]) -> None:
     """Try the rules between settings and the files that they name, now and not after a long download."""
     checks: list[Callable[[], object]] = [
         lambda: check_parser_names(settings["tool_call_parser"], "auto"),
@@ -72,7 +80,7 @@ def _check_together(translation: Translation, settings: Mapping[str, Any]) -> No
         checks += [
             lambda: create_tls_context(build_config(TlsConfig, settings)),
             lambda: build_config(EngineConfig, settings),
-            lambda: _http_config("MODEL", settings),
+            lambda: _http_config(model or "MODEL", settings),
         ]
     for check in checks:
         with translation.noting_problems():
@@ -84,7 +92,24 @@ def _http_config(model: str, settings: Mapping[str, Any]) -> HttpConfig:
     config = build_config(HttpConfig, settings, served_model_name=name, served_model_aliases=tuple(aliases))
     if not config.needs_key:
         _refuse_unread_keys()
+    _check_adapters(config, build_config(LoraConfig, settings))
     return config
+
+
+def _check_adapters(http: HttpConfig, lora: LoraConfig) -> None:
+    for module in lora.modules:
+        if module.name in http.served_model_names:
+            raise NybbleError(f"--lora-modules has the model's own name, {module.name!r}.", "Choose another.")
+    if http.runtime_lora_dir is not None and not lora.enable_lora:
+        raise NybbleError("--runtime-lora-dir applies only with --enable-lora.", "Add that, or leave it out.")
+    variable = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+    if (
+        lora.enable_lora
+        and http.runtime_lora_dir is None
+        and os.environ.get(variable, "").strip().lower() in ("1", "true")
+    ):
+        cause = f"{variable} is set, but nybble loads adapters at run time only from a folder that you name."
+        raise NybbleError(cause, f"Pass --runtime-lora-dir FOLDER, or unset {variable}.")
 
 
 def _refuse_unread_keys() -> None:
@@ -110,7 +135,7 @@ def serve(context: Context, model: ModelArgument, config: ConfigOption = None, *
         log.info("%s", note)
     os.environ.pop("NYBBLE_API_KEY", None)  # the engine and its ranks inherit the environment
 
-    locate = partial(locate_model, model, model_config, engine_config.compute, verify=engine_config.verify)
+    locate = partial(locate_served, model, model_config, engine_config.compute, verify=engine_config.verify)
     locate_draft = draft_locator(model_config, engine_config)
     if engine_config.torchrun and engine_config.torchrun.rank > 0:
         from nybble_server.worker.startup.loader import join_torchrun

@@ -25,7 +25,7 @@ _LEAVE_OUT = "Leave it out."
 _TEXT_ONLY = "nybble serves only text. Leave it out."
 _GENERATES = "nybble only generates text, and has no embedding or scoring models"
 _NO_EXPERTS = "nybble has no expert parallelism or settings for experts. --tensor-parallel-size splits every expert."
-_NO_LORA = "Merge the adapter into the model with PEFT's merge_and_unload, and serve the result."
+_OTHER_LORA = "Leave it out. Adapters take --enable-lora, --lora-modules, --max-loras and --max-lora-rank."
 _NO_OFFLOAD = "To fit a larger model, use --bits 4, `nybble quantize --fit`, or --pipeline-parallel-size."
 _NO_PLUGINS = "nybble loads no plug-ins. Leave it out."
 _NO_COMPILER = "nybble has its own kernels and no torch.compile. Leave it out; --enforce-eager turns CUDA graphs off."
@@ -110,7 +110,9 @@ ENGINE_RULES: dict[str, Rule] = {
     "--language-model-only": either_way("nybble serves only text"),
     "--limit-mm-per-prompt": Rule(_media_limits),
     "--mm-processor-cache-gb": any_value("nybble serves only text, and keeps no such cache"),
-    "--enable-lora": always_off(_NO_LORA),
+    # LoRA
+    "--lora-dtype": only(["auto"], "the back end chooses the type of adapters"),
+    "--fully-sharded-loras": always_off("Leave it out: an adapter is cut as its matrix is."),
     # Scheduling and memory
     "--enable-chunked-prefill": always_on(
         "prefill is always chunked", "Raise --max-num-batched-tokens for larger chunks."
@@ -172,7 +174,7 @@ SERVER_RULES: dict[str, Rule] = {
 
 # vLLM has hundreds of further options. These patterns give the advice for whole families of them.
 _FAMILIES = {
-    r"\bloras?\b": _NO_LORA,
+    r"\bloras?\b": _OTHER_LORA,
     r"\b(mm|media|video)\b": _TEXT_ONLY,
     r"\b(experts?|moe|ep|eplb|all2all|dbo)\b": _NO_EXPERTS,
     r"^--data-parallel-": _REPLICAS,

@@ -14,13 +14,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nybble_model.errors import NybbleError
 from nybble_model.progress import Status, reporting_to, stage
-from nybble_model.storage.provenance import read_provenance
-from nybble_server.config import EngineConfig
+from nybble_model.storage.provenance import adapted_fingerprint, read_provenance
+from nybble_server.config import EngineConfig, LocatedModel
 from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.messages import Failed, Located, Ready, Starting, ToEngine, Update, Vocabulary
 from nybble_server.logs import configure_logging
@@ -37,13 +38,13 @@ _MEMORY_INTERVAL_S = 0.5  # reading it costs a noticeable share of a small model
 
 def run_engine(
     link: socket.socket,
-    locate: Callable[[], Path],
+    locate: Callable[[], LocatedModel],
     config: EngineConfig,
     locate_draft: Callable[[], Path] | None = None,
 ) -> None:
     """The main function of the engine's process: load the model, then serve the requests that come over `link`.
 
-    `locate` gives the model's folder, and may take long to download or quantize it.
+    `locate` gives the model's files, and may take long to download or quantize it.
     `locate_draft` does so for a draft model.
     """
     configure_logging(config.log_format, config.log_level)
@@ -55,10 +56,10 @@ def run_engine(
         try:
             with contextlib.ExitStack() as stack:
                 with reporting_to(_LinkDisplay(link), "Starting the engine"):
-                    folder = locate()
+                    model = locate()
                     if locate_draft is not None:
                         config = config.with_draft_folder(locate_draft())
-                    engine, ready = _start(link, folder, config, stack)
+                    engine, ready = _start(link, model, config, stack)
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # open requests finish, and then the link closes
                 gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a stream
                 gc.enable()
@@ -85,10 +86,12 @@ class _LinkDisplay:
 
 
 def _start(
-    link: socket.socket, folder: Path, config: EngineConfig, cleanup: contextlib.ExitStack
+    link: socket.socket, model: LocatedModel, config: EngineConfig, cleanup: contextlib.ExitStack
 ) -> tuple["Engine", Ready]:
-    """Load the model in `folder`. `cleanup` will close its workers."""
-    link.sendall(frame(Located(str(folder))))
+    """Load the model. `cleanup` will close its workers."""
+    folder = model.folder
+    config = replace(config, default_adapter=model.adapter)
+    link.sendall(frame(Located(str(folder), None if model.tokenizer is None else str(model.tokenizer))))
     provenance = ThreadPoolExecutor(1).submit(read_provenance, folder)  # it may hash all of the weights
     gc.disable()  # collections while torch's modules pile up find nothing, and take a tenth of the start
     with stage("Importing torch"):  # which the parent must not
@@ -100,6 +103,8 @@ def _start(
         engine.grammars.index_if_large()
     with stage("Hashing the weights"):
         ready.labels |= provenance.result().labels
+    if engine.adapters is not None and engine.adapters.default_key is not None:
+        ready.labels["fingerprint"] = adapted_fingerprint(ready.labels["fingerprint"], engine.adapters.default_key)
     return engine, ready
 
 
@@ -126,7 +131,7 @@ def _serve(engine: "Engine", link: socket.socket) -> None:
     decoder: FrameDecoder[ToEngine] = FrameDecoder(ToEngine)
     measured_s = 0.0
     while True:
-        timeout_s = _HEARTBEAT_S if engine.scheduler.is_idle else 0
+        timeout_s = _HEARTBEAT_S if engine.is_idle else 0
         read_until_s = math.inf
         while time.monotonic() < read_until_s and select.select([link], [], [], timeout_s)[0]:
             data = link.recv(1 << 16)
@@ -137,7 +142,7 @@ def _serve(engine: "Engine", link: socket.socket) -> None:
                 engine.receive(message)
             timeout_s = 0
         update = engine.step()
-        if engine.scheduler.is_idle or time.monotonic() - measured_s > _MEMORY_INTERVAL_S:
+        if engine.is_idle or time.monotonic() - measured_s > _MEMORY_INTERVAL_S:
             update.memory = engine.workers.memory()
             measured_s = time.monotonic()
         link.sendall(frame(update))

@@ -44,7 +44,7 @@ def start(tmp_path, monkeypatch):
             server = stack.enter_context(scripted(tmp_path, template, markers, **settings))
             engine = ScriptedEngine(server)
             monkeypatch.setattr(loader, "start_engine", lambda *_: (engine, server.ready))
-            monkeypatch.setattr("nybble.llm.locate_model", lambda folder, *configs, verify: tmp_path)
+            monkeypatch.setattr("nybble.locate.locate_model", lambda folder, *configs, verify: tmp_path)
             return server, LLM(tmp_path, **settings), engine
 
         yield start

@@ -1,5 +1,6 @@
 """The back end that runs ops in native code on the CPU."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
@@ -111,6 +112,10 @@ class CpuBackend(RecordingBackend[PanelLayer]):
     def multiply_in_registers(self) -> int:
         """Run dot instructions for a few ms, to measure their peak rate. Returns the multiplies plus adds done."""
         return int(self._native.multiply_in_registers(self._pool, 1 << 20))
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Among the other weights' huge pages. It is touched, so that it is resident as the metrics say."""
+        return self._arena.take(math.prod(shape) * dtype.itemsize).zero_().view(dtype).view(shape)
 
     def _run_now(self, op: Primitive) -> Tensor:
         num_rows, width = op.out.shape

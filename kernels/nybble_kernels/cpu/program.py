@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nybble_kernels.cpu.fusion import MAX_LINEARS, RowChain, RowOp, SharedInputExperts, SharedInputLinears
 from nybble_kernels.cpu.hybrid_ops import append_hybrid_op
+from nybble_kernels.cpu.lora import append_lora
 from nybble_kernels.cpu.native import address, as_rows, element_format, padded_width
 from nybble_kernels.cpu.row_ops import bind_row_op
 from nybble_kernels.oplist import ops
@@ -38,6 +39,8 @@ class Program:
                 self._int8_linears([op])
             case ops.Linear():
                 self._program.float_linear(self._rows(op.x), op.layer.panels, self._rows(op.out))
+            case ops.AddLora():
+                append_lora(self._native, self._program, op)
             case ops.ExpertLinear():
                 self._expert_linears([op])
             case SharedInputExperts():

@@ -13,6 +13,7 @@ from nybble_kernels.doctor.case import LONG_TOKENS, PREFILL_TOKENS, Call, Case, 
 from nybble_kernels.doctor.expert_cases import expert_cases
 from nybble_kernels.doctor.fused_cases import fused_cases
 from nybble_kernels.doctor.hybrid_cases import hybrid_cases
+from nybble_kernels.doctor.lora_cases import lora_cases
 from nybble_kernels.doctor.row_cases import row_cases
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS, round_up
@@ -23,6 +24,7 @@ def cases(width: int) -> Iterator[Case]:
     """All the cases, for a model `width` channels wide: a power of two, 128 or more."""
     yield from _weight_cases(width)
     yield from expert_cases(width)
+    yield from lora_cases(width)
     yield from row_cases(width)
     yield from attention_cases(width)
     yield from hybrid_cases(width)

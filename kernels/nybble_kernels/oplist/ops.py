@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble_kernels.backend import Activation, ClampedSwiglu, Experts, KVCache, SlotCache
 from nybble_kernels.batch import Batch
+from nybble_kernels.lora import LoraSlots
 from nybble_kernels.routing import Routing
 from nybble_kernels.transform import InputTransform
 
@@ -66,6 +67,16 @@ class Linear(Primitive):
 
     x: Tensor
     layer: Any  # in the back end's own layout
+
+
+@dataclass(frozen=True, eq=False)
+class AddLora(Primitive):
+    """The low-rank products of each token's adapter, added to some projections of x."""
+
+    x: Tensor
+    ys: tuple[Tensor, ...]
+    lora: LoraSlots
+    token_slots: Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,14 @@
 """The base of the fast back ends, which turns each call of an op into data."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from nybble_kernels.backend import Activation, Backend, ClampedSwiglu, Experts, KVCache, L, SlotCache
 from nybble_kernels.batch import Batch
+from nybble_kernels.lora import LoraSlots
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.step import OpList, placeholder, placeholder_batch
 from nybble_kernels.routing import Routing
@@ -48,6 +49,12 @@ class RecordingBackend(Backend[L]):
         assert x.shape[1] == num_inputs
         out = placeholder((len(x), num_outputs), torch.float32 if float32 else self.dtype)
         return self._submit(ops.Linear(x, layer, out=out))
+
+    def add_lora(self, x: Tensor, ys: Sequence[Tensor], lora: LoraSlots, token_slots: Tensor) -> Tensor:
+        assert x.shape[1] == lora.shape.num_inputs and len(x) <= len(token_slots)
+        assert [y.shape for y in ys] == [(len(x), width) for width in lora.shape.widths]
+        out = placeholder((len(x), sum(lora.shape.widths)), ys[0].dtype)
+        return self._submit(ops.AddLora(x, tuple(ys), lora, token_slots, out=out))
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         routing.check(logits.shape[1])

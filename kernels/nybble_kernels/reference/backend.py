@@ -1,7 +1,7 @@
 """The reference back end."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -20,9 +20,11 @@ from nybble_kernels.backend import (
     SlotCache,
 )
 from nybble_kernels.batch import Batch
+from nybble_kernels.lora import LoraSlots
 from nybble_kernels.packing import BLOCK, HOST_CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.reference.attention import latent_attention, new_kv_cache, paged_attention, write_cache
 from nybble_kernels.reference.experts import GroupedLinear, combine, route
+from nybble_kernels.reference.lora import add_lora
 from nybble_kernels.reference.recurrent import causal_conv, delta_rule
 from nybble_kernels.reference.sampling import sample
 from nybble_kernels.routing import Routing
@@ -131,6 +133,9 @@ class ReferenceBackend(Backend[PlainLayer]):
         if layer.bias is not None:
             y += layer.bias
         return y if float32 else y.to(self.dtype)
+
+    def add_lora(self, x: Tensor, ys: Sequence[Tensor], lora: LoraSlots, token_slots: Tensor) -> Tensor:
+        return add_lora(x, ys, lora, token_slots).to(ys[0].dtype)
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         return route(logits, routing)

@@ -39,6 +39,7 @@ from nybble_kernels.triton.graphs import CapturedSteps, eager_recorder, graph_re
 from nybble_kernels.triton.grouped_matmul import Needs, grouped_matmul
 from nybble_kernels.triton.layers import DenseLayer, Layer, PackedLayer
 from nybble_kernels.triton.layout import repack
+from nybble_kernels.triton.lora import add_lora
 from nybble_kernels.triton.norm import Residual, norm
 from nybble_kernels.triton.numerics import INTERPRETED
 from nybble_kernels.triton.rotary import rotate
@@ -196,6 +197,9 @@ class TritonBackend(RecordingBackend[Layer]):
                 return activate(self._operand(op.x), None, None, op.transform, self.dtype)
             case ops.Linear():
                 return add_splits(_multiply(self._operand(op.x), op, joins=False), op.out.dtype)
+            case ops.AddLora():
+                ys = [self._operand(y, op.out.dtype) for y in op.ys]
+                return add_lora(self._operand(op.x), ys, op.lora, op.token_slots, op.out.dtype)
             case ops.Route():
                 return route(self._operand(op.logits, torch.float32), op.routing, None)
             case RouteTokens():

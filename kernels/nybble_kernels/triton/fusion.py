@@ -215,6 +215,8 @@ def _may_split(linear: ops.Linear) -> bool:
 
 def _takes_splits(op: ops.Op, x: Tensor) -> bool:
     """Whether the op reads x, and can take it in splits wherever it does."""
+    if isinstance(op, ops.AddLora):
+        return any(overlaps(x, y) for y in op.ys) and not overlaps(x, op.x)
     if x.dtype == torch.float32:
         return isinstance(op, ops.Route | RouteTokens) and overlaps(x, op.logits)
     match op:

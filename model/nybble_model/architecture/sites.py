@@ -69,6 +69,11 @@ class Site:
         return self.top_k is not None
 
     @property
+    def takes_adapters(self) -> bool:
+        """Whether a LoRA adapter can run beside its matrices."""
+        return not (self.is_routed or self.is_router or self.is_absorbed)
+
+    @property
     def writes_residual(self) -> bool:
         return self.input_split is not None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from nybble_kernels.backend import Cache, KVCache, SlotCache
 from nybble_kernels.batch import Batch
 from nybble_model.architecture.rope import Rotary
-from nybble_model.architecture.sites import Site
+from nybble_model.architecture.sites import Projection, Site
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 
 
@@ -27,6 +27,9 @@ class SiteInput:
 # Is told a site, its input, and the output of each of its projections. Experts' outputs are [num_tokens, top_k * N],
 # and not yet weighted by the router.
 SiteObserver = Callable[[Site, SiteInput, list[Tensor]], None]
+# Is given the first of some projections that share a transformed input, that input, and their outputs. It returns
+# those outputs with each token's LoRA adapter added.
+AddAdapters = Callable[[Projection, Tensor, list[Tensor]], list[Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,7 @@ class StepContext:
     caches: Mapping[str, Cache]  # by the name of the state
     observer: SiteObserver | None = None
     rounding: Rounding = NONE_SPARED
+    adapters: AddAdapters | None = None
     routes: Tensor | None = None  # if given, experts follow these in place of their routers' choices
     angles: dict[Rotary, Tensor] = field(default_factory=dict)  # filled in by the first sublayer that needs each
     layer_embeddings: dict[int, Tensor] = field(default_factory=dict)  # [num_tokens, width], by the layer's index

@@ -17,7 +17,7 @@ from nybble_kernels.batch import Batch
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
 from nybble_model.nn.caches import new_caches, new_slot_caches
-from nybble_model.nn.context import SiteObserver, StepContext
+from nybble_model.nn.context import AddAdapters, SiteObserver, StepContext
 from nybble_model.nn.embedding import Embedding
 from nybble_model.nn.handoff import Handoff
 from nybble_model.nn.head import Head
@@ -105,12 +105,13 @@ class Decoder:
         rounding: Rounding = NONE_SPARED,
         routes: Mapping[str, Tensor] | None = None,  # by layer: what its experts follow, in place of their router
         hidden_sink: HiddenSink | None = None,
+        adapters: AddAdapters | None = None,
     ) -> Tensor:
         """[num_logits, shard's vocab] fp32 logits, or before the last stage the `Handoff` to the next.
 
         The batch's keys, values and recurrent states are written to `caches`.
         """
-        context = StepContext(batch, caches, observer, rounding)
+        context = StepContext(batch, caches, observer, rounding, adapters)
         x, embeddings = self._inputs(context)
         if embeddings is not None:
             assert self.spec.layer_embedding is not None

@@ -117,7 +117,7 @@ class Sublayer:
             return stop.x
 
     def _project(self, context: StepContext, site: Site, x: SiteInput) -> list[Tensor]:
-        outputs = self._linears[site](x, context.rounding)
+        outputs = self._linears[site](x, context.rounding, context.adapters)
         if context.observer is not None:
             context.observer(site, x, outputs)
         return outputs

@@ -12,7 +12,7 @@ from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import Weight, stack_rows
 from nybble_model.architecture.sites import Projection, Site
 from nybble_model.formats.lazy import LazyWeight
-from nybble_model.nn.context import SiteInput
+from nybble_model.nn.context import AddAdapters, SiteInput
 from nybble_model.nn.rounding import Rounding
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
@@ -78,6 +78,7 @@ class SiteLinear:
 
     def __init__(self, ops: Backend[Any], weights: ModelWeights, site: Site, cut: SublayerCut) -> None:
         self._ops = ops
+        self._site = site
         self._stages: list[tuple[InputTransform | None, list[_AnyMatmul]]] = []
         projections = [_read_projection(weights, site, projection, cut) for projection in site.projections]
         for _, group in groupby(projections, key=lambda projection: projection.transform_kind):
@@ -90,12 +91,14 @@ class SiteLinear:
             self._stages.append((transform, self._load(site, same_transform)))
         self.nbytes = sum(matmul.layer.nbytes for _, matmuls in self._stages for matmul in matmuls)
 
-    def __call__(self, x: SiteInput, rounding: Rounding) -> list[Tensor]:
+    def __call__(self, x: SiteInput, rounding: Rounding, adapters: AddAdapters | None = None) -> list[Tensor]:
         outputs: list[Tensor] = []
         for transform, matmuls in self._stages:
             prepared = x if transform is None else replace(x, values=self._ops.prepare(x.values, transform))
-            for matmul in matmuls:
-                outputs += matmul(self._ops, prepared, rounding)
+            products = [output for matmul in matmuls for output in matmul(self._ops, prepared, rounding)]
+            if adapters is not None and self._site.takes_adapters:
+                products = adapters(self._site.projections[len(outputs)], prepared.values, products)
+            outputs += products
         return outputs
 
     def _load(self, site: Site, projections: list[_HostProjection]) -> list[_AnyMatmul]:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from nybble_model.adapters.files import read_files
+from nybble_model.adapters.finding import find_base
 from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.errors import NybbleError, check_path, first_line
 from nybble_model.storage.companions import companion_files, deciding_files, is_tokenizer_file, list_model_files
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.file_errors import writing
-from nybble_model.storage.folder import ModelFolder, read_config
+from nybble_model.storage.folder import IsAdapterError, ModelFolder, read_config
 from nybble_model.storage.hub import resolve_model, resolve_tokenizer
 from nybble_model.textfiles import write_json
 
@@ -65,19 +67,28 @@ def open_model(
 
     `tokenizer` is a loaded one, a folder or a Hub id. It replaces a folder's own, and a loaded model needs it.
     Errors call the model `argument`. With `on_disk`, the weights are in the folder too, for another process to read.
+    A PEFT adapter is merged into its base.
     """
     is_named = isinstance(model, str | os.PathLike)
+    origin = None
     if is_named and tokenizer is None:
-        yield resolve_model(check_path(argument, model), revision, overrides=overrides)
-        return
+        origin = _resolve_unless_adapter(check_path(argument, model), revision, overrides)
+        if origin is not None:
+            yield origin
+            return
 
     with _temporary_folder(argument) as folder:
-        if is_named:
+        if is_named and tokenizer is not None:
             _add_tokenizer(tokenizer, folder)
-            origin = resolve_model(check_path(argument, model), revision, overrides=overrides)
+            origin = _resolve_unless_adapter(check_path(argument, model), revision, overrides)
+        if origin is not None:
             _link_files(origin.path, folder, lambda name: not is_tokenizer_file(name))
             name = origin.name if origin.revision else origin.path.name
             yield AssembledModel(path=folder, name=name, revision=origin.revision, origin=origin.path)
+        elif is_named:
+            yield _assemble_merged(
+                model, revision, folder, overrides, has_tokenizer=tokenizer is not None, on_disk=on_disk
+            )
         elif revision is not None:
             raise NybbleError(f"revision applies to a Hub id, but {argument} is not one.", "Leave it out.")
         else:
@@ -142,6 +153,38 @@ def _blaming_the_config() -> Iterator[None]:
             raise
         remedy = "If you removed or resized layers, change the model's config to match, such as its num_hidden_layers."
         raise NybbleError(error.cause, remedy) from None
+
+
+def _resolve_unless_adapter(model: str, revision: str | None, overrides: Overrides | None) -> ModelFolder | None:
+    try:
+        return resolve_model(model, revision, overrides=overrides)
+    except IsAdapterError:
+        return None
+
+
+def _assemble_merged(
+    model: str | Path,
+    revision: str | None,
+    folder: Path,
+    overrides: Overrides | None,
+    *,
+    has_tokenizer: bool,
+    on_disk: bool,
+) -> AssembledModel:
+    from nybble_model.opening.merged import MergedWeights
+
+    found = find_base(model, revision, overrides=overrides)
+    base = resolve_model(found.base, found.base_revision, overrides=overrides, beside_adapter=found.is_beside_base)
+    adapter = found.adapter
+    weights = MergedWeights(base.path, read_files(adapter.path, adapter.name))
+    if not has_tokenizer:
+        _add_tokenizer(found.tokenizer or base.path, folder)
+    _link_files(base.path, folder, lambda name: name in ("config.json", _GENERATION_CONFIG))
+    _link_licence_and_card(base.path, folder)
+    name = adapter.name if adapter.revision else adapter.path.name
+    if on_disk:
+        weights.save(folder)
+    return AssembledModel(path=folder, name=name, revision=adapter.revision, weights=None if on_disk else weights)
 
 
 def _assemble_loaded(

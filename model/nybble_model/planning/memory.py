@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nybble_kernels.batch import KV_BLOCK
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.errors import NybbleError
+from nybble_model.planning.adapters import AdapterRoom, adapter_bytes
 from nybble_model.planning.drafting import drafter_bytes, drafter_bytes_per_token
 from nybble_model.planning.kv_cache import KVBudget, kv_bytes_per_token, slot_bytes
 from nybble_model.planning.sharding import Shard, check_split, make_shard
@@ -24,6 +25,7 @@ class Workload:
     kv_bytes: int = 2  # of one element of a key or value
     max_model_len: int | None = None  # None: the model's own, or the longest that fits
     max_num_seqs: int = 64
+    adapters: AdapterRoom | None = None  # for LoRA
     max_num_batched_tokens: int | None = None
     max_drafts: int = 7  # for a sequence in a step. Recurrent state has room for their inputs.
     drafter: SizedModel | None = None  # a draft model or head
@@ -47,11 +49,12 @@ class RankMemory:
     weights_bytes: int
     working_bytes: int  # of one step
     draft_bytes: int = 0  # of a draft model or head, with its own passes
+    adapter_bytes: int = 0
 
     @property
     def spare_bytes(self) -> int:
         """What is left for the KV cache. It may be negative."""
-        return self.usable_bytes - self.weights_bytes - self.working_bytes - self.draft_bytes
+        return self.usable_bytes - self.weights_bytes - self.working_bytes - self.draft_bytes - self.adapter_bytes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,6 +89,9 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
         weights_bytes = sizes[shard.rank.index].of(
             shard.layers.start, shard.layers.stop, has_embedding=shard.has_embedding, has_head=shard.has_head
         )
+        lora_bytes = 0
+        if workload.adapters is not None:
+            lora_bytes = adapter_bytes(spec, model.matrices, shard, workload.adapters, workload.activation_bytes)
         working_bytes = _working_bytes(spec, shard, workload)
         ranks.append(
             RankMemory(
@@ -94,6 +100,7 @@ def plan_memory(model: SizedModel, workload: Workload, tensor_size: int, usable_
                 weights_bytes=weights_bytes,
                 working_bytes=working_bytes,
                 draft_bytes=draft_bytes[rank],
+                adapter_bytes=lora_bytes,
             )
         )
     kv = kv_budget(spec, workload, tensor_size, boundaries, [rank.spare_bytes for rank in ranks])

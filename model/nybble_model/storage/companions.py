@@ -75,6 +75,11 @@ def is_tokenizer_file(name: str) -> bool:
     return bool(_matching([name], _TEMPLATES + _TOKENIZER + _OTHER_VOCABULARIES))
 
 
+def has_vocabulary(available: Collection[str]) -> bool:
+    """Whether a tokenizer can be made from the `available` files."""
+    return bool(_matching(available, ("tokenizer.json", *_OTHER_VOCABULARIES)))
+
+
 def _list_entries(folder: Path) -> set[str]:
     paths = list(folder.iterdir())
     if (folder / _TEMPLATES_FOLDER).is_dir():

@@ -24,7 +24,7 @@ _TRANSFORMERS_WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # In the place of a weight file's name, this stops transformers from filling an export's experts at random.
 EXPERTS_REFUSAL = (
     "transformers cannot read this family's packed experts. Use nybble, or `nybble export --format dense`."
@@ -74,12 +74,17 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
     return read_json_object(path) if path.is_file() else {}
 
 
+class IsAdapterError(NybbleError):
+    """What was given as a model holds a PEFT adapter. A caller that can apply one catches this."""
+
+
 def refuse_adapter(available: Collection[str], model: object) -> None:
-    """Raise NybbleError if the files hold a PEFT adapter, which transformers would apply to the weights."""
-    if _ADAPTER_CONFIG in available:
-        raise NybbleError(
-            f"{model} holds a PEFT adapter ({_ADAPTER_CONFIG}), which nybble cannot apply.",
-            "Merge it with PEFT's merge_and_unload() and save the result to a new folder. "
+    """Raise IsAdapterError if the files hold a PEFT adapter, which transformers would apply to the weights."""
+    if ADAPTER_CONFIG in available:
+        raise IsAdapterError(
+            f"{model} holds a PEFT adapter ({ADAPTER_CONFIG}), which cannot be applied here.",
+            "`serve`, `chat` and `quantize` take one as MODEL. "
+            "Otherwise, merge it with PEFT's merge_and_unload() and save the result to a new folder. "
             "To use weights that lie beside it as they are, remove the adapter's files.",
         )
 

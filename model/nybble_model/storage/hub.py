@@ -33,18 +33,22 @@ def resolve_model(
     overrides: Overrides | None = None,
     download_dir: Path | None = None,
     takes_gguf: bool = False,
+    beside_adapter: bool = False,
 ) -> ModelFolder:
     """The local folder of a model. With `config_only`, no weights are downloaded.
 
     A model that is unsupported, with `overrides` applied to its config, is refused before its weights are downloaded.
     `download_dir` takes the place of huggingface_hub's cache.
     A GGUF model is refused unless the caller `takes_gguf`. Its path is then that of its first file.
+    A PEFT adapter among the files raises IsAdapterError, unless the caller knows that the model lies `beside_adapter`.
     """
     name = check_path("model", model)
     choice = GgufChoice(name, is_allowed=takes_gguf, may_download=not config_only)
     path = _local_path(choice)
     if path is None:
-        fetch_files = partial(_fetch_model, choice=choice, config_only=config_only, overrides=overrides)
+        fetch_files = partial(
+            _fetch_model, choice=choice, config_only=config_only, overrides=overrides, beside_adapter=beside_adapter
+        )
         try:
             snapshot = whole_snapshot(choice.place, revision, fetch_files, download_dir)
         except NybbleError:
@@ -61,7 +65,8 @@ def resolve_model(
         _check_gguf(path, overrides)
         return ModelFolder(path=path, name=name)
     refuse_unfinished(path)
-    refuse_adapter(list_files(path), name)
+    if not beside_adapter:
+        refuse_adapter(list_files(path), name)
     if not config_only:
         refuse_broken_links(path)
     read_layout(read_config(path, overrides))
@@ -103,10 +108,13 @@ def _check_gguf(path: Path, overrides: Overrides | None) -> None:
         raise NybbleError(cause, "Use another GGUF file, or the model that it was made from.") from None
 
 
-def _fetch_model(snapshot: Snapshot, *, choice: GgufChoice, config_only: bool, overrides: Overrides | None) -> None:
+def _fetch_model(
+    snapshot: Snapshot, *, choice: GgufChoice, config_only: bool, overrides: Overrides | None, beside_adapter: bool
+) -> None:
     if choice.fetch(snapshot):
         return
-    refuse_adapter(snapshot.files, snapshot.name)
+    if not beside_adapter:
+        refuse_adapter(snapshot.files, snapshot.name)
     if "config.json" not in snapshot.files:
         raise snapshot.lacking("config.json", "Use a model in Hugging Face format.")
     snapshot.fetch(["config.json", MANIFEST, *SIDE_FILES])

@@ -69,6 +69,11 @@ def _commit_of(folder: Path) -> str | None:
     return folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else None
 
 
+def adapted_fingerprint(fingerprint: str, adapter_key: str) -> str:
+    """The fingerprint of a model together with a LoRA adapter."""
+    return json_digest({"model": fingerprint, "adapter": adapter_key})[:_FINGERPRINT_DIGITS]
+
+
 def _weights_digest(path: Path) -> str:
     """The SHA-256 of a file of weights. Hugging Face's cache links to a blob that is named after it."""
     if path.is_symlink():

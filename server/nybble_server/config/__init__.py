@@ -4,7 +4,8 @@ from nybble_server.config.engine import EngineConfig, Torchrun
 from nybble_server.config.generation import GenerationConfig
 from nybble_server.config.http import HttpConfig
 from nybble_server.config.log_settings import LogFormat, LogLevel
-from nybble_server.config.model import ModelConfig
+from nybble_server.config.lora import LoraConfig
+from nybble_server.config.model import LocatedModel, ModelConfig
 from nybble_server.config.speculation import SpeculativeConfig
 from nybble_server.config.tls import TlsConfig
 
@@ -12,8 +13,10 @@ __all__ = [
     "EngineConfig",
     "GenerationConfig",
     "HttpConfig",
+    "LocatedModel",
     "LogFormat",
     "LogLevel",
+    "LoraConfig",
     "ModelConfig",
     "SpeculativeConfig",
     "TlsConfig",

@@ -11,6 +11,7 @@ from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import check_settings, number, setting
 from nybble_model.spellings import parse_count
 from nybble_server.config.log_settings import LogFormat, LogLevel
+from nybble_server.config.lora import LoraConfig
 from nybble_server.config.speculation import SpeculativeConfig, parse_speculative_config
 
 
@@ -109,9 +110,12 @@ class EngineConfig:
     pipeline_parallel_size: int | None = setting(
         None, "Stages that take whole layers.", check=check_positive, aliases=("-pp",)
     )
+    lora: LoraConfig = field(default_factory=LoraConfig)
     verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe, and a GPU's kernels, at the start.")
 
     hf_overrides: Overrides | None = None  # ModelConfig's
+    download_dir: Path | None = None  # likewise
+    default_adapter: Path | None = None  # LocatedModel's, for the requests that name no adapter
     log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
     log_level: LogLevel = "info"  # likewise
     torchrun: Torchrun | None = None

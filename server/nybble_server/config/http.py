@@ -58,6 +58,13 @@ def _parse_root_path(text: str) -> str:
     return path
 
 
+def _parse_lora_dir(folder: str | Path) -> Path:
+    path = parse_path("--runtime-lora-dir", folder).absolute()
+    if not path.is_dir():
+        raise NybbleError(f"--runtime-lora-dir cannot be {path}, which is no folder.", "Make it first.")
+    return path
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HttpConfig:
     """The settings of the HTTP process."""
@@ -105,6 +112,12 @@ class HttpConfig:
     generation: GenerationConfig = field(default_factory=GenerationConfig)
     tool_call_parser: str = setting("auto", "How the model writes tool calls. auto: by its template.")
     reasoning_parser: str = setting("auto", "How the model marks reasoning. auto: by its template.")
+    runtime_lora_dir: Path | None = setting(
+        None,
+        "Let clients load and unload LoRA adapters, from this folder alone.",
+        convert=_parse_lora_dir,
+        metavar="FOLDER",
+    )
     step_timeout_s: float = setting(
         300,
         "Seconds without a step after which the server fails.",

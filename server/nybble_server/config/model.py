@@ -33,6 +33,15 @@ def _parse_chat_template(file: str | Path) -> Path:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LocatedModel:
+    """Where the files that a model's name stands for lie on this machine."""
+
+    folder: Path
+    adapter: Path | None = None  # if the name is that of a LoRA adapter, whose base is then in `folder`
+    tokenizer: Path | None = None  # that adapter's own, if it has one
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelConfig:
     """Which weights, tokenizer and chat template to load for a model's name."""
 

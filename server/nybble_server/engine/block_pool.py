@@ -12,9 +12,10 @@ class PrefixKeys:
     The hash is cryptographic, since a collision would answer one user from another's prompt.
     """
 
-    def __init__(self, salt: str | None, block_size: int) -> None:
+    def __init__(self, salt: str | None, block_size: int, adapter_key: str | None = None) -> None:
+        """Only sequences with the same salt, and a LoRA adapter of the same content or none, have keys in common."""
         self._block_size = block_size
-        self._root = hashlib.sha256(ascii(salt).encode()).digest()
+        self._root = hashlib.sha256(ascii((salt, adapter_key)).encode()).digest()
         self._keys: list[bytes] = []
 
     def of(self, tokens: Sequence[int], index: int) -> bytes:

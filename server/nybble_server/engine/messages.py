@@ -24,6 +24,7 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     params: SamplingParams
     group_id: int | None = None  # sequences with the same one get a single share of the engine. None: its own id
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    adapter: str | None = None  # the name of its LoRA adapter
     priority: int = 0  # lower goes first
     queue_timeout_s: float | None = None  # it fails, with no other output, if it has not started by then
     message_starts: list[int] = []  # positions at which a later prompt is likely to part from this one
@@ -81,11 +82,45 @@ class Abort(msgspec.Struct, tag=True):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """Why one request ended. The others go on."""
+    """Why one request or command ended. The others go on."""
 
-    kind: Literal["queue_timeout", "grammar", "numerics"]
+    kind: Literal["queue_timeout", "grammar", "numerics", "model_not_found", "bad_adapter"]
     cause: str
     remedy: str
+
+
+class LoadAdapter(msgspec.Struct, tag=True, kw_only=True):
+    """Loads a LoRA adapter from a path that must stay beneath `root`."""
+
+    id: int
+    name: str
+    path: str
+    root: str
+    replaces: bool  # any adapter of that name
+
+
+class UnloadAdapter(msgspec.Struct, tag=True, kw_only=True):
+    """Takes a LoRA adapter's name away. Its open requests go on."""
+
+    id: int
+    name: str
+
+
+class AdapterInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A LoRA adapter that requests can name."""
+
+    name: str
+    path: str  # as it was given
+    key: str  # a digest of its files
+    parent: str | None = None  # what its operator calls its base
+
+
+class AdapterReply(msgspec.Struct):
+    """The outcome of the `LoadAdapter` or `UnloadAdapter` with that id, and the adapters after it."""
+
+    id: int
+    failure: Failure | None
+    adapters: list[AdapterInfo]
 
 
 class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -137,6 +172,7 @@ class Located(msgspec.Struct, tag=True):
     """The model's files are on disk, and loading has begun."""
 
     folder: str
+    tokenizer: str | None = None  # its folder, if that is another
 
 
 class Vocabulary(msgspec.Struct, tag=True):
@@ -151,6 +187,7 @@ class Ready(msgspec.Struct, tag=True, kw_only=True):
     limits: Limits
     vocab_size: int
     prefix_caching: bool = True
+    adapters: list[AdapterInfo] = []
     labels: dict[str, str]  # the back end and its numeric mode
 
 
@@ -161,6 +198,7 @@ class Update(msgspec.Struct, tag=True, kw_only=True):
     load: Load
     memory: list[Memory] | None
     started: list[int] = []  # requests that have left the queue; they come before `outputs`
+    adapter_replies: list[AdapterReply] = []
     num_step_tokens: int = 0  # computed in this step; 0 if there was none
 
 
@@ -171,5 +209,5 @@ class Failed(msgspec.Struct, tag=True):
     remedy: str
 
 
-ToEngine = Request | Siblings | Abort
+ToEngine = Request | Siblings | Abort | LoadAdapter | UnloadAdapter
 FromEngine = Starting | Located | Ready | Update | Failed

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import msgspec
 
+from nybble_model.adapters.files import AdapterFiles
 from nybble_server.engine.sampling_params import SamplingParams
 
 
@@ -35,6 +36,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_logits_per_step: int
     pools: list[PoolSize]  # one for each cache group, the widest window first
     block_size: int
+    max_loras: int = 0  # slots for LoRA adapters
+    max_lora_rank: int = 0
     max_plans_in_flight: int = 1  # one for each pipeline stage
     states: StateSlots | None = None  # if the model has recurrent state
 
@@ -84,6 +87,8 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     penalties: list[bytes] = []  # a table of penalties.py for each draw, if it has penalties or biases
     early_bans: bytes = b""  # a table of the stop tokens, for the draws before `min_tokens`
     masks: list[bytes] = []  # a grammar's, one for each draw
+    adapter_key: str | None = None  # of its LoRA adapter, which the workers hold
+    adapter_slot: int = 0  # in which that is to be, from 1
     num_draft: int = 0
     state: StateMove | None = None  # if the model has recurrent state
 
@@ -153,6 +158,7 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
     rank: int
     device: str
     weights_bytes: int
+    adapter_bytes: int = 0
     kv_bytes: int
     state_bytes: int = 0  # recurrent state, snapshots included
     draft_bytes: int = 0  # a draft model or head, with its caches
@@ -181,6 +187,12 @@ class Workers(Protocol):
 
     def memory(self) -> list[Memory]:
         """Each rank's memory. Like a plan's result, it raises NybbleError once a worker has failed."""
+
+    def add_adapter(self, files: AdapterFiles) -> None:
+        """Let later plans name a LoRA adapter, which has been checked against the model, by its key."""
+
+    def drop_adapter(self, key: str) -> None:
+        """Free an adapter once the plans so far have run."""
 
     def close(self) -> None:
         """Stop the ranks."""

@@ -16,6 +16,7 @@ from operator import attrgetter
 
 import msgspec
 
+from nybble_server.engine.adapter_slots import AdapterSlots
 from nybble_server.engine.block_pool import PrefixKeys
 from nybble_server.engine.cache_coordinator import CacheCoordinator
 from nybble_server.engine.drafts import Drafter, Stream
@@ -76,7 +77,8 @@ class Scheduler:
         )
         self.kv_cache = self.caches.kv
         self._arrivals = itertools.count()
-        self._sequences: dict[int, Sequence] = {}  # each is compiling, running or waiting
+        self._sequences: dict[int, Sequence] = {}  # each is compiling, parked, running or waiting
+        self.adapter_slots = AdapterSlots(limits.max_loras)
         self.compiling: dict[int, Future[GrammarMatcher | Failure]] = {}
         self._running: list[Sequence] = []  # in order
         self._queue = FairQueue()  # those that wait, and again those that run
@@ -102,20 +104,26 @@ class Scheduler:
             num_snapshots=self.caches.num_snapshots,
         )
 
-    def add(self, request: Request, now_s: float, grammar: Future[GrammarMatcher | Failure] | None = None) -> None:
-        """Queue a request. One with a grammar joins the queue when that is compiled."""
+    def add(
+        self,
+        request: Request,
+        now_s: float,
+        grammar: Future[GrammarMatcher | Failure] | None = None,
+        adapter_key: str | None = None,
+    ) -> None:
+        """Queue a request. It joins the queue once any grammar is compiled, and any LoRA adapter has a slot."""
         # One full context always fits in the pools, so no accepted request can block the queue for ever.
         assert 0 < len(request.prompt) <= self._limits.max_model_len - request.params.max_tokens
-        keys = PrefixKeys(request.cache_salt, self._limits.block_size)
+        keys = PrefixKeys(request.cache_salt, self._limits.block_size, adapter_key)
         order = (request.priority, next(self._arrivals))
-        sequence = Sequence(request, request.prompt, keys, order, now_s)
+        sequence = Sequence(request, request.prompt, keys, order, now_s, adapter_key)
         self._sequences[request.id] = sequence
         if request.queue_timeout_s is not None:
             self._with_deadline[request.id] = sequence
         if grammar:
             self.compiling[request.id] = grammar
         else:
-            self._queue.add(sequence)
+            self._enqueue(sequence)
 
     def remove(self, request_id: int) -> None:
         """Drop a request, if it has not already ended.
@@ -127,7 +135,7 @@ class Scheduler:
             return
         if request_id in self.compiling:
             self.compiling.pop(request_id).cancel()
-        else:
+        elif not self.adapter_slots.remove(sequence):
             self._queue.remove(sequence)
         if sequence.tables is not None:
             self._running.remove(sequence)
@@ -137,6 +145,8 @@ class Scheduler:
 
     def plan(self, now_s: float) -> Plan:
         """The next step. It may be called again before earlier plans have come back through `update`, in order."""
+        for sequence in self.adapter_slots.activate():
+            self._queue.add(sequence)
         limits = self._limits
         # Sequences are spread over as many plans as can be in flight, so that every pipeline stage has work.
         max_seqs = math.ceil(min(len(self._sequences), limits.max_running) / limits.max_plans_in_flight)
@@ -201,7 +211,7 @@ class Scheduler:
             else:
                 sequence.grammar = grammar
                 del self.compiling[request_id]
-                self._queue.add(sequence)
+                self._enqueue(sequence)
         for request_id, sequence in list(self._with_deadline.items()):
             timeout_s = sequence.request.queue_timeout_s
             if timeout_s is not None and now_s - sequence.arrived_s > timeout_s:
@@ -215,6 +225,16 @@ class Scheduler:
         started = self._started
         self._started = []
         return started
+
+    def adapter_keys(self) -> set[str | None]:
+        """Those of the LoRA adapters that open requests have."""
+        return {sequence.adapter_key for sequence in self._sequences.values()}
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence.adapter_key is None:
+            self._queue.add(sequence)
+        else:
+            self.adapter_slots.park(sequence)
 
     def _grow_tables(self) -> list[Sequence]:
         """Make room for each running sequence's next token, and return the streams that got it."""

@@ -28,6 +28,8 @@ class Sequence:
     keys: PrefixKeys
     order: tuple[int, int]  # priority, then arrival; the least goes first
     arrived_s: float
+    adapter_key: str | None = None  # of its LoRA adapter
+    adapter_slot: int = 0  # from 1, once it has one
     started_s: float | None = None
     grammar: GrammarMatcher | None = None
     num_computed: int = 0  # tokens, those in flight too
@@ -105,6 +107,8 @@ class Sequence:
             next_token_id=None if draws else self.tokens[end],
             block_tables=self.tables.blocks,
             params=self._step_params,
+            adapter_key=self.adapter_key,
+            adapter_slot=self.adapter_slot,
             num_prompt_tokens=len(self.request.prompt),
             penalties=[self._without_bad_words(self._penalties, [])] if draws and self._penalties is not None else [],
             early_bans=self._early_bans if draws and self.num_generated < self._step_params.min_tokens else b"",

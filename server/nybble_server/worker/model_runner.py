@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from nybble_kernels.backend import Backend
+from nybble_model.adapters.files import AdapterFiles
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
@@ -30,6 +31,7 @@ from nybble_server.engine.plan import (
     RoundingReport,
     StateSlots,
 )
+from nybble_server.worker.adapters import WorkerAdapters, check_lora_kernels
 from nybble_server.worker.collectives import Collectives
 from nybble_server.worker.draft_runner import DraftRunner
 from nybble_server.worker.expert_check import check_experts
@@ -109,6 +111,11 @@ class ModelRunner:
                 check_kernels(ops, checkpoint, self._shard, limits.max_model_len, limits.max_tokens_per_step)
                 self._meter.release_dropped()
             self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
+            self.adapters: WorkerAdapters | None = None
+            if placement.limits.max_loras:
+                if verify and ops.has_decode_graphs:
+                    check_lora_kernels(ops)
+                self.adapters = WorkerAdapters(ops, checkpoint, self._shard, placement.limits)
             if verify and checkpoint.manifest is not None and not is_changed_by_overrides(checkpoint):
                 check_experts(ops, self._decoder, checkpoint.manifest.probe)
             self._drafter = None
@@ -195,6 +202,7 @@ class ModelRunner:
     def memory(self) -> Memory:
         """What the rank's device holds now."""
         used_bytes, peak_bytes = self._meter.used_and_peak_bytes()
+        adapter_bytes = 0 if self.adapters is None else self.adapters.nbytes
         kv_bytes = sum(count * size for count, size in zip(self._num_resident_blocks, self._block_bytes, strict=True))
         state_bytes = self._num_resident_slots * self._slot_bytes
         draft_bytes = 0 if self._drafter is None else self._drafter.nbytes(self._num_resident_blocks[0])
@@ -202,15 +210,18 @@ class ModelRunner:
             rank=self._rank,
             device=str(self._ops.device),
             weights_bytes=self._weights_bytes,
+            adapter_bytes=adapter_bytes,
             kv_bytes=kv_bytes,
             state_bytes=state_bytes,
             draft_bytes=draft_bytes,
-            other_bytes=max(0, used_bytes - draft_bytes - self._weights_bytes - kv_bytes - state_bytes),
+            other_bytes=max(0, used_bytes - draft_bytes - adapter_bytes - self._weights_bytes - kv_bytes - state_bytes),
             peak_bytes=peak_bytes,
         )
 
     def _run(self, plan: Plan) -> list[Result] | None:
         size = self._inputs.write(plan)
+        if self.adapters is not None:
+            self.adapters.prepare(plan)
         peers = self._peers
         hidden = self._inputs.buffers.hidden
         if peers and hidden is not None:
@@ -252,8 +263,10 @@ class ModelRunner:
             shape = (self.limits.max_tokens_per_step, decoder.received_width)
             hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
         self._inputs = InputBuffers(self.limits, ops.device, hidden, split_drafts=ops.has_decode_graphs)
+        adapters = None if self.adapters is None else self.adapters.slots
         self._forward = ops.capture(
-            lambda batch: decoder(batch, caches, rounding=rounding, hidden_sink=hidden_sink), self._inputs.buffers
+            lambda batch: decoder(batch, caches, rounding=rounding, hidden_sink=hidden_sink, adapters=adapters),
+            self._inputs.buffers,
         )
 
     def _note_resident_blocks(self, plan: Plan) -> None:
@@ -300,6 +313,14 @@ class LocalWorker:
 
     def memory(self) -> list[Memory]:
         return [self._runner.memory()]
+
+    def add_adapter(self, files: AdapterFiles) -> None:
+        assert self._runner.adapters is not None
+        self._runner.adapters.add(files)
+
+    def drop_adapter(self, key: str) -> None:
+        assert self._runner.adapters is not None
+        self._runner.adapters.drop(key)
 
     def close(self) -> None:
         """It has nothing but memory, which goes with the last reference."""

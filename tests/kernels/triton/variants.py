@@ -16,6 +16,7 @@ import triton
 
 from nybble_kernels.backend import Activation, ClampedSwiglu, Draw, Experts
 from nybble_kernels.doctor.inputs import random_trellis
+from nybble_kernels.lora import LoraShape
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.routing import Routing
 from nybble_kernels.trellis import CODES
@@ -109,6 +110,13 @@ def router(ops, num_experts, top_k, num_groups, width=2048):
 def combine(ops, top_k, splits):
     project, routes = splitting(ops, top_k * 2048, splits), meta(2, 2 * top_k)
     run_fused(ops, lambda _: ops.combine(project(), routes))
+
+
+def lora(ops, num_inputs, splits):
+    widths = (4096, 1024) if num_inputs % 16 == 0 else (1001, 5)
+    slots = ops.new_lora(LoraShape(2, 16, num_inputs, widths), beside_packed=True)
+    x, project = meta(2, num_inputs, dtype=ops.dtype), splitting(ops, sum(widths), splits)
+    run_fused(ops, lambda _: ops.add_lora(x, project().split(widths, dim=1), slots, meta(2, dtype=torch.int32)))
 
 
 def small_ops(ops, width):
@@ -236,6 +244,8 @@ def calls():
         yield num_groups > 1, router, (num_experts, top_k, num_groups)
     for top_k, splits in product((2, 8), (1, 8)):
         yield "any", combine, (top_k, splits)
+    for num_inputs, splits in product((512, 4096, 1020), (1, 8)):
+        yield "any", lora, (num_inputs, splits)
     for width in (4096, 1001):
         yield "any", small_ops, (width,)
     for heads, num_tokens in product(HEADS, (1, 5)):

@@ -67,10 +67,12 @@ def test_ranks_can_tell_two_commits_of_a_model_apart(tiny, tiny_copy):
 
 
 @pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_is_refused_and_not_ignored(tiny_copy, tmp_path, has_base):
+def test_an_adapter_that_cannot_be_applied_is_refused_and_not_ignored(tiny_copy, tmp_path, has_base):
     (tiny_copy / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     if not has_base:
         (tiny_copy / "config.json").unlink()
-    for load in (nybble.LLM, nybble.evaluate, lambda folder: nybble.quantize(folder, tmp_path / "out")):
-        with pytest.raises(NybbleError, match=r"PEFT adapter.*merge_and_unload"):
+    with pytest.raises(NybbleError, match=r"PEFT adapter.*merge_and_unload"):
+        nybble.evaluate(tiny_copy)
+    for load in (nybble.LLM, lambda folder: nybble.quantize(folder, tmp_path / "out")):
+        with pytest.raises(NybbleError, match="no adapter_model.safetensors" if has_base else "names none"):
             load(tiny_copy)

@@ -160,13 +160,13 @@ def test_a_command_line_for_vllm_gives_the_same_settings(serve, line, expected, 
 def test_all_that_cannot_be_honoured_is_refused_in_one_message(serve):
     message = refusal(
         serve,
-        "m --enable-lora --lora-modules a=b c=d --kv-cache-dtype fp8 --data-parallel-size 8 -ep -O3 --port x "
+        "m --fully-sharded-loras --lora-modules a=b c --kv-cache-dtype fp8 --data-parallel-size 8 -ep -O3 --port x "
         "--tokenizer_mode mistral --tool-call-parser pythonic --hf-token hf_secret --no-enable-chunked-prefill "
         """--speculative-config '{"method": "eagle3"}' --chat-template absent.jinja --prot 1 --seed""",
     )
     expected = [
-        "--enable-lora is not supported. Merge",
-        "--lora-modules is not supported. Merge",
+        "--fully-sharded-loras is not supported",
+        "--lora-modules cannot hold 'c'",
         "--kv-cache-dtype cannot be 'fp8'. Use int8",
         "--data-parallel-size 8 is not supported",
         "--enable-expert-parallel is not supported",
@@ -258,8 +258,8 @@ def test_quantization_must_match_the_checkpoint(serve, tiny, tiny_copy):
     assert "changes nothing: the checkpoint is in the awq format" in note
     assert "which is in the awq format" in refusal(serve, f"{tiny_copy} --quantization gptq")
     assert "Use --bits 4" in refusal(serve, f"{tiny} --load-format bitsandbytes")
-    message = refusal(serve, f"{tiny} --quantization fp8 --enable-lora")
-    assert "Use --bits 8" in message and "--enable-lora" in message
+    message = refusal(serve, f"{tiny} --quantization fp8 --enable-sleep-mode")
+    assert "Use --bits 8" in message and "--enable-sleep-mode" in message
 
 
 CONFIG = """\

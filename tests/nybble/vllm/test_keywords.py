@@ -22,7 +22,7 @@ def test_a_call_for_vllm_works_and_its_seed_repeats_the_run(tiny, monkeypatch):
 
 
 def test_all_wrong_keywords_are_named_in_one_error(tiny):
-    keywords = {"enable_lora": True, "max_loras": 2, "kv_cache_dtype": "fp8", "quantization": "awq"}
+    keywords = {"enable_sleep_mode": True, "max_loras": 0, "kv_cache_dtype": "fp8", "quantization": "awq"}
     with pytest.raises(NybbleError, match="^5 options") as raised:
         nybble.LLM(tiny, trust_remote_code="no", **keywords)
     assert all(f"\n- {name} " in str(raised.value) for name in [*keywords, "trust_remote_code"])

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from nybble_model.errors import NybbleError
 from nybble_server.api.errors import HUNG_UP, ApiError, as_api_error
-from nybble_server.api.http import markdown, openapi, pages, status_routes
+from nybble_server.api.http import adapter_routes, markdown, openapi, pages, status_routes
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.http.middleware import AuthMiddleware, error_response
 from nybble_server.api.http.origins import OriginPolicy
@@ -49,7 +49,7 @@ def make_app(state: ServerState) -> ASGIApp:
         # Its telemetry would record validation errors, which quote prompts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for router in _ROUTERS:
+    for router in (*_ROUTERS, adapter_routes.make_router(state.config)):
         app.router.routes += router.routes  # include_router would build each route again, and add a step to matching
     document = openapi.OpenApiDocument(app, needs_key=state.config.needs_key, open_paths=_OPEN_PATHS)
     app.add_route(openapi.PATH, document.send)

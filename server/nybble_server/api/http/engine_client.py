@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self, cast
 
 from nybble_server.api.errors import ApiError
+from nybble_server.api.http.adapter_client import AdapterClient
 from nybble_server.api.http.memory_budget import Claim
 from nybble_server.api.http.metrics import Metrics, SequenceTiming
 from nybble_server.api.http.outbox import Outbox
@@ -17,10 +19,12 @@ from nybble_server.engine.messages import (
     Abort,
     Failed,
     FromEngine,
+    LoadAdapter,
     Located,
     Output,
     Ready,
     Starting,
+    UnloadAdapter,
     Update,
     Vocabulary,
 )
@@ -31,7 +35,7 @@ _BYTES_PER_TOKEN = 600  # of Python's objects for an unread one
 _BYTES_PER_ALTERNATIVE = 120
 _BYTES_PER_PROMPT_ALTERNATIVE = 240  # which has its rank and its text too
 
-_STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500}
+_STATUSES = {"queue_timeout": 503, "grammar": 400, "numerics": 500, "model_not_found": 404}
 
 Notice = Starting | Located | Ready | Failed | Exception | None  # None: the link has closed
 
@@ -151,11 +155,17 @@ class EngineClient(asyncio.Protocol):
         self._request_ids = itertools.count()
         self._open: dict[int, _OpenSequence] = {}
         self.generations: set[Generation] = set()  # those that the engine has work for
+        self.adapters = AdapterClient(self._send_command)
 
     @property
     def silent_s(self) -> float:
         """The time since the engine last sent anything."""
         return time.monotonic() - self._heard_s
+
+    def adapters_in_use(self) -> Iterator[tuple[str | None, bool]]:
+        """Each open request's LoRA adapter, and whether it has left the queue."""
+        for generation in self.generations:
+            yield generation.choices[0].request.adapter, generation.has_started
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -208,8 +218,16 @@ class EngineClient(asyncio.Protocol):
         """Fail every open request."""
         for generation in list(self.generations):
             self.cancel(generation, error, "error")
+        self.adapters.cancel_all(error)
+
+    def _send_command(self, command: LoadAdapter | UnloadAdapter) -> None:
+        if self._transport.is_closing():
+            raise ApiError(503, "The engine has stopped.")
+        self._transport.write(frame(command))
 
     def _receive(self, update: Update, now_s: float) -> None:
+        for reply in update.adapter_replies:
+            self.adapters.receive(reply)
         self._metrics.record_step(update)
         for request_id in update.started:
             if request_id in self._open:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nybble_model.errors import NybbleError
 from nybble_server.api.http.tls import create_tls_context
-from nybble_server.config import EngineConfig, HttpConfig
+from nybble_server.config import EngineConfig, HttpConfig, LocatedModel
 from nybble_server.engine_process import run_engine
 from nybble_server.sockets import create_listener
 
@@ -18,7 +18,7 @@ _SEND_TIMEOUT_S = 60
 
 
 def serve(
-    locate: Callable[[], Path],
+    locate: Callable[[], LocatedModel],
     engine_config: EngineConfig,
     http_config: HttpConfig,
     locate_draft: Callable[[], Path] | None = None,

@@ -21,6 +21,7 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.hub import resolve_tokenizer
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_server.api.errors import ApiError
+from nybble_server.api.http.adapter_client import AdapterGauge
 from nybble_server.api.http.connections import ConnectionLimits, allow_connections
 from nybble_server.api.http.engine_client import EngineClient, Generation, Notice
 from nybble_server.api.http.interruption import Interruption
@@ -106,12 +107,16 @@ class ServerState:
         if self.num_open >= self._max_open:
             raise ApiError(429, f"The queue is full, with {self.num_open} open requests. Try again.", code="queue_full")
 
-    def check_model_name(self, name: object) -> None:
-        """Raise a 404 if a request names another model."""
-        served = self.config.served_model_name
-        if name and isinstance(name, str) and name not in self.config.served_model_names:
-            message = f"The model {name[:200]!r} is not served here. Use {served!r}, or leave it out."
-            raise ApiError(404, message, param="model", code="model_not_found")
+    def check_model_name(self, name: object) -> str | None:
+        """The LoRA adapter that a request's `model` names, if any. Raises a 404 if it names another model."""
+        if not name or not isinstance(name, str) or name in self.config.served_model_names:
+            return None
+        adapters = self.client.adapters.by_name
+        if name in adapters:
+            return name
+        choices = repr(self.config.served_model_name) + (" or an adapter in /v1/models" if adapters else "")
+        message = f"The model {name[:200]!r} is not served here. Use {choices}, or leave it out."
+        raise ApiError(404, message, param="model", code="model_not_found")
 
     @contextlib.contextmanager
     def admit(self, interruption: Interruption) -> Iterator[ChatProcessor]:
@@ -171,7 +176,7 @@ class ServerState:
                         self._start.show(message.status)
                     case Located():
                         folder = Path(message.folder)
-                        tokenizer = asyncio.create_task(self._share_tokenizer(folder))
+                        tokenizer = asyncio.create_task(self._share_tokenizer(Path(message.tokenizer or folder)))
                         tokenizer.add_done_callback(self._report_failure)
                         starting.callback(tokenizer.cancel)
                     case Ready():
@@ -221,6 +226,9 @@ class ServerState:
 
     def _turn_ready(self, model: ServedModel, ready: Ready) -> None:
         self.metrics.set_model(ready, self.version)
+        self.client.adapters.set_adapters(ready.adapters)
+        if ready.limits.max_loras:
+            self.metrics.add(AdapterGauge(ready.limits.max_loras, self.client.adapters_in_use))
         conventions = choose_conventions(model.tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
         self._chat = ChatProcessor(model, conventions)
         self._max_open = ready.limits.max_num_seqs + self.config.max_queued_requests

@@ -104,6 +104,10 @@ class Metrics(Collector):
         self._answer_size = self._histograms("Tokens in an answer.", {"vllm:request_generation_tokens": bounds})
         self._max_tokens = self._histograms("Tokens allowed in an answer.", {"vllm:request_params_max_tokens": bounds})
 
+    def add(self, collector: Collector) -> None:
+        """Add metrics that are read at each scrape."""
+        self._live.register(collector)
+
     def set_keys(self, keys: ApiKeys | None) -> None:
         """Report on these keys from now on."""
         self._keys = keys
@@ -261,6 +265,8 @@ class Metrics(Collector):
                 by_use["state"] = memory.state_bytes
             if memory.draft_bytes:
                 by_use["draft"] = memory.draft_bytes
+            if memory.adapter_bytes:
+                by_use["adapters"] = memory.adapter_bytes
             uses += [(place | {"use": use}, nbytes) for use, nbytes in by_use.items()]
             peaks.append((place, memory.peak_bytes))
         yield _family("nybble_memory_bytes", "Memory by use; the sum is the OS's or driver's.", uses)

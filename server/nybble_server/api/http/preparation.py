@@ -15,7 +15,7 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -43,15 +43,19 @@ class Job:
     route: JsonRoute
     data: bytearray
     context: RequestContext
-    check_model_name: Callable[[object], None]
+    check_model_name: Callable[[object], str | None]  # gives the LoRA adapter that it names
 
     def run(self, fields: Json | None = None) -> tuple[Reply | bytes, int]:
         """The reply to fill, or the finished JSON, and the memory that it holds. `fields` is the decoded body."""
         if fields is None:
             fields = read_json(self.data)
-        self.check_model_name(fields.get("model"))
-        result = self.route.run(fields, self.context)
-        if not isinstance(result, Reply):
+        adapter = self.check_model_name(fields.get("model"))
+        context = self.context if adapter is None else replace(self.context, model_name=adapter)
+        result = self.route.run(fields, context)
+        if isinstance(result, Reply):
+            for choice in result.choices:
+                choice.request.adapter = adapter
+        else:
             result = msgspec.json.encode(result)
         return result, request_size.measure(result, self.data)
 

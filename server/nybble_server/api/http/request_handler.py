@@ -73,6 +73,8 @@ class RequestHandler:
         generation = Generation(reply, record.arrived_s, claim)
         self._state.submit(generation, reply.num_samples)
         record.submission = Submission.of(reply)
+        if reply.choices[0].request.adapter is not None:
+            record.fields["adapter"] = reply.choices[0].request.adapter
         watcher.add_done_callback(lambda _: self._abandon(generation))
         claim.on_evicted = partial(self._evict, request, generation)
 

@@ -1,6 +1,6 @@
 """The routes that describe the server: probes, metrics, the model and its tokenizer."""
 
-from typing import Literal
+from typing import Literal, NotRequired
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import with_config
 from typing_extensions import TypedDict
 
+from nybble_model.storage.provenance import adapted_fingerprint
 from nybble_server.api.http.lifecycle import ServerState
 from nybble_server.api.protocols.route import error_responses
 
@@ -28,6 +29,7 @@ class ModelCard(TypedDict):
 
     `revision` is its commit on the Hub, if that is known. `bits_per_weight` counts scales and zero points too.
     `fingerprint` is the same wherever the same files are served, and differs for other weights.
+    A LoRA adapter also has its base as `parent`, and its path as `root`.
     """
 
     id: str
@@ -38,10 +40,12 @@ class ModelCard(TypedDict):
     revision: str | None
     bits_per_weight: float
     fingerprint: str
+    parent: NotRequired[str | None]
+    root: NotRequired[str]
 
 
 class ModelList(TypedDict):
-    """The served model, once for each of its names."""
+    """The served model, once for each of its names, and then its LoRA adapters."""
 
     object: Literal["list"]
     data: list[ModelCard]
@@ -87,19 +91,19 @@ async def readiness(request: Request) -> Response:
 
 @router.get("/v1/models", response_model=ModelList, responses=_ERRORS)
 async def list_models(request: Request) -> Response:
-    """List the served model under each of its names."""
+    """List the served model under each of its names, and its LoRA adapters."""
     state = ServerState.of(request)
-    cards = [_model_card(state, name) for name in state.config.served_model_names]
+    cards = [_model_card(state, name) for name in _model_names(state)]
     return JSONResponse(ModelList(object="list", data=cards))
 
 
 @router.get("/v1/models/{name:path}", response_model=ModelCard, responses=_ERRORS)
 async def get_model(request: Request, name: str) -> Response:
-    """Describe the served model. Another name gets 404."""
+    """Describe the served model or one of its adapters. Another name gets 404."""
     if not name:  # the list's path with a slash after it
         return await list_models(request)
     state = ServerState.of(request)
-    names = state.config.served_model_names
+    names = _model_names(state)
     if name not in names and name.removesuffix("/") in names:  # a trailing slash changes nothing
         name = name.removesuffix("/")
     card = _model_card(state, name)
@@ -122,9 +126,13 @@ async def version(request: Request) -> Response:
     return JSONResponse(Version(version=ServerState.of(request).version))
 
 
+def _model_names(state: ServerState) -> tuple[str, ...]:
+    return (*state.config.served_model_names, *state.client.adapters.by_name)
+
+
 def _model_card(state: ServerState, name: str) -> ModelCard:
     model = state.ready_chat().model
-    return {
+    card: ModelCard = {
         "id": name,
         "object": "model",
         "created": state.started,
@@ -134,3 +142,11 @@ def _model_card(state: ServerState, name: str) -> ModelCard:
         "bits_per_weight": float(model.labels["bits_per_weight"]),
         "fingerprint": model.labels["fingerprint"],
     }
+    adapters = state.client.adapters.by_name
+    if name in adapters:
+        card["parent"] = adapters[name].parent or state.config.served_model_name
+        card["root"] = adapters[name].path
+        card["fingerprint"] = adapted_fingerprint(card["fingerprint"], adapters[name].key)
+    elif adapters:  # clients tell the base from its adapters by this
+        card["parent"] = None
+    return card

@@ -67,7 +67,7 @@ class RequestTracer:
             "http.route": path,
             "http.response.status_code": status,
             "gen_ai.operation.name": _OPERATIONS[path],
-            "gen_ai.response.model": self._model_name,
+            "gen_ai.response.model": record.fields.get("adapter", self._model_name),
             "gen_ai.latency.e2e": duration_s,
             **_request_attributes(record),
         }

@@ -77,7 +77,9 @@ class Body(BaseModel):
 class ModelBody(Body):
     """A whole request body, which may name the model."""
 
-    model: str | None = Field(None, description="Optional. Another name than the served one gets 404.")
+    model: str | None = Field(
+        None, description="Optional. The served model or one of its LoRA adapters. Any other gets 404."
+    )
 
 
 class TextPart(Body):

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 
 import msgspec
 
+from nybble_model.adapters.files import AdapterFiles
 from nybble_model.errors import NybbleError
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Limits, Memory, Placement, Plan, Result
@@ -22,10 +23,12 @@ from nybble_server.process_watch import ProcessWatch
 from nybble_server.sockets import EVERY_ADDRESS, create_listener
 from nybble_server.worker.distributed.link import (
     TOKEN_BYTES,
+    AddAdapter,
     Address,
     Allocate,
     Connected,
     Done,
+    DropAdapter,
     FromRank,
     Heartbeat,
     Hello,
@@ -131,6 +134,14 @@ class RankCoordinator:
         with self._changed:
             self._raise_if_failed()
             return [self._memory[rank] for rank in range(self._world_size)]
+
+    def add_adapter(self, files: AdapterFiles) -> None:
+        """Send a LoRA adapter to every rank."""
+        self._broadcast(AddAdapter(files))
+
+    def drop_adapter(self, key: str) -> None:
+        """Have every rank free a LoRA adapter."""
+        self._broadcast(DropAdapter(key))
 
     def close(self) -> None:
         """End every rank, and fail the plans that are still pending."""

@@ -3,7 +3,8 @@
     rank    Hello            Connected  Loaded           Heartbeat ...         Done ...
     engine        Placement                    Allocate                Step ...          Stop
 
-From the moment that it connects until its first Heartbeat, a rank also sends Starting.
+From the moment that it connects until its first Heartbeat, a rank also sends Starting. AddAdapter and DropAdapter
+come among the steps.
 
 Tensors do not pass here; collectives.py carries those. A rank whose link closes without Stop exits at once.
 """
@@ -15,6 +16,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from nybble_model.adapters.files import AdapterFiles
 from nybble_server.engine.framing import FrameDecoder, frame
 from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Limits, Memory, Numerics, Placement, Plan, Result, RoundingReport
@@ -87,12 +89,24 @@ class Step(msgspec.Struct, tag=True):
     is_drafters: bool = False  # then only the rank that samples runs it, on its draft model or head
 
 
+class AddAdapter(msgspec.Struct, tag=True):
+    """A LoRA adapter for every rank to keep its part of. Only the engine's machine needs its files."""
+
+    files: AdapterFiles
+
+
+class DropAdapter(msgspec.Struct, tag=True):
+    """Tells the ranks to free a LoRA adapter."""
+
+    key: str
+
+
 class Stop(msgspec.Struct, tag=True):
     """Tells a rank to exit with status 0."""
 
 
 FromRank = Starting | Hello | Connected | Loaded | Heartbeat | Done | Failed
-ToRank = Placement | Allocate | Step | Stop
+ToRank = Placement | Allocate | Step | AddAdapter | DropAdapter | Stop
 
 
 class Link(Generic[T]):

@@ -30,10 +30,12 @@ from nybble_server.engine.messages import Failed
 from nybble_server.engine.plan import Placement
 from nybble_server.logs import configure_logging
 from nybble_server.worker.distributed.link import (
+    AddAdapter,
     Address,
     Allocate,
     Connected,
     Done,
+    DropAdapter,
     Heartbeat,
     Hello,
     Link,
@@ -53,7 +55,7 @@ log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __na
 _HEARTBEAT_S = 0.5
 _LONGEST_DOWNLOAD = timedelta(days=1)  # of rank 0, which publishes the engine's address only afterwards
 
-Inbox = queue.SimpleQueue[Placement | Allocate | Step]  # what the engine has sent, in order
+Inbox = queue.SimpleQueue[Placement | Allocate | Step | AddAdapter | DropAdapter]  # what the engine has sent, in order
 
 
 class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
@@ -156,7 +158,7 @@ def _run(
             runner = _load(setup, folder, store, link, inbox)
         gc.freeze()
         heartbeats.turn_ready(runner)
-        while isinstance(step := inbox.get(), Step):
+        while isinstance(step := _after_adapters(inbox, runner), Step):
             results = runner.draft(step.plan) if step.is_drafters else runner.run(step.plan)
             if results is not None:
                 link.send(Done(results))
@@ -168,6 +170,17 @@ def _run(
         time.sleep(1)  # if it was a peer that died, the engine names it and ends us before this is logged
         log.exception("Rank %d failed.", setup.rank)
     os._exit(1)  # an orderly exit would wait for peers that may be gone
+
+
+def _after_adapters(inbox: Inbox, runner: ModelRunner) -> Placement | Allocate | Step:
+    """Make the changes to LoRA adapters that come next, and return the message after them."""
+    while isinstance(message := inbox.get(), AddAdapter | DropAdapter):
+        assert runner.adapters is not None
+        if isinstance(message, AddAdapter):
+            runner.adapters.add(message.files)
+        else:
+            runner.adapters.drop(message.key)
+    return message
 
 
 def _ignore_stop_signals() -> None:

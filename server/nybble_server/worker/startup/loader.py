@@ -18,7 +18,7 @@ from nybble_model.planning.sharding import check_split
 from nybble_model.progress import reporting_to, stage
 from nybble_model.progress.displays import LineDisplay
 from nybble_model.source import open_source
-from nybble_server.config import EngineConfig
+from nybble_server.config import EngineConfig, LocatedModel
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
 from nybble_server.engine.grammar_compiler import GrammarCompiler
@@ -32,6 +32,7 @@ from nybble_server.worker.distributed.rank_process import RankSetup, run_torchru
 from nybble_server.worker.draft_weights import open_drafter
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe, is_changed_by_overrides
+from nybble_server.worker.startup.adapters import InitialAdapters
 from nybble_server.worker.startup.decode_check import check_decoding
 from nybble_server.worker.startup.drafter_setup import check_vocabulary, make_drafter
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
@@ -60,6 +61,8 @@ def start_engine(
     model is to be checked against it.
     """
     checkpoint = Checkpoint(open_source(folder, config.hf_overrides))
+    adapters = InitialAdapters(config, checkpoint.layout)
+    config = adapters.config
     read_vocabulary = cache(get_vocabulary or (lambda: checkpoint.source.tokenizer().to_json()))
     drafter = open_drafter(checkpoint, config.speculative_config)
     if drafter is not None:
@@ -91,6 +94,7 @@ def start_engine(
             else:
                 with stage("Replaying the probe"):
                     replay_probe(engine, checkpoint.manifest.probe, numerics)
+        engine.adapters = adapters.load(workers)  # only now, since the probe is the base's
         on_failure.pop_all()
 
     _log_sizes(workers, checkpoint, config)
@@ -106,24 +110,25 @@ def start_engine(
         limits=workers.limits,
         vocab_size=checkpoint.spec.vocab_size,
         prefix_caching=config.enable_prefix_caching,
+        adapters=[] if engine.adapters is None else engine.adapters.adapters,
         labels=labels,
     )
     return engine, ready
 
 
 def join_torchrun(
-    locate: Callable[[], Path], config: EngineConfig, locate_draft: Callable[[], Path] | None = None
+    locate: Callable[[], LocatedModel], config: EngineConfig, locate_draft: Callable[[], Path] | None = None
 ) -> None:
     """What every process of a torchrun job but the first does. It does not return."""
     run_torchrun_rank(_torchrun_setup(None, config, None), partial(_locate_with_progress, locate), locate_draft)
 
 
-def _locate_with_progress(locate: Callable[[], Path]) -> Path:
+def _locate_with_progress(locate: Callable[[], LocatedModel]) -> Path:
     """Only the first process of a job has an HTTP process, so the others log their own progress."""
     title = "Finding the model"
     display = LineDisplay(title)
     with display.running(), reporting_to(display, title):
-        return locate()
+        return locate().folder
 
 
 def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -> None:

@@ -9,6 +9,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import ceil_div
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
+from nybble_model.planning.adapters import AdapterRoom
 from nybble_model.planning.kv_cache import PREFIX_CACHE_BLOCKS, KVBudget, blocks_needed
 from nybble_model.planning.memory import MemoryPlan, Workload, kv_budget, plan_memory
 from nybble_model.planning.slots import count_slots
@@ -175,6 +176,7 @@ def _place(
 def _workload(checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics) -> Workload:
     return Workload(
         on_gpu=numerics.on_gpu,
+        adapters=AdapterRoom(config.lora.max_loras, config.lora.max_lora_rank) if config.lora.enable_lora else None,
         activation_bytes=numerics.activation_bytes,
         kv_bytes=1 if config.compute.kv_cache_dtype == "int8" else numerics.kv_bytes,
         max_model_len=config.max_model_len,
@@ -205,6 +207,8 @@ def _limits(config: EngineConfig, workload: Workload, kv: KVBudget, longest: int
         max_logits_per_step=workload.max_logits_per_step,
         pools=[PoolSize(size, group.window) for size, group in zip(pool_sizes, kv.groups, strict=True)],
         block_size=KV_BLOCK,
+        max_loras=workload.adapters.num_slots if workload.adapters else 0,
+        max_lora_rank=workload.adapters.max_rank if workload.adapters else 0,
         max_plans_in_flight=num_stages,
         states=states,
     )
@@ -233,6 +237,12 @@ def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint) -> None:
         if rank.spare_bytes >= least_kv_bytes:
             continue
         where = f" on rank {index}" if len(plan.ranks) > 1 else ""
+        if rank.spare_bytes + rank.adapter_bytes >= least_kv_bytes:
+            raise NoRoomError(
+                f"The slots for LoRA adapters take {format_bytes(rank.adapter_bytes)}{where}, "
+                f"but {format_bytes(rank.spare_bytes + rank.adapter_bytes - least_kv_bytes)} is left for them.",
+                "Lower --max-loras or --max-lora-rank, or free some memory.",
+            )
         fewer_bits = "--bits 4" if checkpoint.source.quantization.can_be_source else "nybble quantize --bits"
         drafter = f", the drafter {format_bytes(rank.draft_bytes)}," if rank.draft_bytes else ""
         raise NoRoomError(

@@ -10,6 +10,7 @@ const $ = (id) => document.getElementById(id);
 const turns = [];
 let apiKey = "";
 let model = null; // the server's description of it, or null until the server is ready
+let adapter = ""; // the LoRA adapter that answers, if any
 let isTyping = false; // a message, whose next letters must not land in the key's field
 let running = null; // the AbortController of the answer that is being written
 
@@ -26,7 +27,7 @@ function showProgress(message) {
 
 // The tab's own storage outlives a reload. No other tab sees the key, and it goes when the tab is closed.
 function save() {
-  const state = { turns, apiKey, draft: $("message").value, temperature: $("temperature").value };
+  const state = { turns, apiKey, adapter, draft: $("message").value, temperature: $("temperature").value };
   try {
     sessionStorage.setItem(STORAGE_NAME, JSON.stringify(state));
   } catch {
@@ -44,6 +45,7 @@ function restore() {
   if (!state) return;
   apiKey = state.apiKey;
   useKey(apiKey);
+  adapter = state.adapter ?? "";
   $("message").value = state.draft;
   $("temperature").value = state.temperature;
   for (const turn of state.turns) turns.push(new Turn($("turns"), { ...turn, ending: turn.ending ?? "failed" }));
@@ -65,7 +67,7 @@ async function writeAnswer(turn, signal) {
   const showSpeed = startTiming();
   let isFirstToken = true;
   let ending = "done";
-  for await (const { choices, usage } of streamChat({ messages: messages(), temperature }, signal)) {
+  for await (const { choices, usage } of streamChat({ model: adapter || null, messages: messages(), temperature }, signal)) {
     if (!choices.length || !usage?.completion_tokens) continue;
     if (isFirstToken) turn.clearAnswer(); // a retry that fails at once keeps what the last try gave
     isFirstToken = false;
@@ -107,6 +109,11 @@ function handleFailure(turn, error) {
     takeBack(turn);
     model = null; // `connect` goes on showing the stage
     showProgress(error.message);
+  } else if (error.code === "model_not_found") {
+    turn.end("failed");
+    takeBack(turn);
+    showError("That adapter has been unloaded.");
+    connect();
   } else if (error.code !== "context_length_exceeded") {
     turn.end("failed");
     showError(error.message);
@@ -153,9 +160,20 @@ function askForKey() {
   if (!isTyping) $("key").focus();
 }
 
+// Offers the base and each adapter, if there is any.
+function showAdapters(models) {
+  const names = models.filter((each) => each.parent).map((each) => each.id);
+  if (!names.includes(adapter)) adapter = "";
+  $("adapter").replaceChildren(new Option(models[0].id, ""), ...names.map((name) => new Option(name, name)));
+  $("adapter").value = adapter;
+  $("choice").hidden = !names.length;
+}
+
 async function connect() {
   try {
-    model = (await (await call("v1/models")).json()).data[0];
+    const models = (await (await call("v1/models")).json()).data;
+    model = models[0];
+    showAdapters(models);
     $("model").textContent = model.id;
     showProgress(null);
     for (const turn of turns) turn.draw();
@@ -223,6 +241,7 @@ $("unlock").onsubmit = (event) => {
   save();
   connect();
 };
+$("adapter").oninput = () => (adapter = $("adapter").value);
 $("ask").oninput = save;
 $("message").oninput = () => (isTyping = true);
 addEventListener("submit", () => (isTyping = false));
