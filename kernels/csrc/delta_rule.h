@@ -53,6 +53,12 @@ struct Strip {
   // Vector c of a row of the strip.
   INLINE Floats get(const float* row, int c) const { return load(row + c * kLanes, C == 1 ? last_width : kLanes); }
   INLINE void set(float* row, int c, Floats x) const { store(row + c * kLanes, x, C == 1 ? last_width : kLanes); }
+
+  // Prefetches a row of one half of the next strip. A token passes twice over a strip, so memory is never idle.
+  INLINE void prefetch_next(const float* matrix, Index half, Index row) const {
+    const float* first = matrix + offset() + ((2 + half) * num_rows + row) * width() / 2;
+    UNROLL for (int i = 0; i < C * kLanes / 2; i += 16) __builtin_prefetch(first + i);
+  }
 };
 
 // Calls body(strip) for each strip of a head's matrix.
@@ -68,14 +74,13 @@ INLINE void for_each_strip(Index key_dim, Index value_dim, const Body& body) {
 }
 
 // to = decay * from + k correction^T, on one strip of the matrices. They may be the same.
-template <int C>
+template <bool Prefetches, int C>
 INLINE void update_strip(Strip<C> strip, const float* from, float decay, const float* k, const Floats (&correction)[C],
                          float* to) {
-  from += strip.offset();
-  to += strip.offset();
-  for (Index i = 0; i < strip.num_rows; ++i, from += strip.width(), to += strip.width()) {
+  for (Index i = 0, at = strip.offset(); i < strip.num_rows; ++i, at += strip.width()) {
+    if constexpr (Prefetches) strip.prefetch_next(from, 1, i);
     const Floats key = splat(k[i]);
-    UNROLL for (int c = 0; c < C; ++c) strip.set(to, c, fused(key, correction[c], strip.get(from, c) * decay));
+    UNROLL for (int c = 0; c < C; ++c) strip.set(to + at, c, fused(key, correction[c], strip.get(from + at, c) * decay));
   }
 }
 
@@ -93,13 +98,10 @@ struct DeltaStep {
 // Applies a token to one strip. With `Prefetches`, the matrix is expected to come from memory.
 template <bool Prefetches, int C>
 void advance_strip(Strip<C> strip, const DeltaStep& step) {
-  constexpr Index kAhead = 512;  // floats
   Floats by_key[C] = {}, by_query[C] = {};
   const float* row = step.from + strip.offset();
   for (Index i = 0; i < strip.num_rows; ++i, row += strip.width()) {
-    if constexpr (Prefetches) {
-      UNROLL for (int c = 0; c < C; c += 16 / kLanes) __builtin_prefetch(row + kAhead + c * kLanes);
-    }
+    if constexpr (Prefetches) strip.prefetch_next(step.from, 0, i);
     const Floats key = splat(step.k[i]), query = splat(step.q[i]);
     UNROLL for (int c = 0; c < C; ++c) {
       const Floats entries = strip.get(row, c);
@@ -114,7 +116,7 @@ void advance_strip(Strip<C> strip, const DeltaStep& step) {
     strip.set(step.out + column, c, fused(splat(step.overlap), correction[c], step.decay * by_query[c]));
     if (step.logged_correction) strip.set(step.logged_correction + column, c, correction[c]);
   }
-  update_strip(strip, step.from, step.decay, step.k, correction, step.to);
+  update_strip<Prefetches>(strip, step.from, step.decay, step.k, correction, step.to);
 }
 
 // Repeats on one strip the update of a draft, from its row of the log.
@@ -122,7 +124,7 @@ template <int C>
 void accept_on_strip(Strip<C> strip, const float* logged, float decay, const float* from, float* to) {
   Floats correction[C];
   UNROLL for (int c = 0; c < C; ++c) correction[c] = strip.get(logged + strip.num_rows + strip.first_column, c);
-  update_strip(strip, from, decay, logged, correction, to);
+  update_strip<true>(strip, from, decay, logged, correction, to);
 }
 
 // x scaled to `length`.

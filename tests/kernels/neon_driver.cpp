@@ -3,6 +3,9 @@
 #include <cstdio>
 #include <list>
 
+#include "causal_conv.h"
+#include "delta_rule.h"
+#include "latent_attention.h"
 #include "program.h"
 #include "roofline.h"
 #include "sampling.h"
@@ -29,6 +32,14 @@ T* tensor() {
 Rows input() {
   const Index width = number();
   return {tensor<float>(), width, width};
+}
+
+// One new sequence, in slot 0.
+StateTable one_sequence(Index num_rows) {
+  int32_t *starts = zeroed<int32_t>(2), *source = zeroed<int32_t>(1), *zero = zeroed<int32_t>(1);
+  starts[1] = num_rows;
+  *source = kNoSlot;
+  return {starts, source, zero, zero, zero};
 }
 
 int main(int, char** argv) {
@@ -84,6 +95,24 @@ int main(int, char** argv) {
     const float soft_cap = sinks ? number() : 0;
     program.attention({x, k, v, out, format, zeroed<float>(size), zeroed<float>(size), 1, k.width, counting, counting,
                        starts, counting, 0, 0.2f, num_rows, sinks, soft_cap});
+  } else if (op == "latent") {  // in blocks as above
+    int32_t* counting = zeroed<int32_t>(num_rows);
+    std::iota(counting, counting + num_rows, 0);
+    auto describe = [&](Rows q, Rows v) {
+      float* pages = zeroed<float>(4 * round_up(num_rows, kPage) * v.width);
+      return Attention{q, {}, v, out, Format::fp16, nullptr, pages, 1, v.width, counting, counting,
+                       one_sequence(num_rows).starts, counting, 0, 0.2f, num_rows, nullptr, 0};
+    };
+    const Rows q_rope = input(), latent = input(), k_rope = input();
+    latent_attention(pool, {describe(x, latent), describe(q_rope, k_rope)}, num_rows);
+  } else if (op == "conv") {
+    const Index num_taps = number();
+    const Rows slots{zeroed<float>(num_taps * width), 0, 0};
+    causal_conv(pool, {x, out, tensor<float>(), num_taps, slots, one_sequence(num_rows)}, num_rows);
+  } else if (op == "delta") {  // of one key head
+    const Rows k = input(), v = input(), a = input(), b = input(), slots{zeroed<float>(k.width * width), 0, 0};
+    const float *rates = tensor<float>(), *dt_bias = tensor<float>();
+    delta_rule(pool, {x, k, v, a, b, out, rates, dt_bias, k.width, slots, 0, one_sequence(num_rows)}, num_rows);
   } else if (op == "route") {
     program.row_ops({route_op(x, {true, width / 2, true, 1, 1, 1, nullptr, nullptr}, out)});
   } else if (op == "sample") {

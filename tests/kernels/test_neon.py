@@ -13,6 +13,7 @@ from nybble_kernels.doctor.inputs import random_superblocks, random_trellis
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.routing import Routing
+from nybble_kernels.slots import conv_slot_size, delta_slot_size
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
@@ -132,6 +133,27 @@ def test_attention_with_sinks_and_a_soft_cap(run):
     expected = reference.attention(q, k, v, cache, batch, group=0, scale=0.2, window=None, sinks=sinks, soft_cap=2.0)
     actual = run("attention", q, 48, (24, 24, format_number("fp32"), 2.0), (k, v, sinks))
     assert relative_error(actual, expected) < ROUNDING
+
+
+def test_latent_attention(run):
+    q_latent, q_rope, latent, k_rope = randn(20, 104).split([60, 18, 20, 6], dim=1)
+    reference, batch = ReferenceBackend(kv_dtype=torch.float16), make_batch([range(20)], [[0, 1]])
+    cache = reference.new_latent_cache(2, 20, 6)
+    expected = reference.latent_attention(q_latent, q_rope, latent, k_rope, cache, batch, group=0, scale=0.2)
+    assert relative_error(run("latent", q_latent, 60, (18, 20, 6), (q_rope, latent, k_rope)), expected) < ROUNDING
+
+
+def test_recurrent_ops(run):
+    reference, batch = ReferenceBackend(), make_batch([range(20)], [[0, 1]])
+    x, taps = randn(20, 70), randn(4, 70, seed=1)
+    expected = reference.causal_conv(x, taps, reference.new_slot_cache(1, conv_slot_size(70, 4, 0), 0), batch)
+    assert relative_error(run("conv", x, 70, [4], [taps]), expected) < ROUNDING
+
+    q, *others = x.split([11, 11, 44, 2, 2], dim=1)
+    others += [torch.tensor([0.02, 1.0]), randn(2)]
+    cache = reference.new_slot_cache(1, delta_slot_size(2, 11, 22, 0), 0)
+    expected = reference.delta_rule(q, *others, cache, batch, key_dim=11)
+    assert relative_error(run("delta", q, 44, (11, 44, 2, 2), others), expected) < ROUNDING
 
 
 def test_routing(run):
