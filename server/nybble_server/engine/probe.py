@@ -37,7 +37,7 @@ def replay_probe(engine: Engine, probe: Probe, numerics: Numerics) -> None:
     if scores:
         pairs = zip(scores, probe.logprobs, strict=False)
         difference = fmean(abs(score.logprob - recorded) for score, recorded in pairs)
-    tolerance = _tolerance(numerics, len(prompt) - 1)
+    tolerance = rounding_tolerance(numerics, len(prompt) - 1)
     if not difference <= tolerance:  # NaN fails too
         raise NybbleError(
             f"The checkpoint's probe failed: log-probabilities here differ from the quantizer's by {difference:.3f} "
@@ -49,7 +49,8 @@ def replay_probe(engine: Engine, probe: Probe, numerics: Numerics) -> None:
     log.info("Checksums match, and the probe is within %.3f (limit %.3f).", difference, tolerance)
 
 
-def _tolerance(numerics: Numerics, num_scores: int) -> float:
+def rounding_tolerance(numerics: Numerics, num_scores: int) -> float:
+    """The mean error that rounding may cause in the first log-probabilities of the probe's text."""
     if numerics.token_errors:
         return fmean(numerics.token_errors[:num_scores]) + _MARGIN
     is_float16 = numerics.activations == numerics.kv_dtype == "float16"

@@ -1,7 +1,7 @@
 """Compares a GPU's kernels with the reference on a model's own weights, before the model is loaded."""
 
 # The whole model would take the reference minutes. So each trial is a model of one layer, between the first rows of
-# the embedding and of the head, and layers are chosen so that every weight format and cache group is in some trial.
+# the embedding and of the head, and layers are chosen so that every weight format and kind of state is in some trial.
 # A trial is captured as the server's model is, so it runs the same fused kernels, graphs and split attention.
 #
 # No fixed limit would do: outliers make some layers a hundred times as sensitive to rounding as others. So the
@@ -34,7 +34,7 @@ from nybble_model.nn.decoder import Decoder
 from nybble_model.nn.experts import read_routing
 from nybble_model.nn.weights import ModelWeights, Overlay
 from nybble_model.planning.sharding import Shard
-from nybble_server.engine.plan import Limits, Plan, PoolSize, Work
+from nybble_server.engine.plan import Limits, Plan, PoolSize, StateMove, StateSlots, Work
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.near_ties import is_near_tie
@@ -113,9 +113,10 @@ def _with_cache_owner(spec: ModelSpec, layer: int) -> range:
 
 
 def _traits(checkpoint: Checkpoint, layer: int) -> set[object]:
-    """What decides which kernels a layer runs: its kinds of cache, weight formats and kinds of input transform."""
+    """What decides which kernels a layer runs: its kinds of state, weight formats and kinds of input transform."""
     states = checkpoint.spec.layers[layer].states
-    traits: set[object] = {(state.group, state.heads, state.is_borrowed) for state in states}
+    traits: set[object] = {(state.group, state.heads, state.rope_dim, state.is_borrowed) for state in states}
+    traits.update(replace(state, name="") for state in checkpoint.spec.layers[layer].recurrent_states)
     for site in checkpoint.spec.layers[layer].sites:
         for module in site.modules:
             matrix = checkpoint.matrices[module]
@@ -158,6 +159,7 @@ def _plans(steps: list[tuple[int, ...]], max_model_len: int, vocab_size: int, nu
                     block_tables=[blocks] * num_groups,
                     params=SamplingParams(),
                     num_prompt_tokens=length,
+                    state=StateMove(source=seq if start else None, slot=seq),
                 )
                 plan.append(work)
             end = start
@@ -229,6 +231,10 @@ def _num_blocks(plans: list[Plan]) -> int:
     return 1 + max(max(work.block_tables[0]) for plan in plans for work in plan)
 
 
+def _num_slots(plans: list[Plan]) -> int:
+    return 1 + max(work.request_id for plan in plans for work in plan)
+
+
 def _run_reference(ops: ReferenceBackend, weights: ModelWeights, trial: Shard, plans: list[Plan]) -> _ReferenceRun:
     """One pass over the plans' whole sequences."""
     works = [work for plan in plans for work in plan]
@@ -251,7 +257,8 @@ def _run_reference(ops: ReferenceBackend, weights: ModelWeights, trial: Shard, p
         if site.is_router:
             router_logits[site] = outputs[0][rows]
 
-    logits = decoder(batch, decoder.new_kv_caches([_num_blocks(plans)] * num_groups), keep_router_logits)
+    caches = decoder.new_kv_caches([_num_blocks(plans)] * num_groups, num_slots=len(spans))
+    logits = decoder(batch, caches, keep_router_logits)
     return _ReferenceRun(logits[rows], router_logits)
 
 
@@ -261,6 +268,7 @@ def _captured_logits(
     """The logits that the plans ask for, step by step as a server computes them."""
     decoder = Decoder(ops, weights, trial, _keep_own_part)
     pools = [PoolSize(_num_blocks(plans), group.window) for group in decoder.spec.cache_groups]
+    slots = StateSlots(num_running=_num_slots(plans), num_snapshots=0, max_drafts=0)
     limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=_MAX_SEQS,
@@ -268,8 +276,9 @@ def _captured_logits(
         max_logits_per_step=_MAX_LOGITS,
         pools=pools,
         block_size=KV_BLOCK,
+        states=slots if decoder.spec.is_recurrent else None,
     )
-    caches = decoder.new_kv_caches([pool.num_blocks for pool in pools])
+    caches = decoder.new_kv_caches([pool.num_blocks for pool in pools], num_slots=slots.num_slots)
     inputs = InputBuffers(limits, ops.device, None, split_drafts=False)
     forward = ops.capture(lambda batch: decoder(batch, caches), inputs.buffers)
     return torch.cat([forward(inputs.write(plan)).clone() for plan in plans])

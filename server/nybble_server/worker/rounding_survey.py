@@ -54,7 +54,7 @@ class RoundingSurvey:
         self._shard = shard
         self._peers = peers
         self._modules = list(checkpoint.matrices)
-        self._token_ids = _choose_text(checkpoint)
+        self._token_ids = choose_text(checkpoint)
         self._recorded = None if checkpoint.manifest is None else checkpoint.manifest.probe.logprobs
         self._rounds_activations = ops.int8_activations and checkpoint.format != "dense"
         layers = checkpoint.spec.layers
@@ -179,7 +179,8 @@ def _differences(first: list[float], second: list[float]) -> list[float]:
     return [abs(a - b) for a, b in zip(first, second, strict=False)]
 
 
-def _choose_text(checkpoint: Checkpoint) -> list[int]:
+def choose_text(checkpoint: Checkpoint) -> list[int]:
+    """The tokens on which rounding is measured: the probe's, if the checkpoint has one."""
     spec = checkpoint.spec
     if checkpoint.manifest is not None:
         token_ids = checkpoint.manifest.probe.token_ids

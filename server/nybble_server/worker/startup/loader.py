@@ -32,11 +32,13 @@ from nybble_server.worker.distributed.rank_process import RankSetup, run_torchru
 from nybble_server.worker.draft_weights import open_drafter
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe, is_changed_by_overrides
+from nybble_server.worker.rounding_survey import choose_text
 from nybble_server.worker.startup.adapters import InitialAdapters
 from nybble_server.worker.startup.decode_check import check_decoding
 from nybble_server.worker.startup.drafter_setup import check_vocabulary, make_drafter
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
+from nybble_server.worker.startup.recurrent_check import check_recurrent_decoding
 from nybble_server.worker.startup.rounding_report import accept_report
 
 log = logging.getLogger(__name__)
@@ -81,6 +83,9 @@ def start_engine(
         policy = choose_policy(config, workers.limits, numerics)
         with stage("Loading the tokenizer"):
             grammars = GrammarCompiler(read_vocabulary(), checkpoint.spec.vocab_size)
+        if checkpoint.spec.is_recurrent and config.verify:
+            with stage("Checking recurrent decoding"):
+                check_recurrent_decoding(workers, choose_text(checkpoint), numerics)
         if numerics.has_decode_graphs and config.verify:
             # An engine of its own, so that the check leaves nothing in the prefix cache or the metrics.
             trial_engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
