@@ -3,13 +3,15 @@
 import sys
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from statistics import mean, median
 from typing import NamedTuple
 
 import harness
 import torch
+from hybrid_rows import hybrid_rows
+from kernel_row import COLUMNS, FLOAT_COST, Row
 from torch import Tensor
 
 from nybble_kernels.backend import Draw, Experts
@@ -18,7 +20,7 @@ from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.cpu.panels import PanelLayer
 from nybble_kernels.doctor import inputs, timing
 from nybble_kernels.doctor.checks import scaled_error, tolerance
-from nybble_kernels.doctor.roofline import CpuGauge, Roofline
+from nybble_kernels.doctor.roofline import CpuGauge
 from nybble_kernels.doctor.shapes import MODELS, ModelShape
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
@@ -27,10 +29,8 @@ from nybble_kernels.trellis import CODES
 from nybble_kernels.weights import SUPERBLOCK, SUPERBLOCK_FORMATS, Weight
 
 SHAPES = {"7b": MODELS["7b"], "135m": ModelShape(576, 1536, 9, 3, 30, 49152)}  # the second is SmolLM2-135M
-COLUMNS = f"{'Tokens':>6}{'Time, us':>11}{'GB/s':>8}{'GOP/s':>8}{'Roofline':>10}"
 NUM_DISTINCT_ROWS = 64  # of a weight; speed does not depend on the values
 MAX_PRODUCTS = 1e10  # in a lap. More would only repeat work that arithmetic bounds, and not memory
-FLOAT_COST = 4  # of an fp32 operation in operations on bytes, of which a vector holds four times as many
 
 
 class Mixture(NamedTuple):
@@ -93,39 +93,6 @@ KINDS = {
     "nf4": WeightKind(partial(inputs.random_codebook, bits=4), group_size=64),
     **{f"higgs-{bits}": higgs(bits) for bits in (2, 3, 4)},
 }
-
-
-@dataclass(kw_only=True)
-class Row:
-    """One layer's work at one count of tokens, and what each round has measured of it."""
-
-    name: str
-    num_tokens: int
-    run: Callable[[], object]  # does the work on `num_copies` copies of the layer
-    num_copies: int
-    nbytes: int
-    operations: int
-    operation_cost: int = 1
-    seconds: list[float] = field(default_factory=list)
-    rooflines: list[Roofline] = field(default_factory=list)
-
-    def measure(self, gauge: CpuGauge) -> None:
-        """Add a round."""
-        seconds, roofline = gauge.time(self.run)
-        self.seconds.append(seconds / self.num_copies)
-        self.rooflines.append(roofline)
-
-    def shares(self) -> list[float]:
-        """Each round's share of the roofline that was measured around it."""
-        least = [
-            roofline.least_seconds(self.nbytes, self.operations * self.operation_cost) for roofline in self.rooflines
-        ]
-        return [least_s / taken_s for least_s, taken_s in zip(least, self.seconds, strict=True)]
-
-    def __str__(self) -> str:
-        seconds = median(self.seconds)
-        rates = f"{self.nbytes / seconds / 1e9:8.1f}{self.operations / seconds / 1e9:8.0f}"
-        return f"{self.name:24}{self.num_tokens:6}{seconds * 1e6:11.1f}{rates}{median(self.shares()):10.0%}"
 
 
 class Projection(NamedTuple):
@@ -300,6 +267,16 @@ def report_attention(ops: CpuBackend, gauge: CpuGauge, args: Namespace) -> None:
             print(row, flush=True)
 
 
+def report_hybrid(ops: CpuBackend, gauge: CpuGauge, args: Namespace) -> None:
+    """Print the table of the ops of hybrid models."""
+    print(f"\n{'Op of a layer':24}{COLUMNS}")
+    for num_tokens in args.tokens:
+        for row in hybrid_rows(ops, num_tokens, args.context):
+            for _ in range(args.rounds):
+                row.measure(gauge)
+            print(row, flush=True)
+
+
 def report_sampling(ops: CpuBackend, vocab_size: int) -> None:
     """Print the time to pick one token."""
     print(f"\n{f'Sampling from {vocab_size}':30}{'Time, us':>11}")
@@ -316,6 +293,7 @@ def main() -> None:
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--model", choices=SHAPES, default="7b", help="whose shapes")
     shapes.add_argument("--experts", choices=MIXTURES, help="time only a layer's experts, of this model's shapes")
+    shapes.add_argument("--hybrid", action="store_true", help="time only the recurrent ops and latent attention")
     parser.add_argument("--kinds", choices=KINDS, nargs="*", help="a number is an affine width; None: all that fit")
     parser.add_argument("--tokens", type=harness.positive, nargs="+", default=[1, 16, 256], help="in a step")
     parser.add_argument("--context", type=harness.positive, default=2048, help="positions before the attending tokens")
@@ -336,14 +314,15 @@ def main() -> None:
     except ImportError:
         sys.exit(harness.NOT_BUILT)
     torch.set_num_threads(1)  # torch's pool would fight the native one
-    print(
-        f"{ops.detail}, {args.threads} threads, {args.activations} activations, {args.experts or args.model} shapes",
-        flush=True,
-    )
+    whose = "hybrid" if args.hybrid else args.experts or args.model
+    print(f"{ops.detail}, {args.threads} threads, {args.activations} activations, {whose} shapes", flush=True)
 
     gauge = CpuGauge(ops)
     patterns = ", ".join(f"{pattern.num_streams} x {pattern.prefetch_bytes}" for pattern in gauge.patterns)
     print(f"Fastest reads, as streams x bytes prefetched: {patterns}", flush=True)
+    if args.hybrid:
+        report_hybrid(ops, gauge, args)
+        return
     if args.experts:
         rows = [row for name in args.kinds for row in expert_rows(ops, MIXTURES[args.experts], name, args.tokens)]
         report_products("Experts of a layer", rows, gauge, args)

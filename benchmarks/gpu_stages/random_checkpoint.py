@@ -42,7 +42,7 @@ def write_dense(folder: Path, config: dict[str, Any], device: torch.device) -> N
     layout = read_layout(config)
     writer = _new_writer(folder, len(layout.parts()))
     for part in layout.parts():
-        tensors = {name: torch.ones(size, dtype=torch.float16) for name, size in layout.vectors(part).items()}
+        tensors = {name: torch.ones(shape, dtype=torch.float16) for name, shape in layout.vector_shapes(part).items()}
         for module, shape in layout.matrices(part).items():
             values = torch.randn(shape, dtype=torch.float16, device=device) * shape[1] ** -0.5
             tensors |= dense_tensors(layout, module, values)

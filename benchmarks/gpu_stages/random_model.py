@@ -23,6 +23,9 @@ _ROLES = {
     "gate_proj": "gate_up",
     "up_proj": "gate_up",
     "down_proj": "down",
+    "in_proj_qkv": "query",
+    "in_proj_z": "query",
+    "out_proj": "output",
 }
 
 
@@ -63,6 +66,32 @@ def qwen3_moe_config(num_layers: int, num_experts: int = 128, dtype_name: str = 
     }
 
 
+def qwen3_5_config(num_layers: int, dtype_name: str = "float16") -> dict[str, Any]:
+    """The config.json of Qwen3.5-4B's text decoder, which has 32 layers, with another number of them."""
+    return {
+        "model_type": "qwen3_5_text",
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "full_attention_interval": 4,
+        "num_hidden_layers": num_layers,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "tie_word_embeddings": True,
+        "dtype": dtype_name,
+    }
+
+
 def few_layers(config: dict[str, Any], mix: Mix) -> dict[str, Any]:
     """A model with just enough layers to launch every kernel that the whole one does."""
     return config | {"num_hidden_layers": min(config["num_hidden_layers"], max(2, len(mix.layers)))}
@@ -70,10 +99,10 @@ def few_layers(config: dict[str, Any], mix: Mix) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class _Ones:
-    size: int
+    shape: tuple[int, ...]
 
     def read(self) -> Tensor:
-        return torch.ones(self.size)
+        return torch.ones(self.shape)
 
 
 class RandomModel:
@@ -83,7 +112,9 @@ class RandomModel:
         self.layout = layout = read_layout(config)
         self._mix, self._device = mix, device
         self._weights: dict[tuple[str, WeightFormat], Weight] = {}
-        self.vectors = {name: _Ones(size) for part in layout.parts() for name, size in layout.vectors(part).items()}
+        self.vectors = {
+            name: _Ones(shape) for part in layout.parts() for name, shape in layout.vector_shapes(part).items()
+        }
         self.matrices: dict[str, InMemoryWeight] = {}
 
         table_shapes = layout.matrices(None)
@@ -93,9 +124,9 @@ class RandomModel:
         for index, layer in enumerate(layout.spec.layers):
             formats = mix.layers[index % len(mix.layers)]
             for site in layer.sites:
-                if site.is_router:
-                    (module,) = site.modules
-                    self._add_router(module, site.shape(module))
+                if site.stays_dense:
+                    for module in site.modules:
+                        self._add_dense(module, site.shape(module))
                     continue
                 transform = self._transform(next(iter(site.modules)), site.num_inputs)
                 for module in site.modules:
@@ -110,7 +141,7 @@ class RandomModel:
             self._weights[role, weight_format] = random_weight(weight_format, shape, self._device, _seed(role))
         self.matrices[module] = InMemoryWeight(self._weights[role, weight_format], transform)
 
-    def _add_router(self, module: str, shape: tuple[int, int]) -> None:
+    def _add_dense(self, module: str, shape: tuple[int, int]) -> None:
         values = torch.randn(shape, generator=torch.Generator().manual_seed(_seed(module))) * shape[1] ** -0.5
         self.matrices[module] = InMemoryWeight(DenseWeight(values.to(self._device, torch.float16)))
 

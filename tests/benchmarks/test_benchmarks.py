@@ -36,6 +36,11 @@ def test_kernels_times_a_layers_experts(monkeypatch, capsys):
     assert run_cpu_kernels(monkeypatch, capsys, flags)[1] == [("trellis-3", "1"), ("trellis-3", "5")]
 
 
+def test_kernels_times_the_ops_of_hybrid_models(monkeypatch, capsys):
+    rows = run_cpu_kernels(monkeypatch, capsys, "--hybrid --tokens 1 3 --context 20 --threads 1 --rounds 1")[1]
+    assert rows == [(name, count) for count in "13" for name in ("convolution", "delta-rule", "latent-attention")]
+
+
 def test_kernels_prints_a_share_of_the_roofline_for_each_row(monkeypatch, capsys):
     flags = "--model 135m --kinds 4 4-act-order higgs-2 --tokens 1 3 --context 20 --threads 1 --rounds 2"
     lines, rows = run_cpu_kernels(monkeypatch, capsys, flags)
@@ -90,3 +95,22 @@ def test_random_experts_writes_a_model_to_serve_and_one_that_transformers_reads(
     assert len(llm.generate([5], max_tokens=3, ignore_eos=True).token_ids) == 3
     dense = nybble.LLM(tmp_path / "dense", device="cpu", dtype="float32", max_model_len=64)
     assert logprob_gap(dense, tmp_path / "dense", random_ids(20)) < 1e-3
+
+
+def test_random_hybrid_writes_a_model_to_serve_and_one_that_transformers_reads(tiny, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    script = importlib.import_module("random_hybrid")
+    real = script.qwen3_5_config
+    (tmp_path / "config.json").write_text(json.dumps(real(32)))
+    assert nybble.inspect(tmp_path / "config.json")["num_parameters"] // 10**8 == 42
+
+    small = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 16}
+    small |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    monkeypatch.setattr(script, "qwen3_5_config", lambda num_layers: real(num_layers) | small)
+    for name, flags in {"packed": "--weights plain --vocab-size 400", "dense": f"--tokenizer {tiny}"}.items():
+        monkeypatch.setattr(sys, "argv", ["random_hybrid.py", str(tmp_path / name), *flags.split()])
+        script.main()
+    llm = nybble.LLM(tmp_path / "packed", device="cpu", max_model_len=64)
+    assert len(llm.generate([5], max_tokens=3, ignore_eos=True).token_ids) == 3
+    dense = nybble.LLM(tmp_path / "dense", device="cpu", dtype="float32", max_model_len=64)
+    assert logprob_gap(dense, tmp_path / "dense", list(range(20, 40))) < 1e-3
