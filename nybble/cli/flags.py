@@ -37,7 +37,12 @@ def _parse_output(text: str) -> Path:
 
 
 ModelArgument = Annotated[
-    str, Argument(metavar="MODEL", help="A folder, or a Hugging Face Hub id.", callback=_refuse_blank)
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A folder or a Hugging Face Hub id, or for some commands a GGUF file.",
+        callback=_refuse_blank,
+    ),
 ]
 OutputOption = Annotated[
     Path,

@@ -169,6 +169,8 @@ def _checked_place(place: Any) -> str:
 
 
 def _short_name(place: str) -> str:
-    """A folder's last name, or a whole Hub id."""
+    """A folder's or a file's last name, or a whole Hub id."""
     folder = Path(place).expanduser()
+    if folder.is_file():
+        return folder.name
     return folder.resolve().name if folder.is_dir() else place

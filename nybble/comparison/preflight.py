@@ -71,7 +71,7 @@ def open_checkpoints(
     models = {}
     for name, place in tracked("Checking the checkpoints", places.items()):
         try:
-            model = ReadModel(resolve_model(place))
+            model = ReadModel(resolve_model(place, takes_gguf=True))
             _check_same_base(model, original, tokenizer, ops)
             if model.checkpoint.spec.max_position_embeddings < seq_len:
                 raise NybbleError(f"Its context is only {model.context} tokens.", "Use that as --seq-len.")

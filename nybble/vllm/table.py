@@ -47,7 +47,7 @@ def _quantization(flag: str, name: Any) -> Outcome:
 
 
 def _load_format(flag: str, name: Any) -> Outcome:
-    if name == "bitsandbytes":  # to vLLM, this implies the quantization of that name
+    if name in ("bitsandbytes", "gguf"):  # to vLLM, this implies the quantization of that name
         return Outcome(quantization=name, note=already(f"{flag} {name}", _FORMAT_IS_READ).note)
     return only(["auto", "hf", "safetensors"], _FORMAT_IS_READ).apply(flag, name)
 

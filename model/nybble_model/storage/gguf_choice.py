@@ -89,6 +89,6 @@ class GgufChoice:
     def _check_allowed(self) -> None:
         if not self._is_allowed:
             raise NybbleError(
-                f"{self._name} is in the GGUF format, which only serve, chat, eval, inspect and LLM read, as it is.",
-                "Here, use the Hugging Face model that it was made from.",
+                f"{self._name} is in the GGUF format, which nybble serves and measures only as it is.",
+                "For anything else, use the Hugging Face model that it was made from.",
             )

@@ -4,10 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nybble_model.architecture.spec import ModelSpec
+from nybble_model.checkpoint import Checkpoint
 from nybble_model.progress import stage
 from nybble_model.storage.companions import is_tokenizer_file, list_model_files
 from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.origin import Origin
+from nybble_model.storage.quantization_config import GGUF
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.calibration.backends import ExactBackend
 from nybble_quantize.job.preflight import held_out_windows
@@ -60,7 +62,10 @@ def has_recorded_perplexity(model: ReadModel, origin: Origin, tokenizer: Tokeniz
 
 def find_other_base(candidate: ReadModel, original: ReadModel, tokenizer: Tokenizer, ops: ExactBackend) -> str | None:
     """What shows that the candidate was made from another model, as a clause. None if nothing does."""
-    if _arithmetic(candidate.checkpoint.spec) != _arithmetic(original.checkpoint.spec):
+    if candidate.checkpoint.format == GGUF:  # which rounds some settings, and leaves others out
+        if _shapes(candidate.checkpoint) != _shapes(original.checkpoint):
+            return "its matrices have other names or shapes"
+    elif _arithmetic(candidate.checkpoint.spec) != _arithmetic(original.checkpoint.spec):
         return "its config.json describes another model"
     origin = recorded_origin(candidate.checkpoint)
     names_original = origin is not None and origin.source.digest == original.content.digest
@@ -72,6 +77,12 @@ def find_other_base(candidate: ReadModel, original: ReadModel, tokenizer: Tokeni
     if origin is not None and not names_original and not has_recorded_perplexity(original, origin, tokenizer, ops):
         return "it records a source with other weights"
     return None
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
+    """Those of its matrices but the head, which may be tied in one copy and not in another."""
+    head = checkpoint.layout.names.head
+    return {module: matrix.shape for module, matrix in checkpoint.matrices.items() if module != head}
 
 
 def _arithmetic(spec: ModelSpec) -> ModelSpec:

@@ -8,11 +8,15 @@ import torch
 import nybble
 from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_model.architecture.families import FAMILIES, read_layout
+from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.storage.folder import read_config
-from nybble_model.storage.gguf.architectures import ARCHITECTURES, architecture_of
+from nybble_model.storage.folder import ModelFolder, read_config
+from nybble_model.storage.gguf.architectures import ARCHITECTURES
 from nybble_model.storage.gguf.header import read_model
+from nybble_model.text.tokenizer import Tokenizer
+from nybble_quantize.calibration.backends import ExactBackend
+from nybble_quantize.job.kinship import find_other_base
+from nybble_quantize.job.scored_models import ReadModel
 from tests.builders import relative_error
 from tests.model.gguf.files import CHAT_FILE, RECORDED, changed, contents, write_gguf
 from tests.model.gguf.make_fixtures import CHAT, FIXTURES, IDS, LENGTHS, MODELS, first_file, save_source
@@ -34,8 +38,9 @@ def gap_from_llama_cpp(logits, name):
     return float((ours - torch.from_numpy(RECORDED[name])).abs().max())
 
 
-def test_every_family_has_an_architecture_and_every_architecture_a_fixture():
-    assert all(map(architecture_of, FAMILIES))
+def test_every_architecture_has_a_fixture_and_a_row_in_the_manual():
+    manual = (FIXTURES.parents[3] / "docs" / "gguf.md").read_text(encoding="utf-8")
+    assert all(f"`{name}`" in manual for name in ARCHITECTURES)
     assert {read_model(first_file(FIXTURES, name)).architecture_name for name in MODELS} == ARCHITECTURES.keys()
 
 
@@ -135,6 +140,14 @@ def test_eval_scores_a_file_against_the_model_that_it_was_made_from(tmp_path):
     assert 0 < scores["kl"] < 0.1
 
 
+def test_compare_knows_whether_a_file_was_made_from_a_model(tiny, tmp_path):
+    save_source(CHAT, tmp_path)
+    file, original, other = (ReadModel(ModelFolder(path=path, name="")) for path in (CHAT_FILE, tmp_path, tiny))
+    tools = Tokenizer(CHAT_FILE), ExactBackend(torch.device("cpu"))
+    assert find_other_base(file, original, *tools) is None
+    assert "other names or shapes" in find_other_base(file, other, *tools)
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -147,5 +160,5 @@ def test_eval_scores_a_file_against_the_model_that_it_was_made_from(tmp_path):
     ],
 )
 def test_what_needs_the_original_refuses_gguf_by_name(call, tmp_path):
-    with pytest.raises(NybbleError, match="GGUF format, which only serve, chat, eval, inspect and LLM read"):
+    with pytest.raises(NybbleError, match="GGUF format, which nybble serves and measures only as it is"):
         call(tmp_path / "output")
