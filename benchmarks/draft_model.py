@@ -36,7 +36,8 @@ def main() -> None:
 
     tokenizer = Tokenizer(args.model)
     speculation = SpeculativeConfig(method="draft_model", model=args.draft_model)
-    drafting, _ = start_engine(args.model, EngineConfig(speculative_config=speculation, verify=False))
+    config = EngineConfig(speculative_config=speculation, max_model_len=2048, max_num_seqs=args.streams, verify=False)
+    drafting, _ = start_engine(args.model, config)
     # The two take turns on one copy of the weights. No request reads what another has left in the KV cache.
     workers = drafting.workers
     default = Engine(workers, Scheduler(workers.limits, drafting.scheduler.policy, PromptLookup()), drafting.grammars)

@@ -90,6 +90,11 @@ class Checkpoint:
         checksums = self._store.sample_checksum() if self.manifest is None else self.manifest.checksums
         return hashlib.sha256(repr((self.config, self.nbytes, checksums)).encode()).hexdigest()
 
+    @property
+    def is_draft_head(self) -> bool:
+        """Whether it is what `open_draft_head` gives."""
+        return isinstance(self.layout, DraftHeadLayout)
+
     def dequantized(self) -> "Checkpoint":
         """A view in which every matrix is read as a dense one, of the type that the config states."""
         dtype: torch.dtype = getattr(torch, dense_dtype_name(self.config))

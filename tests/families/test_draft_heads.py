@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache, partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -172,6 +173,17 @@ def test_quantizing_keeps_the_head_and_so_does_a_dense_export(with_head, family,
     dense = nybble.export(packed, tmp_path / "dense", format="dense", progress=False)
     ours, exported = (drafted_logits(each, [random_ids(20)], monkeypatch)[0][2] for each in (packed, dense))
     torch.testing.assert_close(ours, exported, atol=5e-3, rtol=0)
+
+
+def test_a_resumed_run_keeps_the_head_that_it_had_written(with_head, tmp_path, monkeypatch):
+    quantize = partial(nybble.quantize, with_head("glm4_moe")[0], tmp_path / "packed", method="rtn", progress=False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("nybble_quantize.job.pipeline.write_reports", Mock(side_effect=KeyboardInterrupt))
+        quantize()
+    monkeypatch.setattr("nybble_quantize.job.pipeline.quantize_draft_head", None)
+    checkpoint = Checkpoint(quantize())
+    checkpoint.verify_checksums()
+    assert checkpoint.open_draft_head() is not None
 
 
 def test_a_dense_head_in_a_compressed_tensors_checkpoint_loads_whole(with_head, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from nybble_server.engine.draft_costs import CostMeter, Costs
 from nybble_server.engine.drafts import DraftRequest, PromptLookup, Stream
 from nybble_server.engine.plan import Limits, Plan, Result, Work
 
-_SURE_LOOKUP = 0.75  # prompt lookup costs nothing, so it drafts where its first token has this chance
+_SURE_LOOKUP = 0.85  # prompt lookup costs nothing, so it drafts where its first token has this chance
 _SEQUENCE_MEMORY_STEPS = 64
 _ENGINE_MEMORY_STEPS = 512
 _EXPECTED_STEPS = 128  # that an answer is taken to go on for, beside as many as it has had

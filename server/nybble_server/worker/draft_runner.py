@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 
 from nybble_kernels.backend import Backend
 from nybble_kernels.batch import KV_BLOCK
-from nybble_model.architecture.layout import DraftHeadLayout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.nn.decoder import Decoder, HiddenSink
 from nybble_model.nn.draft_head import DraftHead
@@ -28,7 +27,7 @@ class DraftRunner:
         """On the only rank, a head shares the embedding and the output matrix of `model`."""
         self._ops = ops
         self._vocab_size = model.spec.vocab_size
-        self._is_head = isinstance(weights.layout, DraftHeadLayout)
+        self._is_head = weights.is_draft_head
         self._decoder: Decoder
         with stage("Loading the drafter"):
             if self._is_head:

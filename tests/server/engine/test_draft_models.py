@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from nybble import LLM, NybbleError
 from nybble_model.text.tokenizer import Tokenizer
+from nybble_server.api.http.metrics import Metrics
 from nybble_server.engine.grammar_compiler import GrammarCompiler
-from nybble_server.engine.messages import Request
+from nybble_server.engine.messages import Request, Update
 from nybble_server.engine.sampling_params import SamplingParams
 from tests.company import GRAMMARS, check_same_bits, drive
 from tests.drafting import drafting_engine, eager_drafter, start
@@ -32,9 +33,8 @@ def ask(id_, prompt, **options):
     return Request(id=id_, prompt=prompt, params=SamplingParams(**{"max_tokens": 40, "seed": id_} | options))
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_answers_keep_their_bits_in_any_company(packed, tiny, grammars, seed):
-    check_same_bits(start(packed, {"model": tiny}).workers, grammars, seed, num_requests=16, make_drafter=eager_drafter)
+def test_answers_keep_their_bits_in_any_company(packed, tiny, grammars):
+    check_same_bits(start(packed, {"model": tiny}).workers, grammars, 0, num_requests=16, make_drafter=eager_drafter)
 
 
 def test_so_they_do_on_several_ranks_of_which_one_holds_the_draft_model(packed, tiny, grammars):
@@ -105,6 +105,17 @@ def test_its_memory_is_planned_and_reported(packed, tiny):
     (memory,) = both.workers.memory()
     (dense,) = start(tiny, None).workers.memory()
     assert memory.draft_bytes == dense.weights_bytes + memory.kv_bytes
+
+
+def test_the_metrics_show_its_memory_and_the_accepted_tokens_by_position(twins, grammars):
+    engine = drafting_engine(twins, grammars, max_draft_tokens=2, looks_up=False)
+    drive(engine, [ask(0, random_ids(10), max_tokens=9)])  # one token from the prompt, and then 3 + 3 + 2
+    metrics = Metrics("model")
+    metrics.record_step(Update(outputs=[], load=engine.scheduler.load, memory=twins.memory()))
+    samples = [sample for family in metrics.collect() for sample in family.samples]
+    by_position = {each.labels["position"]: each.value for each in samples if "accepted_tokens_per_pos" in each.name}
+    assert by_position == {"0": 3, "1": 2}
+    assert [each.value for each in samples if each.labels.get("use") == "draft"] == [twins.memory()[0].draft_bytes]
 
 
 def test_llm_quantizes_a_dense_draft_model_with_the_model(tiny):

@@ -47,7 +47,7 @@ class Hello(msgspec.Struct, tag=True, kw_only=True):
     rank: int
     usable_bytes: int
     numerics: Numerics
-    fingerprint: str  # of its checkpoint
+    fingerprint: str  # of its checkpoint, and of any drafter
 
 
 class Connected(msgspec.Struct, tag=True):

@@ -207,7 +207,9 @@ def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank],
     ranks_on_device = 1 if on_gpu else setup.local_world_size
     usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / ranks_on_device)
     numerics = describe(ops, checkpoint)
-    link.send(Hello(rank=setup.rank, usable_bytes=usable_bytes, numerics=numerics, fingerprint=checkpoint.fingerprint))
+    drafter = open_drafter(checkpoint, setup.speculation)
+    fingerprint = checkpoint.fingerprint + ("" if drafter is None else drafter.fingerprint)
+    link.send(Hello(rank=setup.rank, usable_bytes=usable_bytes, numerics=numerics, fingerprint=fingerprint))
 
     placement = inbox.get()
     assert isinstance(placement, Placement)
@@ -219,7 +221,6 @@ def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank],
     link.send(Connected(setup.rank))
     if setup.verify:
         checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
-    drafter = open_drafter(checkpoint, setup.speculation)
     runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, drafter=drafter, verify=setup.verify)
     rounding = runner.survey_rounding(checkpoint, setup.compute)
     link.send(Loaded(rank=setup.rank, kv_room_bytes=runner.measure_kv_room(setup.memory_share), rounding=rounding))

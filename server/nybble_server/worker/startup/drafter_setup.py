@@ -1,11 +1,9 @@
 """Checks a draft model against the model that it drafts for, and makes the engine's drafter."""
 
 import logging
-from collections.abc import Callable
 
 import tokenizers
 
-from nybble_model.architecture.layout import DraftHeadLayout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.planning.drafting import num_state_slots
@@ -20,14 +18,12 @@ from nybble_server.engine.scheduler import Policy
 log = logging.getLogger(__name__)
 
 
-def check_vocabulary(drafter: Checkpoint, read_vocabulary: Callable[[], str]) -> None:
-    """Refuse a draft model that numbers its tokens otherwise than the served tokenizer.
+def check_draft_model(drafter: Checkpoint, tokenizer_json: str, *, verify: bool) -> None:
+    """Refuse a draft model that numbers its tokens otherwise than the served tokenizer, or with `verify` a damaged one.
 
     Added tokens may differ, as they do between the sizes and the tunings of one model.
     """
-    if isinstance(drafter.layout, DraftHeadLayout):
-        return
-    served = _ordinary_tokens(tokenizers.Tokenizer.from_str(read_vocabulary()))
+    served = _ordinary_tokens(tokenizers.Tokenizer.from_str(tokenizer_json))
     drafted = _ordinary_tokens(drafter.source.tokenizer().backend)
     for token_id in sorted(served.keys() & drafted.keys()):
         if served[token_id] != drafted[token_id]:
@@ -36,6 +32,8 @@ def check_vocabulary(drafter: Checkpoint, read_vocabulary: Callable[[], str]) ->
                 f"{drafted[token_id]!r}, and the served model's is {served[token_id]!r}.",
                 "Use a draft model with the same tokenizer, such as a smaller one of the same family.",
             )
+    if verify:
+        drafter.verify_checksums()
 
 
 def make_drafter(
@@ -49,7 +47,7 @@ def make_drafter(
     limits = workers.limits
     # The drafter's cache lies in the blocks of the first group, so it ends where those begin to be given back.
     max_length = min(drafter.spec.max_position_embeddings, limits.pools[0].window or limits.max_model_len)
-    is_head = isinstance(drafter.layout, DraftHeadLayout)
+    is_head = drafter.is_draft_head
     shape = DrafterShape(is_head=is_head, max_length=max_length, num_state_slots=num_state_slots(drafter.spec))
     log.info(
         "Drafts come from %s, which takes %s, in sequences of up to %d tokens.",

@@ -35,7 +35,7 @@ from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelR
 from nybble_server.worker.rounding_survey import choose_text
 from nybble_server.worker.startup.adapters import InitialAdapters
 from nybble_server.worker.startup.decode_check import check_decoding
-from nybble_server.worker.startup.drafter_setup import check_vocabulary, make_drafter
+from nybble_server.worker.startup.drafter_setup import check_draft_model, make_drafter
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
 from nybble_server.worker.startup.recurrent_check import check_recurrent_decoding
@@ -59,16 +59,15 @@ def start_engine(
     """Load the model in `folder`, and check it. The caller closes `engine.workers`.
 
     `get_vocabulary` gives the JSON of the tokenizer that grammars follow, by default the model's own. It is called
-    once the weights are loaded, so that another process can read the tokenizer meanwhile; or before, if a draft
-    model is to be checked against it.
+    once the weights are loaded, so that another process can read the tokenizer meanwhile. A draft model needs it first.
     """
     checkpoint = Checkpoint(open_source(folder, config.hf_overrides))
     adapters = InitialAdapters(config, checkpoint.layout)
     config = adapters.config
     read_vocabulary = cache(get_vocabulary or (lambda: checkpoint.source.tokenizer().to_json()))
     drafter = open_drafter(checkpoint, config.speculative_config)
-    if drafter is not None:
-        check_vocabulary(drafter, read_vocabulary)
+    if drafter is not None and not drafter.is_draft_head:
+        check_draft_model(drafter, read_vocabulary(), verify=config.verify)
     gpus, tensor_size = choose_devices(checkpoint, config)
     with explaining("The server ran out of memory while starting", SMALLER_MODEL), contextlib.ExitStack() as on_failure:
         workers: Workers
