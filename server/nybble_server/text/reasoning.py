@@ -49,6 +49,8 @@ REASONING_TAGS = {
     "qwen3": THINK,
     "glm45": THINK,
     "glm47": THINK,
+    "deepseek_v3": THINK,
+    "kimi_k2": THINK,
     "mistral": ReasoningTags("[THINK]", "[/THINK]"),
 }
 

@@ -9,6 +9,7 @@ _LAST_REQUEST = (
     "{% set seen = namespace(request=false, call=none) %}"
 )
 _NOTE_REQUEST = "{% if m is sameas last.request %}{% set seen.request = true %}{% endif %}"
+LISTS_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
 _VALUE = "{{ value if value is string else value | tojson }}"
 
 # Results stay inside the model's turn, and the turn's text comes after them. Reasoning is off unless it is asked for.
@@ -86,6 +87,31 @@ _LFM2 = (
     "{{ '<|start|>assistant\\n' if add_generation_prompt }}"
 )
 
+
+def _deepseek(call, gap, opening):
+    """As servers amend them: the published ones list no tools."""
+    return (
+        LISTS_TOOLS + "{% for m in messages %}{% if m.role == 'tool' %}<｜tool▁output▁begin｜>"
+        "{% else %}<｜{{ m.role | title }}｜>{% endif %}"
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ '<｜tool▁calls▁begin｜>' if loop.first else '" + gap + "' }}"
+        "<｜tool▁call▁begin｜>" + call + "<｜tool▁call▁end｜>{{ '<｜tool▁calls▁end｜>' if loop.last }}{% endfor %}"
+        "{% endfor %}{% if add_generation_prompt %}<｜Assistant｜>" + opening + "{% endif %}"
+    )
+
+
+# A call is shown by its id alone.
+_KIMI = (
+    LISTS_TOOLS + "{% for m in messages %}<|start|>{{ m.role }}<|im_middle|>"
+    "{% if m.role == 'tool' %}## Return of {{ m.tool_call_id }}\n{% endif %}"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>{{ c.id }}"
+    "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
+    "{{ '<|tool_calls_section_end|>' if loop.last }}{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant<|im_middle|>"
+    "<think>{{ '</think>' if thinking is false }}{% endif %}"
+)
+
 TEMPLATES = {
     "gemma4": _GEMMA4,
     "openai": _HARMONY,
@@ -93,11 +119,26 @@ TEMPLATES = {
     "glm47": _glm("", "{{ '</think>' if enable_thinking is false else '<think>' }}"),
     "qwen3_coder": _QWEN_XML,
     "lfm2": _LFM2,
+    "deepseek_v3": _deepseek(
+        "{{ c.type }}<｜tool▁sep｜>{{ c.function.name }}\n```json\n{{ c.function.arguments | tojson }}\n```",
+        "\\n",
+        "<think>\n{{ '</think>' if enable_thinking is false }}",
+    ),
+    "deepseek_v31": _deepseek(
+        "{{ c.function.name }}<｜tool▁sep｜>{{ c.function.arguments | tojson }}",
+        "",
+        "{{ '<think>' if thinking else '</think>' }}",
+    ),
+    "kimi_k2": _KIMI,
 }
 
 _GLM_TOKENS = [
     *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+]
+_DEEPSEEK_TOKENS = [
+    *("<｜User｜>", "<｜Assistant｜>", "<｜tool▁output▁begin｜>", "<｜tool▁sep｜>"),
+    *("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
 ]
 # What each family's tokenizer has as tokens, besides the usual tags of calls and reasoning.
 TOKENS = {
@@ -110,4 +151,10 @@ TOKENS = {
     "glm47": _GLM_TOKENS,
     "qwen3_coder": [],
     "lfm2": ["<|tool_call_start|>", "<|tool_call_end|>"],
+    "deepseek_v3": _DEEPSEEK_TOKENS,
+    "deepseek_v31": _DEEPSEEK_TOKENS,
+    "kimi_k2": [
+        *("<|im_middle|>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    ],
 }

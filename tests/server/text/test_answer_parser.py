@@ -9,10 +9,13 @@ from hypothesis import strategies as st
 from nybble_server.text.answer_parser import AnswerParser, AnswerSyntax
 from nybble_server.text.conversation import EarlierCall
 from nybble_server.text.dialects import DIALECTS
+from nybble_server.text.dialects.deepseek_v3 import DeepSeekV3
+from nybble_server.text.dialects.deepseek_v31 import DeepSeekV31
 from nybble_server.text.dialects.gemma4 import Gemma4
 from nybble_server.text.dialects.glm import Glm47
 from nybble_server.text.dialects.harmony import Harmony
 from nybble_server.text.dialects.hermes import Hermes
+from nybble_server.text.dialects.kimi_k2 import KimiK2
 from nybble_server.text.dialects.lfm2 import Lfm2
 from nybble_server.text.dialects.llama3_json import Llama3Json
 from nybble_server.text.dialects.mistral_args import MistralArgs
@@ -23,6 +26,8 @@ from nybble_server.text.schema_cases import type_of
 
 HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS = Hermes(), Llama3Json(), MistralList(), MistralArgs()
 GEMMA, GLM, QWEN, LFM2, HARMONY = Gemma4(), Glm47(), QwenXml(), Lfm2(), Harmony()
+V3, V31, KIMI = DeepSeekV3(), DeepSeekV31(), KimiK2()
+V3_START, KIMI_START = V3.opener + V3.call_opener, f"{KIMI.opener}\n{KIMI.call_opener}"
 NEXT, FINAL = "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 TOOLS = {"f": {}, "g": {}}
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -120,6 +125,16 @@ def split(text, data):
         (LFM2, "<|tool_call_start|>[f(a='\\x01\\'\\d')]", called({"a": "\x01'\\d"})),
         (LFM2, "<|tool_call_start|>[f(1)]<|tool_call_end|>", called("{")),
         (LFM2, f"<|tool_call_start|>[{F}]<|tool_call_end|>", CALL),
+        (V3, V3_START + 'function<｜tool▁sep｜>f\n{"a": 1}<｜tool▁call▁end｜> Done.', [*CALL, ("text", " Done.")]),
+        (V3, V3_START + 'function<｜tool▁sep｜>f```\n{"a": "```"}```', called({"a": "```"})),
+        (V3, V3_START + "function<｜tool▁sep｜>f\n```json\n```<｜tool▁call▁end｜>", EMPTY_CALL),
+        (V3, V3_START + "f<｜tool▁sep｜>", None),
+        (V31, V3_START + "f<｜tool▁sep｜><｜tool▁calls▁end｜>", EMPTY_CALL),
+        (V31, V3_START + 'f<｜tool▁sep｜>{"a": 1<｜tool▁call▁end｜>', called('{"a": 1')),
+        (V31, V3_START + " opens a call.", None),
+        (KIMI, KIMI_START + ' functions.f:12 <|tool_call_argument_begin|> {"a": 1} <|tool_call_end|>', CALL),
+        (KIMI, KIMI_START + "f<|tool_call_argument_begin|>{}", EMPTY_CALL),
+        (KIMI, KIMI_START + "functions.a.b:1:0<|tool_call_argument_begin|>", [("call", "a.b:1"), ("arguments", "{}")]),
     ],
 )
 def test_calls_as_models_write_them(dialect, text, expected):
@@ -279,7 +294,7 @@ def test_any_split_of_any_text_parses_as_the_whole_does(text, dialect, data):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([GEMMA, GLM, QWEN, LFM2, HARMONY]), st.booleans(), st.data())
+@given(st.sampled_from([GEMMA, GLM, QWEN, LFM2, HARMONY, V3, V31, KIMI]), st.booleans(), st.data())
 def test_any_split_of_a_damaged_answer_parses_as_the_whole_does(dialect, is_cut, data):
     tags, thought = reasoning_of(dialect, "a")
     text = thought + dialect.spell([EarlierCall(id="", name="f", arguments={"a": [1, {"b": None}], "c": "d\n"})] * 2)

@@ -4,11 +4,14 @@ To add one, subclass `base.Dialect` in a new file and list it here.
 """
 
 from nybble_server.text.dialects.base import Dialect
+from nybble_server.text.dialects.deepseek_v3 import DeepSeekV3
+from nybble_server.text.dialects.deepseek_v31 import DeepSeekV31
 from nybble_server.text.dialects.gemma4 import Gemma4
 from nybble_server.text.dialects.glm import Glm45, Glm47
 from nybble_server.text.dialects.harmony import Harmony
 from nybble_server.text.dialects.hermes import Hermes
 from nybble_server.text.dialects.hermes_list import HermesList
+from nybble_server.text.dialects.kimi_k2 import KimiK2
 from nybble_server.text.dialects.lfm2 import Lfm2
 from nybble_server.text.dialects.llama3_json import Llama3Json
 from nybble_server.text.dialects.mistral_args import MistralArgs
@@ -19,6 +22,9 @@ from nybble_server.text.dialects.qwen_xml import QwenXml
 DIALECTS: list[Dialect] = [
     Harmony(),
     Gemma4(),
+    DeepSeekV3(),
+    DeepSeekV31(),
+    KimiK2(),
     Glm45(),
     Glm47(),
     QwenXml(),

@@ -1,8 +1,9 @@
-"""The syntaxes of Gemma 4, gpt-oss, GLM, Qwen3.5 and LFM2, through the three chat APIs and their own clients."""
+"""The syntaxes of Gemma 4, gpt-oss, GLM, Qwen3.5, LFM2, DeepSeek and Kimi, through the chat APIs' own clients."""
 
 import contextlib
 import functools
 import json
+import re
 from dataclasses import dataclass
 
 import openai
@@ -12,7 +13,7 @@ from nybble import NybbleError
 from nybble_server.text.conventions import choose_conventions
 from tests.server.api.protocols.test_tools import answer, calls_of
 from tests.server.api.scripted import scripted
-from tests.server.text.templates import TOKENS
+from tests.server.text.templates import LISTS_TOOLS, TEMPLATES, TOKENS
 
 PLACE = {"type": "object", "properties": {"code": {"type": "string"}, "days": {"type": "integer"}}}
 FUNCTIONS = [{"name": "weather", "parameters": PLACE | {"required": ["code"]}}, {"name": "time", "parameters": {}}]
@@ -38,6 +39,16 @@ GLM += "<arg_key>days</arg_key>@<arg_value>2</arg_value>@</tool_call>"
 QWEN = "<tool_call>\n<function=weather>\n<parameter=code>\n3011\n</parameter>\n"
 QWEN += "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
 ARGUMENTS = json.dumps(BOTH[0][1])
+
+
+def deepseek(first, second, gap=""):
+    calls = [f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>" for call in (first, second)]
+    one, two = (f"<｜tool▁calls▁begin｜>{each}<｜tool▁calls▁end｜>" for each in (calls[0], gap.join(calls)))
+    return Family("Hm.</think>", one, two, earlier=gap.join(calls))
+
+
+KIMI = f"<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{ARGUMENTS}"
+KIMI_END = "<|tool_call_end|><|tool_calls_section_end|>"
 FAMILIES = {
     "gemma4": Family(
         "<|channel>thought\nHm.<channel|>",
@@ -68,6 +79,18 @@ FAMILIES = {
         '<|tool_call_start|>[weather(code="3011", days=2)]<|tool_call_end|>',
         '<|tool_call_start|>[weather(code="3011", days=2), time()]<|tool_call_end|>',
         earlier='<|tool_call_start|>[weather(code="3011", days=2), time()]',
+    ),
+    "deepseek_v3": deepseek(
+        f"function<｜tool▁sep｜>weather\n```json\n{ARGUMENTS}\n```",
+        "function<｜tool▁sep｜>time\n```json\n{}\n```",
+        "\n",
+    ),
+    "deepseek_v31": deepseek(f"weather<｜tool▁sep｜>{ARGUMENTS}", "time<｜tool▁sep｜>{}"),
+    "kimi_k2": Family(
+        "Hm.</think>",
+        KIMI + KIMI_END,
+        two := f"{KIMI}<|tool_call_end|><|tool_call_begin|>functions.time:1<|tool_call_argument_begin|>{{}}{KIMI_END}",
+        earlier=two,
     ),
 }
 
@@ -265,6 +288,32 @@ def test_gpt_oss_goes_on_with_a_begun_answer(models):
     assert calls_of(answer(model, tools=TOOLS, tool_choice="required", **begun)) == BOTH[:1] and model.allows(call)
 
 
+def test_kimi_is_shown_its_own_ids(models):
+    def step(*ids):
+        calls = [{"id": id_, "type": "function", "function": {"name": "time", "arguments": "{}"}} for id_ in ids]
+        results = [{"role": "tool", "tool_call_id": id_, "content": f"of {id_}"} for id_ in reversed(ids)]
+        return [{"role": "assistant", "tool_calls": calls}, *results]
+
+    model = models("kimi_k2")
+    ask(model, tools=TOOLS, messages=[*HELLO, *step("a", "b"), *step("a")])
+    assert re.findall(r"begin\|>functions.time:(\d)", model.prompt) == ["0", "1", "2"]
+    assert re.findall(r"Return of functions.time:(\d)\nof (.)", model.prompt) == [("1", "b"), ("0", "a"), ("2", "a")]
+
+
+def test_deepseek_with_a_template_that_lists_no_tools_and_markers_that_are_text(tmp_path):
+    """As in the models that were distilled from R1."""
+    family = FAMILIES["deepseek_v3"]
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATES["deepseek_v3"].removeprefix(LISTS_TOOLS))
+    with scripted(tmp_path / "model", "deepseek_v3", "text", chat_template=template) as model:
+        model.say(family.thought + family.two)
+        choice = answer(model, tools=TOOLS, tool_choice="required", parallel_tool_calls=True)
+        assert (choice.message.content, calls_of(choice)) == (None, BOTH)
+        assert "weather(code: string" in model.prompt and "function<｜tool▁sep｜>its name" in model.prompt
+        assert model.allows(family.thought + family.two)
+        assert not model.allows(family.thought + family.one.replace("weather", "other"))
+
+
 def test_vllm_s_parser_names(models):
     def chosen(template, tool_call_parser, reasoning_parser):
         conventions = choose_conventions(models(template).tokenizer, tool_call_parser, reasoning_parser)
@@ -275,6 +324,8 @@ def test_vllm_s_parser_names(models):
     assert chosen("lfm2", "openai", "openai_gptoss") == chosen("openai", "none", "auto") == ("openai", "<|end|>")
     assert chosen("lfm2", "glm45", "glm45") == ("glm45", "</think>")
     assert chosen("glm47", "glm45", "glm47") == ("glm47", "</think>")
+    for name in ("deepseek_v3", "kimi_k2"):
+        assert chosen("deepseek_v31", name, name) == (name, "</think>")
     assert chosen("lfm2", "qwen3_xml", "none") == ("qwen3_coder", None)
     for parsers in (("hermes", "auto"), ("auto", "qwen3")):
         with pytest.raises(NybbleError, match="cannot be read together"):
