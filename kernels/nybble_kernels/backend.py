@@ -205,7 +205,7 @@ class Backend(ABC, Generic[L]):
 
     def new_slot_cache(self, num_slots: int, slot_size: int, max_drafts: int) -> SlotCache:
         """Slots of a size that slots.py gives. Unwritten ones may hold anything, NaN included."""
-        slots = torch.empty(num_slots, slot_size, dtype=torch.float32, device=self.device)
+        slots = torch.empty((num_slots, slot_size), dtype=torch.float32, device=self.device)
         return SlotCache(slots=slots, max_drafts=max_drafts)
 
     @abstractmethod

@@ -25,7 +25,7 @@ _MIN_BLOCK = 1024
 
 
 @triton.jit
-def _activation(x, KIND: tl.constexpr):
+def activation(x, KIND: tl.constexpr):
     """The activation function of fp32 values. All but the sigmoid keep the zeros of padding."""
     if KIND == "silu":
         y = x * tl.sigmoid(x)
@@ -59,11 +59,11 @@ def _activate(
             gate = tl.where(x > limit, limit, x)
             x = gate * tl.sigmoid(alpha * gate) * (clamp(times, limit) + 1)
         elif times_ptr is not None:
-            x = _activation(x, KIND) * times
+            x = activation(x, KIND) * times
         elif KIND == "sigmoid":
-            x = tl.where(live, _activation(x, KIND), 0.0)
+            x = tl.where(live, activation(x, KIND), 0.0)
         else:
-            x = _activation(x, KIND)
+            x = activation(x, KIND)
         x = narrow(x, DTYPE).to(tl.float32)
     y = scale_and_rotate(x, scale_ptr, k, K, HADAMARD)
     tl.store(y_ptr + row * K + k, narrow(y, DTYPE), k < K)

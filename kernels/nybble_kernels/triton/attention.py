@@ -17,6 +17,9 @@
 # Scores are in units of log2, as is a soft cap on them. A sink only enlarges the softmax's denominator, so it is
 # applied after the loop, or in the merge of the parts.
 #
+# Latent attention gives each head a second query, of R channels. The first then meets the values, and only the second
+# the keys, which are R wide.
+#
 # A padding token has a negative position, sees nothing and gives zeros. A padding sequence has no tokens.
 #
 # Positions that none of a program's queries can see are masked at the loads, block table included:
@@ -37,7 +40,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.triton import overlap, ptx
 from nybble_kernels.triton.activate import activate
-from nybble_kernels.triton.context_parts import count_parts, merge_parts, partition
+from nybble_kernels.triton.context_parts import count_parts, latent_partition, merge_parts, partition
 from nybble_kernels.triton.numerics import LOG2_E, dot, narrow, rough_tanh
 from nybble_kernels.triton.pages import PAGE, load_vectors, prefetch_pages
 
@@ -68,8 +71,8 @@ def _find_sequence(starts_ptr, num_seqs, program, GROUP: tl.constexpr, BLOCK_Q: 
 
 @triton.jit
 def _softmax_over(
-    q, position, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, kv_heads, scale_log2, cap_log2, window,
-    D: tl.constexpr, BLOCK_KV: tl.constexpr,
+    q, q_rope, position, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, kv_heads, scale_log2, cap_log2, window,
+    D: tl.constexpr, R: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
     """The attention of q over cached positions from low up to high, in fp32, and log2 of its denominator.
 
@@ -86,7 +89,10 @@ def _softmax_over(
         p = start + tl.arange(0, BLOCK_KV)
         live = (p >= low) & (p < high)
         page = tl.load(tables_ptr + p.to(tl.uint32) // PAGE, live, other=0).to(tl.int64) * kv_heads + kv_head
-        keys = load_vectors(keys_ptr, page, p & (PAGE - 1), live, q.dtype, D, BLOCK_D)
+        if q_rope is None:
+            keys = load_vectors(keys_ptr, page, p & (PAGE - 1), live, q.dtype, D, BLOCK_D)
+        else:
+            keys = load_vectors(keys_ptr, page, p & (PAGE - 1), live, q.dtype, R, q_rope.shape[1])
         values = load_vectors(values_ptr, page, p & (PAGE - 1), live, q.dtype, D, BLOCK_D)
 
         if position is None:
@@ -94,7 +100,10 @@ def _softmax_over(
         else:
             age = (position - p[None, :]).to(tl.uint32)  # a negative one becomes huge
             visible = age < window.to(tl.uint32)
-        scores = dot(q, tl.trans(keys), None) * scale_log2
+        if q_rope is None:
+            scores = dot(q, tl.trans(keys), None) * scale_log2
+        else:
+            scores = dot(q, tl.trans(values), dot(q_rope, tl.trans(keys), None)) * scale_log2
         if cap_log2 is not None:
             scores = cap_log2 * rough_tanh(scores * (1 / cap_log2))
         scores = tl.where(visible, scores, float("-inf"))
@@ -113,10 +122,10 @@ def _softmax_over(
     do_not_specialize_on_alignment=["positions_ptr", "starts_ptr", "tables_ptr"],
 )
 def _attend(
-    q_ptr, keys_ptr, values_ptr, sinks_ptr, out_ptr, positions_ptr, starts_ptr, tables_ptr,
-    num_seqs, stride_q, stride_table, scale_log2, cap_log2, window,
+    q_ptr, rope_ptr, keys_ptr, values_ptr, sinks_ptr, out_ptr, positions_ptr, starts_ptr, tables_ptr,
+    num_seqs, stride_q, stride_rope, stride_table, scale_log2, cap_log2, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
+    R: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
 ):  # fmt: skip
     overlap.wait_for_inputs()
     kv_head = tl.program_id(0) % KV_HEADS
@@ -135,13 +144,17 @@ def _attend(
     d = tl.arange(0, BLOCK_D)[None, :]
     head = kv_head * GROUP + query % GROUP
     q = tl.load(q_ptr + token * stride_q + head * D + d, d < D, other=0.0)
+    q_rope = None
+    if rope_ptr is not None:
+        r = tl.arange(0, BLOCK_R)[None, :]
+        q_rope = tl.load(rope_ptr + token * stride_rope + head * R + r, r < R, other=0.0)
 
     origin = tl.load(positions_ptr + start)
     oldest = tl.maximum(origin + first_query // GROUP - window + 1, 0)
     end = origin + (tl.minimum(first_query + BLOCK_Q, num_queries) - 1) // GROUP + 1
     out, mass = _softmax_over(
-        q, origin + query // GROUP, oldest, end, keys_ptr, values_ptr, tables_ptr + seq.to(tl.int64) * stride_table,
-        kv_head, KV_HEADS, scale_log2, cap_log2, window, D, BLOCK_KV,
+        q, q_rope, origin + query // GROUP, oldest, end, keys_ptr, values_ptr,
+        tables_ptr + seq.to(tl.int64) * stride_table, kv_head, KV_HEADS, scale_log2, cap_log2, window, D, R, BLOCK_KV,
     )  # fmt: skip
     if sinks_ptr is not None:
         out *= 1 / (1 + tl.exp2(tl.load(sinks_ptr + head) * LOG2_E - mass))
@@ -162,11 +175,11 @@ def _bounds(oldest, length, part, num_parts):
     do_not_specialize_on_alignment=["positions_ptr", "tables_ptr"],
 )
 def _attend_parts(
-    q_ptr, keys_ptr, values_ptr, parts_ptr, masses_ptr, positions_ptr, tables_ptr,
-    num_seqs, stride_q, stride_table, scale_log2, cap_log2, window,
+    q_ptr, rope_ptr, keys_ptr, values_ptr, parts_ptr, masses_ptr, positions_ptr, tables_ptr,
+    num_seqs, stride_q, stride_rope, stride_table, scale_log2, cap_log2, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr, POSITIONS: tl.constexpr, MAX_PARTS: tl.constexpr,
-    THREADS: tl.constexpr,
+    R: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_KV: tl.constexpr,
+    POSITIONS: tl.constexpr, MAX_PARTS: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     token = (tl.program_id(0) % num_seqs).to(tl.int64)
     kv_head, first_part = tl.program_id(1), tl.program_id(2)
@@ -179,7 +192,7 @@ def _attend_parts(
         early = tl.arange(0, THREADS)
         is_early = (early < _PREFETCH_PAGES) & ((low // PAGE + early) * PAGE < high)
         page = tl.load(tables_ptr + low // PAGE + early, is_early, other=0).to(tl.int64) * KV_HEADS + kv_head
-        prefetch_pages(keys_ptr, page, is_early, D)
+        prefetch_pages(keys_ptr, page, is_early, D if rope_ptr is None else R)
         prefetch_pages(values_ptr, page, is_early, D)
     overlap.wait_for_inputs()
 
@@ -188,21 +201,27 @@ def _attend_parts(
     d = tl.arange(0, BLOCK_D)[None, :]
     live = (member < GROUP) & (d < D)
     q = tl.load(q_ptr + token * stride_q + head * D + d, live, other=0.0)
+    q_rope = None
+    if rope_ptr is not None:
+        r = tl.arange(0, BLOCK_R)[None, :]
+        q_rope = tl.load(rope_ptr + token * stride_rope + head * R + r, (member < GROUP) & (r < R), other=0.0)
     for part in range(first_part, num_parts, tl.num_programs(2)):
         low, high = _bounds(end - length, length, part, num_parts)
         out, mass = _softmax_over(
-            q, None, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, KV_HEADS, scale_log2, cap_log2, window,
-            D, BLOCK_KV,
+            q, q_rope, None, low, high, keys_ptr, values_ptr, tables_ptr, kv_head, KV_HEADS,
+            scale_log2, cap_log2, window, D, R, BLOCK_KV,
         )  # fmt: skip
         result = (token * MAX_PARTS + part) * (KV_HEADS * GROUP) + head
         tl.store(parts_ptr + result * D + d, out, live)
         tl.store(masses_ptr + result, mass, member < GROUP)
 
 
-def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | None) -> Tensor:
-    """The result of `op`, or the transform of it, for queries q.
+def paged_attention(
+    q: Tensor, op: ops.Attention, transform: InputTransform | None, *, q_rope: Tensor | None = None
+) -> Tensor:
+    """The result of `op`, or the transform of it, for queries q. With `q_rope` it is latent attention.
 
-    `write_cache` must be the launch before this one, which reads the batch's indices before it waits.
+    The write to the cache must be the launch before this one, which reads the batch's indices before it waits.
     """
     cache, batch = op.cache, op.batch
     block_tables = batch.page_tables[op.group].block_tables
@@ -214,11 +233,14 @@ def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | No
     only_decodes = 0 < num_tokens == num_seqs
 
     block_d = max(16, triton.next_power_of_2(head_dim))  # no side of a tensor-core product is shorter
-    blocks = _choose_blocks(block_d, only_decodes=only_decodes, is_int8=cache.keys.dtype == torch.int8)
+    is_int8 = cache.keys.dtype == torch.int8
+    blocks = _choose_blocks(block_d, only_decodes=only_decodes, is_int8=is_int8, is_latent=q_rope is not None)
     sinks = None if op.sinks is None else op.sinks.contiguous()
     cap_log2 = None if op.soft_cap is None else op.soft_cap * LOG2_E.value
-    numbers = num_seqs, q.stride(0), block_tables.stride(0), op.scale * LOG2_E.value, cap_log2, window
+    rope_dim, stride_rope = (0, 0) if q_rope is None else (q_rope.shape[1] // heads, q_rope.stride(0))
+    numbers = num_seqs, q.stride(0), stride_rope, block_tables.stride(0), op.scale * LOG2_E.value, cap_log2, window
     constants = {"KV_HEADS": kv_heads, "GROUP": group, "D": head_dim, "BLOCK_D": block_d}
+    constants |= {"R": rope_dim, "BLOCK_R": max(16, triton.next_power_of_2(rope_dim))}
     constants |= {"BLOCK_Q": blocks.queries, "BLOCK_KV": blocks.positions}
     constants |= {"num_warps": blocks.num_warps, "num_stages": blocks.num_stages}
     constants |= ptx.register_limit(255) | overlap.launch_options()
@@ -228,24 +250,29 @@ def paged_attention(q: Tensor, op: ops.Attention, transform: InputTransform | No
         num_programs = (num_tokens * group // blocks.queries + num_seqs) * kv_heads
         if num_tokens > 0:
             _attend[(num_programs,)](
-                q, cache.keys, cache.values, sinks, out, batch.positions, batch.seq_starts, block_tables,
+                q, q_rope, cache.keys, cache.values, sinks, out, batch.positions, batch.seq_starts, block_tables,
                 *numbers, **constants,
             )  # fmt: skip
         return out if transform is None else activate(out, None, None, transform, q.dtype)
 
-    cuts = partition(kv_heads, block_tables.shape[1] * KV_BLOCK)
+    max_length = block_tables.shape[1] * KV_BLOCK
+    cuts = partition(kv_heads, max_length) if q_rope is None else latent_partition(heads, max_length)
     parts = torch.empty((num_tokens, cuts.max_parts, q.shape[1]), dtype=torch.float32, device=q.device)
     masses = torch.empty((num_tokens, cuts.max_parts, heads), dtype=torch.float32, device=q.device)
     programs = num_seqs * ceil_div(group, blocks.queries)
     sharers = min(cuts.max_parts, ceil_div(_TARGET_PROGRAMS, programs * kv_heads))
     _attend_parts[programs, kv_heads, sharers](
-        q, cache.keys, cache.values, parts, masses, batch.positions, block_tables, *numbers,
+        q, q_rope, cache.keys, cache.values, parts, masses, batch.positions, block_tables, *numbers,
         POSITIONS=cuts.positions, MAX_PARTS=cuts.max_parts, THREADS=32 * blocks.num_warps, **constants,
     )  # fmt: skip
     return merge_parts(parts, masses, sinks, batch.positions, window, cuts, transform, q.dtype)
 
 
-def _choose_blocks(block_d: int, *, only_decodes: bool, is_int8: bool) -> _Blocks:
+def _choose_blocks(block_d: int, *, only_decodes: bool, is_int8: bool, is_latent: bool) -> _Blocks:
+    if block_d > 256 and is_latent and not is_int8:
+        # One tile serves as keys and values, which leaves room for a longer one. Every warp reads all the queries from
+        # shared memory for each tile, so warps are as few as can hold the result.
+        return _Blocks(16, 32, 4, 2) if only_decodes else _Blocks(32, 32, 8, 2)
     if block_d > 256:  # the queries, a tile of keys and one of values must fit sm_89's 99 KiB of shared memory
         return _Blocks(16, 16 if is_int8 else 32, 8, 2) if only_decodes else _Blocks(32, 16, 8, 2)
     queries = 16 if only_decodes else 64  # in decoding a tall tile would stay empty

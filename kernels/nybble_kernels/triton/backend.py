@@ -1,6 +1,7 @@
 """The back end that runs ops as Triton kernels on a GPU. No op of a forward pass waits for the device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -20,13 +21,16 @@ from nybble_kernels.triton import tiles
 from nybble_kernels.triton.activate import activate
 from nybble_kernels.triton.attention import paged_attention
 from nybble_kernels.triton.cache_write import write_cache
+from nybble_kernels.triton.causal_conv import causal_conv
 from nybble_kernels.triton.choices import sort_choices
 from nybble_kernels.triton.combine import combine
-from nybble_kernels.triton.dense import is_router, router_matmul
+from nybble_kernels.triton.delta_rule import delta_rule
+from nybble_kernels.triton.dense import head_matmul, is_router, router_matmul
 from nybble_kernels.triton.elementwise import Elementwise, elementwise, mean_square, with_adjacent_columns
 from nybble_kernels.triton.fusion import (
     AddNorm,
     AfterLinears,
+    Convolve,
     GroupedLinear,
     RotateAttend,
     RotatePair,
@@ -37,6 +41,7 @@ from nybble_kernels.triton.fusion import (
 )
 from nybble_kernels.triton.graphs import CapturedSteps, eager_recorder, graph_recorder
 from nybble_kernels.triton.grouped_matmul import Needs, grouped_matmul
+from nybble_kernels.triton.latent_attention import latent_attention
 from nybble_kernels.triton.layers import DenseLayer, Layer, PackedLayer
 from nybble_kernels.triton.layout import repack
 from nybble_kernels.triton.lora import add_lora
@@ -56,8 +61,6 @@ class TritonBackend(RecordingBackend[Layer]):
     int8_activations = False
     supports_float32 = False
     supports_int8_activations = False
-    supports_recurrent_state = False
-    supports_latent_attention = False
     has_decode_graphs = True
     is_emulated = bool(INTERPRETED)
     is_tunable = not INTERPRETED
@@ -214,6 +217,16 @@ class TritonBackend(RecordingBackend[Layer]):
                 return add_splits(grouped_matmul(x, op.experts, routes, order, self.card), self.dtype)
             case ops.Combine():
                 return combine(self._operand(op.y), op.routes.contiguous(), self.dtype)
+            case ops.HeadLinear():
+                return head_matmul(self._operand(op.x), op.heads)
+            case ops.LatentAttention():
+                return self._attend_latents(op)
+            case ops.CausalConv():
+                return causal_conv([self._operand(op.x)], op, None)
+            case Convolve():
+                return causal_conv([self._operand(part) for part in op.parts], op.conv, op.kind)
+            case ops.DeltaRule():
+                return self._apply_delta_rule(op)
             case ops.MeanSquare():
                 return mean_square(self._operand(op.x), op.full_width)
             case ops.Add():
@@ -236,6 +249,16 @@ class TritonBackend(RecordingBackend[Layer]):
         slots = op.batch.page_tables[op.group].slots
         queries = write_cache(self._operand(q), k, v, angles, op.cache, slots, self.dtype)
         return paged_attention(queries, op, transform)
+
+    def _attend_latents(self, op: ops.LatentAttention) -> Tensor:
+        q_latent, q_rope, latent, k_rope = map(self._operand, (op.q_latent, op.q_rope, op.latent, op.k_rope))
+        return latent_attention(replace(op, q_latent=q_latent, q_rope=q_rope, latent=latent, k_rope=k_rope))
+
+    def _apply_delta_rule(self, op: ops.DeltaRule) -> Tensor:
+        q, k, v = map(self._operand, (op.q, op.k, op.v))
+        a, b = (self._operand(gate, torch.float32) for gate in (op.a, op.b))
+        rates, dt_bias = op.decay_rates.contiguous(), op.dt_bias.contiguous()
+        return delta_rule(replace(op, q=q, k=k, v=v, a=a, b=b, decay_rates=rates, dt_bias=dt_bias))
 
     def _operand(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Activations, or their splits, as a kernel takes them. They are in the back end's dtype unless it is given."""

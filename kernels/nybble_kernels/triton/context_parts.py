@@ -28,6 +28,7 @@ from nybble_kernels.triton.transform import scale_and_rotate, source_columns, tr
 
 _PART_POSITIONS = 128
 _STREAM_PROGRAMS = 256  # that one long context gets: two for each of an H100's SMs
+_LATENT_PART_HEADS = 1024  # parts times heads: 2 MiB of results a token, for latents of 512
 _BLOCK = 128
 MAX_MERGED_HADAMARD = _BLOCK  # a larger block would leave the merge too few programs
 
@@ -47,6 +48,12 @@ def partition(kv_heads: int, max_length: int) -> Partition:
     positions = min(_PART_POSITIONS, 16 * kv_heads)
     max_parts = min(64, max(8, _STREAM_PROGRAMS // kv_heads))
     return Partition(positions, min(max_parts, ceil_div(max_length, positions)))
+
+
+def latent_partition(num_heads: int, max_length: int) -> Partition:
+    """As `partition`, for latent attention. A part's result has a whole latent for each head, so parts are few."""
+    max_parts = min(32, max(8, _LATENT_PART_HEADS // num_heads))
+    return Partition(_PART_POSITIONS, min(max_parts, ceil_div(max_length, _PART_POSITIONS)))
 
 
 @triton.jit

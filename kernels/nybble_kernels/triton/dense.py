@@ -1,10 +1,13 @@
-"""Products with unquantized weights that cuBLAS cannot do for us: a router's, and the loop of dense experts."""
+"""Products with unquantized weights that cuBLAS cannot do for us: a router's, each head's, and dense experts'."""
 
 # cuBLAS chooses its order of sums by the number of tokens. A router's last bits can change a token's experts, so here
 # the order depends on the weight's shape alone, in a step of any size.
 #
 # Layout: x [M, K] with any row stride; w [N, K] in the dtype of x; y [M, splits, N] fp32, as splits.py describes.
 # Work: one program owns BLOCK_N outputs of BLOCK_M tokens over one split of K.
+#
+# A product by heads takes x [M, H * K] and w [H * N, K] to y [M, H * N], in the dtype of x. A program has a head in
+# place of a split. Steps of more than MAX_SMALL_BATCH tokens get taller tiles.
 
 # mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
 
@@ -13,15 +16,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble_kernels.backend import Experts
 from nybble_kernels.packing import ceil_div
 from nybble_kernels.triton import overlap
 from nybble_kernels.triton.layers import DenseLayer
-from nybble_kernels.triton.numerics import dot
-from nybble_kernels.triton.tiles import MAX_SPLITS
+from nybble_kernels.triton.numerics import dot, narrow
+from nybble_kernels.triton.tiles import MAX_SMALL_BATCH, MAX_SPLITS
 
 _MAX_ROUTER_OUTPUTS = 1024  # more than any model has experts in a layer, and far fewer than a head has tokens
 _MIN_SPLIT_INPUTS = 256
 _BLOCK_M, _BLOCK_N = 16, 64
+_TALL_BLOCK_M = 64
 _STEP = tl.constexpr(64)  # inputs at a time. With more, a pipeline of 16-bit tiles would not fit sm_89.
 
 
@@ -72,3 +77,30 @@ def router_matmul(x: Tensor, layer: DenseLayer) -> Tensor:
             BLOCK_M=_BLOCK_M, BLOCK_N=_BLOCK_N, **overlap.launch_options(),
         )  # fmt: skip
     return y[:, 0] if num_splits == 1 else y.transpose(1, 2)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _head_matmul(x_ptr, w_ptr, y_ptr, M, N, K, stride_xm, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_output, head = tl.program_id(1) * BLOCK_N, tl.program_id(2)
+    n = first_output + tl.arange(0, BLOCK_N)
+    num_early_rows = tl.where(tl.program_id(0) == 0, tl.minimum(BLOCK_N, N - first_output), 0)
+    overlap.prefetch_vector(w_ptr + (head * N + first_output) * K, num_early_rows * K)
+    overlap.wait_for_inputs()
+    y = multiply_dense(x_ptr + m[None, :] * stride_xm + head * K, m < M, w_ptr, 0, K, head * N + n, n < N, K, 3)
+    offsets = (m * tl.num_programs(2) + head)[None, :] * N + n[:, None]
+    tl.store(y_ptr + offsets, narrow(y, y_ptr.dtype.element_ty), (n < N)[:, None] & (m < M)[None, :])
+
+
+def head_matmul(x: Tensor, heads: Experts[DenseLayer]) -> Tensor:
+    """As `Backend.head_linear`, for x with adjacent columns."""
+    assert isinstance(heads.stacked, DenseLayer) and heads.stacked.bias is None
+    M, (N, K) = len(x), heads.shape
+    y = torch.empty((M, heads.num_experts * N), dtype=x.dtype, device=x.device)
+    if y.numel() > 0:
+        block_m = _BLOCK_M if M <= MAX_SMALL_BATCH else _TALL_BLOCK_M
+        _head_matmul[ceil_div(M, block_m), ceil_div(N, _BLOCK_N), heads.num_experts](
+            x, heads.stacked.values.contiguous(), y, M, N, K, x.stride(0),
+            BLOCK_M=block_m, BLOCK_N=_BLOCK_N, **overlap.launch_options(),
+        )  # fmt: skip
+    return y

@@ -17,7 +17,7 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.triton import overlap
 from nybble_kernels.triton.numerics import clamp, narrow, tanh
 
-Elementwise = ops.ScaleByPosition | ops.Clamp | ops.SoftCap | ops.Concat | ops.SplitNorm
+Elementwise = ops.ScaleByPosition | ops.Clamp | ops.SoftCap | ops.Concat | ops.SplitNorm | ops.Multiply
 
 _BLOCK = 1024
 
@@ -41,6 +41,8 @@ def _elementwise(
         y = clamp(x, number)
     elif KIND == "soft_cap":
         y = number * tanh(x / number)
+    elif KIND == "multiply":
+        y = x * tl.load(other_ptr + n, n < N, other=0.0).to(tl.float32)
     elif KIND == "concat":
         second = tl.load(other_ptr + n - x_width, (n >= x_width) & (n < N), other=0.0).to(tl.float32)
         y = tl.where(n < x_width, x, second)
@@ -59,6 +61,8 @@ def elementwise(op: Elementwise) -> Tensor:
             return _launch(op, "clamp", number=op.limit)
         case ops.SoftCap():
             return _launch(op, "soft_cap", number=op.cap)
+        case ops.Multiply():
+            return _launch(op, "multiply", other=op.y)
         case ops.Concat():
             return _launch(op, "concat", other=op.y)
         case ops.SplitNorm():

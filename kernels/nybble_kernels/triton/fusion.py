@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import Experts
+from nybble_kernels.backend import Activation, Experts
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.fusion import IsUsedLater, fuse
 from nybble_kernels.oplist.step import OpList, is_same, overlaps, placeholder
@@ -54,6 +54,15 @@ class RotatePair(ops.Op):
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return self.first.out, self.second.out
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(ops.Primitive):
+    """A convolution with the concatenations that make its input, or the activation function after it, or both."""
+
+    parts: tuple[Tensor, ...]  # side by side, they are `conv.x`
+    conv: ops.CausalConv
+    kind: Activation | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +163,10 @@ def _merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op 
         case ops.Rotate() as rotate, ops.Attention(k=None) as attention if not is_used_later(rotate.out):
             is_its_own = is_same(rotate.out, attention.q) and rotate.head_dim == attention.cache.head_dim
             return RotateAttend(rotate, None, attention) if is_its_own else None
+        case ops.Concat() as concat, (ops.CausalConv() | Convolve()) as conv if not is_used_later(concat.out):
+            return _concat_into(concat, _as_fused(conv))
+        case (ops.CausalConv() | Convolve()) as conv, ops.Activate() as activate if not is_used_later(conv.out):
+            return _activate_after(_as_fused(conv), activate)
         case _, ops.Prepare() as prepare if _can_prepare(first, prepare) and not is_used_later(prepare.x):
             return ThenPrepare(first, prepare)
     return None
@@ -182,6 +195,32 @@ def _rotate_into(pair: RotatePair, attention: ops.Attention) -> RotateAttend | N
     if not are_its_own or are_also_values or pair.first.head_dim != attention.cache.head_dim:
         return None
     return RotateAttend(pair.first, pair.second, attention)
+
+
+def _as_fused(conv: ops.CausalConv | Convolve) -> Convolve:
+    return conv if isinstance(conv, Convolve) else Convolve((conv.x,), conv, None, out=conv.out)
+
+
+def _concat_into(concat: ops.Concat, fused: Convolve) -> Convolve | None:
+    """The kernel reads each part where it lies. Neighbouring columns of one matmul's result are one part."""
+    first, *others = fused.parts
+    if not is_same(concat.out, first) or any(overlaps(concat.out, part) for part in others):
+        return None
+    parts = [concat.x]
+    for part in (concat.y, *others):
+        last = parts[-1]
+        if overlaps(last, part) and last.storage_offset() + last.shape[1] == part.storage_offset():
+            parts[-1] = last.as_strided((len(last), last.shape[1] + part.shape[1]), last.stride())
+        else:
+            parts.append(part)
+    return replace(fused, parts=tuple(parts))
+
+
+def _activate_after(fused: Convolve, activate: ops.Activate) -> Convolve | None:
+    is_plain = activate.times is None and fused.kind is None and is_same(fused.out, activate.x)
+    if not is_plain or not isinstance(activate.kind, str):
+        return None
+    return replace(fused, kind=activate.kind, out=activate.out)
 
 
 def _can_prepare(op: ops.Op, prepare: ops.Prepare) -> bool:

@@ -61,20 +61,28 @@ _MOST_OTHER_DRAWS = 2  # rounding may move a draw that falls on the border betwe
 
 
 def check_kernels(
-    ops: Backend[Any], checkpoint: Checkpoint, shard: Shard, max_model_len: int, max_tokens_per_step: int
+    ops: Backend[Any],
+    checkpoint: Checkpoint,
+    shard: Shard,
+    max_model_len: int,
+    max_tokens_per_step: int,
+    states: StateSlots | None = None,
 ) -> None:
     """Raise NybbleError if `ops` computes this shard's kinds of layer wrongly, or samples wrongly.
 
-    A tensor rank checks its own part of each layer, and needs no peer.
+    A tensor rank checks its own part of each layer, and needs no peer. `states` is the server's, if it has any.
     """
     started_s = time.monotonic()
     vocab = range(min(len(shard.vocab), _MAX_VOCAB))
     plans = _plans(_steps(max_tokens_per_step), max_model_len, len(vocab), len(checkpoint.spec.cache_groups))
+    trial_states = None
+    if checkpoint.spec.is_recurrent:
+        trial_states = _add_state_moves(plans, 0 if states is None else states.max_drafts)
     findings = []
     for layers in _covering_layers(checkpoint, shard.layers):
         name = checkpoint.spec.layers[layers[-1]].name if layers else "the embedding and the head"
         trial = replace(shard, layers=layers, vocab=vocab, has_embedding=True, has_head=True)
-        error, limit = _compare(ops, checkpoint, trial, plans, max_model_len)
+        error, limit = _compare(ops, checkpoint, trial, plans, max_model_len, trial_states)
         if not error <= limit:
             raise NybbleError(
                 f"The {ops.name} back end computes {name} wrongly on {ops.detail}: its logits differ from the "
@@ -159,11 +167,21 @@ def _plans(steps: list[tuple[int, ...]], max_model_len: int, vocab_size: int, nu
                     block_tables=[blocks] * num_groups,
                     params=SamplingParams(),
                     num_prompt_tokens=length,
-                    state=StateMove(source=seq if start else None, slot=seq),
                 )
                 plan.append(work)
             end = start
     return [plan for plan in plans if plan]
+
+
+def _add_state_moves(plans: list[Plan], max_drafts: int) -> StateSlots:
+    """Give each sequence a slot, and return the room that takes. A work ends in drafts, which the next one accepts."""
+    num_saved: dict[int, int] = {}  # by sequence
+    for plan in plans:
+        for work in plan:
+            seq = work.request_id
+            work.state = StateMove(source=seq if work.start else None, slot=seq, num_accepted=num_saved.get(seq, 0))
+            work.num_draft = num_saved[seq] = min(max_drafts, len(work.token_ids) - 1)
+    return StateSlots(num_running=1 + max(num_saved), num_snapshots=0, max_drafts=max_drafts)
 
 
 class _ReadOnce:
@@ -194,14 +212,19 @@ class _ReferenceRun:
 
 
 def _compare(
-    ops: Backend[Any], checkpoint: Checkpoint, trial: Shard, plans: list[Plan], max_model_len: int
+    ops: Backend[Any],
+    checkpoint: Checkpoint,
+    trial: Shard,
+    plans: list[Plan],
+    max_model_len: int,
+    states: StateSlots | None,
 ) -> tuple[float, float]:
     """The largest relative error of a row of the trial's logits, and the most that rounding explains."""
     weights = Overlay(checkpoint, {module: _ReadOnce(matrix) for module, matrix in checkpoint.matrices.items()})
     exact = _run_reference(ReferenceBackend(ops.device), weights, trial, plans)
     rounding = ReferenceBackend(ops.device, dtype=ops.dtype, kv_dtype=ops.kv_dtype)
     rounded = _run_reference(rounding, weights, trial, plans)
-    actual = _captured_logits(ops, weights, trial, plans, max_model_len)
+    actual = _captured_logits(ops, weights, trial, plans, max_model_len, states)
 
     noise = _row_errors(rounded.logits, exact.logits)
     is_telling = noise.isfinite()  # where the reference overflows too, the kernels are not at fault
@@ -229,10 +252,6 @@ def _keep_own_part(x: Tensor) -> None:
 
 def _num_blocks(plans: list[Plan]) -> int:
     return 1 + max(max(work.block_tables[0]) for plan in plans for work in plan)
-
-
-def _num_slots(plans: list[Plan]) -> int:
-    return 1 + max(work.request_id for plan in plans for work in plan)
 
 
 def _run_reference(ops: ReferenceBackend, weights: ModelWeights, trial: Shard, plans: list[Plan]) -> _ReferenceRun:
@@ -263,12 +282,16 @@ def _run_reference(ops: ReferenceBackend, weights: ModelWeights, trial: Shard, p
 
 
 def _captured_logits(
-    ops: Backend[Any], weights: ModelWeights, trial: Shard, plans: list[Plan], max_model_len: int
+    ops: Backend[Any],
+    weights: ModelWeights,
+    trial: Shard,
+    plans: list[Plan],
+    max_model_len: int,
+    states: StateSlots | None,
 ) -> Tensor:
     """The logits that the plans ask for, step by step as a server computes them."""
     decoder = Decoder(ops, weights, trial, _keep_own_part)
     pools = [PoolSize(_num_blocks(plans), group.window) for group in decoder.spec.cache_groups]
-    slots = StateSlots(num_running=_num_slots(plans), num_snapshots=0, max_drafts=0)
     limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=_MAX_SEQS,
@@ -276,9 +299,10 @@ def _captured_logits(
         max_logits_per_step=_MAX_LOGITS,
         pools=pools,
         block_size=KV_BLOCK,
-        states=slots if decoder.spec.is_recurrent else None,
+        states=states,
     )
-    caches = decoder.new_kv_caches([pool.num_blocks for pool in pools], num_slots=slots.num_slots)
+    num_slots, max_drafts = (1, 0) if states is None else (states.num_slots, states.max_drafts)
+    caches = decoder.new_kv_caches([pool.num_blocks for pool in pools], num_slots=num_slots, max_drafts=max_drafts)
     inputs = InputBuffers(limits, ops.device, None, split_drafts=False)
     forward = ops.capture(lambda batch: decoder(batch, caches), inputs.buffers)
     return torch.cat([forward(inputs.write(plan)).clone() for plan in plans])

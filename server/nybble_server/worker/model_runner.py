@@ -108,7 +108,9 @@ class ModelRunner:
         with self._explaining("while loading", SMALLER_MODEL):
             if verify and ops.has_decode_graphs:
                 limits = placement.limits
-                check_kernels(ops, checkpoint, self._shard, limits.max_model_len, limits.max_tokens_per_step)
+                check_kernels(
+                    ops, checkpoint, self._shard, limits.max_model_len, limits.max_tokens_per_step, limits.states
+                )
                 self._meter.release_dropped()
             self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
             self.adapters: WorkerAdapters | None = None

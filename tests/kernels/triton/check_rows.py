@@ -56,6 +56,7 @@ def test_clamped_swiglu(backend, dtype, guarded):
 
 SMALL_OPS = {
     "clamp": lambda ops, x, y: ops.clamp(x, 0.75),
+    "multiply": lambda ops, x, y: ops.multiply(x, y),
     "soft_cap": lambda ops, x, y: ops.soft_cap(x, 2.5),
     "concat": lambda ops, x, y: ops.concat(x[:, :1000], y[:, :77]),
     "split_norm": lambda ops, x, y: ops.split_norm(x, ops.mean_square(y, 3000), y[0].float(), eps=0.1),

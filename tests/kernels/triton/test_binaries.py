@@ -19,6 +19,8 @@ KERNELS = {
     *("_matmul", "_add_splits", "_rows", "_norm", "_activate", "_rotate", "_sample"),
     *("_write_cache", "_attend", "_attend_parts", "_merge", "_round_block", "_search_window"),
     *("_router_matmul", "_route", "_sort_choices", "_grouped_matmul", "_combine", "_elementwise", "_mean_square"),
+    *("_convolve_rows", "_convolve_entries", "_delta_tokens", "_delta_solve", "_delta_scan"),
+    *("_write_latents", "_head_matmul"),
 }
 
 
@@ -63,15 +65,8 @@ def test_every_kernel_fits_its_card_without_spills(binaries):
 
 
 def test_products_run_on_tensor_cores(binaries):
-    products = (
-        "_matmul",
-        "_grouped_matmul",
-        "_router_matmul",
-        "_attend",
-        "_attend_parts",
-        "_lora_shrink",
-        "_lora_expand",
-    )
+    products = ["_matmul", "_grouped_matmul", "_router_matmul", "_head_matmul", "_attend", "_attend_parts"]
+    products += ["_delta_solve", "_delta_scan", "_lora_shrink", "_lora_expand"]
     assert not [b for b in binaries if b["kernel"] in products and not b["tensor_cores"]]
 
 

@@ -15,6 +15,7 @@ import torch
 import triton
 
 from nybble_kernels.backend import Activation, ClampedSwiglu, Draw, Experts
+from nybble_kernels.doctor.hybrid_cases import ConvShape, DeltaShape
 from nybble_kernels.doctor.inputs import random_trellis
 from nybble_kernels.lora import LoraShape
 from nybble_kernels.packing import WIDTHS
@@ -37,6 +38,8 @@ LONG_TABLE = [0] * 512  # so that a context can have all its parts
 SHORT_TABLE = [0] * 4  # a merge of 64 parts takes seconds to compile, so only `whole_attention` has one
 HEADS = [(4, 4, 16), (4, 2, 20), (9, 3, 64), (32, 32, 80), (28, 4, 128), (32, 8, 128), (32, 1, 128), (8, 4, 256)]
 HEADS += [(16, 2, 512)]
+DELTA_HEADS = [(16, 32, 128, 128), (2, 6, 128, 128), (2, 4, 16, 24)]  # key heads, value heads and the width of each
+LATENT_HEADS = [(16, 512, 64), (20, 512, 64), (128, 512, 64), (4, 40, 8)]  # their number, the latent, the rotary key
 EXPERT_STEPS = [1, 64, 1024, 2048]  # with 8 of 128 experts: unsorted, and sorted into each height of tile
 
 
@@ -91,6 +94,41 @@ def newer_attention(ops, num_heads, num_kv_heads, head_dim, num_tokens):
     ops.attention(q, None, None, cache, batch, group=0, scale=0.1, window=None, sinks=meta(num_heads), soft_cap=50.0)
 
 
+def latent_attention(ops, num_heads, latent_dim, rope_dim, num_tokens, is_int8):
+    widths = [num_heads * latent_dim, num_heads * rope_dim, latent_dim, rope_dim]
+    inputs = meta(num_tokens, sum(widths), dtype=ops.dtype).split(widths, dim=1)
+    cache = ops.with_kv_dtype(torch.int8 if is_int8 else ops.dtype).new_latent_cache(1, latent_dim, rope_dim)
+    ops.latent_attention(
+        *inputs, cache, make_batch([range(num_tokens)], [SHORT_TABLE], device="meta"), group=0, scale=1
+    )
+
+
+def head_linear(ops, num_outputs, num_inputs, num_tokens):
+    heads = ops.load_experts(DenseWeight(meta(20 * num_outputs, num_inputs)), None, 20)
+    ops.head_linear(meta(num_tokens, 20 * num_inputs, dtype=ops.dtype), heads)
+
+
+def convolution(ops, num_channels, kernel_size, kind):
+    cache = ops.new_slot_cache(1, ConvShape(num_channels=num_channels, kernel_size=kernel_size).slot_size(3), 3)
+    x, taps = meta(2, num_channels, dtype=ops.dtype), meta(kernel_size, num_channels)
+
+    def forward(batch):
+        y = ops.causal_conv(x, taps, cache, batch)
+        return y if kind is None else ops.activate(y, kind)
+
+    run_fused(ops, forward)
+
+
+def delta_rule(ops, num_key_heads, num_heads, key_dim, value_dim, max_drafts):
+    """A step with a prompt, which launches the kernel for decoding too."""
+    shape = DeltaShape(num_key_heads=num_key_heads, num_value_heads=num_heads, key_dim=key_dim, value_dim=value_dim)
+    q, k, v = meta(64, sum(shape.widths[:3]), dtype=ops.dtype).split(shape.widths[:3], dim=1)
+    gates, vector = meta(64, 2 * num_heads).chunk(2, dim=1), meta(num_heads)
+    cache = ops.new_slot_cache(1, shape.slot_size(max_drafts), max_drafts)
+    batch = make_batch([range(64)], [SHORT_TABLE], device="meta")
+    ops.delta_rule(q, k, v, *gates, vector, vector, cache, batch, key_dim=key_dim)
+
+
 def expert_linear(ops, kind, bits, group_size, num_tokens, shape=(16, 512), num_experts=128, top_k=8):
     """The kernel reads the number of stacked rows from its arguments, so one expert's weight stands for all."""
     ops.card = target_card()
@@ -125,6 +163,7 @@ def small_ops(ops, width):
     ops.concat(ops.clamp(x, 8.0), ops.split_norm(x, ops.mean_square(x, width), meta(width), eps=1e-5))
     ops.scale_by_position(x, meta(2, dtype=torch.int32), beta=0.1, period=16384)
     ops.soft_cap(meta(2, width), 30.0)
+    ops.multiply(x, x)
 
 
 def attention_int8(ops, *arguments):
@@ -254,6 +293,14 @@ def calls():
         yield num_tokens, attention_int8, (*heads, num_tokens)
         has_most_parts = num_tokens == 1 and heads[1] <= 4
         yield (num_tokens, has_most_parts), whole_attention, (*heads, min(2, num_tokens), 8)
+    for heads, num_tokens, is_int8 in product(LATENT_HEADS, (1, 5), both):
+        yield num_tokens, latent_attention, (*heads, num_tokens, is_int8)
+    for shape, num_tokens in product([(512, 128), (512, 192), (256, 512), (44, 20)], (1, 65)):
+        yield "any", head_linear, (*shape, num_tokens)
+    for arguments in [(8192, 4, "silu"), (2048, 3, None), (1001, 4, "silu")]:
+        yield "any", convolution, arguments
+    for heads, max_drafts in product(DELTA_HEADS, (0, 3)):
+        yield "any", delta_rule, (*heads, max_drafts)
     for width, splits in product((4096, 5120, 8192, 16384), (2, 8)):
         yield width > 8192, sum_norm_prepare, (width, splits)
     for vocab_size in (32768, 50257):

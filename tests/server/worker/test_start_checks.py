@@ -145,6 +145,29 @@ def test_the_longest_steps_are_checked_if_the_server_can_run_them(mixed):
         check(WrongForTheLongestSteps, mixed, step_tokens=2048)
 
 
+class ForgetsAcceptedDrafts(SoundKernels):
+    def delta_rule(self, *arguments, key_dim):
+        *others, batch = arguments
+        states = replace(batch.states, num_accepted=0 * batch.states.num_accepted)
+        return super().delta_rule(*others, replace(batch, states=states), key_dim=key_dim)
+
+
+class ForgetsItsWindowInDecoding(SoundKernels):
+    def causal_conv(self, x, taps, cache, batch):
+        if batch.size.num_tokens == batch.size.num_seqs:
+            cache.slots.zero_()
+        return super().causal_conv(x, taps, cache, batch)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("qwen3_5_text", ForgetsAcceptedDrafts), ("lfm2", ForgetsItsWindowInDecoding)]
+)
+def test_a_wrong_recurrent_kernel_is_refused(tmp_path, monkeypatch, family, kernels):
+    use_backend(monkeypatch, kernels)
+    with pytest.raises(NybbleError, match="computes model.layers.0 wrongly"):
+        LLM(save_model(tmp_path, family), backend="reference", device="cpu", threads=1, max_model_len=48)
+
+
 class StaleGraphs(SoundKernels):
     """Only the whole model's decode steps are wrong: they read the inputs of an earlier step."""
 
