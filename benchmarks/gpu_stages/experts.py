@@ -77,15 +77,9 @@ def prepare(job: Job) -> None:
 
 def measure(job: Job) -> None:
     """Time the layer in a CUDA graph, over enough calls that the cache holds none of the weights that one reads."""
-    side = 4 * job.sizes.mixture["hidden_size"]
-    square = torch.randn(side, side, dtype=job.dtype, device=job.device)
-    if job.is_rehearsal:
-        square = square.float()  # which every CPU multiplies quickly
-    flops_per_s = 2 * side**3 / time_calls(job.device, [partial(torch.mm, square, square)])
-    job.record("detail", flops_per_s=flops_per_s)
     for weight_format in job.sizes.expert_formats:
         with job.attempt(f"timing {format_name(weight_format)}"):
-            _time(job, weight_format, flops_per_s)
+            _time(job, weight_format)
         job.release_memory()
 
 
@@ -100,7 +94,7 @@ def _check(job: Job, weight_format: WeightFormat) -> None:
         job.check_close(name, layer.fused(x)()[rows], expected, _DEPTH_FACTOR * tolerance(job.dtype))
 
 
-def _time(job: Job, weight_format: WeightFormat, flops_per_s: float) -> None:
+def _time(job: Job, weight_format: WeightFormat) -> None:
     copies = [_Layer(job, job.backend(), weight_format) for _ in range(1 if job.is_rehearsal else _MAX_COPIES)]
     layer = copies[0]
     for num_tokens in job.sizes.expert_tokens:
@@ -109,7 +103,7 @@ def _time(job: Job, weight_format: WeightFormat, flops_per_s: float) -> None:
         steps = [(copy, new_input()) for copy in copies * num_rounds]
         nbytes = sum(copy.chosen_bytes(x) for copy, x in steps) / len(steps)
         seconds = time_calls(job.device, [copy.fused(x) for copy, x in steps])
-        share = max(nbytes / job.bandwidth, num_tokens * layer.flops_per_token / flops_per_s) / seconds
+        share = max(nbytes / job.bandwidth, num_tokens * layer.flops_per_token / job.flops_per_s) / seconds
         job.figure(
             _TABLE.format(job.sizes.mixture_name),
             format_name(weight_format),

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,6 +67,17 @@ class Job:
             bandwidth = memory_bandwidth(self.device)
         self.record("machine", bandwidth_bytes_per_s=bandwidth)
         return bandwidth
+
+    @cached_property
+    def flops_per_s(self) -> float:
+        """The measured rate of torch's 16-bit matmul. Only `measure` may ask."""
+        side = 256 if self.is_rehearsal else 8192
+        square = torch.randn(side, side, dtype=self.dtype, device=self.device)
+        if self.is_rehearsal:
+            square = square.float()  # which every CPU multiplies quickly
+        flops_per_s = 2 * side**3 / timing.time_calls(self.device, [partial(torch.mm, square, square)])
+        self.record("detail", flops_per_s=flops_per_s)
+        return flops_per_s
 
     def backend(self, dtype: torch.dtype | None = None) -> Backend[Any]:
         """The GPU's back end, by default in the type that --dtype names."""

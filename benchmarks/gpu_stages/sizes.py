@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpu_stages.random_model import qwen3_moe_config
+from nybble_kernels.doctor.hybrid_cases import ConvShape, DeltaShape
 from nybble_kernels.doctor.shapes import MODELS, PAIRS, PLAIN, ModelShape, affine, trellis
 from nybble_kernels.weights import WeightFormat
 
@@ -34,6 +35,10 @@ class Sizes:
     mixture: dict[str, Any]  # the config.json of a mixture of experts
     expert_formats: tuple[WeightFormat, ...]
     expert_tokens: tuple[int, ...]
+    convolution: ConvShape
+    delta_rule: DeltaShape
+    latent_attention: tuple[int, int, int]  # its heads, and the widths of the latent and of the rotary key
+    hybrid_steps: tuple[AttentionShape, ...]
     decode_context: int
     decode_batches: tuple[int, ...]
     timed_prompts: tuple[int, ...]
@@ -93,6 +98,13 @@ REAL = Sizes(
         WeightFormat(type="codebook", bits=4, group_size=32),  # as MXFP4
     ),
     expert_tokens=(1, 4, 16, 64, 512, 4096),
+    convolution=ConvShape(num_channels=8192, kernel_size=4),  # this and the next are Qwen3.5-4B's
+    delta_rule=DeltaShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128),
+    latent_attention=(20, 512, 64),  # GLM-4.7-Flash's
+    hybrid_steps=(
+        *(AttentionShape(num_seqs, 1, 2000) for num_seqs in (1, 16, 64)),
+        *(AttentionShape(1, length, length) for length in (512, 4096)),
+    ),
     decode_context=512,
     decode_batches=(1, 16, 64),
     timed_prompts=(128, 512, 2048),
@@ -120,6 +132,10 @@ TOY = Sizes(
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
     expert_formats=(affine(4),),
     expert_tokens=(1,),
+    convolution=ConvShape(num_channels=32, kernel_size=4),
+    delta_rule=DeltaShape(num_key_heads=1, num_value_heads=1, key_dim=16, value_dim=16),
+    latent_attention=(2, 32, 16),
+    hybrid_steps=(AttentionShape(1, 1, 20), AttentionShape(1, 16, 16)),
     decode_context=20,
     decode_batches=(1, 2),
     timed_prompts=(4,),

@@ -23,6 +23,7 @@ STAGES = {
     "matmul": Stage(prepare_deadline_s=180, num_parts=4, measure_deadline_s=90),
     "attention": Stage(prepare_deadline_s=180, measure_deadline_s=45),
     "experts": Stage(prepare_deadline_s=180, num_parts=2, measure_deadline_s=45),
+    "hybrids": Stage(prepare_deadline_s=180, measure_deadline_s=45),
     "decode": Stage(prepare_deadline_s=180, num_parts=5, measure_deadline_s=150),
     "profile": Stage(measure_deadline_s=90),
     "serve": Stage(prepare_deadline_s=120, measure_deadline_s=180),
