@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import nybble
 from nybble_kernels.backend import Draw
-from nybble_kernels.batch import Batch, BatchSize, PageTable
+from nybble_kernels.batch import Batch, BatchSize, PageTable, StateTable
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.fusion import fuse_for_gpu
 from nybble_kernels.triton.sampling import sample
@@ -58,10 +58,13 @@ def new_buffers(num_groups):
     """Views of one tensor at odd offsets, as the server's are."""
     sizes = {"token_ids": MAX_TOKENS + 1, "positions": MAX_TOKENS, "slots": MAX_TOKENS}
     sizes |= {"seq_starts": MAX_SEQS + 1, "logit_rows": MAX_LOGITS, "block_tables": MAX_SEQS * 16}
+    sizes |= {"starts": MAX_SEQS + 1} | dict.fromkeys(["sources", "states", "num_accepted", "num_drafts"], MAX_SEQS)
     whole = torch.empty(sum(sizes.values()), dtype=torch.int32, device="meta")
     parts = dict(zip(sizes, whole.split(list(sizes.values())), strict=True))
     table = PageTable(slots=parts.pop("slots"), block_tables=parts.pop("block_tables").view(-1, 16))
-    return Batch(**parts | {"token_ids": parts["token_ids"][1:]}, page_tables=(table,) * num_groups)
+    columns = {name: parts.pop(name) for name in ("starts", "sources", "num_accepted", "num_drafts")}
+    states = StateTable(slots=parts.pop("states"), **columns)
+    return Batch(**parts | {"token_ids": parts["token_ids"][1:]}, page_tables=(table,) * num_groups, states=states)
 
 
 def check_steps(ops, forward, variants, num_groups=1):
@@ -92,6 +95,20 @@ def test_a_decoder_never_waits_for_the_device_or_compiles_after_capture(variants
         and ("_matmul" in kernels) == packed
     )
     assert (kernels >= {"_route", "_sort_choices", "_grouped_matmul", "_combine"}) == (family == "gpt_oss")
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "expected"),
+    [
+        ("qwen3_5_text", {}, {"_convolve_rows", "_convolve_entries", "_delta_tokens", "_delta_solve", "_delta_scan"}),
+        ("deepseek_v3", {"num_hidden_layers": 1}, {"_head_matmul", "_write_latents", "_attend", "_attend_parts"}),
+    ],
+)
+def test_nor_do_recurrent_layers_and_latent_attention(variants, tmp_path, family, sizes, expected):
+    ops, checkpoint = TritonBackend("meta", dtype=torch.bfloat16), Checkpoint(save_model(tmp_path, family, **sizes))
+    decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
+    caches = decoder.new_kv_caches([4], max_drafts=3)
+    assert check_steps(ops, lambda batch: decoder(batch, caches), variants) >= expected
 
 
 def test_nor_do_transforms_codebooks_and_split_products(variants):
@@ -161,6 +178,16 @@ def test_launches_of_a_layer_of_experts(launches, tmp_path, num_tokens):
     products = ["_grouped_matmul", "_grouped_matmul", "_activate", "_grouped_matmul"]
     expected = ["_norm", "_router_matmul", "_route", *sort, *products, "_combine", "_norm"]
     assert names[names.index("_router_matmul") - 1 :][: len(expected)] == expected
+
+
+def test_a_delta_nets_decode_step_copies_nothing_between_its_projections_and_its_norm(launches, tmp_path):
+    ops, checkpoint = TritonBackend("meta", dtype=torch.bfloat16), Checkpoint(save_model(tmp_path, "qwen3_5_text"))
+    decoder = Decoder(ops, checkpoint, Shard.whole(checkpoint.spec))
+    caches, batch = decoder.new_kv_caches([4]), make_batch([range(9, 10)] * 17, [[0]] * 17, device="meta")
+    op_list = fuse_for_gpu(ops.record(lambda batch: decoder(batch, caches), batch))
+
+    names = launches(lambda: ops.replay(op_list, batch))
+    assert names[names.index("_router_matmul") + 1 :][:3] == ["_convolve_entries", "_delta_tokens", "_norm"]
 
 
 def test_sampling_is_one_launch_and_no_sort(launches):
