@@ -94,7 +94,8 @@ def report(title: str, num_tokens: int, times_s: dict[str, list[float]]) -> None
 
 def start_engines(args: Namespace) -> tuple[Engine, Engine]:
     """One without adapters, and one with two."""
-    settings = {"max_model_len": 1024, "num_speculative_tokens": 0, "enable_prefix_caching": False, "verify": False}
+    settings = {"num_speculative_tokens": 0, "enable_prefix_caching": False, "verify": False}
+    settings |= {"max_num_seqs": max(args.streams), "max_model_len": max(args.prompt, 256) + args.steps}
     spec = Checkpoint(args.model).spec
     with tempfile.TemporaryDirectory() as scratch:
         modules = tuple(f"{name}={save_random_adapter(spec, args.rank, Path(scratch, name))}" for name in "ab")

@@ -81,15 +81,16 @@ inline void float_column(Rows x, Index num_tokens, const Panels& w, Index column
 }
 
 // A task is a column. A narrow weight, such as a router's, has too few for the threads, so its tokens are cut up too.
-inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, Rows y) {
+inline void matmul_float(Pool& pool, Rows x, Index num_tokens, const Panels& w, Rows y, const SideTasks& side) {
   constexpr Index kLeastTokens = 48;  // of a task: whole tiles, and enough to pay for reading its weights
   const Index num_columns = w.num_panels() / kTilePanels;
   const Index most_spans = ceil_div(4 * pool.num_threads(), num_columns);
   const Index span = round_up(ceil_div(num_tokens, most_spans), kLeastTokens);
-  pool.run(ceil_div(num_tokens, span) * num_columns, [&](Index task) {
+  auto compute = [&](Index task) {
     const Index first = task / num_columns * span;
     float_column(x.from(first), std::min(span, num_tokens - first), w, task % num_columns, y.from(first));
-  });
+  };
+  pool.run(ceil_div(num_tokens, span) * num_columns, compute, side);
 }
 
 }  // namespace NYBBLE_MODULE

@@ -211,7 +211,8 @@ struct MatmulTarget {
 constexpr size_t kMaxTargets = 3;  // q, k and v
 
 // Multiplies x by each target's weight. They run as one job, even if they are of different formats.
-inline void matmul_int8(Pool& pool, Rows x, Index num_tokens, const std::vector<MatmulTarget>& targets) {
+inline void matmul_int8(Pool& pool, Rows x, Index num_tokens, const std::vector<MatmulTarget>& targets,
+                        const SideTasks& side) {
   const Index most_blocks = num_tokens * round_up(ceil_div(x.width, kBlock), 2);
   RoundedBlock* rounded = scratch<RoundedBlock, RoundedBlock>(targets.size() * most_blocks);
   struct {
@@ -240,7 +241,7 @@ inline void matmul_int8(Pool& pool, Rows x, Index num_tokens, const std::vector<
       for (Index t = 0; t < height; ++t) roundings[i].round(x[first + t], blocks + t, height);
     }
   });
-  pool.run(num_tasks, job);
+  pool.run(num_tasks, job, side);
 }
 
 }  // namespace NYBBLE_MODULE

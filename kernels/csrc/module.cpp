@@ -176,6 +176,7 @@ void bind_row_ops(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
+  nb::class_<SideWork>(m, "SideWork").def(nb::init<>());
   nb::class_<MatmulTarget>(m, "MatmulTarget").def(nb::init<const Panels&, Rows>());
   nb::class_<ExpertLinear>(m, "ExpertLinear").def(nb::init<Rows, const Panels&, Index, bool, Rows, Rows>());
 
@@ -185,6 +186,7 @@ void bind_program(nb::module_& m) {
   program.def("row_ops", &Program::row_ops);
   program.def("float_linear", &Program::float_linear);
   program.def("int8_linears", &Program::int8_linears);
+  program.def("side_work", &Program::side_work);
   program.def("expert_linears", &Program::expert_linears);
   program.def("logit_rows",
               [](Program& p, Rows x, Address rows, Rows out) { p.logit_rows(x, at<int32_t>(rows), out); });

@@ -11,12 +11,19 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 
 #include "vectors.h"
 
 namespace NYBBLE_MODULE {
+
+// Tasks that join another kernel's job, on which they do not depend, and so need no hand-over of their own.
+struct SideTasks {
+  Index count = 0;
+  std::function<void(Index)> run;
+};
 
 // Runs one job at a time. The thread that submits it is thread 0.
 class Pool {
@@ -56,6 +63,13 @@ class Pool {
     if (num_asleep_.load(std::memory_order_relaxed) > 0) wake();
     work(0);
     for (int spins = 0; num_finished_.load(std::memory_order_acquire) != num_submitted_; ++spins) relax(spins);
+  }
+
+  // The same, with side tasks. They come first, since they may be the longer ones.
+  template <class Task>
+  void run(Index num_tasks, const Task& task, const SideTasks& side) {
+    if (side.count == 0) return run(num_tasks, task);
+    run(side.count + num_tasks, [task, side](Index i) { i < side.count ? side.run(i) : task(i - side.count); });
   }
 
   // Runs body(row) for each row, in tasks of enough floats to outweigh the hand-over to another core.

@@ -10,6 +10,11 @@
 
 namespace NYBBLE_MODULE {
 
+// Work that can be done beside a matmul, as a function of the number of rows. By default there is none.
+struct SideWork {
+  std::function<SideTasks(Index num_rows)> tasks = [](Index) { return SideTasks{}; };
+};
+
 // Each method but `run` appends one kernel. The result of a matmul must have room for the padded N in each row.
 class Program {
  public:
@@ -36,13 +41,21 @@ class Program {
     });
   }
 
-  void float_linear(Rows x, const Panels& w, Rows out) {
-    append([=](Pool& pool, Index num_rows) { matmul_float(pool, x, num_rows, w, out); });
+  void float_linear(Rows x, const Panels& w, Rows out, const SideWork& side = {}) {
+    append([=](Pool& pool, Index num_rows) { matmul_float(pool, x, num_rows, w, out, side.tasks(num_rows)); });
   }
 
   // Multiplies x, rounded to 8 bits, by each of up to kMaxTargets weights.
-  void int8_linears(Rows x, const std::vector<MatmulTarget>& targets) {
-    append([=](Pool& pool, Index num_rows) { matmul_int8(pool, x, num_rows, targets); });
+  void int8_linears(Rows x, const std::vector<MatmulTarget>& targets, const SideWork& side = {}) {
+    append([=](Pool& pool, Index num_rows) { matmul_int8(pool, x, num_rows, targets, side.tasks(num_rows)); });
+  }
+
+  // Side work that has no matmul to join.
+  void side_work(const SideWork& side) {
+    append([=](Pool& pool, Index num_rows) {
+      const SideTasks tasks = side.tasks(num_rows);
+      pool.run(tasks.count, tasks.run);
+    });
   }
 
   // Grouped products that have the same input, routes and shape.

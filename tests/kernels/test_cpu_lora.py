@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from nybble_kernels.cpu.backend import CpuBackend
+from nybble_kernels.cpu.fusion import merge
+from nybble_kernels.cpu.lora import split_lora
 from nybble_kernels.doctor.lora_cases import write_random
 from nybble_kernels.lora import NO_ADAPTER, LoraShape
+from nybble_kernels.oplist.fusion import fuse
 from nybble_kernels.reference.backend import ReferenceBackend
-from tests.builders import randn, relative_error
+from tests.builders import make_batch, randn, random_affine, relative_error
 
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["float32", "int8"])
@@ -45,3 +48,24 @@ def test_factors_of_any_size_keep_their_product(is_packed, limit):
     lora.write(1, [lora.pack(a, b)])
     out = ops.add_lora(x, [torch.zeros(4, 90)], lora, torch.ones(4, dtype=torch.int32))
     assert relative_error(out, x @ a.T @ b.T) < limit
+
+
+@pytest.mark.parametrize("int8_activations", [False, True])
+def test_adapters_add_no_job_to_a_captured_step_and_fusing_changes_no_bit(int8_activations):
+    ops = CpuBackend(num_threads=2, int8_activations=int8_activations)
+    table, layer = ops.load(random_affine(9, 200, 4, 32)), ops.load(random_affine(600, 200, 4, 32, seed=1))
+    lora = ops.new_lora(LoraShape(2, 16, 200, (300, 300)), beside_packed=True)
+    slots = torch.tensor([2, 0, 1, 2, 2, 2, 0, 2, 1], dtype=torch.int32)
+
+    def forward(batch):
+        x = ops.embed(batch.token_ids, table)
+        gate, up = ops.add_lora(x, ops.linear(x, layer).split(300, dim=1), lora, slots).split(300, dim=1)
+        return ops.activate(gate, "silu", up)
+
+    batch = make_batch([range(9)], [[0]], list(range(9)))
+    fused = fuse(split_lora(ops.record(forward, batch)), merge)
+    assert [type(op).__name__ for op in fused.ops] == ["Embed", "LinearsWithLora", "RowChain"]
+    run = ops.capture(forward, batch)
+    for slot, ranks in [(1, (2, 0)), (2, (5, 16)), (1, (16, 16))]:  # after the capture
+        write_random(lora, slot, ranks, seed=slot)
+        assert torch.equal(run(batch.size), forward(batch))

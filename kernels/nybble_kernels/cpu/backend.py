@@ -12,6 +12,7 @@ from torch import Tensor
 from nybble_kernels.backend import BackendSettings, Draw, Experts, KVCache, SlotCache, page_size
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.fusion import merge
+from nybble_kernels.cpu.lora import split_lora
 from nybble_kernels.cpu.memory import Arena, Workspace, map_bytes
 from nybble_kernels.cpu.native import address, as_rows, load_module, padded_width, supported_isas
 from nybble_kernels.cpu.panels import PanelLayer, repack
@@ -100,7 +101,7 @@ class CpuBackend(RecordingBackend[PanelLayer]):
         return tokens
 
     def capture(self, forward: Callable[[Batch], Tensor], buffers: Batch) -> Callable[[BatchSize], Tensor]:
-        op_list = fuse(self.record(forward, buffers), merge)
+        op_list = fuse(split_lora(self.record(forward, buffers)), merge)
         return CompiledStep(op_list, buffers, Workspace(self._row_stride), self._new_program)
 
     def read_memory(self, data: Tensor, num_streams: int, prefetch_bytes: int) -> int:

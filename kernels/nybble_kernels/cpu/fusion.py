@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nybble_kernels.cpu.lora import LoraProducts, LoraSum
 from nybble_kernels.oplist import ops
 from nybble_kernels.oplist.fusion import IsUsedLater
-from nybble_kernels.oplist.step import is_same
+from nybble_kernels.oplist.step import is_same, overlaps
 
 MAX_LINEARS = 3  # kMaxTargets in csrc/matmul_int8.h
 
@@ -29,6 +30,7 @@ RowOp = (
     | ops.Activate
     | ops.RotaryAngles
     | ops.Rotate
+    | LoraSum
 )
 
 
@@ -55,6 +57,18 @@ class SharedInputLinears(ops.Op):
 
 
 @dataclass(frozen=True, eq=False)
+class LinearsWithLora(ops.Op):
+    """Matmuls and the products of their adapters, in one job."""
+
+    linears: ops.Linear | SharedInputLinears
+    products: LoraProducts
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return *self.linears.outputs, self.products.out
+
+
+@dataclass(frozen=True, eq=False)
 class SharedInputExperts(ops.Op):
     """The experts' gate and up projections, which share the sorting of tokens and the rounding of their input."""
 
@@ -76,6 +90,10 @@ def merge(first: ops.Op, second: ops.Op, is_used_later: IsUsedLater) -> ops.Op |
         linears = first_linears + second_linears
         if len(linears) <= MAX_LINEARS and is_same(linears[0].x, linears[-1].x):
             return SharedInputLinears(linears)
+
+    if isinstance(first, ops.Linear | SharedInputLinears) and isinstance(second, LoraProducts):
+        is_chained = any(overlaps(output, second.x) for output in first.outputs)
+        return None if is_chained else LinearsWithLora(first, second)
 
     if isinstance(first, ops.ExpertLinear) and isinstance(second, ops.ExpertLinear):
         sizes = {(op.experts.num_experts, op.experts.shape) for op in (first, second)}

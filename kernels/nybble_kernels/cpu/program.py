@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble_kernels.cpu.fusion import MAX_LINEARS, RowChain, RowOp, SharedInputExperts, SharedInputLinears
+from nybble_kernels.cpu.fusion import (
+    MAX_LINEARS,
+    LinearsWithLora,
+    RowChain,
+    RowOp,
+    SharedInputExperts,
+    SharedInputLinears,
+)
 from nybble_kernels.cpu.hybrid_ops import append_hybrid_op
-from nybble_kernels.cpu.lora import append_lora
+from nybble_kernels.cpu.lora import LoraProducts, bind_products, halves
 from nybble_kernels.cpu.native import address, as_rows, element_format, padded_width
 from nybble_kernels.cpu.row_ops import bind_row_op
 from nybble_kernels.oplist import ops
@@ -33,14 +40,15 @@ class Program:
         match op:
             case RowChain():
                 self._program.row_ops([bind_row_op(self._native, part) for part in op.parts])
-            case SharedInputLinears():
-                self._int8_linears(op.parts)
-            case ops.Linear() if op.layer.rounds_inputs:
-                self._int8_linears([op])
-            case ops.Linear():
-                self._program.float_linear(self._rows(op.x), op.layer.panels, self._rows(op.out))
+            case ops.Linear() | SharedInputLinears():
+                self._linears(op, self._native.SideWork())
+            case LinearsWithLora():
+                self._linears(op.linears, bind_products(self._native, op.products))
+            case LoraProducts():
+                self._program.side_work(bind_products(self._native, op))
             case ops.AddLora():
-                append_lora(self._native, self._program, op)
+                for half in halves(op, op.out):
+                    self.append(half)
             case ops.ExpertLinear():
                 self._expert_linears([op])
             case SharedInputExperts():
@@ -57,10 +65,18 @@ class Program:
             case _:
                 raise NotImplementedError(f"The cpu back end has no kernel for {type(op).__name__}.")
 
-    def _int8_linears(self, linears: Sequence[ops.Linear]) -> None:
+    def _linears(self, op: ops.Linear | SharedInputLinears, side_work: Any) -> None:
+        if isinstance(op, SharedInputLinears):
+            self._int8_linears(op.parts, side_work)
+        elif op.layer.rounds_inputs:
+            self._int8_linears([op], side_work)
+        else:
+            self._program.float_linear(self._rows(op.x), op.layer.panels, self._rows(op.out), side_work)
+
+    def _int8_linears(self, linears: Sequence[ops.Linear], side_work: Any) -> None:
         assert len(linears) <= MAX_LINEARS == self._native.MAX_TARGETS
         targets = [self._native.MatmulTarget(linear.layer.panels, self._rows(linear.out)) for linear in linears]
-        self._program.int8_linears(self._rows(linears[0].x), targets)
+        self._program.int8_linears(self._rows(linears[0].x), targets, side_work)
 
     def _expert_linears(self, linears: Sequence[ops.ExpertLinear]) -> None:
         described = []

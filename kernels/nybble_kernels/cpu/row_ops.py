@@ -8,6 +8,7 @@ import torch
 
 from nybble_kernels.backend import ClampedSwiglu
 from nybble_kernels.cpu.fusion import RowOp
+from nybble_kernels.cpu.lora import LoraSum, bind_sum
 from nybble_kernels.cpu.native import address, as_rows
 from nybble_kernels.oplist import ops
 
@@ -68,5 +69,7 @@ def bind_row_op(native: ModuleType, op: RowOp) -> Any:
             return native.rotary_angles(indices(op.positions), floats(op.frequencies), op.gain, out)
         case ops.Rotate():
             return native.rotate(rows(op.x), rows(op.angles), op.head_dim, out)
+        case LoraSum():
+            return bind_sum(native, op)
         case _:
             assert_never(op)
