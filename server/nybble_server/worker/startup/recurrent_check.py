@@ -57,7 +57,7 @@ class _Reader:
     def score(self, num_tokens: int) -> dict[int, float]:
         """Compute the next tokens, as far as the text goes. Returns by position the score of what follows each."""
         end = min(self._position + num_tokens, len(self._text) - 1)
-        logprobs = {}
+        logprobs: dict[int, float] = {}
         while self._position < end:
             span = range(self._position, min(end, self._position + self._max_tokens))
             scores = self._run(self._text[span.start : span.stop], next_token_id=self._text[span.stop])
