@@ -150,20 +150,27 @@ void score_keys(const float* queries, const Pages& keys, float* scores) {
 template <int R, class Element>
 void mix_values(const float* weights, const Pages& values, float* results, Index stride) {
   constexpr int C = tile_vectors(R);
-  const Index dim = values.dim;
-  for (Index i = 0; i < values.count; i += kPage) {
+  // The pages for which sums stay in registers. Fewer rows mean decoding, which must read memory in order.
+  constexpr int kPages = R == kFloatRows ? 4 : 1;
+  const Index dim = values.dim, num_pages = ceil_div(values.count, kPage);
+  for (Index first = 0; first < num_pages; first += kPages) {
     for (Index d = 0; d < dim; d += C * kLanes) {
-      const Element *b[C], *next[C];
       Index columns[C];
       Floats sums[R][C];
       UNROLL for (int c = 0; c < C; ++c) {
         columns[c] = std::min(d + c * kLanes, dim - kLanes);  // vectors past the end repeat the last one's work
-        b[c] = static_cast<const Element*>(values.at[i / kPage]) + columns[c];
-        next[c] = static_cast<const Element*>(values.at[i / kPage + 1]) + columns[c] * kPage;
         UNROLL for (int r = 0; r < R; ++r) sums[r][c] = load(results + r * stride + columns[c]);
       }
-      // Stops at `count`: later slots hold stale values, and zero times NaN is not zero.
-      multiply_tile(sums, weights + i, kScoreStride, b, dim, std::min<Index>(kPage, values.count - i), next);
+      ROLLED for (Index page = first; page < std::min(num_pages, first + kPages); ++page) {
+        const Element *b[C], *next[C];
+        UNROLL for (int c = 0; c < C; ++c) {
+          b[c] = static_cast<const Element*>(values.at[page]) + columns[c];
+          next[c] = static_cast<const Element*>(values.at[page + kPages]) + columns[c] * kPage;
+        }
+        // Stops at `count`: later slots hold stale values, and zero times NaN is not zero.
+        const Index depth = std::min<Index>(kPage, values.count - page * kPage);
+        multiply_tile(sums, weights + page * kPage, kScoreStride, b, dim, depth, next);
+      }
       UNROLL for (int c = 0; c < C; ++c) {
         UNROLL for (int r = 0; r < R; ++r) store(results + r * stride + columns[c], sums[r][c]);
       }
