@@ -77,7 +77,10 @@ def superblocks(name: str) -> WeightKind:
 def fp8(num_outputs: int, num_inputs: int, group_size: int) -> Weight:
     """A random FP8 weight, with the table that the readers of such checkpoints give it."""
     table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0) / 256
-    return replace(inputs.random_codebook(num_outputs, num_inputs, 8, group_size), table=table[:, None])
+    # Codes drawn evenly would be subnormal far more often than real ones are, which slows the products.
+    codes = (100 * inputs.randn(num_outputs, num_inputs)).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    weight = inputs.random_codebook(num_outputs, num_inputs, 8, group_size)
+    return replace(weight, codes=codes, table=table[:, None])
 
 
 KINDS = {

@@ -67,7 +67,7 @@ void dequantize_blocks(const Panels& w, Index panel, Index first_block, Index nu
 // `dequantize_blocks`, for any width and kind of codes.
 template <bool Splits>
 INLINE void dequantize_any_codes(const Panels& w, Index panel, Index first_block, Index num_blocks, float* out) {
-  if (w.table && w.table->is_fp8) {
+  if (w.is_fp8()) {
     return dequantize_blocks<8, Values::fp8, Splits>(w, panel, first_block, num_blocks, out);
   }
   with_bits(w.bits, [&](auto bits) {

@@ -79,6 +79,7 @@ struct Panels {
   bool is_packed() const { return format >= Format::affine; }
   bool is_trellis() const { return format == Format::trellis; }
   bool has_superblocks() const { return format == Format::superblock || format == Format::superblock_codebook; }
+  bool is_fp8() const { return table && table->is_fp8; }
   bool takes_int8() const { return is_packed() && (!table || table->step > 0); }
   Index block_inputs() const { return kBlock * weights_per_code; }
   Index num_panels() const { return round_up(ceil_div(num_outputs, kLanes), kTilePanels); }
@@ -160,7 +161,7 @@ INLINE Index group_of_half(Index block, int half, Index blocks_per_segment) {
   return 2 * block + half >= blocks_per_segment ? 1 : 0;
 }
 
-// The repackers fill zeroed panels from the plain layouts of weights.py.
+// The repackers fill zeroed panels from the plain layouts of weights.py. A codebook must have its table by then.
 
 template <class Element>
 void repack_dense_row(const Panels& w, Index row, const Element* values) {
@@ -187,6 +188,16 @@ INLINE void repack_block(const uint8_t* stream, uint8_t* block, Index lane) {
   UNROLL for (int v = 0; v < Bits; ++v) std::memcpy(block + v * kBytes + 4 * lane, &words[v], 4);
 }
 
+// Turns the codes of NaN in one lane of an FP8 block into those of zero, which is their entry in the table.
+INLINE void clear_fp8_nans(uint8_t* block, Index lane) {
+  for (uint8_t* at = block + 4 * lane; at < block + 8 * kBytes; at += kBytes) {
+    const uint32_t codes = read<uint32_t>(at);
+    const uint32_t is_nan = ((codes & 0x7f7f7f7f) + 0x01010101) >> 7 & 0x01010101;
+    const uint32_t cleared = codes & ~(is_nan * 0xff);
+    std::memcpy(at, &cleared, 4);
+  }
+}
+
 template <int Bits>
 void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const Half* scales, const Half* zeros,
                        const uint8_t* history) {
@@ -205,6 +216,7 @@ void repack_packed_row(const Panels& w, Index row, const uint8_t* stream, const 
     }
     if (++in_segment == per_segment) in_segment = 0;
     repack_block<Bits>(stream + block * 4 * Bits, out, lane);
+    if (Bits == 8 && w.is_fp8()) clear_fp8_nans(out, lane);
   }
 }
 

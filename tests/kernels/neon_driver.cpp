@@ -62,16 +62,19 @@ int main(int, char** argv) {
       set_trellis(w, tables, tables + 16, history != nullptr);
     }
     w.data = zeroed<uint8_t>(w.nbytes());
-    if (w.has_superblocks()) {
-      const PlainLevel first{scales, tensor<int8_t>()}, second{zeros, tensor<int8_t>()};
-      for (Index panel = 0; panel < w.num_panels(); ++panel) repack_superblocks(w, panel, values, first, second);
-    } else {
-      for (Index panel = 0; panel < w.num_panels(); ++panel) repack_panel(w, panel, values, scales, zeros, history);
-    }
+    const int8_t* multipliers = w.has_superblocks() ? tensor<int8_t>() : nullptr;
+    const int8_t* min_multipliers = w.has_superblocks() ? tensor<int8_t>() : nullptr;
     const bool int8 = number();
     if (const float* table = tensor<float>()) {
       const float step = number(), offset = number();
       set_table(w, table, tensor<int8_t>(), step, offset);
+    }
+    for (Index panel = 0; panel < w.num_panels(); ++panel) {
+      if (w.has_superblocks()) {
+        repack_superblocks(w, panel, values, {scales, multipliers}, {zeros, min_multipliers});
+      } else {
+        repack_panel(w, panel, values, scales, zeros, history);
+      }
     }
     if (int8 && w.takes_int8()) {
       program.int8_linears(x, {{w, out}});
