@@ -36,7 +36,7 @@ void repack(const Panels& w, Pool& pool, Address values, Address scales, Address
 void repack_with_superblocks(const Panels& w, Pool& pool, Address codes, Address scales, Address multipliers,
                              Address min_scales, Address min_multipliers) {
   std::lock_guard lock(pool.submitting);
-  pool.run(ceil_div(w.num_outputs, kLanes), [&](Index panel) {
+  pool.run(w.num_panels(), [&](Index panel) {
     repack_superblocks(w, panel, at<uint8_t>(codes), {at<Half>(scales), at<int8_t>(multipliers)},
                        {at<Half>(min_scales), at<int8_t>(min_multipliers)});
   });

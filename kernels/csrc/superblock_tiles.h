@@ -1,10 +1,9 @@
 // The innermost loops of matmul_int8.h for weights with two levels of scales. For each superblock:
 //
-//   y += scale * (sum over blocks of step * (sum over its groups of multiplier * dot(codes, xq)))
-//   y -= sum over groups of offset * sum of x
+//   y += scale * sum over blocks and their groups of (step * multiplier * dot(codes, xq)  -  offset * sum of x)
 //
 // Multipliers are applied to integers: on AVX2 by the instruction that widens the 16-bit sums anyway.
-// A group's offset is its minimum or, with a table, its scale times the operand that stands for zero.
+// A group's offset is its minimum over the scale or, with a table, its multiplier times the operand that means zero.
 //
 // Other weights are centred, and have no offsets: each dot product starts from minus that of the middle code and the
 // same inputs. That also halves its range, so 16 products of 6-bit codes fit the 16-bit sums.
@@ -19,6 +18,7 @@ template <int GroupSize, bool IsCentered>
 struct GroupsOf {
   static constexpr bool kIsCentered = IsCentered;
   static constexpr int kQuads = GroupSize / 4, kPerBlock = kBlock / GroupSize, kCount = kSuperblock / GroupSize;
+  static constexpr int kOffsets = IsCentered ? 0 : kPerBlock;  // of a block
 };
 
 // Reads the header of a superblock, as superblocks.h lays it out.
@@ -31,9 +31,12 @@ struct PackedHeader {
   static INLINE Ints factors(const uint8_t* header, int group) {
     return Product::as_factors(read_multipliers(header, group));
   }
-  // Without minimums these are the groups' scales, and the inputs' corrections hold the zero.
-  static INLINE Floats offsets(const PanelSlice& w, const uint8_t* header, int group) {
-    return read_group_values(header + nbytes(w) - kLevelBytes, group);
+  static INLINE Floats offset_units(const PanelSlice& w, const uint8_t* header) {
+    return w.has_zeros ? read_scales(header + kLevelBytes) / read_scales(header) : splat(1);
+  }
+  // Without minimums these are the multipliers, and the inputs' corrections hold the zero.
+  static INLINE Floats offsets(const PanelSlice& w, const uint8_t* header, int group, Floats units) {
+    return to_floats(read_multipliers(header + nbytes(w) - kLevelBytes, group)) * units;
   }
 };
 
@@ -41,14 +44,15 @@ struct PackedHeader {
 template <class Groups>
 struct SpreadHeader {
   static constexpr Index kFactors = kBytes, kOffsets = kFactors + Groups::kCount * kBytes;
-  static constexpr Index kSize = kOffsets + (Groups::kIsCentered ? 0 : Groups::kCount * kBytes);
+  static constexpr Index kSize = kOffsets + kSuperblockBlocks * Groups::kOffsets * kBytes;
 
   static INLINE Index nbytes(const PanelSlice&) { return kSize; }
   static INLINE Floats scales(const uint8_t* header) { return read<Floats>(header); }
   static INLINE Ints factors(const uint8_t* header, int group) {
     return read<Ints>(header + kFactors + group * kBytes);
   }
-  static INLINE Floats offsets(const PanelSlice&, const uint8_t* header, int group) {
+  static INLINE Floats offset_units(const PanelSlice&, const uint8_t*) { return splat(1); }
+  static INLINE Floats offsets(const PanelSlice&, const uint8_t* header, int group, Floats) {
     return read<Floats>(header + kOffsets + group * kBytes);
   }
 };
@@ -76,19 +80,6 @@ INLINE void multiply_centered(Ints (&dots)[P][T], const PanelSlice& w, const uin
   }
 }
 
-// Subtracts the offsets of a superblock's groups, times the sums of their inputs.
-template <class Header, class Groups, int P, int T>
-INLINE void subtract_offsets(Floats (&total)[P][T], const PanelSlice& w, const uint8_t* header, const RoundedBlock* x) {
-  ROLLED for (int block = 0; block < kSuperblockBlocks; ++block, x += T) {
-    UNROLL for (int i = 0; i < Groups::kPerBlock; ++i) {
-      UNROLL for (int p = 0; p < P; ++p) {
-        const Floats offsets = Header::offsets(w, header + p * w.stride, block * Groups::kPerBlock + i);
-        UNROLL for (int t = 0; t < T; ++t) total[p][t] = fused(offsets, splat(x[t].corrections[i]), total[p][t]);
-      }
-    }
-  }
-}
-
 // Multiplies P panels by T tokens.
 template <class Codes, class Groups, int P, int T>
 void superblock_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs& out) {
@@ -107,7 +98,8 @@ void superblock_tile(const PanelSlice& slice, const RoundedBlock* x, const TileO
     const uint8_t* header = stream;
     const uint8_t* ahead = header + w.prefetch_bytes;
     stream += Header::nbytes(w);
-    Floats sums[P][T] = {};
+    Floats sums[P][T] = {}, units[P];
+    UNROLL for (int p = 0; p < P; ++p) units[p] = Header::offset_units(w, header + p * w.stride);
     if (is_spread) set_aside(total);
     ROLLED for (int block = 0; block < kSuperblockBlocks; ++block, stream += Codes::kStored * kBytes, x += T) {
       if (prefetches) {  // an eighth of the superblock, with its share of the header
@@ -126,7 +118,13 @@ void superblock_tile(const PanelSlice& slice, const RoundedBlock* x, const TileO
         }
       }
       UNROLL for (int t = 0; t < T; ++t) {
-        UNROLL for (int p = 0; p < P; ++p) sums[p][t] = fused(to_floats(dots[p][t]), splat(x[t].step), sums[p][t]);
+        UNROLL for (int p = 0; p < P; ++p) {
+          UNROLL for (int i = 0; i < Groups::kOffsets; ++i) {
+            const Floats offsets = Header::offsets(w, header + p * w.stride, block * Groups::kOffsets + i, units[p]);
+            sums[p][t] = fused(offsets, splat(x[t].corrections[i]), sums[p][t]);
+          }
+          sums[p][t] = fused(to_floats(dots[p][t]), splat(x[t].step), sums[p][t]);
+        }
       }
     }
 
@@ -135,7 +133,6 @@ void superblock_tile(const PanelSlice& slice, const RoundedBlock* x, const TileO
       const Floats scales = Header::scales(header + p * w.stride);
       UNROLL for (int t = 0; t < T; ++t) total[p][t] = fused(sums[p][t], scales, total[p][t]);
     }
-    if constexpr (!Groups::kIsCentered) subtract_offsets<Header, Groups>(total, w, header, x - kSuperblockBlocks * T);
   }
   finish_tile(total, out);
 }
@@ -154,9 +151,11 @@ PanelSlice spread_superblocks(const PanelSlice& slice) {
     for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= kSuperblockBlocks) {
       prefetch<2 * Packed::kLevelBytes>(in + w.prefetch_bytes);
       store(out, (Words)Packed::scales(in));
+      const Floats units = Packed::offset_units(w, in);
       for (int group = 0; group < Groups::kCount; ++group) {
         store(out + Spread::kFactors + group * kBytes, (Words)Packed::factors(in, group));
-        if (!Groups::kIsCentered) store(out + Spread::kOffsets + group * kBytes, (Words)Packed::offsets(w, in, group));
+        if (Groups::kIsCentered) continue;
+        store(out + Spread::kOffsets + group * kBytes, (Words)Packed::offsets(w, in, group, units));
       }
       in += Packed::nbytes(w);
       out += Spread::kSize;

@@ -36,6 +36,17 @@ inline void repack_level(const PlainLevel& plain, Index superblock, Index num_gr
   }
 }
 
+// The tiles divide by a scale, so one of zero becomes one, with multipliers of zero. Rows of padding need it too.
+inline void replace_zero_scales(uint8_t* level, Index num_groups) {
+  constexpr Half kOne{0x3c00};
+  Half* scales = reinterpret_cast<Half*>(level);
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    if (scales[lane].bits & 0x7fff) continue;
+    scales[lane] = kOne;
+    for (Index group = 0; group < num_groups; ++group) level[kBytes / 2 + group * kLanes + lane] = 0;
+  }
+}
+
 // Fills a zeroed panel from contiguous tensors.
 inline void repack_superblocks(const Panels& w, Index panel, const uint8_t* codes, const PlainLevel& scales,
                                const PlainLevel& minimums) {
@@ -55,6 +66,7 @@ inline void repack_superblocks(const Panels& w, Index panel, const uint8_t* code
       }
     }
   });
+  for (Index i = 0; i < per_row; ++i) replace_zero_scales(w.first_segment(panel) + i * w.segment_bytes(), num_groups);
 }
 
 // Writes `num_blocks` blocks of one panel, each as 32 vectors of fp32 weights. A table has 16 entries.

@@ -28,7 +28,7 @@ def product(ops, x, weight, bias=None):
 @pytest.mark.parametrize("int8", [True, False])
 def test_a_product_matches_and_ignores_the_batch(native, name, int8):
     ours, reference = backends(native, int8)
-    weight, x, bias = random_superblocks(37, 1280, name), randn(29, 1280), randn(37)  # a prompt takes K in two passes
+    weight, x, bias = random_superblocks(37, 1280, name), randn(51, 1280), randn(37)  # a prompt takes K in two passes
     layer = ours.load(weight, bias)
     together = ours.linear(x, layer)
     assert relative_error(together, product(reference, x, weight, bias)) < ROUNDING
@@ -54,6 +54,16 @@ def test_extreme_codes_multipliers_and_inputs_overflow_no_integer_sum(native, na
     weight = replace(weight, codes=pack_codes(codes, weight.bits), multipliers=multipliers)
     x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
     assert relative_error(product(ours, x, weight), product(reference, x, weight)) < ROUNDING
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_K"])
+def test_a_scale_of_zero_or_a_tiny_one_leaves_the_minimums(native, name):
+    ours, reference = backends(native)
+    weight, x = random_superblocks(3, 256, name), randn(51, 256)
+    weight = replace(weight, scales=torch.tensor([[0.0], [-0.0], [2**-24]]).half())
+    for tokens in (x, x[:1]):
+        assert relative_error(product(ours, tokens, weight), product(reference, tokens, weight)) < ROUNDING
+    assert torch.equal(ours.embed(torch.arange(3, dtype=torch.int32), ours.load(weight)), weight.dequantize())
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q6_K"])
