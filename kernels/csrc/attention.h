@@ -154,6 +154,7 @@ void mix_values(const float* weights, const Pages& values, float* results, Index
   constexpr int kPages = R == kFloatRows ? 4 : 1;
   const Index dim = values.dim, num_pages = ceil_div(values.count, kPage);
   for (Index first = 0; first < num_pages; first += kPages) {
+    const Index end = std::min(num_pages, first + kPages);
     for (Index d = 0; d < dim; d += C * kLanes) {
       Index columns[C];
       Floats sums[R][C];
@@ -161,7 +162,7 @@ void mix_values(const float* weights, const Pages& values, float* results, Index
         columns[c] = std::min(d + c * kLanes, dim - kLanes);  // vectors past the end repeat the last one's work
         UNROLL for (int r = 0; r < R; ++r) sums[r][c] = load(results + r * stride + columns[c]);
       }
-      ROLLED for (Index page = first; page < std::min(num_pages, first + kPages); ++page) {
+      ROLLED for (Index page = first; page < end; ++page) {
         const Element *b[C], *next[C];
         UNROLL for (int c = 0; c < C; ++c) {
           b[c] = static_cast<const Element*>(values.at[page]) + columns[c];

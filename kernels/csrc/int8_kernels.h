@@ -14,8 +14,20 @@ constexpr bool kHasPackedTiles = false;  // its products are so slow that spread
 constexpr bool kHasPackedTiles = true;
 #endif
 
+// What has paid on AVX2, whose 16 registers make a group's sums costly and whose 4-bit tiles are the fastest.
+#if defined(NYBBLE_AVX2)
+constexpr bool kHasShortGroupTiles = true;
+constexpr int kMostPackedTokensAt4Bits = 40;
+#else
+constexpr bool kHasShortGroupTiles = false;
+constexpr int kMostPackedTokensAt4Bits = kSpreadFromTokens - 1;
+#endif
+
 using IntTile = void (*)(const PanelSlice&, const RoundedBlock*, const TileOutputs&);
 using IntTiles = std::array<IntTile, kIntTokens>;  // by number of tokens, less one
+
+template <class Codes>
+constexpr int kMostPackedTokens = Codes::kBits == 4 ? kMostPackedTokensAt4Bits : kSpreadFromTokens - 1;
 
 // All that is compiled for one kind of codes.
 struct IntKernels {
@@ -48,16 +60,33 @@ IntKernels int8_kernels() {
   if constexpr (Decodes) kernels.decode = tile_for<Codes, Splits, kTilePanels, 1>();
   if constexpr (Packed && kHasPackedTiles) {
     kernels.packed = int8_tiles<Codes, Splits>(heights);
-    kernels.most_packed_tokens = kSpreadFromTokens - 1;
+    kernels.most_packed_tokens = kMostPackedTokens<Codes>;
   }
   return kernels;
+}
+
+// Puts a `short_group_tile` in the place of the tallest tile, if there is one for the weight's groups.
+template <class Codes>
+void use_short_groups(const Panels& w, IntTiles& tiles) {
+  const Index blocks = w.blocks_per_segment();
+  if (blocks > 2 || w.num_blocks() % blocks != 0) return;
+  with_constant<2>(blocks, [&](auto count) {
+    constexpr int Blocks = decltype(count)::value;
+    tiles.back() = w.has_zeros ? short_group_tile<Codes, Blocks, true, kIntPanels, kIntTokens>
+                               : short_group_tile<Codes, Blocks, false, kIntPanels, kIntTokens>;
+  });
 }
 
 // No usual format has groups of 16 at 5 or 8 bits.
 template <int Bits>
 IntKernels affine_kernels(const Panels& w) {
   if (w.splits_blocks()) return int8_kernels<AffineCodes<Bits>, true, true, Bits != 5 && Bits != 8>();
-  return int8_kernels<AffineCodes<Bits>, false, true, true>();
+  IntKernels kernels = int8_kernels<AffineCodes<Bits>, false, true, true>();
+  if constexpr (kHasShortGroupTiles) {
+    use_short_groups<SpreadCodes<Dot<Bits>::kWidest>>(w, kernels.on_bytes);
+    if constexpr (Bits == 4) use_short_groups<AffineCodes<Bits>>(w, kernels.packed);
+  }
+  return kernels;
 }
 
 template <int Bits>
@@ -95,7 +124,7 @@ IntKernels superblock_kernels() {
   kernels.decode = superblock_tile<Codes, Groups, kTilePanels, 1>;
   if constexpr (Packed && kHasPackedTiles) {
     kernels.packed = superblock_tiles<Codes, Groups>(heights);
-    kernels.most_packed_tokens = kSpreadFromTokens - 1;
+    kernels.most_packed_tokens = kMostPackedTokens<Codes>;
   }
   return kernels;
 }

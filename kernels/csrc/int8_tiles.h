@@ -186,6 +186,43 @@ void int8_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs
   finish_tile(total, out);
 }
 
+// The same, and with the same bits, where every group has `Blocks` blocks. Short groups gain from having no inner loop.
+template <class Codes, int Blocks, bool HasZeros, int P, int T>
+void short_group_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs& out) {
+  static_assert(Codes::kParts == 1);
+  constexpr bool is_spread = std::is_same_v<Codes, SpreadCodes<Codes::kBits>>;
+  constexpr int kHeaderBytes = is_spread || HasZeros ? kBytes : kBytes / 2;
+  constexpr int kGroupBytes = kHeaderBytes + Blocks * Codes::kStored * kBytes;
+  const PanelSlice w = slice;
+  const uint8_t* header = w.data;
+  Floats total[P][T];
+  start_tile(total, out);
+  Codes readers[P];
+
+  for (Index blocks_left = w.num_blocks; blocks_left > 0; blocks_left -= Blocks, header += kGroupBytes) {
+    if (!is_spread && w.prefetch_bytes) {
+      UNROLL for (int p = 0; p < P; ++p) prefetch<kGroupBytes>(header + p * w.stride + w.prefetch_bytes);
+    }
+    Floats sums[P][T];
+    UNROLL for (int p = 0; p < P; ++p) {
+      const Floats zeros = HasZeros ? read_zeros(header + p * w.stride) - float(Dot<Codes::kBits>::kOffset) : splat(1);
+      UNROLL for (int t = 0; t < T; ++t) sums[p][t] = splat(x[t].corrections[0]) * zeros;
+    }
+    UNROLL for (int b = 0; b < Blocks; ++b, x += T) {
+      Ints dots[P][T] = {};
+      multiply_quads<8>(dots, readers, w, header + kHeaderBytes + b * Codes::kStored * kBytes, 0, x);
+      UNROLL for (int t = 0; t < T; ++t) {
+        UNROLL for (int p = 0; p < P; ++p) sums[p][t] = fused(to_floats(dots[p][t]), splat(x[t].step), sums[p][t]);
+      }
+    }
+    UNROLL for (int p = 0; p < P; ++p) {
+      const Floats scales = read_scales(header + p * w.stride);
+      UNROLL for (int t = 0; t < T; ++t) total[p][t] = fused(sums[p][t], scales, total[p][t]);
+    }
+  }
+  finish_tile(total, out);
+}
+
 // The same where groups split blocks. Each half of a block is scaled by itself, so no sums are kept for a group.
 template <class Codes, int P, int T>
 void split_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutputs& out) {
@@ -230,6 +267,26 @@ void split_tile(const PanelSlice& slice, const RoundedBlock* x, const TileOutput
   finish_tile(total, out);
 }
 
+// Writes the operands of one block of codes.
+template <class Codes>
+INLINE void spread_block(Codes& reader, const uint8_t* block, const CodeTables& tables, uint8_t* out) {
+  UNROLL for (int quad = 0; quad < 8 * Codes::kParts; quad += 2, out += 2 * kBytes) {
+    const Words first = reader.quad(block, quad, tables);
+    const Words second = reader.quad(block, quad + 1, tables);
+    store(out, first);
+    store(out + kBytes, second);
+  }
+}
+
+#if defined(NYBBLE_AVX2)
+INLINE void spread_block(PairCodes<8>&, const uint8_t* block, const CodeTables& tables, uint8_t* out) {
+  ROLLED for (int quad = 0; quad < 8; quad += 2, block += 2 * kBytes, out += 4 * kBytes) {
+    const auto weights = look_up_two_pairs(*tables.codebook, {read<Words>(block), read<Words>(block + kBytes)});
+    UNROLL for (int i = 0; i < 4; ++i) store(out + i * kBytes, weights[i / 2][i % 2]);
+  }
+}
+#endif
+
 // A copy of kIntPanels panels with a byte for each weight, in the calling thread's scratch memory.
 template <class Codes, bool Splits>
 PanelSlice spread(const PanelSlice& slice) {
@@ -250,12 +307,8 @@ PanelSlice spread(const PanelSlice& slice) {
       out += kHeaders * kBytes;
       for (Index b = std::min(w.per_segment, blocks_left); b > 0; --b, in += Codes::kStored * kBytes) {
         prefetch<Codes::kStored * kBytes>(in + w.prefetch_bytes);
-        UNROLL for (int quad = 0; quad < 8 * Codes::kParts; quad += 2, out += 2 * kBytes) {
-          const Words first = reader.quad(in, quad, w.tables);
-          const Words second = reader.quad(in, quad + 1, w.tables);
-          store(out, first);
-          store(out + kBytes, second);
-        }
+        spread_block(reader, in, w.tables, out);
+        out += 8 * Codes::kParts * kBytes;
       }
     }
   }

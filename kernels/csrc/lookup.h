@@ -109,14 +109,14 @@ struct ByteTable {
 
 #if defined(NYBBLE_AVX2)
 
-// A shuffle reaches a row of 16 entries, and gives zero for a negative index. So within each run of four rows, a row
-// is stored xor the one before it, and the shuffles of code, code - 16, code - 32 and code - 48 xor to the entry.
+// A shuffle reaches a row of 16 entries, and gives zero for a negative index. So within each run of eight rows, a row
+// is stored xor the one before it, and the shuffles of code, code - 16, code - 32 and so on xor to the entry.
 // 256 pairs thus take 32 shuffles for 32 codes, which is still faster than gathers or scalar loads.
-constexpr int kChained = 64;
+constexpr int kChained = 128;
 
 template <int Bits>
 INLINE Words look_up_bytes(const uint8_t* bytes, Words codes, Words in_run) {
-  if constexpr (Bits > 6) {
+  if constexpr (Bits > 7) {
     return (Words)_mm256_blendv_epi8((__m256i)look_up_bytes<Bits - 1>(bytes, codes, in_run),
                                      (__m256i)look_up_bytes<Bits - 1>(bytes + (1 << (Bits - 1)), codes, in_run),
                                      (__m256i)(codes << (8 - Bits)));
@@ -132,7 +132,30 @@ INLINE Words look_up_bytes(const uint8_t* bytes, Words codes, Words in_run) {
 
 template <int Bits>
 INLINE Words look_up_bytes(const uint8_t* bytes, Words codes) {
-  return look_up_bytes<Bits>(bytes, codes, Bits > 6 ? codes & 0x3f3f3f3f : codes);
+  return look_up_bytes<Bits>(bytes, codes, Bits > 7 ? codes & 0x7f7f7f7f : codes);
+}
+
+// As `look_up_pairs<8>`, for two vectors of codes. The table does not fit the registers, so they share its loads.
+INLINE std::array<TwoQuads, 2> look_up_two_pairs(const ByteTable& table, const TwoQuads& codes) {
+  const uint8_t* bytes = table.bytes[0];
+  asm volatile("" : "+r"(bytes));  // or the compiler would copy the table to the stack, outside the caller's loop
+  Ints indices[2], found[2][4] = {};  // the first weights' two runs, then the second weights'
+  UNROLL for (int v = 0; v < 2; ++v) indices[v] = (Ints)(codes[v] & 0x7f7f7f7f);
+  UNROLL for (int row = 0; row < kChained; row += 16) {
+    UNROLL for (int run = 0; run < 4; ++run) {
+      const __m256i entries = _mm256_broadcastsi128_si256(read<__m128i>(bytes + run * kChained + row));
+      UNROLL for (int v = 0; v < 2; ++v) {
+        found[v][run] = in_order(found[v][run] ^ (Ints)_mm256_shuffle_epi8(entries, (__m256i)indices[v]));
+      }
+    }
+    UNROLL for (Ints& index : indices) index = in_order((Ints)_mm256_sub_epi8((__m256i)index, _mm256_set1_epi8(16)));
+  }
+  std::array<TwoQuads, 2> weights;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const Ints* runs = found[i / 2] + i % 2 * 2;
+    weights[i / 2][i % 2] = (Words)_mm256_blendv_epi8((__m256i)runs[0], (__m256i)runs[1], (__m256i)codes[i / 2]);
+  }
+  return weights;
 }
 
 #elif defined(NYBBLE_NEON)

@@ -54,7 +54,7 @@ def linear_error(pair, x, weight, bias=None):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_affine_matmul_at_ragged_shapes(native, bits, int8):
     pair, rng = backends(native, int8_activations=int8), random.Random(bits)
-    for seed, num_tokens in enumerate([1, 1, 1, 2, 3, 4, 5, 6, 7, 13, 26, 27, 28, 29, 30, 31]):
+    for seed, num_tokens in enumerate([1, 1, 1, 2, 3, 4, 5, 6, 7, 13, 50, 51, 52, 53, 54, 55]):
         n, k = rng.choice([3, 16, 70, 131]), rng.choice([20, 32, 100, 192, 330])
         weight = random_affine(n, k, bits, rng.choice([32, 64, 96, 128, 512]), zeros=seed % 2 == 0, seed=seed)
         bias = randn(n) if seed % 3 else None
@@ -69,7 +69,7 @@ def test_groups_that_split_blocks_match_and_ignore_the_batch(native, bits, kind,
     # Rows end in either group of a pair, in either half of a block, and within their only group.
     for k, group_size in [(9, 16), (17, 16), (304, 16), (330, 48), (290, 48), (130, 80), (112, 112)]:
         weight = SINGLE_WEIGHT_KINDS[kind](37, k, bits, group_size)
-        x, bias = randn(29, k, seed=k), randn(37)
+        x, bias = randn(49, k, seed=k), randn(37)
         assert linear_error(pair, x, weight, bias) < ROUNDING, (k, group_size)
         layer = ours.load(weight, bias)
         together = ours.linear(x, layer)
@@ -122,10 +122,12 @@ def test_dense_matmul_never_rounds_its_inputs(native, dtype, num_tokens):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_a_token_has_the_same_bits_in_any_batch(native, bits, int8):
     ours, _ = backends(native, int8_activations=int8)
-    layer, x = ours.load(random_affine(70, 200, bits, 64), randn(70)), randn(37, 200)
-    together = ours.linear(x, layer)
-    for size in (1, 2, 7):
-        assert torch.equal(torch.cat([ours.linear(part, layer) for part in x.split(size)]), together)
+    # Groups of one or two blocks have tiles of their own, unless the last is short.
+    for k, group_size, zeros in [(200, 64, True), (128, 64, True), (128, 64, False), (90, 32, True), (90, 32, False)]:
+        layer, x = ours.load(random_affine(70, k, bits, group_size, zeros=zeros), randn(70)), randn(53, k)
+        together = ours.linear(x, layer)
+        for size in (1, 2, 7):
+            assert torch.equal(ours.linear(x[:size], layer), together[:size]), (k, group_size, zeros, size)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -190,6 +192,19 @@ def test_a_table_of_fp8_values_is_not_rounded(native, unit, group_size):
     for ops in backends(native, int8_activations=True):
         assert relative_error(ops.linear(x, ops.load(weight)), x @ weight.dequantize().T) < ROUNDING
         assert torch.equal(ops.embed(torch.arange(9, dtype=torch.int32), ops.load(weight)), weight.dequantize())
+
+
+@pytest.mark.parametrize(("num_inputs", "group_size"), [(320, 128), (608, 1024), (300, 128)])
+@pytest.mark.parametrize("size", [1e-12, 1e8])
+def test_an_fp8_product_ignores_the_batch_at_any_size_of_inputs(native, num_inputs, group_size, size):
+    pair = ours, _ = backends(native)
+    table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()[:, None] / 256
+    weight, x = replace(random_codebook(70, num_inputs, 8, group_size), table=table), size * randn(15, num_inputs)
+    assert linear_error(pair, x, weight, size * randn(70)) < ROUNDING
+    layer = ours.load(weight)
+    together = ours.linear(x, layer)
+    for count in (1, 2, 3):
+        assert torch.equal(ours.linear(x[-count:], layer), together[-count:])
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(3, 96), (8, 96), (4, 48)])
