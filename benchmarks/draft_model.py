@@ -16,6 +16,7 @@ from nybble_server.engine.drafts import PromptLookup
 from nybble_server.engine.scheduler import Scheduler
 from nybble_server.worker.startup.loader import start_engine
 
+_MAX_PROMPT_TOKENS = 256  # with any system prompt that the template adds
 PROMPTS = {
     "explain": "Explain why the sky is blue.",
     "story": "Write a story about a lighthouse keeper.",
@@ -36,7 +37,12 @@ def main() -> None:
 
     tokenizer = Tokenizer(args.model)
     speculation = SpeculativeConfig(method="draft_model", model=args.draft_model)
-    config = EngineConfig(speculative_config=speculation, max_model_len=2048, max_num_seqs=args.streams, verify=False)
+    config = EngineConfig(
+        speculative_config=speculation,
+        max_model_len=args.max_tokens + _MAX_PROMPT_TOKENS,
+        max_num_seqs=args.streams,
+        verify=False,
+    )
     drafting, _ = start_engine(args.model, config)
     # The two take turns on one copy of the weights. No request reads what another has left in the KV cache.
     workers = drafting.workers

@@ -14,6 +14,8 @@ _MIN_SAMPLES = 3  # a first run is slow, since it touches its memory
 _REFIT_INTERVAL = 8  # samples
 _MAX_IDLE_STEPS = 256  # without a pass of the drafter, after which its times are doubted
 _HOPE = 0.7  # the factor on them each time
+# Of a plain token's time, what an accepted one saves: left to a later step, it would have had drafts' help there too.
+_SAVED_SHARE = 0.87
 
 
 class Line(NamedTuple):
@@ -24,7 +26,7 @@ class Line(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """One step's prices. Their unit is the time that plain decoding takes for a token, which an accepted one saves."""
+    """One step's prices. Their unit is the time that an accepted draft token saves."""
 
     min_chance: float  # of checking a draft token, which thus pays if its chance is at least this
     draft_pass: float  # of a pass of the drafter, apart from its tokens
@@ -120,5 +122,5 @@ class CostMeter:
         draft = self._passes.line(step.token_s / step.fixed_s)
         if draft is None:
             draft = Line(self._size_ratio * step.fixed_s, self._size_ratio * step.token_s)
-        plain_s = step.fixed_s / num_streams + step.token_s
-        return Costs(step.token_s / plain_s, draft.fixed_s / plain_s, draft.token_s / plain_s)
+        saved_s = _SAVED_SHARE * (step.fixed_s / num_streams + step.token_s)
+        return Costs(step.token_s / saved_s, draft.fixed_s / saved_s, draft.token_s / saved_s)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from nybble_server.engine.acceptance import Acceptance, band_of
+from nybble_server.engine.acceptance import GREEDY_CHANCES, SAMPLED_CHANCES, Acceptance, band_of
 from nybble_server.engine.draft_cache import DraftCache, DrafterShape
 from nybble_server.engine.draft_costs import CostMeter, Costs
 from nybble_server.engine.drafts import DraftRequest, PromptLookup, Stream
@@ -68,8 +68,8 @@ class ModelDrafter:
         self._cache = DraftCache(shape, limits.block_size)
         self._lookup = PromptLookup()
         self._records: dict[int, _Record] = {}
-        self._greedy_acceptance = Acceptance(_ENGINE_MEMORY_STEPS)
-        self._sampled_acceptance = Acceptance(_ENGINE_MEMORY_STEPS)
+        self._greedy_acceptance = Acceptance(_ENGINE_MEMORY_STEPS, GREEDY_CHANCES)
+        self._sampled_acceptance = Acceptance(_ENGINE_MEMORY_STEPS, SAMPLED_CHANCES)
 
     def propose(self, requests: Sequence[DraftRequest], min_chance: float) -> list[list[int]]:
         plan = [request.stream.work for request in requests if request.stream is not None]

@@ -24,8 +24,10 @@ LIMITS = Limits(
 )
 
 
-def speedup(accuracy, *, token_cost=0.1, draft_cost=0.1, num_streams=1, num_tokens=600, prompt_length=10):
-    """Over plain decoding. The token at position p is p, and the drafter is always sure of itself.
+def speedup(
+    accuracy, *, confidence=0.99, token_cost=0.1, draft_cost=0.1, num_streams=1, num_tokens=600, prompt_length=10
+):
+    """Over plain decoding. The token at position p is p.
 
     Costs are shares of a step's fixed part, and the meter starts from wrong guesses of them.
     """
@@ -36,7 +38,7 @@ def speedup(accuracy, *, token_cost=0.1, draft_cost=0.1, num_streams=1, num_toke
         nonlocal now
         now += draft_cost * (1 + token_cost * sum(len(work.token_ids) for work in plan))
         tokens = [work.end if rng.random() < accuracy(work.end) else 0 for work in plan]
-        results = [Result(token_ids=[token], scores=[Score(math.log(0.99), [], 0)]) for token in tokens]
+        results = [Result(token_ids=[token], scores=[Score(math.log(confidence), [], 0)]) for token in tokens]
         return [result if work.num_logits else Result() for work, result in zip(plan, results, strict=True)]
 
     def drawn(work):
@@ -61,19 +63,20 @@ def speedup(accuracy, *, token_cost=0.1, draft_cost=0.1, num_streams=1, num_toke
 
 def test_a_good_draft_model_saves_time():
     assert speedup(lambda _: 0.9) > 2
-    assert speedup(lambda _: 0.6) > 1.35
+    assert speedup(lambda _: 0.6) > 1.3
 
 
 @pytest.mark.parametrize(
     ("accuracy", "settings"),
     [
         (0.0, {}),
+        (0.0, {"confidence": 0.05}),
         (0.3, {"token_cost": 0.7}),
         (0.9, {"draft_cost": 1.0}),
         (0.6, {"num_streams": 30, "num_tokens": 200, "token_cost": 0.3}),
         (0.9, {"prompt_length": 3000, "num_tokens": 20}),
     ],
-    ids=["wrong", "dear to check", "slow", "full batch", "long prompt and short answer"],
+    ids=["wrong", "unsure", "dear to check", "slow", "full batch", "long prompt and short answer"],
 )
 def test_drafting_backs_off_where_it_does_not_pay(accuracy, settings):
     assert speedup(lambda _: accuracy, **settings) > 0.95
