@@ -9,7 +9,7 @@ from nybble_model.errors import NybbleError, check_path, check_positive
 from nybble_model.opening import open_model
 from nybble_model.progress import reporting, stage
 from nybble_model.settings import build_config, check_settings, setting, settings_of, with_keywords
-from nybble_model.storage.staging import check_output
+from nybble_model.storage.staging import check_output, check_output_file
 from nybble_quantize.allocation.settings import Fit
 from nybble_quantize.data import corpora
 from nybble_quantize.job.recipe import Recipe
@@ -75,6 +75,8 @@ _CALIBRATION_KEYWORD = replace(
 def quantize(model: Any, output: str | Path, *, tokenizer: Any = None, progress: bool = True, **settings: Any) -> Path:
     """Write a packed checkpoint to `output`, which must be absent or empty unless `overwrite`, and return its path.
 
+    With `target="gguf"`, an `output` that ends in .gguf is written as that one file.
+
     model: A folder, a Hub id, or a loaded transformers model, which is left as it is.
     tokenizer: A loaded tokenizer, a folder or a Hub id. A loaded model needs one, and any other has its own replaced.
     """
@@ -82,7 +84,11 @@ def quantize(model: Any, output: str | Path, *, tokenizer: Any = None, progress:
     calibration = settings["calibration"]
     calibration_name = corpora.calibration_name(calibration)
     recipe = build_config(Recipe, settings, fit=build_config(FitConfig, settings).load, calibration=calibration_name)
-    check_output(output, overwrite=settings["overwrite"])
+    as_gguf_file = output.suffix.lower() == ".gguf"
+    if as_gguf_file:
+        _check_gguf_output(output, recipe, overwrite=settings["overwrite"])
+    else:
+        check_output(output, overwrite=settings["overwrite"])
 
     with reporting("Quantizing", quiet=not progress):
         rows = None
@@ -100,6 +106,15 @@ def quantize(model: Any, output: str | Path, *, tokenizer: Any = None, progress:
                 rows=rows,
                 open_writer=open_writer,
                 overwrite=settings["overwrite"],
+                as_gguf_file=as_gguf_file,
                 threads=settings["threads"],
             )
     return output
+
+
+def _check_gguf_output(output: Path, recipe: Recipe, *, overwrite: bool) -> None:
+    if recipe.target != "gguf":
+        raise NybbleError(f"-o names a GGUF file, but --target is {recipe.target}.", "Use --target gguf.")
+    if overwrite:
+        raise NybbleError("--overwrite replaces only a checkpoint's folder.", "Leave it out, and delete any old file.")
+    check_output_file(output)

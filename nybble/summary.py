@@ -12,6 +12,7 @@ from nybble_model.architecture.experts import experts_of
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
+from nybble_model.export.gguf.matrices import WRITTEN_TYPES
 from nybble_model.formats.gguf import LazyBlocks, weight_format
 from nybble_model.formats.grouping import Grouping
 from nybble_model.formats.repack import Repacked
@@ -25,6 +26,7 @@ from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import list_files, weight_candidates
 from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.manifest import QUANT_METHOD
+from nybble_model.storage.origin import read_gguf_origin
 from nybble_quantize.job.forecast import Forecast
 from nybble_quantize.job.source import rounding_notes
 
@@ -48,7 +50,7 @@ def open_model(folder: Path, *, config_only: bool) -> Checkpoint | Outline:
 def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
     """The model's sizes, formats and recorded quality, as plain data."""
     spec = model.spec
-    recorded = msgspec.to_builtins(model.manifest) or {}
+    recorded = msgspec.to_builtins(model.manifest) or _recorded_in_gguf(model)
     errors = recorded.get("cost", {}).pop("errors", {})
     settings = model.config.get("quantization_config") or {}
     records = recorded.get("layers") or msgspec.to_builtins(saved_records(settings, model.layout))
@@ -61,6 +63,8 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
         }
         for module, matrix in model.matrices.items()
     }
+    if model.manifest is not None and model.manifest.recipe.target == "gguf":
+        _name_block_types(layers)
     return {
         "model": name,
         "format": model.format,
@@ -91,6 +95,8 @@ def summarize_forecast(model: Checkpoint | Outline, name: str, forecast: Forecas
             "error": None,
         }
     recipe = forecast.recipe
+    if recipe.target == "gguf":
+        _name_block_types(summary["layers"])
     notes = ["This is a forecast. Nothing was quantized.", *rounding_notes(model.source.quantization)]
     if recipe.allocation != "uniform":
         notes.append("quantize will share about the same bytes out differently, by each matrix's sensitivity.")
@@ -108,6 +114,24 @@ def summarize_forecast(model: Checkpoint | Outline, name: str, forecast: Forecas
         },
         "warnings": [*notes, *model.notes],
     }
+
+
+def _name_block_types(layers: dict[str, dict[str, Any]]) -> None:
+    """Add GGUF's name for the format of each packed matrix."""
+    for name, block_type in WRITTEN_TYPES.items():
+        own = weight_format(block_type)
+        for layer in layers.values():
+            fields = layer["type"], layer.get("bits"), layer.get("has_zeros", False)
+            if fields == (own.type, own.bits, own.has_zeros):
+                layer["block_type"] = name
+
+
+def _recorded_in_gguf(model: Checkpoint | Outline) -> dict[str, Any]:
+    """How the model was quantized, if it is a GGUF file that nybble made."""
+    origin = read_gguf_origin(model.source.path) if model.format == "gguf" else None
+    if origin is None or origin.recipe is None:
+        return {}
+    return {key: msgspec.to_builtins(getattr(origin, key)) for key in ("source", "recipe", "cost", "evidence")}
 
 
 def _expert_counts(spec: ModelSpec) -> dict[str, int] | None:

@@ -24,5 +24,10 @@ def quantize(model: ModelArgument, output: OutputOption, *, tokenizer: Tokenizer
     summary = inspecting.inspect(output)
     print_summary(summary)
     serve_flags = summary["recipe"]["serve_flags"] or ""
+    if summary["format"] == "gguf":
+        print(f"\nRun it with: llama-server --model {shlex.quote(str(output))}")
+        return
     print(f"\nEvery layer's figures are in {output / 'report.html'}")
+    if settings["target"] == "gguf":
+        print(f"Write the file with: nybble export {shlex.quote(str(output))} --format gguf -o model.gguf")
     print(f"Serve it with: nybble serve {shlex.quote(str(output))} {serve_flags}".rstrip())

@@ -47,7 +47,7 @@ def check_pairs(
     for pair in tracked("Checking the methods", pairs):
         try:
             recipe = pair.recipe.resolved(source.spec)
-            check_target(source.layout, recipe)
+            check_target(source, recipe)
             allocator = Allocator(source, recipe)
             if recipe.allocation == "uniform":
                 allocator.uniform()  # the target's format may lack that width

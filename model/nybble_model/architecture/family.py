@@ -63,12 +63,13 @@ class Family:
                 config.require(key, value)
         if config.fields.get("is_causal", True) is None:  # transformers takes this null for false
             config.unsupported("is_causal")
-        layout = self.build(self._keys_read(config))
+        layout = self.build(self.keys_read(config))
         if "sliding_window" not in self.reads:
             _refuse_windows(config, layout.spec.max_position_embeddings, reads_layer_types="layer_types" in self.reads)
         return layout
 
-    def _keys_read(self, config: Config) -> Config:
+    def keys_read(self, config: Config) -> Config:
+        """The keys that the family reads, with its defaults filled in."""
         fields = {key: default for key, default in self.reads.items() if default is not None}
         for key in self.reads.keys() & config.fields.keys():
             if config.fields[key] is not None or key in _NULLABLE:

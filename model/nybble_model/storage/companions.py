@@ -57,6 +57,11 @@ def companion_files(available: Collection[str]) -> list[str]:
     return sorted(names)
 
 
+def legal_files(available: Collection[str]) -> list[str]:
+    """Those of the `available` files that hold a licence or a notice."""
+    return sorted(filter(_is_legal, available))
+
+
 def deciding_files(available: Collection[str]) -> list[str]:
     """Those of the `available` files that decide a model's answers, apart from its weights."""
     patterns: tuple[str, ...] = ("config.json", *_GENERATION, *_TEMPLATES, *_TOKENIZER)

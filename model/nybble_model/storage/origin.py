@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import writing
+from nybble_model.storage.gguf.header import read_model
 from nybble_model.storage.manifest import (
     QUANT_METHOD,
     CostRecord,
@@ -20,6 +21,7 @@ from nybble_model.storage.manifest import (
 from nybble_model.textfiles import read_json_object
 
 ORIGIN = "nybble_origin.json"
+GGUF_ORIGIN_KEY = "nybble.origin"  # holds the same JSON in a GGUF file's metadata
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,6 +68,20 @@ def read_origin(folder: Path) -> Origin:
         return msgspec.convert(read_json_object(folder / ORIGIN), Origin)
     except msgspec.ValidationError as error:
         raise NybbleError(f"{folder / ORIGIN} is damaged: {error}.", "Copy or export the model again.") from None
+
+
+def read_gguf_origin(path: Path) -> Origin | None:
+    """The record in a GGUF file that nybble wrote.
+
+    None for any other file, and for one whose tensors have another size by now: tools copy the metadata that they find.
+    """
+    model = read_model(path)
+    try:
+        origin = msgspec.json.decode(model.metadata.get(GGUF_ORIGIN_KEY, str, "null"), type=Origin | None)
+    except msgspec.DecodeError as error:
+        raise NybbleError(f"{path} has a damaged {GGUF_ORIGIN_KEY}: {error}.", "Export the model again.") from None
+    nbytes = sum(entry.nbytes or 0 for entry in model.tensors.values())
+    return origin if origin is not None and origin.nbytes == nbytes else None
 
 
 def encode_origin(origin: Origin) -> bytes:

@@ -1,4 +1,4 @@
-"""Makes a model folder appear whole or not at all, without replacing or deleting anybody else's files."""
+"""Makes a model's folder or file appear whole or not at all, without replacing or deleting anybody else's files."""
 
 import contextlib
 import json
@@ -58,12 +58,36 @@ def staged_folder(
             with writing(output):
                 _publish(staging, output, private=private, overwrite=overwrite)
         except BaseException as error:
-            if not os.path.lexists(staging / JOURNAL):
-                _discard(staging, output)
-            elif type(error) is NybbleError:
-                kept = f"The finished layers are kept in {staging}, and the same command resumes."
-                raise NybbleError(error.cause, f"{error.remedy} {kept}") from None
+            _clean_up(staging, output, error)
             raise
+
+
+@contextlib.contextmanager
+def staged_file(output: Path, name: str, *, resumable: bool = False) -> Iterator[Path]:
+    """Like `staged_folder`, but only the hidden folder's file `name` is kept, as `output`, which must be absent."""
+    check_output_file(output)
+    with writing(output):
+        staging = _staging_of(output)
+    with _locked(staging, output):
+        with writing(output):
+            _prepare(staging, output, resumable=resumable, private=False, overwrite=False)
+        try:
+            yield staging
+            with writing(output):
+                with (staging / name).open("rb") as file:
+                    os.fsync(file.fileno())
+                check_output_file(output)
+                (staging / name).rename(output)
+                shutil.rmtree(staging)
+        except BaseException as error:
+            _clean_up(staging, output, error)
+            raise
+
+
+def check_output_file(output: Path) -> None:
+    """Raise NybbleError if `staged_file` would refuse the output."""
+    if os.path.lexists(output):
+        raise OutputTakenError(f"{output} already exists.", "Delete it, or choose another -o.")
 
 
 def check_output(output: Path, *, overwrite: bool = False) -> None:
@@ -201,6 +225,15 @@ def _mark(path: Path) -> list[int]:
     """What moving a file leaves as it is, and writing to it does not."""
     status = path.lstat()
     return [status.st_size, status.st_mtime_ns]
+
+
+def _clean_up(staging: Path, output: Path, error: BaseException) -> None:
+    """After a failure, discard the work, or say in the error that it is kept."""
+    if not os.path.lexists(staging / JOURNAL):
+        _discard(staging, output)
+    elif type(error) is NybbleError:
+        kept = f"The finished layers are kept in {staging}, and the same command resumes."
+        raise NybbleError(error.cause, f"{error.remedy} {kept}") from None
 
 
 def _discard(staging: Path, output: Path) -> None:

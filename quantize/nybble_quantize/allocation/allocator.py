@@ -11,14 +11,14 @@ from nybble_model.architecture.sites import Site
 from nybble_model.architecture.splits import Split
 from nybble_model.errors import NybbleError
 from nybble_model.planning.sizes import PaperModel, SizedMatrix, SizedModel, matrix_size
+from nybble_quantize.allocation.block_schemes import BlockOptions
 from nybble_quantize.allocation.fit import check_fits, serving_flags
 from nybble_quantize.allocation.knapsack import Option, allocate, allocate_in_time, total_of
-from nybble_quantize.allocation.schemes import SchemeOptions, matrix_kinds
+from nybble_quantize.allocation.schemes import SchemeOptions, matrix_kinds, steps_by_module
 from nybble_quantize.allocation.sensitivity import typical_error
 from nybble_quantize.allocation.settings import WHOLE_BITS, SizeSettings
 from nybble_quantize.allocation.speed import LEAST_SPEED, time_per_weight, weights_read
 from nybble_quantize.calibration.rotation import block_size
-from nybble_quantize.methods.steps import Steps
 
 Schemes = dict[str, WeightFormat | None]  # by module; None leaves a matrix as it is
 
@@ -34,23 +34,20 @@ class Allocator:
         self._kinds = matrix_kinds(model.layout)
         spec = model.layout.spec
         self._options = SchemeOptions(settings, spec.hidden_size, [site.num_inputs for site in spec.sites()])
-        # The scheme at which sensitivities are measured.
-        self.reference = self._options.without_search(4, self._options.group_size)
-
-        self._steps_of: dict[str, Steps] = {}  # by module, for those in the layers
-        for layer in spec.layers:
-            for sublayer in layer.sublayers:
-                for site in sublayer.sites:
-                    self._steps_of |= dict.fromkeys(site.modules, settings.steps.at(sublayer, site))
+        if settings.target == "gguf":
+            self._options = BlockOptions(settings, model.layout)
+        self.reference = self._options.reference
+        self._steps_of = steps_by_module(model.layout, settings.steps)
 
         self._fixed: Schemes = {}
-        if settings.target != "nybble":  # those formats keep the tables in 16 bits
+        if settings.target not in ("nybble", "gguf"):  # those formats keep the tables in 16 bits
             self._fixed = {name: None for name, kind in self._kinds.items() if kind != "layer"}
         always_dense = {module for site in spec.sites() if site.stays_dense for module in site.modules}
         self._fixed |= dict.fromkeys(always_dense)
         self._fixed |= self._options.overridden([name for name in self._kinds if name not in always_dense])
         self._check_target()
-        if settings.bits and settings.bits < min(WHOLE_BITS):
+        has_large_minimum = settings.target == "gguf" and settings.allocation != "uniform"
+        if settings.bits and (settings.bits < min(WHOLE_BITS) or has_large_minimum):
             self._check_reachable(settings.bits)
         if settings.fit:
             smallest = self._within_budget(dict.fromkeys(self._kinds, 1.0), budget_bytes=0)
@@ -61,7 +58,7 @@ class Allocator:
         assert self._settings.bits
         bits = int(self._settings.bits)
         return {
-            name: self._fixed[name] if name in self._fixed else self._options.uniform(kind, bits)
+            name: self._fixed[name] if name in self._fixed else self._options.uniform(name, kind, bits)
             for name, kind in self._kinds.items()
         }
 
@@ -93,6 +90,10 @@ class Allocator:
         if target == "awq" and self._settings.bits != 4:
             remedy = "Leave out --bits and --fit, or use another --target."
             raise NybbleError("The awq format has only 4-bit weights.", remedy)
+        if isinstance(self._options, BlockOptions):
+            for name in self._kinds:
+                if name not in self._fixed:
+                    self._options.check_rows(name)
         if target not in ("awq", "gptq"):
             return
         for name, kind in self._kinds.items():
@@ -103,16 +104,19 @@ class Allocator:
                 raise NybbleError(cause, "Use another --target.")
 
     def _check_reachable(self, bits: float) -> None:
-        """No code has under 2 bits. A lower --bits is met by fewer scales and smaller tables, as far as those go."""
+        """No code has under 2 bits, and many of GGUF's none under 4.
+
+        A lower --bits is met by fewer scales and smaller tables, as far as those go.
+        """
         smallest = self._within_budget(dict.fromkeys(self._kinds, 1.0), budget_bytes=0)
         nbytes = sum(
-            self._size(name, each).nbytes for name, each in smallest.items() if each and name not in self._fixed
+            self._stored_bytes(name, each) for name, each in smallest.items() if each and name not in self._fixed
         )
-        enough = (tenths / 10 for tenths in range(15, 20) if self._budget_bytes(tenths / 10) >= nbytes)
-        least_bits = next(enough, min(WHOLE_BITS))
+        enough = (tenths / 10 for tenths in range(15, 81) if self._budget_bytes(tenths / 10) >= nbytes)
+        least_bits = next(enough, max(WHOLE_BITS))
         if self._budget_bytes(bits) < nbytes:
             raise NybbleError(
-                f"No checkpoint of this model is as small as --bits {bits:g}.", f"Use {least_bits} or more."
+                f"No checkpoint of this model is as small as --bits {bits:g}.", f"Use {least_bits:g} or more."
             )
 
     def _budget_bytes(self, bits: float) -> float:
@@ -126,14 +130,18 @@ class Allocator:
     def _within_budget(self, sensitivities: Mapping[str, float], budget_bytes: float) -> Schemes:
         schemes = self._options.options()
         teams = self._teams()
-        choices = [[self._option(team, scheme, sensitivities) for scheme in schemes] for team in teams]
+        taken = [[scheme for scheme in schemes if self._options.takes(team[0], scheme)] for team in teams]
+        choices = [
+            [self._option(team, scheme, sensitivities) for scheme in own]
+            for team, own in zip(teams, taken, strict=True)
+        ]
         if self._settings.steps.trellis == "if_fast":
             indices = self._fast_enough(teams, schemes, choices, budget_bytes)
         else:
             indices = allocate(choices, budget_bytes)
         chosen = dict(self._fixed)
-        for team, index in zip(teams, indices, strict=True):
-            chosen |= dict.fromkeys(team, schemes[index])
+        for team, own, index in zip(teams, taken, indices, strict=True):
+            chosen |= dict.fromkeys(team, own[index])
         return {name: chosen[name] for name in self._kinds}
 
     def _fast_enough(
@@ -151,7 +159,7 @@ class Allocator:
     def _option(self, team: list[str], scheme: WeightFormat, sensitivities: Mapping[str, float]) -> Option:
         """The bytes of those matrices under a scheme, and the loss that they would add."""
         steps = self._settings.steps
-        nbytes = sum(self._size(name, scheme).nbytes for name in team)
+        nbytes = sum(self._stored_bytes(name, scheme) for name in team)
         sensitivity = sum(max(sensitivities[name], 1e-30) for name in team)
         relative_error = typical_error(scheme, steps) / typical_error(self.reference, steps)
         return nbytes, sensitivity * relative_error
@@ -165,6 +173,8 @@ class Allocator:
         return [team for team in free_teams if team]
 
     def _teams_of(self, site: Site) -> list[list[str]]:
+        if self._settings.target == "gguf":  # each tensor has a type of its own
+            return [[module] for module in site.modules]
         if self._settings.target != "nybble":  # other tools fuse a whole site
             return [list(site.modules)]
         # Outputs that split differently play different parts: queries need far fewer bits than keys and values.
@@ -173,9 +183,12 @@ class Allocator:
             by_split.setdefault(projections[0].split, []).append(module)
         return list(by_split.values())
 
+    def _stored_bytes(self, name: str, scheme: WeightFormat) -> int:
+        return self._options.stored_bytes(scheme, self._size(name, scheme))
+
     def _size(self, name: str, scheme: WeightFormat) -> SizedMatrix:
         shape = self._model.matrices[name].shape
-        steps = self._steps_of.get(name, self._settings.steps)
+        steps = self._steps_of[name]
         if not steps.transforms:
             return matrix_size(shape, scheme)
         hadamard = block_size(shape[1], steps.hadamard_size) if steps.rotate else 1

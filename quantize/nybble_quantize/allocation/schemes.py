@@ -8,12 +8,14 @@ from nybble_kernels.trellis import CODES
 from nybble_kernels.weights import WeightFormat
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
+from nybble_model.planning.sizes import SizedMatrix
 from nybble_quantize.allocation.settings import WHOLE_BITS, Override, SizeSettings
+from nybble_quantize.methods.steps import Steps
 
 # "tied" is an embedding that is the head too, and "layer" any matrix inside a decoder layer.
 MatrixKind = Literal["layer", "tied", "embedding", "head"]
 
-_LEAST_BITS: dict[MatrixKind, int] = {"layer": 0, "tied": 8, "embedding": 4, "head": 6}  # in the plain recipe
+LEAST_BITS: dict[MatrixKind, int] = {"layer": 0, "tied": 8, "embedding": 4, "head": 6}  # in the plain recipe
 _MOST_PAIR_BITS = 4  # the code of a pair is at most a byte
 _TRELLIS_GROUP_STEP = 128
 _TARGET_BITS = {"gptq": (2, 3, 4, 8), "awq": (4,)}
@@ -33,6 +35,11 @@ class SchemeOptions:
         self.group_size = settings.group_size or self._usual_group_size(input_widths)
         # A trellis code needs no scales to follow its weights' sizes, so they only have to suit the cuts between ranks.
         self._trellis_group_size = settings.group_size or (1024 if hidden_size <= 2048 else 512)
+
+    @property
+    def reference(self) -> WeightFormat:
+        """The scheme at which sensitivities are measured."""
+        return self.without_search(4, self.group_size)
 
     def plain(self, bits: int, group_size: int | None = None) -> WeightFormat:
         """The scheme for that many bits a weight when nothing is allocated."""
@@ -54,13 +61,13 @@ class SchemeOptions:
         has_zeros = self._steps.rounding == "hqq" or (bits < 8 and not self._steps.rotate)
         return WeightFormat(bits=bits, group_size=group_size, has_zeros=has_zeros)
 
-    def uniform(self, kind: MatrixKind, bits: int) -> WeightFormat:
+    def uniform(self, module: str, kind: MatrixKind, bits: int) -> WeightFormat:
         """The scheme of a matrix in a model of one width. The tables get no fewer bits than they need."""
-        return self.plain(max(bits, _LEAST_BITS[kind]))
+        return self.plain(max(bits, LEAST_BITS[kind]))
 
     def budget_bits(self, kind: MatrixKind, bits: float) -> float:
         """The bits a weight, scales and zeros counted, that --bits stands for: those of uniform `rtn`."""
-        bits = max(bits, _LEAST_BITS[kind])
+        bits = max(bits, LEAST_BITS[kind])
         has_zeros = self._exports_zeros if self._is_exported else bits != 8
         bits_per_group = 32 if has_zeros else 16
         return bits + bits_per_group / self.group_size
@@ -82,6 +89,14 @@ class SchemeOptions:
             schemes += [WeightFormat(type="trellis", bits=bits, group_size=self._trellis_group_size) for bits in CODES]
         return schemes
 
+    def takes(self, module: str, scheme: WeightFormat) -> bool:
+        """Whether a matrix can have one of the `options`."""
+        return True
+
+    def stored_bytes(self, scheme: WeightFormat, size: SizedMatrix) -> int:
+        """What a matrix of that scheme and size in memory takes of the budget."""
+        return size.nbytes
+
     def overridden(self, modules: list[str]) -> dict[str, WeightFormat | None]:
         """The schemes that --override fixes. None leaves a matrix as it is. Of several that match, the last wins."""
         fixed: dict[str, WeightFormat | None] = {}
@@ -92,9 +107,14 @@ class SchemeOptions:
                     f"--override {override.pattern} matches no matrix.",
                     f"Use the end of a name such as {modules[0]} or {modules[-1]}, with * for any text.",
                 )
-            scheme = None if override.bits is None else self.plain(override.bits, override.group_size)
-            fixed |= dict.fromkeys(matching, scheme)
+            fixed |= {module: self._overriding(module, override) for module in matching}
         return fixed
+
+    def _overriding(self, module: str, override: Override) -> WeightFormat | None:
+        if override.block_type is not None:
+            cause = f"--override {override.pattern}={override.block_type} names a block type of GGUF."
+            raise NybbleError(cause, "Give a width, or quantize with --target gguf.")
+        return None if override.bits is None else self.plain(override.bits, override.group_size)
 
     def _usual_group_size(self, input_widths: list[int]) -> int:
         if not self._is_exported:
@@ -120,3 +140,13 @@ def matrix_kinds(layout: Layout) -> dict[str, MatrixKind]:
     if not is_tied:
         kinds[layout.head] = "head"
     return kinds
+
+
+def steps_by_module(layout: Layout, steps: Steps) -> dict[str, Steps]:
+    """The steps that each matrix of `matrix_kinds` gets."""
+    by_module = dict.fromkeys(matrix_kinds(layout), steps.at_tables())
+    for layer in layout.spec.layers:
+        for sublayer in layer.sublayers:
+            for site in sublayer.sites:
+                by_module |= dict.fromkeys(site.modules, steps.at(sublayer, site))
+    return by_module

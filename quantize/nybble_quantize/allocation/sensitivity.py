@@ -15,6 +15,7 @@ from nybble_model.architecture.layout import Layout
 from nybble_model.formats.lazy import read_rows
 from nybble_model.nn.weights import ModelWeights
 from nybble_model.progress import tracked
+from nybble_quantize.allocation.schemes import steps_by_module
 from nybble_quantize.calibration.estimates import estimate_energy, estimate_table_energy
 from nybble_quantize.calibration.gradients import Curvature
 from nybble_quantize.calibration.rotation import transform_weights
@@ -43,6 +44,7 @@ def measured_sensitivities(
 ) -> tuple[dict[str, float], InputStatistics]:
     """Each matrix's sensitivity in nats, and the statistics by which the embedding should be rounded."""
     sensitivities = {}
+    steps_of = steps_by_module(weights.layout, steps)
     generator = torch.Generator().manual_seed(0)
     for by_module in curvatures:
         table_inputs = next(iter(by_module.values())).inputs
@@ -50,7 +52,7 @@ def measured_sensitivities(
         inputs = InputStatistics(energy=table_inputs.energy)
         device = inputs.energy.device
         samples = [sample_rows(weights.matrices[module], device) for module in by_module]
-        transform = choose_transform(samples, reference, inputs, steps)
+        transform = choose_transform(samples, reference, inputs, steps_of[next(iter(by_module))])
         for module, curvature in by_module.items():
             rows = torch.multinomial(curvature.rows + 1e-12, _TRIED_ROWS, replacement=True, generator=generator)
             tried = read_rows(weights.matrices[module], rows).dequantize()
@@ -65,12 +67,13 @@ def estimated_sensitivities(weights: ModelWeights, reference: WeightFormat, step
     """Each matrix's sensitivity without text, in no unit: its relative error under the reference, times a prior."""
     layout = weights.layout
     priors = prior_sensitivities(layout)
+    steps_of = steps_by_module(layout, steps)
     sensitivities: dict[str, float] = {}
 
     def add_site(modules: list[str], energy: Tensor) -> None:
         inputs = InputStatistics(energy=energy)
         samples = [sample_rows(weights.matrices[module], energy.device) for module in modules]
-        transform = choose_transform(samples, reference, inputs, steps)
+        transform = choose_transform(samples, reference, inputs, steps_of[modules[0]])
         inputs = inputs.transformed(transform)
         for module, sample in zip(modules, samples, strict=True):
             stride = max(1, len(sample) // _TRIED_ROWS)

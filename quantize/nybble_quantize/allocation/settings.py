@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from nybble_model.errors import NybbleError, check_choice
 from nybble_quantize.methods.steps import Steps
 
-Target = Literal["nybble", "gptq", "awq", "compressed-tensors"]
+Target = Literal["nybble", "gptq", "awq", "compressed-tensors", "gguf"]
 
 WHOLE_BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
@@ -18,13 +18,15 @@ class Override:
     """A width, and maybe a group size, that the user has fixed for the matrices that match a pattern."""
 
     pattern: str  # matches the end of a module's name, with * for any text
-    bits: int | None  # None leaves the matrix as it is
+    bits: int | None  # None leaves the matrix as it is, unless there is a `block_type`
     group_size: int | None
+    block_type: str | None = None  # one of GGUF's
 
     @staticmethod
     def parse(text: str) -> "Override":
-        """Read PATTERN=BITS, PATTERN=BITS:GROUP_SIZE or PATTERN=dense."""
-        found = re.fullmatch(r"\s*([^=\s]+)\s*=\s*(?:dense|([0-9]{1,2})(?::([0-9]{1,5}))?)\s*", text)
+        """Read PATTERN=BITS, PATTERN=BITS:GROUP_SIZE, PATTERN=BLOCK_TYPE or PATTERN=dense."""
+        value = r"dense|([0-9]{1,2})(?::([0-9]{1,5}))?|((?i:i?q[0-9]\w{0,6}))"
+        found = re.fullmatch(rf"\s*([^=\s]+)\s*=\s*(?:{value})\s*", text)
         if not found:
             raise NybbleError(
                 f"--override cannot be {text!r}.", "Write it as lm_head=8, 'layers.0.*=6:64' or down_proj=dense."
@@ -35,7 +37,7 @@ class Override:
             check_choice(f"The width in --override {text}", bits, WHOLE_BITS)
         if group_size is not None:
             check_choice(f"The group size in --override {text}", group_size, GROUP_SIZES)
-        return Override(found[1], bits, group_size)
+        return Override(found[1], bits, group_size, found[4].upper() if found[4] else None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,6 +60,9 @@ class SizeSettings(Protocol):
 
     @property
     def group_size(self) -> int | None: ...
+
+    @property
+    def allocation(self) -> str: ...
 
     @property
     def overrides(self) -> tuple[str, ...]: ...

@@ -41,7 +41,7 @@ def forecast(model: Checkpoint | Outline, recipe: Recipe) -> Forecast:
     if (recipe.samples or 0) > _MOST_SAMPLES:
         raise NybbleError(f"--samples cannot be {recipe.samples}.", f"Use {_MOST_SAMPLES} or fewer.")
     recipe = recipe.resolved(model.spec)
-    check_target(model.layout, recipe)
+    check_target(model, recipe)
     allocator = Allocator(model, recipe)
     if recipe.allocation == "uniform":
         schemes = allocator.uniform()

@@ -82,9 +82,9 @@ class LayerQuantizer:
         if earlier is None:
             if measured is None or not self._steps.calibrates:
                 measured = self._estimated_table_inputs(module)
-            self._quantize([module], measured, self._steps, result)
+            self._quantize([module], measured, self._steps.at_tables(), result)
             for table in self._layout.token_tables[1:]:
-                self._quantize([table], self._estimated_table_inputs(table), self._steps, result)
+                self._quantize([table], self._estimated_table_inputs(table), self._steps.at_tables(), result)
         if module == self._layout.head:
             self._head = {module: result.matrices[module]}
 
@@ -120,7 +120,7 @@ class LayerQuantizer:
             return result
         if earlier is None:
             inputs = self._calibrator.head_statistics() if self._calibrator else self._estimated_table_inputs(module)
-            self._quantize([module], inputs, self._steps, result)
+            self._quantize([module], inputs, self._steps.at_tables(), result)
         self._head = result.matrices
         return result
 

@@ -14,6 +14,8 @@ from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export.draft_head import head_to_keep
+from nybble_model.export.gguf.file import GgufExport
+from nybble_model.export.gguf.vocabulary import describe_text
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.nybble import restore_packed, store_packed
@@ -36,7 +38,7 @@ from nybble_model.storage.manifest import (
 )
 from nybble_model.storage.model_card import read_card
 from nybble_model.storage.quantization_config import NYBBLE_INDEX_STEM
-from nybble_model.storage.staging import staged_folder
+from nybble_model.storage.staging import staged_file, staged_folder
 from nybble_model.storage.writer import ShardWriter
 from nybble_model.text.tokenizer import Tokenizer
 from nybble_quantize.allocation.allocator import Allocator
@@ -51,6 +53,7 @@ from nybble_quantize.data.corpora import Row
 from nybble_quantize.data.windows import calibration_windows
 from nybble_quantize.job import preflight
 from nybble_quantize.job.draft_head import head_schemes, quantize_draft_head
+from nybble_quantize.job.export import write_gguf
 from nybble_quantize.job.identity import run_identity
 from nybble_quantize.job.journal import Journal, JournalEntry, open_journal, read_shard
 from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
@@ -63,6 +66,7 @@ from nybble_quantize.job.resources import computing
 from nybble_quantize.job.source import as_unquantized, rounding_notes
 from nybble_quantize.job.target import check_target
 from nybble_quantize.job.writer_plan import WriterPlan, check_writer_fits, plan_writer
+from nybble_quantize.quality.card import GGUF_NAME
 from nybble_quantize.quality.report import write_reports
 
 log = logging.getLogger(__name__)
@@ -78,6 +82,7 @@ def quantize_model(
     open_writer: OpenWriter | None = None,
     private: bool = False,
     overwrite: bool = False,
+    as_gguf_file: bool = False,
     threads: int | None = None,
     quiet: bool = False,
 ) -> Manifest:
@@ -86,15 +91,21 @@ def quantize_model(
     `content` is the source's, and `rows` are the calibration text's, if the caller has read them.
     Without `open_writer`, the model writes no calibration text of its own.
     With `overwrite`, an earlier checkpoint in `output` is replaced.
+    With `as_gguf_file`, `output` is the checkpoint's export, and the checkpoint is not kept.
     """
     remedy = "Free some and repeat the command, which resumes, or use fewer --samples or --seq-len."
     with reporting("Quantizing", quiet=quiet), computing(threads, remedy):
         job = _Job(source, content or content_of(source), recipe, rows, open_writer)
-        with (
-            staged_folder(output, resumable=True, private=private, overwrite=overwrite) as folder,
-            show_progress(quiet=quiet) as progress,
-        ):
-            return job.run(folder, progress, replaced=output if overwrite else None)
+        if as_gguf_file:
+            staging = staged_file(output, GGUF_NAME, resumable=True)
+        else:
+            staging = staged_folder(output, resumable=True, private=private, overwrite=overwrite)
+        with staging as folder:
+            with show_progress(quiet=quiet) as progress:
+                manifest = job.run(folder, progress, replaced=output if overwrite else None)
+            if as_gguf_file:
+                write_gguf(GgufExport(Checkpoint(folder)), ModelFolder(path=folder, name=source.name), folder)
+            return manifest
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,10 +138,12 @@ class _Job:
         published = Checkpoint(source_of(source))
         self._checkpoint = as_unquantized(published, source.name, "Start from the unquantized model.")
         self._recipe = recipe.resolved(self._checkpoint.spec)
-        check_target(self._checkpoint.layout, self._recipe)
+        check_target(self._checkpoint, self._recipe)
         self._ops = ExactBackend(pick_device(recipe.device))
         self._allocator = Allocator(self._checkpoint, self._recipe)
         self._tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
+        if recipe.target == "gguf":  # to refuse it now, and not at the export
+            describe_text(self._tokenizer, source.path, published.config, published.spec.vocab_size)
         if rows is None and self._recipe.reads_text:
             rows = corpora.read_calibration(recipe.calibration, recipe.text_column, num_tokens=recipe.num_tokens)
         self._rows = rows

@@ -6,7 +6,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import SourceRecord
-from nybble_model.storage.origin import ORIGIN, Origin, origin_of, read_origin
+from nybble_model.storage.origin import ORIGIN, Origin, origin_of, read_gguf_origin, read_origin
 
 
 def recorded_origin(checkpoint: Checkpoint) -> Origin | None:
@@ -46,6 +46,8 @@ def verified_origin(checkpoint: Checkpoint, folder: ModelFolder) -> Origin:
 
 def export_record(checkpoint: Checkpoint) -> Origin | None:
     """An export's record. One of another format is not this model's: tools copy such files from what they quantize."""
+    if checkpoint.format == "gguf":
+        return read_gguf_origin(checkpoint.folder)
     if not (checkpoint.folder / ORIGIN).is_file():
         return None
     origin = read_origin(checkpoint.folder)

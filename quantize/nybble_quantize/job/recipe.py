@@ -91,7 +91,9 @@ class Recipe:
         flag="--override",
         metavar="PATTERN=BITS",
     )
-    target: Target = setting("nybble", "Keep to what `nybble export` can write in that format.")
+    target: Target = setting(
+        "nybble", "Keep to what `nybble export` can write in that format. With gguf, -o may be a .gguf file."
+    )
     calibration: str | None = setting(None, CALIBRATION_FORMS, convert=str)
     text_column: str | None = setting(
         None, "The column or field that holds the text, if it has no usual name.", aliases=("--calibration-column",)
@@ -130,9 +132,10 @@ class Recipe:
         if self.method in ("auto", "trellis") and self.samples == 0:
             steps = replace(steps, rounding="rtn", carry=False)
         if self.method == "auto" and self.target != "nybble":
-            steps = replace(steps, scales="none", rotate=False, trellis="never")
+            scales = steps.scales if self.target == "gguf" else "none"
+            steps = replace(steps, scales=scales, rotate=False, trellis="never")
         if self.target != "nybble":
-            steps = replace(steps, portable_grid=True, foldable_scales=True)
+            steps = replace(steps, portable_grid=True, foldable_scales=True, gguf_blocks=self.target == "gguf")
         if self.hadamard_size is not None:
             steps = replace(steps, hadamard_size=self.hadamard_size)
         if self.search_paths == 0:
@@ -195,13 +198,16 @@ class Recipe:
     def _choose_allocation(self, bits: float | None) -> Allocation:
         if self.allocation != "auto":
             return self.allocation
-        if bits in WHOLE_BITS and (self.group_size or self.target != "nybble"):
+        if bits in WHOLE_BITS and (self.group_size or self.target not in ("nybble", "gguf")):
             return "uniform"
         return "measured" if self.steps.calibrates else "weights"
 
     def _check_size(self) -> None:
         if self.fit and self.bits is not None:
             raise NybbleError("--bits and --fit both set the size.", "Leave out one of them.")
+        if self.target == "gguf" and self.group_size is not None:
+            remedy = "Leave it out. To choose a type, use --override 'layers.*=Q4_K'."
+            raise NybbleError("GGUF's block types fix their own --group-size.", remedy)
         if self.allocation == "uniform" and (self.fit or self.bits not in (None, *WHOLE_BITS)):
             raise NybbleError(
                 "--allocation uniform needs one of the widths 2, 3, 4, 5, 6 and 8.", "Set --bits so, or leave it out."

@@ -1,16 +1,22 @@
-"""Refuses a recipe whose experts could not be exported to its `--target`, before the work starts."""
+"""Refuses a model that could not be exported to its `--target`, before the work starts."""
 
-from nybble_model.architecture.layout import Layout
+from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export.experts import experts_obstacle
+from nybble_model.export.gguf.hyperparameters import describe_model
+from nybble_model.outline import Outline
 from nybble_quantize.allocation.schemes import SchemeOptions, matrix_kinds
 from nybble_quantize.job.recipe import Recipe
 
 _REMEDY = "Use --target compressed-tensors with whole --bits and no --override of some experts, or leave out --target."
 
 
-def check_target(layout: Layout, recipe: Recipe) -> None:
-    """Raise NybbleError unless the target of a resolved recipe can hold the model's experts, if it has any."""
+def check_target(model: Checkpoint | Outline, recipe: Recipe) -> None:
+    """Raise NybbleError unless the target of a resolved recipe can hold the model's architecture."""
+    if recipe.target == "gguf":
+        describe_model(model.config, model.spec)
+        return
+    layout = model.layout
     spec = layout.spec
     stacks = [module for site in spec.sites() if site.is_routed for module in site.modules]
     if recipe.target == "nybble" or not stacks:

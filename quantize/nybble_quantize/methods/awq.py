@@ -9,19 +9,18 @@ from torch import Tensor
 from nybble_kernels.weights import WeightFormat
 from nybble_quantize.calibration.rotation import floored
 from nybble_quantize.calibration.statistics import InputStatistics
-from nybble_quantize.methods.rtn import rtn
+from nybble_quantize.methods.rounding import round_weights
+from nybble_quantize.methods.steps import Steps
 
 _EXPONENTS = [-step / 10 for step in range(10)]
 
 
-def searched_scales(
-    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, *, portable_grid: bool = False
-) -> Tensor:
+def searched_scales(weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, steps: Steps) -> Tensor:
     """The [K] scales of the activations: the power of their RMS that gives these rows the least output error."""
 
     def loss(scales: Tensor) -> float:
         scaled_inputs = InputStatistics(energy=inputs.energy * scales.square())
-        rounded = rtn(weight / scales, weight_format, scaled_inputs, portable_grid=portable_grid).dequantize()
+        rounded = round_weights(weight / scales, weight_format, scaled_inputs, steps).dequantize()
         return float(inputs.output_energy(rounded * scales - weight).sum())
 
     rms = floored(inputs.energy).sqrt()

@@ -6,8 +6,9 @@ Rows are independent, so a caller may pass them in any chunks.
 
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, WeightFormat
+from nybble_kernels.weights import Weight, WeightFormat
 from nybble_quantize.calibration.statistics import HessianFactor, InputStatistics
+from nybble_quantize.methods.blocks import group_order, round_blocks
 from nybble_quantize.methods.gptq import gptq
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.hqq import hqq
@@ -21,21 +22,23 @@ def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
     return steps.rounding == "gptq" and inputs.hessian is not None
 
 
-def feedback_factor(weight_format: WeightFormat, inputs: InputStatistics) -> HessianFactor:
+def feedback_factor(weight_format: WeightFormat, inputs: InputStatistics, steps: Steps) -> HessianFactor:
     """The factor of the Hessian that rounding to this format uses."""
+    if steps.gguf_blocks:
+        return inputs.factor_in(group_order(inputs.energy, weight_format.group_size))
     if weight_format.type == "trellis":
         return inputs.factor_in(lane_order(len(inputs.energy), inputs.energy.device))
     return inputs.factor
 
 
-def round_weights(
-    weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, steps: Steps
-) -> AffineWeight | CodebookWeight | TrellisWeight:
+def round_weights(weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics, steps: Steps) -> Weight:
     """Quantize [N, K] fp32 weights by the method that the format and the steps call for."""
+    known = inputs if uses_hessian(inputs, steps) else InputStatistics(energy=inputs.energy)
+    if steps.gguf_blocks:
+        return round_blocks(weight, weight_format, known)
     if weight_format.type == "codebook":
         return higgs(weight, weight_format)
     if weight_format.type == "trellis":
-        known = inputs if uses_hessian(inputs, steps) else InputStatistics(energy=inputs.energy)
         return trellis(weight, weight_format, known, num_paths=steps.num_paths)
     if steps.rounding == "hqq":
         return hqq(weight, weight_format)

@@ -64,7 +64,7 @@ def choose_transform(
         scales = torch.ones_like(inputs.energy)
     elif steps.scales == "searched":
         unit_rms_rows = rows[:: len(samples)] * math.sqrt(rows.numel())
-        scales = searched_scales(unit_rms_rows, weight_format, inputs, portable_grid=steps.portable_grid)
+        scales = searched_scales(unit_rms_rows, weight_format, inputs, steps)
     elif uses_hessian(inputs, steps):
         scales = feedback_scales(inputs.energy, rows.square().sum(0))
     else:
@@ -153,7 +153,7 @@ class _Rounder:
             weight = self._matrix.read(rows).to(inputs.energy.device).dequantize()
             weight = _transformed(weight, self._transform)
             if inputs.drift is not None:
-                weight = weight + feedback_factor(self._format, inputs).solve(inputs.drift[rows])
+                weight = weight + feedback_factor(self._format, inputs, self._steps).solve(inputs.drift[rows])
             rounded = round_weights(weight, self._format, inputs, self._steps)
             self._chunks.append(rounded.to(CPU))
             error = rounded.rows(sampled).dequantize() - weight[sampled]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from nybble_model.architecture.norm import NormSpec
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import SublayerSpec
 
@@ -25,6 +26,7 @@ class Steps:
     carry: bool = False  # make up for the error of the layers before
     portable_grid: bool = False  # only positive scales and whole zero points, as other tools' formats need
     foldable_scales: bool = False  # scale only those inputs whose scales an export can fold into earlier weights
+    gguf_blocks: bool = False  # the formats are GGUF's block types, whose scales are never rounded again
 
     @property
     def calibrates(self) -> bool:
@@ -38,6 +40,11 @@ class Steps:
 
     def at(self, sublayer: SublayerSpec, site: Site) -> "Steps":
         """The steps for the matrices of one site."""
-        if self.foldable_scales and sublayer.scale_absorber(site) is None:
-            return replace(self, scales="none")
-        return self
+        absorber = sublayer.scale_absorber(site)
+        # A norm takes scales exactly. A projection would take them into its own, which are fp16.
+        folds = isinstance(absorber, NormSpec) if self.gguf_blocks else absorber is not None
+        return replace(self, scales="none") if self.foldable_scales and not folds else self
+
+    def at_tables(self) -> "Steps":
+        """The steps for the embeddings and the head."""
+        return replace(self, scales="none") if self.foldable_scales else self

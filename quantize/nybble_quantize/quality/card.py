@@ -20,7 +20,15 @@ _MARKED = f"{re.escape(_BEGIN)}.*?{re.escape(_END)}"
 _UNMARKED = r"^# [^\n]*\n\nA checkpoint made by nybble\..*?model of these weights\."  # as format 1 has it
 _GENERATED = re.compile(f"{_MARKED}|{_UNMARKED}", re.DOTALL | re.MULTILINE)
 
-_FORMAT_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "compressed-tensors": "compressed-tensors", "dense": "dense"}
+GGUF_NAME = "model.gguf"  # of the file in an export's folder
+
+_FORMAT_NAMES = {
+    "gptq": "GPTQ",
+    "awq": "AWQ",
+    "compressed-tensors": "compressed-tensors",
+    "gguf": "GGUF",
+    "dense": "dense",
+}
 
 
 def make_card(origin: Origin, draft: ModelCard, *, repo_id: str | None = None) -> ModelCard:
@@ -70,7 +78,9 @@ def _default_metadata(origin: Origin) -> dict[str, Any]:
         "pipeline_tag": "text-generation",
         "tags": ["nybble"],
     }
-    if origin.format != "dense":
+    if origin.format == "gguf":
+        metadata["library_name"] = "gguf"
+    if origin.format != "dense" and origin.is_quantized:
         metadata["tags"] += ["quantized", origin.format] if _is_export(origin) else ["quantized"]
     if origin.source.is_on_hub:
         metadata["base_model"] = origin.source.model
@@ -79,7 +89,7 @@ def _default_metadata(origin: Origin) -> dict[str, Any]:
 
 def _describe(origin: Origin, card: ModelCard, repo_id: str | None) -> str:
     """The Markdown of nybble's part, for a card with that metadata."""
-    model = repo_id or "."
+    model = repo_id or (GGUF_NAME if origin.format == "gguf" else ".")
     serve_flags = origin.recipe.serve_flags if origin.recipe and not _is_export(origin) else None
     size = f"{format_bytes(origin.nbytes)}, {_bits_per_weight(origin):.2f} bits a weight with all tensors counted"
     facts: Mapping[str, Any] = {

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nybble_kernels.packing import pack_codes
-from nybble_kernels.weights import AffineWeight, CodebookWeight
+from nybble_kernels.weights import AffineWeight, CodebookWeight, SuperblockWeight
 from nybble_quantize.methods.grid import AffineGrid
 
 _CHUNK_CODES = 4096  # whose distances to a whole table are held at once
@@ -13,13 +13,28 @@ _DIRECTION = (1.0, 0.618034)  # an irrational slope, along which two entries sel
 _TOLERANCE = 1e-6  # what multiplying an entry by its scale and dividing again may change
 
 
-def recover_codes(values: Tensor, weight: AffineWeight | CodebookWeight) -> Tensor:
+def recover_codes(values: Tensor, weight: AffineWeight | CodebookWeight | SuperblockWeight) -> Tensor:
     """The packed codes that give these [N, K] fp32 values. The codes of `weight` itself are not read."""
     if isinstance(weight, CodebookWeight):
         return pack_codes(_table_codes(values, weight), weight.bits)
+    if isinstance(weight, SuperblockWeight):
+        return pack_codes(_superblock_codes(values, weight), weight.bits)
     zeros = torch.full_like(weight.scales, 2 ** (weight.bits - 1)) if weight.zeros is None else weight.zeros
     grid = AffineGrid(weight.format, _nonzero(weight.scales), zeros.float())
     return grid.pack(grid.nearest_codes(values)).codes
+
+
+def _superblock_codes(values: Tensor, weight: SuperblockWeight) -> Tensor:
+    """[N, K] uint8."""
+    groups = values.view(len(values), -1, weight.group_size)
+    minimums = weight.group_minimums()
+    if minimums is not None:
+        groups = groups + minimums[..., None]
+    levels = (groups / _nonzero(weight.group_scales())[..., None]).flatten(1)
+    if weight.table is not None:
+        return _find(levels.reshape(-1, 1), weight.table).view_as(levels).to(torch.uint8)
+    zero = 2 ** (weight.bits - 1) if minimums is None else 0
+    return levels.round_().add_(zero).to(torch.uint8)
 
 
 def _table_codes(values: Tensor, weight: CodebookWeight) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nybble_kernels.backend import Backend
 from nybble_kernels.packing import pack_codes, row_chunks
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import AffineWeight, CodebookWeight, DenseWeight, TrellisWeight
+from nybble_kernels.weights import DenseWeight, PackedWeight, TrellisWeight
 from nybble_model.backends import cpu_backend, triton_backend
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
@@ -162,7 +162,7 @@ class PackedMatrix(nn.Module):
         self._list_buffers()
         return self._loaded
 
-    def _stored_codes(self, weight: AffineWeight | CodebookWeight | TrellisWeight, rows: slice) -> Tensor:
+    def _stored_codes(self, weight: PackedWeight, rows: slice) -> Tensor:
         """Some rows' packed codes, from the CPU kernels' copy."""
         assert self._loaded is not None
         if isinstance(weight, TrellisWeight):  # several symbols may have one value
