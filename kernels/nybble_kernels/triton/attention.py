@@ -269,7 +269,9 @@ def paged_attention(
 
 
 def _choose_blocks(block_d: int, *, only_decodes: bool, is_int8: bool, is_latent: bool) -> _Blocks:
-    if block_d > 256 and is_latent and not is_int8:
+    if block_d > 256 and is_latent:
+        if is_int8:  # these tiles pass through registers, in fp32
+            return _Blocks(16, 16, 8, 2)
         # One tile serves as keys and values, which leaves room for a longer one. Every warp reads all the queries from
         # shared memory for each tile, so warps are as few as can hold the result.
         return _Blocks(16, 32, 4, 2) if only_decodes else _Blocks(32, 32, 8, 2)
