@@ -1,15 +1,17 @@
 """Measures what a LoRA adapter on all linear layers costs the engine. It needs nybble installed.
 
-python benchmarks/lora.py smol-4bit
+python benchmarks/lora.py smol-rtn
 
 The adapters are random, since speed does not depend on their values. A server without --enable-lora and one with it
-take turns in one process, so that each figure is a ratio of times that were taken together.
+take turns in one process, so that each figure is a ratio of times that were taken together. Two copies of a model
+can differ by a few percent in speed, so an adapter is also compared with the base on its own copy.
 """
 
 import json
 import random
 import tempfile
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -84,12 +86,12 @@ def prompt_s(case: Case, length: int) -> float:
 
 
 def report(title: str, num_tokens: int, times_s: dict[str, list[float]]) -> None:
-    """Print each case's speed, and the median over the rounds of its loss against the first case."""
-    plain_s = next(iter(times_s.values()))
-    print(title)
+    """Print each case's speed, and the median over the rounds of its gain over each of the first two cases."""
+    print(f"{title:<30}{'tokens/s':>9}{'to plain':>10}{'to base':>9}")
+    plain_s, base_s, *_ = times_s.values()
     for name, own_s in times_s.items():
-        loss = median(1 - plain / own for plain, own in zip(plain_s, own_s, strict=True))
-        print(f"  {name:<28}{num_tokens / median(own_s):8.1f} tokens/s {-loss:+7.1%}", flush=True)
+        to_plain, to_base = (median(map(truediv, other_s, own_s)) - 1 for other_s in (plain_s, base_s))
+        print(f"  {name:<28}{num_tokens / median(own_s):9.1f}{to_plain:+10.1%}{to_base:+9.1%}", flush=True)
 
 
 def start_engines(args: Namespace) -> tuple[Engine, Engine]:
@@ -118,8 +120,8 @@ def main() -> None:
 
     plain, adapted = start_engines(args)
     cases: dict[str, Case] = {
-        "without --enable-lora": (plain, [None]),
-        "the base, with --enable-lora": (adapted, [None]),
+        "plain: no --enable-lora": (plain, [None]),
+        "base: with --enable-lora": (adapted, [None]),
         "one adapter": (adapted, ["a"]),
     }
     for num_streams in args.streams:

@@ -25,6 +25,7 @@ STAGES = {
     "experts": Stage(prepare_deadline_s=180, num_parts=2, measure_deadline_s=45),
     "hybrids": Stage(prepare_deadline_s=180, measure_deadline_s=45),
     "decode": Stage(prepare_deadline_s=180, num_parts=5, measure_deadline_s=150),
+    "lora": Stage(prepare_deadline_s=180, measure_deadline_s=60),
     "profile": Stage(measure_deadline_s=90),
     "serve": Stage(prepare_deadline_s=120, measure_deadline_s=180),
     "quantize": Stage(prepare_deadline_s=180),

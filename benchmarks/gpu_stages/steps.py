@@ -13,7 +13,10 @@ from nybble_kernels.batch import KV_BLOCK, Batch, BatchSize, PageTable, make_bat
 from nybble_kernels.doctor.inputs import shuffled_tables
 from nybble_kernels.doctor.shapes import Mix
 from nybble_kernels.packing import ceil_div
+from nybble_model.adapters.weights import Adapter
 from nybble_model.nn.decoder import Decoder
+from nybble_model.nn.lora import DecoderAdapters
+from nybble_model.planning.adapters import AdapterRoom
 from nybble_model.planning.sharding import Shard
 
 
@@ -52,12 +55,24 @@ class Steps:
     """A random model with that config.json on a back end, with KV memory for sequences of the given lengths."""
 
     def __init__(
-        self, job: Job, ops: Backend[Any], config: dict[str, Any], mix: Mix, *, lengths: Sequence[int], max_tokens: int
+        self,
+        job: Job,
+        ops: Backend[Any],
+        config: dict[str, Any],
+        mix: Mix,
+        *,
+        lengths: Sequence[int],
+        max_tokens: int,
+        room: AdapterRoom | None = None,
     ) -> None:
+        """With `room`, it has slots for LoRA adapters."""
         max_model_len = job.sizes.max_model_len
         model = RandomModel(config, mix, ops.device)
         self._vocab_size = config["vocab_size"]
         self._decoder = Decoder(ops, model, Shard.whole(model.layout.spec))
+        self._adapters = None
+        if room is not None:
+            self._adapters = DecoderAdapters(ops, model, Shard.whole(model.layout.spec), room, max_tokens)
         # One token reads only a row of the embedding, and only its own experts.
         self.weights_bytes = self._decoder.nbytes - model.matrices[model.layout.names.embedding].nbytes
         for site in (site for layer in model.layout.spec.layers for site in layer.sites if site.top_k):
@@ -74,7 +89,7 @@ class Steps:
 
     def capture(self) -> None:
         """Make `replay` possible. It may write to the KV cache, so it comes before any step."""
-        self._replay = self._ops.capture(lambda batch: self._decoder(batch, self._caches), self._buffers)
+        self._replay = self._ops.capture(self._forward, self._buffers)
 
     def fill_caches(self) -> None:
         """Put random keys and values in every slot, in place of computing the prompts."""
@@ -82,8 +97,16 @@ class Steps:
             cache.keys.normal_()
             cache.values.normal_()
 
-    def write(self, spans: dict[int, range]) -> None:
-        """Set up the next step: the positions to compute, by sequence."""
+    def write_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Put a LoRA adapter in a slot, before or after `capture`."""
+        assert self._adapters is not None
+        self._adapters.write(slot, self._adapters.pack(adapter))
+
+    def write(self, spans: dict[int, range], slots: Sequence[int] = ()) -> None:
+        """Set up the next step: the positions to compute, by sequence, and each one's slot if it has adapters."""
+        if self._adapters is not None:
+            token_slots = [slot for slot, span in zip(slots, spans.values(), strict=True) for _ in span]
+            self._adapters.token_slots[: len(token_slots)].copy_(torch.tensor(token_slots))
         tables = [self._tables[seq] for seq in spans]
         self._size = write_step(self._buffers, list(spans.values()), tables, self._vocab_size)
 
@@ -93,4 +116,7 @@ class Steps:
 
     def run_eagerly(self) -> Tensor:
         """The step's logits from ops that are launched one by one, with no fusion, padding or graph."""
-        return self._decoder(self._buffers.first(self._size), self._caches)
+        return self._forward(self._buffers.first(self._size))
+
+    def _forward(self, batch: Batch) -> Tensor:
+        return self._decoder(batch, self._caches, adapters=self._adapters)

@@ -1,9 +1,12 @@
 """`--quantization`, which nybble reads from the checkpoint, and so can only confirm."""
 
+from functools import partial
 from pathlib import Path
 
 from nybble.vllm.rules import Outcome, already
+from nybble_model.adapters.finding import find_base
 from nybble_model.errors import NybbleError
+from nybble_model.storage.folder import IsAdapterError
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.quantization_config import GGUF, read_settings
 from nybble_server.config import ModelConfig
@@ -28,14 +31,18 @@ def confirm_quantization(asked: object, model: str | Path, config: ModelConfig) 
     if not isinstance(asked, str):
         raise NybbleError(f"{_FLAG} cannot be {asked!r}.", "Give the name of a format, such as awq.")
     name = asked.lower().replace("_", "-")
-    folder = resolve_model(
-        model,
-        config.revision,
+    resolve = partial(
+        resolve_model,
         config_only=name != GGUF,
         overrides=config.hf_overrides,
         download_dir=config.download_dir,
         takes_gguf=True,
     )
+    try:
+        folder = resolve(model, config.revision)
+    except IsAdapterError:
+        adapted = find_base(model, config.revision, overrides=config.hf_overrides, download_dir=config.download_dir)
+        folder = resolve(adapted.base, adapted.base_revision, beside_adapter=adapted.is_beside_base)
     found = read_settings(folder.path).method
     if _FORMATS.get(name, name) == found:
         return already(f"{_FLAG} {asked}", f"the checkpoint is in the {found} format")

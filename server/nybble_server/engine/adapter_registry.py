@@ -114,9 +114,10 @@ class AdapterRegistry:
             assert read is not None
             self._check_room(command.name, replaces=command.replaces)
             files = read.result()
+        except NoAdapterError as error:
+            return Failure("model_not_found", error.cause, error.remedy)
         except NybbleError as error:
-            kind = "model_not_found" if isinstance(error, NoAdapterError) else "bad_adapter"
-            return Failure(kind, error.cause, error.remedy)
+            return Failure("bad_adapter", error.cause, error.remedy)
         self.add(command.name, files, replaces=command.replaces)
         log.info("Loaded the adapter %s.", command.name)
         return None

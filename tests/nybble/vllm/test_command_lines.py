@@ -257,6 +257,9 @@ def test_quantization_must_match_the_checkpoint(serve, tiny, tiny_copy):
     (note,) = serve(f"{tiny_copy} -q awq_marlin")["notes"]
     assert "changes nothing: the checkpoint is in the awq format" in note
     assert "which is in the awq format" in refusal(serve, f"{tiny_copy} --quantization gptq")
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tiny_copy)}))
+    assert serve("adapter -q awq")["notes"][0].endswith("the checkpoint is in the awq format.")
     assert "Use --bits 4" in refusal(serve, f"{tiny} --load-format bitsandbytes")
     message = refusal(serve, f"{tiny} --quantization fp8 --enable-sleep-mode")
     assert "Use --bits 8" in message and "--enable-sleep-mode" in message

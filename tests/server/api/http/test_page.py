@@ -7,6 +7,7 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nybble_server.engine.messages import AdapterInfo
 from tests.server.api.scripted import scripted
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -253,3 +254,19 @@ def test_the_api_page_loads_from_the_server_alone_and_sends_a_request_with_the_k
         expect(reply).to_contain_text("<b>é</b>")
         assert "user\nHello" in model.prompt
         assert not faults and all(url.startswith((model.url, "data:")) for url in urls)
+
+
+def test_an_adapter_can_be_chosen(page, tmp_path):
+    with scripted(tmp_path, "qwen3") as model:
+        model.state.client.adapters.set_adapters([AdapterInfo(name="sql", path="adapters/sql", key="0")])
+        model.say("Done.")
+        page.goto(model.url)
+        page.get_by_label("Model").select_option("sql")
+        send(page, "Hello")
+        expect(page.get_by_role("log")).to_contain_text("Done.")
+        assert model.request.adapter == "sql"
+        model.state.client.adapters.set_adapters([])
+        expect(button(page, "Send")).to_be_visible()
+        send(page, "Again")
+        expect(page.get_by_role("alert")).to_contain_text("has been unloaded")
+        expect(page.get_by_label("Model")).to_be_hidden()
