@@ -5,7 +5,7 @@ N counts output channels (rows) and K input channels (columns). G counts the gro
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self, cast, get_args
 
 import torch
@@ -79,6 +79,13 @@ class WeightFormat:
     def has_superblocks(self) -> bool:
         """Whether its scales have two levels, as `SuperblockWeight` says."""
         return self.type in ("superblock", "superblock_codebook")
+
+    @property
+    def widened(self) -> "WeightFormat":
+        """The format with the same codes and one level of scales, whose size a GPU's layout has."""
+        if not self.has_superblocks:
+            return self
+        return replace(self, type="affine" if self.type == "superblock" else "codebook")
 
     @property
     def column_step(self) -> int:

@@ -78,6 +78,11 @@ class LazyBlocks:
         return matrix_size(self.shape, weight_format(self.block_type), self.transform).nbytes
 
     @property
+    def widened_nbytes(self) -> int:
+        """Its size on a GPU, which keeps one level of scales."""
+        return matrix_size(self.shape, weight_format(self.block_type).widened, self.transform).nbytes
+
+    @property
     def column_step(self) -> int:
         return weight_format(self.block_type).column_step
 

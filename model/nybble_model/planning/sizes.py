@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.weights import WeightFormat
@@ -32,6 +32,15 @@ class SizedMatrix(Protocol):
     @property
     def is_trellis(self) -> bool:
         """Whether it is a trellis weight, which takes more room on a GPU than its stored bytes."""
+
+
+@runtime_checkable
+class WidenedMatrix(Protocol):
+    """A `SizedMatrix` that may have two levels of scales, which a GPU widens to one."""
+
+    @property
+    def widened_nbytes(self) -> int:
+        """Its `nbytes` after that."""
 
 
 class SizedModel(Protocol):

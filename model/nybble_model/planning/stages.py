@@ -9,7 +9,7 @@ from itertools import accumulate
 from nybble_kernels.packing import ceil_div, round_up
 from nybble_model.planning.cuts import SublayerCut
 from nybble_model.planning.sharding import Shard
-from nybble_model.planning.sizes import SizedModel
+from nybble_model.planning.sizes import SizedModel, WidenedMatrix
 
 _VECTOR_ELEMENT_BYTES = 4  # norms and biases are held in fp32
 
@@ -45,13 +45,15 @@ class WeightSizes:
 def weight_sizes(model: SizedModel, shard: Shard, element_bytes: int, *, on_gpu: bool = False) -> WeightSizes:
     """The sizes for the shard's tensor rank. `element_bytes` is the most that the back end keeps for a dense weight.
 
-    A GPU's layout is counted for experts alone. Their rows are short, so it adds several percent to them.
+    The padding of a GPU's layout is counted for experts alone. Their rows are short, so it adds several percent.
     """
     layout = model.layout
     spec = layout.spec
 
     def loaded_bytes(module: str) -> int:
         matrix = model.matrices[module]
+        if on_gpu and isinstance(matrix, WidenedMatrix):
+            return matrix.widened_nbytes
         if matrix.column_step > 1:
             return matrix.nbytes
         # Only a dense matrix can be cut at every column, and only a dense one is narrowed at load.

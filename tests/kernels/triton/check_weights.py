@@ -73,6 +73,7 @@ def test_superblocks_are_widened_to_one_level_of_scales(backend, check_linear, n
     check_linear(16 * randn(3, 512), weight)
     planar = backend.load(weight).weight
     assert sum(part.nbytes for part in (planar.low, planar.high, planar.groups) if part is not None) == 19 * 64 * bits
+    assert weight.format.widened.nbytes((1 << 20, 512)) // (1 << 20) == 64 * bits  # as the memory plan counts it
 
 
 @pytest.mark.parametrize(("num_inputs", "group_size"), [(1, 64), (130, 64), (400, 192), (1100, 1024)])

@@ -10,6 +10,8 @@ from nybble import LLM, NybbleError
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
+from nybble_model.planning.sharding import Shard
+from nybble_model.planning.stages import weight_sizes
 from nybble_model.storage.folder import ModelFolder, read_config
 from nybble_model.storage.gguf.architectures import ARCHITECTURES
 from nybble_model.storage.gguf.header import read_model
@@ -54,6 +56,13 @@ def test_two_tensor_ranks_on_the_native_kernels_give_them_too(name):
     checkpoint = Checkpoint(first_file(FIXTURES, name))
     logits = logits_on_threads(checkpoint, 2, [0, checkpoint.spec.num_layers], IDS)
     assert gap_from_llama_cpp(logits, name) < TOLERANCES.get(name, 1e-3)
+
+
+def test_the_memory_plan_counts_the_scales_that_a_gpu_widens():
+    checkpoint = Checkpoint(first_file(FIXTURES, CHAT))
+    shard = Shard.whole(checkpoint.spec)
+    on_cpu, on_gpu = (weight_sizes(checkpoint, shard, 2, on_gpu=on_gpu).layers[-1] for on_gpu in (False, True))
+    assert on_gpu - on_cpu == 160 * 12 + 32 * 14  # a superblock of Q4_K gains 12 bytes, and one of Q6_K 14
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen35"])
