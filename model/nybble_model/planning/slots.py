@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nybble_model.planning.kv_cache import KVBudget
 
-# What one conversation needs: after the system prompt, before its last message, and before and after the answer.
+# What one conversation needs: after the system prompt, before a run of tool calls, and before and after the answer.
 FEWEST_SNAPSHOTS = 4
 # By default:
 _MOST_SNAPSHOTS = 256

@@ -10,7 +10,8 @@ class CacheCoordinator:
     """All that the workers keep for sequences, as the scheduler sees it. It sets their `tables` and `state`."""
 
     def __init__(self, limits: Limits, *, prefix_caching: bool, num_kept_blocks: int) -> None:
-        self._prefix_caching = prefix_caching
+        # A model with recurrent state has no use for cached blocks without a snapshot after them.
+        self._prefix_caching = prefix_caching and (limits.states is None or limits.states.num_snapshots > 0)
         self.kv = KVCacheManager(limits, num_kept_blocks)
         self.states = None
         if limits.states is not None:

@@ -27,7 +27,7 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     adapter: str | None = None  # the name of its LoRA adapter
     priority: int = 0  # lower goes first
     queue_timeout_s: float | None = None  # it fails, with no other output, if it has not started by then
-    message_starts: list[int] = []  # positions at which a later prompt is likely to part from this one
+    message_starts: list[int] = []  # positions at which a later prompt may part from this one, the likeliest first
 
 
 class _Sibling(msgspec.Struct, array_like=True):

@@ -34,7 +34,7 @@ class _Step(NamedTuple):
 class SequenceState:
     """Where a running sequence's state is: in its own `slot`, else in the snapshot `source`, else it is zeros."""
 
-    marks: list[bytes]  # the keys of the snapshots that it wants kept, the latest position first
+    marks: list[bytes]  # the keys of the snapshots that it wants kept, the most valuable first
     stops: dict[int, bytes]  # by position, the keys of those that it has yet to make
     slot: int | None = None
     source: Snapshot | None = None
@@ -63,10 +63,10 @@ class RecurrentStateManager:
     def start(self, tokens: list[int], keys: PrefixKeys, cached_length: int, marks: Iterable[int]) -> SequenceState:
         """The state of a sequence that starts at `cached_length`, which is 0 or has a snapshot that is ready.
 
-        It is to have a snapshot at each of `marks`, rounded down to a block.
+        It is to have a snapshot at each of `marks`, rounded down to a block. The most valuable comes first.
         """
-        positions = {mark - mark % self._block_size for mark in marks} if self.pool.max_snapshots else set()
-        usable = [position for position in sorted(positions, reverse=True) if 0 < position < len(tokens)]
+        positions = [mark - mark % self._block_size for mark in marks] if self.pool.max_snapshots else []
+        usable = [position for position in positions if 0 < position < len(tokens)]
         marked = {position: self._key(tokens, keys, position) for position in usable}
         stops = {position: key for position, key in marked.items() if position > cached_length}
         state = SequenceState(marks=list(marked.values()), stops=stops)
@@ -148,8 +148,8 @@ class RecurrentStateManager:
         return snapshot
 
     def _use_marks(self, state: SequenceState) -> None:
-        """The earliest is used last and so kept longest, since the most prompts share it."""
-        for key in state.marks:
+        """The most valuable is used last, and so kept longest."""
+        for key in reversed(state.marks):
             self.pool.use(key)
 
     def _key(self, tokens: list[int], keys: PrefixKeys, block_end: int) -> bytes:

@@ -20,12 +20,12 @@ class MessageStarts:
         self._tokenizer = tokenizer
 
     def find(self, prompt: list[int], messages: Sequence[Message]) -> list[int]:
-        """The starts at which a later prompt is likely to part from this one, in rising order:
+        """The starts at which a later prompt is likely to part from this one. The first is evicted last:
 
         - the second turn's: another conversation has the same system prompt;
         - that of the first answer to the user's last message: the next one makes a template drop reasoning from here;
-        - the last message's: it is edited, or another question follows the same history;
-        - that of the answer to come: the template writes it otherwise once it is history.
+        - that of the answer to come: the template writes it otherwise once it is history;
+        - the last message's: it is edited, or another question follows the same history.
         """
         header = self._answer_header
         if not header:
@@ -38,7 +38,8 @@ class MessageStarts:
                 break
             if message.role == "assistant" and message is not messages[-1]:  # the last may be continued
                 num_answers += 1
-        return sorted({*turns[1:2], *answers[-num_answers:][:1], *turns[-2:]})
+        starts = [*turns[1:2], *answers[-num_answers:][:1], *reversed(turns[-2:])]
+        return list(dict.fromkeys(starts))
 
     @cached_property
     def _answer_header(self) -> list[int]:

@@ -36,7 +36,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def warm(folder):
-    with LLM(folder, device="cpu", threads=2, max_num_seqs=5, prefix_cache_snapshots=6) as llm:
+    with LLM(folder, device="cpu", threads=2, max_num_seqs=5, prefix_cache_snapshots=4) as llm:
         yield llm
 
 
@@ -79,7 +79,7 @@ class Chat:
         num_hits = scheduler.load.num_hit_tokens
         answer = self._warm.chat(self.messages, **options)
         assert answer == self._cold.chat(self.messages, **options)
-        assert scheduler.load.num_snapshots <= 6
+        assert scheduler.load.num_snapshots <= 4
         self.answer_start = self.length()
         reasoning, content = (
             self._warm.tokenizer.decode(ids) for ids in (answer.token_ids[:-8], answer.token_ids[-8:])
@@ -147,7 +147,7 @@ def test_the_memory_is_as_planned(folder, warm):
     warm.generate([random_ids(40, seed) for seed in range(8)], max_tokens=40, ignore_eos=True)
     slot_bytes = nybble.inspect(folder)["memory"]["state_bytes_per_sequence"]
     (memory,) = warm._engine.workers.memory()
-    assert memory.state_bytes % slot_bytes == 0 and 6 <= memory.state_bytes // slot_bytes <= 5 + 6
+    assert memory.state_bytes % slot_bytes == 0 and 6 <= memory.state_bytes // slot_bytes <= 5 + 4
 
 
 @pytest.mark.parametrize("folder", ["qwen3_5_text"], indirect=True)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from nybble_model.planning.slots import FEWEST_SNAPSHOTS
 from nybble_server.engine.plan import StateSlots
 from tests.company import Oracle
 from tests.server.engine.test_scheduler import Rig, next_token
@@ -81,15 +82,26 @@ def test_a_full_batch_of_long_answers_does_not_evict_a_system_prompt():
     assert rig.cached_tokens([*system, 2]) == 20
 
 
-def test_the_fewest_snapshots_keep_a_long_conversation_and_its_system_prompt():
-    rig, system = hybrid(num_snapshots=4), list(range(20))
-    history = list(system)
+@pytest.mark.parametrize("header", [[48, 49], [48, 49, 49, 49, 49]])  # the longer one ends in another block
+@pytest.mark.parametrize("calls_tools", [False, True])
+def test_the_fewest_snapshots_keep_a_long_conversation_and_its_system_prompt(header, calls_tools):
+    rig, system = hybrid(num_snapshots=FEWEST_SNAPSHOTS), list(range(20))
+    history, answer_starts = list(system), []
     for turn in range(10):
-        starts = [len(system), len(history), len(history) + 9]
-        num_cached = rig.cached_tokens([*history, *[turn] * 9, 48, 49, 49, 49, 49], 20, message_starts=starts)
-        assert turn == 0 or num_cached > len(history) - 11 - 4
-        history += [*[turn] * 9, 48, *answer_of(rig)[10:]]  # without the reasoning
-    assert rig.cached_tokens([*system, 30, 31]) == 20
+        prompt = [*history, *[turn] * 13]
+        answer_starts.append(len(prompt))
+        starts = [len(system), answer_starts[0 if calls_tools else -1], len(prompt), len(history)]
+        num_cached = rig.cached_tokens(prompt + header, 20, message_starts=starts)
+        assert turn == 0 or num_cached > answer_starts[-2] - 4
+        history = [*prompt, 48, *answer_of(rig)[10:]]  # without the reasoning
+    assert rig.cached_tokens([*history[: answer_starts[0]], 30, 31]) == (32 if calls_tools else 20)
+
+
+def test_without_snapshots_no_block_is_kept():
+    rig = hybrid(num_snapshots=0)
+    for first in range(5):
+        rig.cached_tokens([first] * 9)
+    assert max(block for _, block, _ in rig.memory) == 2 and rig.scheduler.load.num_queried_tokens == 0
 
 
 def test_no_more_sequences_run_than_have_slots():

@@ -27,18 +27,18 @@ def turns_found(tokenizer, roles, **variables):
 @pytest.mark.parametrize(
     ("roles", "expected"),
     [
-        ("user", [0, 1]),
+        ("user", [1, 0]),
         ("system user", [1, 2]),
-        ("system user assistant user assistant user", [1, 5, 6]),
-        ("system user assistant user assistant tool tool assistant tool", [1, 4, 8, 9]),
+        ("system user assistant user assistant user", [1, 6, 5]),
+        ("system user assistant user assistant tool tool assistant tool", [1, 4, 9, 8]),
     ],
 )
-def test_they_are_those_where_a_later_prompt_may_part(tokenizer, roles, expected):
+def test_they_are_those_where_a_later_prompt_may_part_the_likeliest_first(tokenizer, roles, expected):
     assert turns_found(tokenizer, roles) == expected
 
 
 def test_a_continued_message_is_the_answer_to_come(tokenizer):
-    assert turns_found(tokenizer, "system user assistant user assistant", continue_final_message=True) == [1, 3, 4]
+    assert turns_found(tokenizer, "system user assistant user assistant", continue_final_message=True) == [1, 4, 3]
 
 
 def test_a_template_without_a_token_for_turns_has_none(tmp_path):
