@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from nybble.completion import Completion, parse_completion, plain_completion
 from nybble.engine_thread import EngineThread, Inbox
 from nybble.locate import draft_locator, locate_served
-from nybble.options import check_type, parse_chat_keywords, parse_options, parse_stream_options
-from nybble.prompts import Batch, Prompt, read_conversations, read_prompts
+from nybble.options import check_type, parse_chat_keywords, parse_embedding_options, parse_options, parse_stream_options
+from nybble.prompts import Batch, Prompt, read_conversations, read_inputs, read_prompts
 from nybble.vllm.keywords import with_vllm_keywords
 from nybble_model.adapters.files import read_files
 from nybble_model.adapters.finding import resolve_adapter
@@ -34,7 +34,12 @@ from nybble_server.text.chat_processor import ChatProcessor, PreparedChat
 from nybble_server.text.conventions import check_parser_names, choose_conventions
 from nybble_server.text.conversation import Conversation
 from nybble_server.text.detokenizer import Choice, Delta
+from nybble_server.text.embedding_inputs import EmbeddingInputs
 from nybble_server.text.request_builder import GenerationOptions, ServedModel
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 Item = TypeVar("Item")
 Prepared = TypeVar("Prepared")
@@ -212,6 +217,25 @@ class LLM:
         """Answer one conversation as `chat` does without tools, and yield the answer's `text` piece by piece."""
         chat = self._prepare_stream(messages, options, reasoning_effort=reasoning_effort, template=template)
         return self._stream_answer(chat)
+
+    def embed(self, input: Any, **options: Any) -> "NDArray[np.float32]":
+        """Embed a text, or token ids in any form that `generate` takes. A batch gives a row for each input.
+
+        The options mirror a request's fields: `dimensions`, `prompt_name`, `truncate_prompt_tokens` and so on.
+        """
+        import numpy as np
+
+        self._engine_thread.check_usable()
+        inputs = read_inputs("input", input)
+        preparer = EmbeddingInputs(self._model, parse_embedding_options(options))
+        choices = preparer.make_choices(inputs.items)
+        self._choose_adapter(choices, options)
+        embeddings = np.empty((len(choices), preparer.width), dtype=np.float32)
+        with contextlib.closing(self._run(choices)) as deltas:
+            for delta in deltas:
+                assert delta.embedding is not None
+                embeddings[delta.index] = np.frombuffer(delta.embedding, dtype=np.float32)
+        return embeddings.reshape(-1) if inputs.is_single else embeddings
 
     def _start_engine(self, folder: Path, config: EngineConfig) -> Ready:
         with stage("Importing torch"):

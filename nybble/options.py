@@ -13,9 +13,11 @@ import msgspec
 
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.settings import UnknownKeywordError, check_keywords
+from nybble_server.text.embedding_inputs import EmbeddingOptions
 from nybble_server.text.request_builder import GenerationOptions
 
 _TYPES = {field.name: field.type for field in dataclasses.fields(GenerationOptions)}
+_EMBEDDING_TYPES = {field.name: field.type for field in dataclasses.fields(EmbeddingOptions)}
 _REMEDIES = {
     "logprobs": "Give the number of alternatives to report, or 0 for only the chosen token's.",
     "prompt_logprobs": "Give the number of alternatives to report, or 0 for only the prompt's own tokens.",
@@ -37,16 +39,18 @@ def parse_options(
             f"LLM.{method_name}() takes no stream.", "Use stream_generate or stream_chat to stream."
         )
     check_keywords(f"LLM.{method_name}", keywords, [*_TYPES, "model", *own_keywords])
-    given = {
-        name: check_type(name, value, _TYPES[name])
-        for name, value in keywords.items()
-        if value is not None and name != "model"
-    }
+    given = _checked(keywords, _TYPES)
     if given.get("n", 1) != 1:
         raise NybbleError(
             "n can only be 1: the Python API gives one completion for each prompt.", "Repeat the prompt in a list."
         )
     return GenerationOptions(**given)
+
+
+def parse_embedding_options(keywords: Mapping[str, Any]) -> EmbeddingOptions:
+    """The options of `embed`. `model` is left to the caller."""
+    check_keywords("LLM.embed", keywords, [*_EMBEDDING_TYPES, "model"])
+    return EmbeddingOptions(**_checked(keywords, _EMBEDDING_TYPES))
 
 
 def parse_stream_options(
@@ -93,6 +97,15 @@ def check_type(name: str, value: object, expected: Any) -> Any:
     except (ValueError, TypeError, RuntimeError, msgspec.ValidationError) as error:  # `tolist` may raise any
         remedy = _REMEDIES.get(name, f"{first_line(error).partition(' - at ')[0]}.")
         raise NybbleError(f"{name} cannot be {reprlib.repr(value)}.", remedy) from None
+
+
+def _checked(keywords: Mapping[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that are set and have one of these types."""
+    return {
+        name: check_type(name, value, types[name])
+        for name, value in keywords.items()
+        if value is not None and name in types
+    }
 
 
 def _plain(value: Any) -> Any:

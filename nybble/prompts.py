@@ -34,15 +34,19 @@ def read_prompts(prompt: object, options: dict[str, Any]) -> Batch[Prompt]:
         raise NybbleError("prompt and input_ids both give a prompt.", "Keep one of them.")
     if "input_ids" in encoding or encoding.get("attention_mask") is not None:
         prompt = {"input_ids": prompt} | encoding
+    return read_inputs("prompt", prompt)
 
-    if isinstance(prompt, str):
-        return Batch([check_type("prompt", prompt, str)], is_single=True)
-    if isinstance(prompt, Mapping):
-        return _read_encoding("prompt", prompt)
-    items = _as_list("prompt", prompt, _PROMPT_REMEDY)
+
+def read_inputs(name: str, value: object) -> Batch[Prompt]:
+    """The argument `name`, which is a text, token ids or a tokenizer's output, or a list of those."""
+    if isinstance(value, str):
+        return Batch([check_type(name, value, str)], is_single=True)
+    if isinstance(value, Mapping):
+        return _read_encoding(name, value)
+    items = _as_list(name, value, _PROMPT_REMEDY)
     if not items or not _is_container(items[0]):
-        return Batch([check_type("prompt", items, list[int])], is_single=True)
-    return Batch([_read_prompt(f"prompt[{index}]", item) for index, item in enumerate(items)], is_single=False)
+        return Batch([check_type(name, items, list[int])], is_single=True)
+    return Batch([_read_prompt(f"{name}[{index}]", item) for index, item in enumerate(items)], is_single=False)
 
 
 def read_conversations(messages: object) -> Batch[list[Any]]:

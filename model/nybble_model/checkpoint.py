@@ -4,6 +4,7 @@ import copy
 import hashlib
 import logging
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from nybble_model.formats.repack import Repacked
 from nybble_model.formats.save_pretrained import SavePretrainedReader
 from nybble_model.formats.stacks import choose_stacks, find_dense_stack, find_stacked_bias
 from nybble_model.source import Source, as_source
+from nybble_model.storage.embedder_files import is_embedder
 from nybble_model.storage.quantization_config import GGUF, SIDE_FILES
 from nybble_model.storage.tensor_store import CHECK_SAME_MODEL, StoredTensor
 
@@ -51,6 +53,7 @@ class Checkpoint:
         self._reader = reader_for(self.source.quantization, self.layout)
         self._store = self.source.open_tensors(self.layout.names.prefix)
         self._untie_if_apart()
+        self._tie_if_headless()
         self.spec = self.layout.spec
 
         self._stacks: dict[str, Stack] = {}  # by module, those whose experts the files hold in a layout of their own
@@ -211,8 +214,23 @@ class Checkpoint:
             if _are_equal(self._store.find(f"{embedding}.weight", shape), self._store.find(f"{head}.weight", shape)):
                 return
             self.notes.append(f"config.json ties {head} to the embedding, but the two differ. Both are used.")
-        self.layout = replace(self.layout, spec=replace(spec, tie_word_embeddings=False))
-        self.config["tie_word_embeddings"] = False
+        self._set_tied(False)
+
+    def _tie_if_headless(self) -> None:
+        """An embedder seldom has a head. Its embedding stands in for one, so that loss and probes can be measured."""
+        if self.manifest is not None or self.layout.spec.tie_word_embeddings:
+            return
+        has_head = self._is_stored(self.layout.names.head) or self._is_stored(_USUAL_HEAD)
+        if has_head or not is_embedder(self.folder, self.config):
+            return
+        self._set_tied(True)
+        # Qwen3-Embedding calls itself a causal language model. A copy that did, and was tied, would generate nonsense.
+        names = self.config.get("architectures") or []
+        self.config["architectures"] = [re.sub("ForCausalLM$|LMHeadModel$", "Model", str(name)) for name in names]
+
+    def _set_tied(self, is_tied: bool) -> None:
+        self.layout = replace(self.layout, spec=replace(self.layout.spec, tie_word_embeddings=is_tied))
+        self.config["tie_word_embeddings"] = is_tied
         self.config.pop("tie_embedding", None)  # LFM2's key for the same, which would prevail
 
     def _check_tables(self) -> None:

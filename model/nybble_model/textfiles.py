@@ -9,6 +9,7 @@ from typing import Any
 from nybble_model.errors import NybbleError
 
 _LFS_POINTER = b"version https://git-lfs"
+_CORRECT_IT = "Correct the file, or download it again."
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -34,16 +35,20 @@ def read_text(path: Path) -> str:
     return text
 
 
+def read_json(path: Path) -> Any:
+    """The value in a JSON file."""
+    refuse_lfs_pointer(path)
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise NybbleError(f"{path} is not valid JSON: {error}.", _CORRECT_IT) from None
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     """The object in a JSON file, such as a config.json."""
-    refuse_lfs_pointer(path)
-    remedy = "Correct the file, or download it again."
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise NybbleError(f"{path} is not valid JSON: {error}.", remedy) from None
+    value = read_json(path)
     if not isinstance(value, dict):
-        raise NybbleError(f"{path} does not hold a JSON object.", remedy)
+        raise NybbleError(f"{path} does not hold a JSON object.", _CORRECT_IT)
     return value
 
 

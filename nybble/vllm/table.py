@@ -23,7 +23,7 @@ from nybble_server.engine.sampling_params import MAX_LOGPROBS
 
 _LEAVE_OUT = "Leave it out."
 _TEXT_ONLY = "nybble serves only text. Leave it out."
-_GENERATES = "nybble only generates text, and has no embedding or scoring models"
+_RUNNERS = {"auto": "auto", "generate": "generate", "embed": "pooling", "embedding": "pooling"}  # by --task
 _NO_EXPERTS = "nybble has no expert parallelism or settings for experts. --tensor-parallel-size splits every expert."
 _OTHER_LORA = "Leave it out. Adapters take --enable-lora, --lora-modules, --max-loras and --max-lora-rank."
 _NO_OFFLOAD = "To fit a larger model, use --bits 4, `nybble quantize --fit`, or --pipeline-parallel-size."
@@ -50,6 +50,12 @@ def _load_format(flag: str, name: Any) -> Outcome:
     if name in ("bitsandbytes", "gguf"):  # to vLLM, this implies the quantization of that name
         return Outcome(quantization=name, note=already(f"{flag} {name}", _FORMAT_IS_READ).note)
     return only(["auto", "hf", "safetensors"], _FORMAT_IS_READ).apply(flag, name)
+
+
+def _task(flag: str, name: Any) -> Outcome:
+    if str(name) not in _RUNNERS:
+        raise unsupported(f"{flag} {name}", "nybble generates and embeds text. Serve such a model elsewhere.")
+    return Outcome(settings={"runner": _RUNNERS[str(name)]})
 
 
 def _rope_scaling(flag: str, value: Any) -> Outcome:
@@ -97,9 +103,8 @@ ENGINE_RULES: dict[str, Rule] = {
     "--config-format": only(["auto", "hf"], "nybble reads Hugging Face's files", _HF_FILES),
     "--tokenizer-mode": only(["auto", "hf"], "nybble reads Hugging Face's files", _HF_FILES),
     "--model-impl": only(["auto", "vllm"], "models run on nybble's own decoder"),
-    "--task": only(["auto", "generate"], _GENERATES, "Serve such a model elsewhere."),
-    "--runner": only(["auto", "generate"], _GENERATES, "Serve such a model elsewhere."),
-    "--convert": only(["auto", "none"], _GENERATES, "Serve such a model elsewhere."),
+    "--task": Rule(_task),
+    "--override-pooler-config": renamed("pooler_config"),
     "--hf-token": refused("Set HF_TOKEN, or run `hf auth login`."),
     "--tokenizer-revision": refused(
         "--revision covers the model's tokenizer. Give another as a folder in --tokenizer."

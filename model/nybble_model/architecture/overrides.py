@@ -14,7 +14,10 @@ from nybble_model.spellings import parse_object
 Overrides = dict[str, Any]
 
 _FLAG = "--hf-overrides"
-_READ_BY_THE_LOADER = ("architectures", "auto_map", "dtype", "model_type", "torch_dtype")
+_READ_BY_THE_LOADER = (
+    *("architectures", "auto_map", "dtype", "model_type", "torch_dtype"),
+    *("is_matryoshka", "matryoshka_dimensions"),
+)
 _DESCRIBE_FILES = ("quantization_config", "transformers_weights")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

@@ -3,7 +3,9 @@
 from fnmatch import fnmatchcase
 
 _MAMBA_TYPES = ("*mamba*", "bamba", "falcon_h1", "granitemoehybrid", "jamba", "nemotron_h", "zamba*")
+_ENCODER_TYPES = ("*bert*", "*bidirec*", "electra", "gte", "jina*", "mpnet", "new", "nvembed", "t5")
 _TYPES_BY_PART = {
+    "attention in both directions": _ENCODER_TYPES,
     "extra residual streams": ("qwen4*", "deepseek_v4", "glm5_next*"),
     "Mamba layers": _MAMBA_TYPES,
     "a sparse indexer": ("deepseek_v32", "glm_moe_dsa"),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nybble_model.architecture.embedder import is_base_model
 from nybble_model.architecture.families import plain_config
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
@@ -38,6 +39,9 @@ class LoadedModel:
         self.config["dtype"] = "float32" if self._model.dtype == torch.float64 else _name_of(self._model.dtype)
         own_class = _transformers_class(self._model)
         self.config["architectures"] = [(own_class or type(self._model)).__name__]
+        if is_base_model(self.config):
+            cause = f"{argument} is a {self.config['architectures'][0]}, which does not generate text."
+            raise NybbleError(cause, "Give the whole model. Give an embedder as a folder or a Hub id, for its pooling.")
         if own_class is not None:  # the repository's own code, if it has any, was not loaded
             self.config.pop("auto_map", None)
         head = self._model.get_output_embeddings()

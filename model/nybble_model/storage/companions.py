@@ -1,4 +1,4 @@
-"""The files that go with a model's weights: its tokenizer, chat templates, generation settings and licence."""
+"""The files that go with a model's weights: its tokenizer, chat templates, settings, modules and licence."""
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
@@ -8,6 +8,11 @@ from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import reading
 
 _TEMPLATES_FOLDER = "additional_chat_templates"
+
+# sentence-transformers lists a model's modules in one file, and gives each a folder such as 1_Pooling.
+MODULES_FILE = "modules.json"
+MODULE_FOLDER = "[0-9]*_*"
+MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # best first
 
 # fnmatch patterns
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", f"{_TEMPLATES_FOLDER}/*.jinja")
@@ -30,12 +35,18 @@ _OTHER_VOCABULARIES = (  # read only where there is no tokenizer.json
     "merges.txt",
 )
 _GENERATION = ("generation_config.json",)
+_EMBEDDER = (
+    MODULES_FILE,
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    *(f"{MODULE_FOLDER}/{name}" for name in ("config.json", *MODULE_WEIGHTS)),
+)
 _LEGAL = ("*licen[cs]e*", "*notice*", "copying*", "copyright*", "*use_policy*", "patents*", "authors*", "citation*")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".gguf")
 
 
 def list_model_files(folder: Path) -> set[str]:
-    """The files in a model's folder and in its folder of templates, named as in a Hub repository's listing."""
+    """The files in a model's folder and in those of its templates and modules, named as the Hub lists them."""
     with reading(folder):
         return {name for name in _list_entries(folder) if (folder / name).is_file()}
 
@@ -53,6 +64,7 @@ def refuse_broken_links(folder: Path) -> None:
 def companion_files(available: Collection[str]) -> list[str]:
     """Those of the `available` files that are copied into a checkpoint or an export."""
     names = _matching(available, _TEMPLATES + _TOKENIZER + _OTHER_VOCABULARIES + _GENERATION)
+    names += embedder_files(available)
     names += [name for name in available if _is_legal(name) and name not in names]
     return sorted(names)
 
@@ -67,7 +79,12 @@ def deciding_files(available: Collection[str]) -> list[str]:
     patterns: tuple[str, ...] = ("config.json", *_GENERATION, *_TEMPLATES, *_TOKENIZER)
     if "tokenizer.json" not in available:
         patterns += _OTHER_VOCABULARIES
-    return _matching(available, patterns)
+    return sorted([*_matching(available, patterns), *embedder_files(available)])
+
+
+def embedder_files(available: Collection[str]) -> list[str]:
+    """Those of the `available` files that tell sentence-transformers how to embed text with the model."""
+    return _matching(available, _EMBEDDER) if MODULES_FILE in available else []
 
 
 def is_template(name: str) -> bool:
@@ -89,6 +106,8 @@ def _list_entries(folder: Path) -> set[str]:
     paths = list(folder.iterdir())
     if (folder / _TEMPLATES_FOLDER).is_dir():
         paths += (folder / _TEMPLATES_FOLDER).iterdir()
+    if (folder / MODULES_FILE).exists():
+        paths += folder.glob(f"{MODULE_FOLDER}/*")
     return {path.relative_to(folder).as_posix() for path in paths}
 
 

@@ -3,7 +3,14 @@
 from pathlib import Path
 
 from nybble_model.errors import NybbleError
-from nybble_model.storage.companions import deciding_files, is_template, is_tokenizer_file, list_model_files
+from nybble_model.storage.companions import (
+    MODULES_FILE,
+    deciding_files,
+    embedder_files,
+    is_template,
+    is_tokenizer_file,
+    list_model_files,
+)
 from nybble_model.storage.digests import bytes_digest, json_digest, meaning_digest
 from nybble_model.storage.folder import MANIFEST
 from nybble_model.storage.manifest import LAYERS_DIGEST, FileRecord, Manifest
@@ -55,4 +62,6 @@ def _deliberate_way(name: str) -> str:
         return "To serve with another template, pass --chat-template FILE."
     if is_tokenizer_file(name):
         return "To serve with another tokenizer or template, pass --tokenizer FOLDER or --chat-template FILE."
+    if name in embedder_files([MODULES_FILE, name]):
+        return "To pool in another way, pass --pooler-config, or change the source's file and quantize again."
     return "To sample in another way, say so in each request, or change the source's file and quantize again."

@@ -15,6 +15,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export.draft_head import head_to_keep
 from nybble_model.export.gguf.file import GgufExport
+from nybble_model.export.gguf.pooling import describe_pooling
 from nybble_model.export.gguf.vocabulary import describe_text
 from nybble_model.formats.dense import dense_tensors
 from nybble_model.formats.in_memory import InMemoryWeight
@@ -24,6 +25,7 @@ from nybble_model.opening import AssembledModel, Content, content_of, source_of
 from nybble_model.planning.sizes import SizedModel
 from nybble_model.progress import reporting, stage
 from nybble_model.storage.companions import companion_files, list_model_files
+from nybble_model.storage.embedder_files import is_embedder, read_embedder
 from nybble_model.storage.file_checks import record_files
 from nybble_model.storage.folder import ModelFolder, as_hub_model
 from nybble_model.storage.manifest import (
@@ -137,12 +139,16 @@ class _Job:
         self._content = content
         published = Checkpoint(source_of(source))
         self._checkpoint = as_unquantized(published, source.name, "Start from the unquantized model.")
+        self._is_embedder = is_embedder(published.folder, published.config)
+        if self._is_embedder:  # what could not be served is refused now
+            read_embedder(published.folder, published.config, published.spec.hidden_size)
         self._recipe = recipe.resolved(self._checkpoint.spec)
         check_target(self._checkpoint, self._recipe)
         self._ops = ExactBackend(pick_device(recipe.device))
         self._allocator = Allocator(self._checkpoint, self._recipe)
         self._tokenizer = Tokenizer(Path(recipe.tokenizer or source.path))
         if recipe.target == "gguf":  # to refuse it now, and not at the export
+            describe_pooling(self._checkpoint)
             describe_text(self._tokenizer, source.path, published.config, published.spec.vocab_size)
         if rows is None and self._recipe.reads_text:
             rows = corpora.read_calibration(recipe.calibration, recipe.text_column, num_tokens=recipe.num_tokens)
@@ -225,6 +231,12 @@ class _Job:
         """
         if self._open_writer is None or not self._recipe.writes_text:
             return None, []
+        if self._is_embedder:
+            cause = "An embedding model cannot write calibration text."
+            if asked.calibration is not None:
+                raise NybbleError(cause, "Give --calibration a text, or leave it out.")
+            self._recipe = replace(self._recipe, calibration=corpora.BUILT_IN)
+            return None, [f"{cause} So only the built-in corpus is used. Give --calibration more text."]
         device = self._ops.device
         plan = plan_writer(self._checkpoint, self._checkpoint.num_parameters, asked, on_gpu=device.type == "cuda")
         if asked.calibration is None and asked.samples is None:

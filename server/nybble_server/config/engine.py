@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from nybble_model.architecture.embedder import Embedder
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
@@ -12,6 +13,7 @@ from nybble_model.settings import check_settings, number, setting
 from nybble_model.spellings import parse_count
 from nybble_server.config.log_settings import LogFormat, LogLevel
 from nybble_server.config.lora import LoraConfig
+from nybble_server.config.pooling import PoolingConfig
 from nybble_server.config.speculation import SpeculativeConfig, parse_speculative_config
 
 
@@ -111,11 +113,13 @@ class EngineConfig:
         None, "Stages that take whole layers.", check=check_positive, aliases=("-pp",)
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
+    pooling: PoolingConfig = field(default_factory=PoolingConfig)
     verify: bool = setting(True, "Check a nybble checkpoint's checksums and probe, and a GPU's kernels, at the start.")
 
     hf_overrides: Overrides | None = None  # ModelConfig's
     download_dir: Path | None = None  # likewise
     default_adapter: Path | None = None  # LocatedModel's, for the requests that name no adapter
+    embedder: Embedder | None = None  # what `pooling` comes to, once the model is open. None: it generates.
     log_format: LogFormat = "text"  # HttpConfig's, for the processes that the engine runs in
     log_level: LogLevel = "info"  # likewise
     torchrun: Torchrun | None = None

@@ -36,26 +36,29 @@ class CacheCoordinator:
         """Whether a sequence should not start yet, since a running one is computing the state that it needs."""
         if self.states is None or not self.reads_cache(sequence):
             return False
-        return self.states.is_promised(sequence.tokens, sequence.keys, self._cached_length(sequence))
+        return self.states.is_promised(sequence.reusable_tokens, sequence.keys, self._cached_length(sequence))
 
     def start(self, sequence: Sequence) -> bool:
         """Give a sequence its memory, and skip what the prefix cache holds. False if too few blocks are free."""
         tokens, keys = sequence.tokens, sequence.keys
         num_cached = self._cached_length(sequence)
-        parting = self.kv.cached_length(tokens, keys) if self.states is not None else 0  # from any earlier prompt
+        reusable = sequence.reusable_tokens
+        parting = self.kv.cached_length(reusable, keys) if self.states is not None else 0  # from any earlier prompt
         sequence.tables = self.kv.allocate(tokens, keys, num_cached)
         if sequence.tables is None:
             return False
         sequence.num_computed = num_cached
         if self.states is not None:
             request = sequence.request
-            marks = [*request.message_starts, parting, len(request.prompt) - 1]
-            sequence.state = self.states.start(tokens, keys, num_cached, marks)
+            marks = [*request.message_starts, parting, min(len(request.prompt), len(reusable)) - 1]
+            sequence.state = self.states.start(reusable, keys, num_cached, marks)
         return True
 
     def chunk_limit(self, sequence: Sequence) -> int:
         """The furthest that a prompt's next chunk may go: to its next snapshot, and as far as there are blocks."""
         assert sequence.tables is not None
+        if sequence.awaits_pool:
+            return sequence.num_computed
         stops = () if sequence.state is None else sequence.state.stops
         return min([self.kv.capacity(sequence.tables), *(stop for stop in stops if stop > sequence.num_computed)])
 
@@ -87,4 +90,4 @@ class CacheCoordinator:
         if not self.reads_cache(sequence):
             return 0
         has_snapshot = None if self.states is None else self.states.pool.is_ready
-        return self.kv.cached_length(sequence.tokens, sequence.keys, has_snapshot)
+        return self.kv.cached_length(sequence.reusable_tokens, sequence.keys, has_snapshot)

@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from nybble_model.architecture.embedder import Embedder
 from nybble_model.progress import Status
 from nybble_server.engine.plan import Limits, Memory, Score
-from nybble_server.engine.sampling_params import SamplingParams
+from nybble_server.engine.sampling_params import PoolingParams, SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -17,11 +18,12 @@ MAX_PROMPT_SCORES = 1024  # in one Output
 
 
 class Request(msgspec.Struct, tag=True, kw_only=True):
-    """One sequence to generate. Its prompt is not empty, and with max_tokens it fits the context."""
+    """One sequence to generate or embed. Its prompt is not empty, and with max_tokens it fits the context."""
 
     id: int
     prompt: list[int]
     params: SamplingParams
+    pooling: PoolingParams | None = None  # if it is to be embedded. No step may hold both kinds of request.
     group_id: int | None = None  # sequences with the same one get a single share of the engine. None: its own id
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     adapter: str | None = None  # the name of its LoRA adapter
@@ -37,6 +39,7 @@ class _Sibling(msgspec.Struct, array_like=True):
     max_tokens: int
     min_tokens: int
     prompt_logprobs: int | None
+    pooling: PoolingParams | None
 
 
 class Siblings(msgspec.Struct, tag=True):
@@ -53,7 +56,15 @@ class Siblings(msgspec.Struct, tag=True):
             prompt = None if request.prompt is before.prompt else request.prompt
             params = request.params
             others.append(
-                _Sibling(request.id, prompt, params.seed, params.max_tokens, params.min_tokens, params.prompt_logprobs)
+                _Sibling(
+                    request.id,
+                    prompt,
+                    params.seed,
+                    params.max_tokens,
+                    params.min_tokens,
+                    params.prompt_logprobs,
+                    request.pooling,
+                )
             )
         return Siblings(requests[0], others)
 
@@ -70,7 +81,9 @@ class Siblings(msgspec.Struct, tag=True):
                 prompt_logprobs=other.prompt_logprobs,
             )
             prompt = other.prompt or request.prompt
-            request = replace(request, id=other.id, prompt=prompt, params=params, queue_timeout_s=None)
+            request = replace(
+                request, id=other.id, prompt=prompt, params=params, pooling=other.pooling, queue_timeout_s=None
+            )
             yield request
 
 
@@ -134,6 +147,7 @@ class Output(msgspec.Struct, kw_only=True, omit_defaults=True):
     token_id: int | None = None
     score: Score | None = None
     prompt_scores: list[Score] | None = None  # from the second token on
+    embedding: bytes | None = None  # float32, in the only Output of a request that pools
     queued_s: float | None = None  # with the first token
     num_cached_tokens: int = 0  # with the first token: prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
@@ -187,6 +201,7 @@ class Ready(msgspec.Struct, tag=True, kw_only=True):
     limits: Limits
     vocab_size: int
     prefix_caching: bool = True
+    embedder: Embedder | None = None  # if the model embeds text, and generates none
     adapters: list[AdapterInfo] = []
     labels: dict[str, str]  # the back end and its numeric mode
 

@@ -5,7 +5,8 @@ from typing import Protocol
 import msgspec
 
 from nybble_model.adapters.files import AdapterFiles
-from nybble_server.engine.sampling_params import SamplingParams
+from nybble_model.architecture.embedder import Embedder
+from nybble_server.engine.sampling_params import PoolingParams, SamplingParams
 
 
 class PoolSize(msgspec.Struct, frozen=True):
@@ -58,6 +59,7 @@ class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     tensor_size: int
     boundaries: list[int]  # of the stages' layers
     limits: Limits
+    embedder: Embedder | None = None  # if they are to pool
 
 
 class StateMove(msgspec.Struct, frozen=True, array_like=True):
@@ -91,6 +93,8 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
     adapter_slot: int = 0  # in which that is to be, from 1
     num_draft: int = 0
     state: StateMove | None = None  # if the model has recurrent state
+    pooling: PoolingParams | None = None  # with which it wants no logits
+    pooled: bytes = b""  # what the Result of its chunk before had
 
     @property
     def end(self) -> int:
@@ -98,7 +102,7 @@ class Work(msgspec.Struct, kw_only=True, array_like=True):
 
     @property
     def num_draws(self) -> int:
-        return 1 + self.num_draft if self.next_token_id is None else 0
+        return 1 + self.num_draft if self.next_token_id is None and self.pooling is None else 0
 
     @property
     def num_scored(self) -> int:
@@ -126,7 +130,8 @@ class Result(msgspec.Struct, kw_only=True):
 
     token_ids: list[int] = []  # those drawn
     scores: list[Score] = []  # of the scored tokens and then the drawn ones, if `logprobs` asks for those
-    failed: bool = False  # the logits after those were not finite
+    pooled: bytes = b""  # of a work that pools: the pool so far, or after the last chunk the embedding in float32
+    failed: bool = False  # the logits after those, or the embedding, were not finite
 
 
 class Numerics(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""How one sequence is generated."""
+"""How one sequence is generated, or embedded."""
 
 import msgspec
 
@@ -56,3 +56,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         check_between("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_between("logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
         check_between("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
+
+
+class PoolingParams(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
+    """How a sequence that draws no tokens becomes an embedding."""
+
+    start: int  # the first position that is pooled. Only those before it may come from the prefix cache.
+    normalize: bool
+    dimensions: int | None = None  # None: all

@@ -38,6 +38,7 @@ class Sequence:
     num_expected_cached: int | None = None  # while it waits; looked up once
     tables: BlockTables | None = None  # only while it runs
     state: SequenceState | None = None  # likewise, if the model has recurrent state
+    _pooled: bytes = b""  # of its chunks so far, if it is to be embedded
     _num_prompt_scores: int = 0
     _unsent_scores: list[Score] = field(default_factory=list)
     # Set when it begins:
@@ -60,6 +61,18 @@ class Sequence:
     def is_scoring(self) -> bool:
         """Whether it still needs logits at every position of its prompt."""
         return self.request.params.prompt_logprobs is not None and self.num_generated == 0
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """Its tokens up to the first whose output it needs. The prefix cache may spare it all but the last of them."""
+        pooling = self.request.pooling
+        return self.tokens if pooling is None else self.tokens[: pooling.start + 1]
+
+    @property
+    def awaits_pool(self) -> bool:
+        """Whether its next chunk must wait for one in flight, to whose pool it adds."""
+        pooling = self.request.pooling
+        return pooling is not None and self.num_in_flight > 0 and self.num_computed > pooling.start
 
     @property
     def can_decode(self) -> bool:
@@ -95,6 +108,8 @@ class Sequence:
         start = self.num_computed
         length = len(self.tokens)
         first_logit = max(start, self._num_prompt_scores if self.is_scoring else length - 1)
+        if self.request.pooling is not None:
+            first_logit = length
         end = min(length, start + max_tokens, first_logit + max_logits)
         self.num_computed = end
         self.num_in_flight += 1
@@ -113,6 +128,8 @@ class Sequence:
             penalties=[self._without_bad_words(self._penalties, [])] if draws and self._penalties is not None else [],
             early_bans=self._early_bans if draws and self.num_generated < self._step_params.min_tokens else b"",
             masks=[self.grammar.mask] if draws and self.grammar and self.grammar.mask else [],
+            pooling=self.request.pooling,
+            pooled=self._pooled,
         )
 
     def add_draft(self, work: Work, draft: list[int]) -> int:
@@ -133,6 +150,8 @@ class Sequence:
     def finish(self, work: Work, result: Result) -> list[Output]:
         """Take in the result of a work. If the sequence has ended, the last Output has a finish reason."""
         self.num_in_flight -= 1
+        if work.pooling is not None:
+            return self._finish_pooling(work, result)
         num_scored = work.num_scored
         earlier = self._add_prompt_scores(result.scores[:num_scored]) if num_scored else []
         is_first = self.num_generated == 0
@@ -157,6 +176,16 @@ class Sequence:
     def fail(self, failure: Failure) -> Output:
         """The Output that ends it with an error."""
         return Output(id=self.request.id, finish_reason="error", failure=failure)
+
+    def _finish_pooling(self, work: Work, result: Result) -> list[Output]:
+        if result.failed:
+            return [self.fail(_NOT_FINITE)]
+        if work.end < len(self.tokens):
+            self._pooled = result.pooled
+            return []
+        output = Output(id=self.request.id, embedding=result.pooled, finish_reason="stop")
+        self._describe_prompt(output)
+        return [output]
 
     def _without_bad_words(self, table: bytes, draft: list[int]) -> bytes:
         """The table of penalties for the token that follows the sequence and then `draft`."""

@@ -56,6 +56,7 @@ class ChatProcessor:
         may_only_prefill: bool = False,
     ) -> PreparedChat:
         """Make a chat's requests for the engine. Raises RequestError unless they can run."""
+        self.model.check_generates()
         tools = self._callable_tools(conversation)
         if tools and options.echo:
             raise RequestError("echo cannot be combined with tools.", "Leave it out.", "echo")

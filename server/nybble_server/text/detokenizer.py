@@ -81,6 +81,7 @@ class Delta:
     tokens: list[Token] = field(default_factory=list)  # echoed ones too, if they have log-probabilities
     echoed_ids: Sequence[int] = ()  # the prompt, if it is echoed without them
     prompt_logprobs: Sequence[PositionLogprobs] = ()  # of the prompt's next positions
+    embedding: bytes | None = None  # float32, of a sequence that pools
     num_generated: int = 0
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
@@ -95,6 +96,7 @@ class Delta:
             tokens=[token for delta in deltas for token in delta.tokens],
             echoed_ids=deltas[0].echoed_ids,
             prompt_logprobs=[position for delta in deltas for position in delta.prompt_logprobs],
+            embedding=last.embedding,
             num_generated=sum(delta.num_generated for delta in deltas),
             finish_reason=last.finish_reason,
             stop_reason=last.stop_reason,
@@ -144,7 +146,7 @@ class Choice:
 
         If the delta is finished and the output was not, a stop string ended it: the caller aborts the request.
         """
-        delta = Delta(self.index, finish_reason=output.finish_reason)
+        delta = Delta(self.index, embedding=output.embedding, finish_reason=output.finish_reason)
         self.num_cached += output.num_cached_tokens
         if self.num_generated == 0:
             self._add_prompt(delta, output.prompt_scores)

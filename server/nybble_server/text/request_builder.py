@@ -23,7 +23,7 @@ from nybble_server.text.model_rules import ModelRules
 MAX_CHOICES = 1024  # prompts times n
 MAX_SALT_LENGTH = 1024
 # Real text has far fewer characters to a token than this, so a longer prompt is refused untokenized.
-_MAX_CHARS_PER_TOKEN = 64
+MAX_CHARS_PER_TOKEN = 64
 _USUAL_CHARS_PER_TOKEN = 6  # at most. A longer prompt is first tokenized only as far as the context goes.
 
 
@@ -71,6 +71,13 @@ class GenerationOptions:
         return grammars.AnswerFormat(rule=grammars.from_response_format(self.response_format))
 
 
+def check_scheduling(priority: int, cache_salt: str | None) -> None:
+    """Refuse a priority or a salt that the engine cannot take."""
+    check_between("priority", priority, -(2**63), 2**63 - 1)
+    if cache_salt is not None and not 0 < len(cache_salt) <= MAX_SALT_LENGTH:
+        raise RequestError("cache_salt is empty or too long.", f"Use 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+
+
 def _larger(*counts: int | None) -> int | None:
     return max((count for count in counts if count is not None), default=None)
 
@@ -83,7 +90,10 @@ class ServedModel:
     ) -> None:
         config = config or GenerationConfig()
         self.tokenizer = tokenizer
+        self.embedder = ready.embedder
         self.max_model_len = ready.limits.max_model_len
+        if self.embedder is not None and self.embedder.max_tokens is not None:
+            self.max_model_len = min(self.max_model_len, self.embedder.max_tokens)
         self.takes_snapshots = ready.limits.states is not None and ready.limits.states.num_snapshots > 0
         self.labels = ready.labels  # those of the info metric
         self._vocab_size = ready.vocab_size
@@ -110,15 +120,12 @@ class ServedModel:
 
         Raises RequestError unless every one of them can run.
         """
+        self.check_generates()
         check_between("n", options.n, 1, MAX_CHOICES)
         if not 0 < len(prompts) * options.n <= MAX_CHOICES:
             cause = f"The request asks for {len(prompts) * options.n} completions."
             raise RequestError(cause, f"Ask for 1 to {MAX_CHOICES}, counting prompts times n.", "prompt")
-        check_between("priority", options.priority, -(2**63), 2**63 - 1)
-        if options.cache_salt is not None and not 0 < len(options.cache_salt) <= MAX_SALT_LENGTH:
-            raise RequestError(
-                "cache_salt is empty or too long.", f"Use 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
-            )
+        check_scheduling(options.priority, options.cache_salt)
         check_between("prompt_logprobs", options.prompt_logprobs or 0, 0, MAX_LOGPROBS)
         if options.max_tokens is not None:
             may_be_zero = may_only_prefill or options.echo or options.prompt_logprobs is not None
@@ -134,7 +141,7 @@ class ServedModel:
             starts_text=starts_text,
         )
         echoes = [Echo.of(prompt, self.tokenizer) if options.echo else None for prompt in encoded]
-        group_id = next(self._request_ids)
+        group_id = self.new_request_id()
         choices: list[Choice] = []
         for (prompt, echo), sample in itertools.product(zip(encoded, echoes, strict=True), range(options.n)):
             is_seeded = options.seed not in (None, -1)
@@ -144,7 +151,7 @@ class ServedModel:
             # Scoring bypasses the prefix cache, so the other samples of a prompt leave it to the first.
             prompt_logprobs = options.prompt_logprobs if sample == 0 else None
             request = Request(
-                id=next(self._request_ids),
+                id=self.new_request_id(),
                 prompt=prompt,
                 params=msgspec.structs.replace(
                     params,
@@ -160,9 +167,20 @@ class ServedModel:
             choices.append(Choice(len(choices), request, text_options, self.tokenizer, echo, prompt_logprobs))
         return choices
 
+    def new_request_id(self) -> int:
+        """An id that no other request or group of this model has."""
+        return next(self._request_ids)
+
+    def check_generates(self) -> None:
+        """Refuse a request for text if the model is loaded to embed."""
+        if self.embedder is not None:
+            cause = "This model is loaded to embed text, and generates none."
+            remedy = "Use /v1/embeddings or LLM.embed. A model with a head generates with --runner generate."
+            raise RequestError(cause, remedy, "model")
+
     def check_length(self, text: str, *, is_truncated: bool = False) -> None:
         """Refuse a prompt that is plainly too long, before the work of tokenizing all of it."""
-        if len(text) > _MAX_CHARS_PER_TOKEN * self.max_model_len:
+        if len(text) > MAX_CHARS_PER_TOKEN * self.max_model_len:
             raise self._too_long(f"{len(text)} characters")
         if is_truncated or len(text) <= max(2 * WINDOW_CHARS, _USUAL_CHARS_PER_TOKEN * self.max_model_len):
             return

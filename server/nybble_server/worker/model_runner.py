@@ -15,7 +15,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import release_freed_memory
-from nybble_model.nn.decoder import Decoder
+from nybble_model.nn.decoder import Decoder, HiddenSink
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.out_of_memory import explained, explaining
 from nybble_model.planning.sharding import make_shard
@@ -38,6 +38,7 @@ from nybble_server.worker.expert_check import check_experts
 from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.kernel_check import check_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
+from nybble_server.worker.pooler import Pooler
 from nybble_server.worker.rounding_survey import RoundingSurvey
 from nybble_server.worker.sampler import pick_tokens, reads_only_best
 from nybble_server.worker.trial_steps import largest_plans
@@ -123,6 +124,11 @@ class ModelRunner:
             self._drafter = None
             if drafter is not None and self._shard.has_head and self._shard.rank.index == 0:
                 self._drafter = DraftRunner(ops, drafter, self._decoder, is_only_rank=peers is None)
+            self._pooler = None
+            if placement.embedder is not None and self._shard.has_head and self._shard.rank.index == 0:
+                shape = (placement.limits.max_tokens_per_step, self._spec.hidden_size)
+                outputs = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+                self._pooler = Pooler(placement.embedder, checkpoint.folder, outputs)
         self._weights_bytes = self._decoder.nbytes
         self._rounding = NONE_SPARED
         self._kv_dtype = ops.kv_dtype
@@ -233,6 +239,8 @@ class ModelRunner:
         if peers and not self._shard.has_head:
             peers.send_on(output)
             return None
+        if plan and plan[0].pooling is not None:
+            return None if self._pooler is None else self._pooler.pool(plan)
         logits: torch.Tensor | None = output
         if peers:
             logits = peers.gather_logits(output, self._spec.vocab_size, only_best=reads_only_best(plan))
@@ -256,7 +264,7 @@ class ModelRunner:
             group = self._spec.cache_groups.index(state.group)
             self._block_bytes[group] += caches[state.name].nbytes // pool_sizes[group]
 
-        hidden_sink = None
+        hidden_sink: HiddenSink | None = None if self._pooler is None else self._pooler.hidden_sink
         if self._drafter is not None:
             self._drafter.allocate(limits)
             hidden_sink = self._drafter.hidden_sink

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nybble_model.architecture.config import Config
+from nybble_model.architecture.embedder import is_base_class
 from nybble_model.architecture.families import (
     deepseek_v3,
     gemma2,
@@ -103,8 +104,9 @@ def read_layout(fields: Mapping[str, Any]) -> Layout:
         reason = "" if part is None else f": it has {part}, which nybble does not implement"
         raise NybbleError(f"The model's type, {model_type!r}, is not supported{reason}.", remedy)
     for name in config.get("architectures", list, []):
-        if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
-            raise NybbleError(f"The model is a {name}, which does not generate text.", "Use a causal language model.")
+        if not str(name).endswith(("ForCausalLM", "LMHeadModel")) and not is_base_class(str(name), model_type):
+            cause = f"The model is a {name}, which does not generate text, and is no plain decoder either."
+            raise NybbleError(cause, "Use a causal language model, or for embeddings one without a head.")
     if "AutoModelForCausalLM" in config.get("auto_map", dict, {}):
         raise NybbleError(
             "config.json has an auto_map to the model's own code, which nybble never runs.",

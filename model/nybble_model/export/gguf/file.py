@@ -20,6 +20,7 @@ from nybble_model.export.draft_head import head_to_keep
 from nybble_model.export.folding import Folding
 from nybble_model.export.gguf.hyperparameters import describe_model
 from nybble_model.export.gguf.matrices import Matrices
+from nybble_model.export.gguf.pooling import LOST_SETTINGS_NOTE, describe_pooling
 from nybble_model.export.gguf.vocabulary import describe_text
 from nybble_model.progress import tracked
 from nybble_model.storage.file_errors import writing
@@ -50,6 +51,10 @@ class GgufExport:
         """The type is that of the dense matrices, which by default stay as they are stored."""
         self.checkpoint = checkpoint
         self._model = describe_model(checkpoint.config, checkpoint.spec)
+        pooling = describe_pooling(checkpoint)
+        if pooling:
+            self._model.metadata.update(pooling)
+            self._model.notes.append(LOST_SETTINGS_NOTE)
         self._folding = Folding(checkpoint)
         self._matrices = Matrices(checkpoint, self._folding, getattr(torch, dtype_name) if dtype_name else None)
         tokenizer = checkpoint.source.tokenizer()

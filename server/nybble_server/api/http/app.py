@@ -16,13 +16,14 @@ from nybble_server.api.http.origins import OriginPolicy
 from nybble_server.api.http.request_handler import RequestHandler
 from nybble_server.api.http.request_record import RequestRecord
 from nybble_server.api.http.root_path import RootPathMiddleware
-from nybble_server.api.protocols import chat, completions, messages, responses, tokenizer
+from nybble_server.api.protocols import chat, completions, embeddings, messages, responses, tokenizer
 from nybble_server.config import HttpConfig
 
 # Routes are tried in this order, so the busiest come first.
 _ROUTERS = (
     completions.router,
     chat.router,
+    embeddings.router,
     responses.router,
     messages.router,
     tokenizer.router,

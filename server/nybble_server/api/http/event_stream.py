@@ -10,7 +10,7 @@ from nybble_server.api.errors import ApiError
 from nybble_server.api.http.engine_client import Generation
 from nybble_server.api.http.memory_budget import Claim
 from nybble_server.api.http.request_record import RequestRecord
-from nybble_server.api.protocols.reply import Reply
+from nybble_server.api.protocols.reply import GeneratedReply
 
 KEEP_ALIVE_S = 15.0
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
@@ -21,7 +21,7 @@ _PIECE_BYTES = 64 << 10
 class ReplyStream(EventSourceResponse):
     """The response of a streamed request. However it ends, `on_end` runs and `claim` is released."""
 
-    def __init__(self, reply: Reply, generation: Generation, claim: Claim, on_end: Callable[[], None]) -> None:
+    def __init__(self, reply: GeneratedReply, generation: Generation, claim: Claim, on_end: Callable[[], None]) -> None:
         super().__init__(
             _events(reply, generation),
             headers={"Cache-Control": "no-cache"},
@@ -62,7 +62,7 @@ class ReplyStream(EventSourceResponse):
             await self._send_to_socket(message)
 
 
-async def _events(reply: Reply, generation: Generation) -> AsyncIterator[bytes]:
+async def _events(reply: GeneratedReply, generation: Generation) -> AsyncIterator[bytes]:
     """Finished bytes, which sse-starlette sends as they are. Tokens that are waiting go out together."""
     if not generation.has_started:  # its opening waits, since load tools would time that as a token
         yield _KEEP_ALIVE

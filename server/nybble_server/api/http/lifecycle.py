@@ -237,7 +237,9 @@ class ServerState:
             log.warning("There are connections for only %d open requests. Raise the limit of open files.", most)
             self._max_open = most
         gc.freeze()  # or a full collection would walk all that we have imported, in the middle of a stream
-        if not model.tokenizer.has_chat_template:
+        if model.embedder is not None:
+            log.info("/v1/embeddings takes inputs of up to %d tokens.", model.max_model_len)
+        elif not model.tokenizer.has_chat_template:
             log.warning("The model has no chat template, so chat requests need --chat-template FILE.")
         else:
             log.info("%s", conventions)

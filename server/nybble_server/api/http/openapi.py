@@ -9,7 +9,7 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from pydantic import TypeAdapter
 
-from nybble_server.api.protocols.reply import Reply
+from nybble_server.api.protocols.reply import GeneratedReply
 from nybble_server.api.protocols.route import JsonRoute
 from nybble_server.text.conversation import Json
 
@@ -41,7 +41,7 @@ class OpenApiDocument:
     def _build(self) -> bytes:
         document = copy.deepcopy(self._app.openapi())
         for route in self._app.routes:
-            if isinstance(route, JsonRoute) and issubclass(route.return_type, Reply):
+            if isinstance(route, JsonRoute) and issubclass(route.return_type, GeneratedReply):
                 _add_events(document, route.path, route.return_type.event_schema)
         if self._needs_key:
             _add_key(document, self._open_paths)

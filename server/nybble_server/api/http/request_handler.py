@@ -17,7 +17,7 @@ from nybble_server.api.http.memory_budget import Claim
 from nybble_server.api.http.preparation import Job, Preparer
 from nybble_server.api.http.request_record import RequestRecord, Submission
 from nybble_server.api.http.whole_response import WholeResponse
-from nybble_server.api.protocols.reply import Reply
+from nybble_server.api.protocols.reply import GeneratedReply, Reply
 from nybble_server.api.protocols.route import JsonRoute, RequestContext
 
 MAX_BODY_BYTES = 16 << 20
@@ -84,7 +84,7 @@ class RequestHandler:
         except ApiError:
             record.note_latencies(generation)
             raise
-        if reply.is_streamed:
+        if isinstance(reply, GeneratedReply) and reply.is_streamed:
             return ReplyStream(reply, generation, claim, on_end=partial(self._end, record, reply, generation))
         try:
             async for deltas in generation:

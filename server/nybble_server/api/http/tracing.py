@@ -28,6 +28,7 @@ FLUSH_TIMEOUT_S = 2.0
 _OPERATIONS = {  # by path, in the terms of OpenTelemetry's conventions
     "/v1/completions": "text_completion",
     "/v1/chat/completions": "chat",
+    "/v1/embeddings": "embeddings",
     "/v1/responses": "chat",
     "/v1/messages": "chat",
 }

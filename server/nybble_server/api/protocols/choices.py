@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from nybble_server.api.errors import ApiError
 from nybble_server.api.protocols.generation import GenerationBody
-from nybble_server.api.protocols.reply import Reply
+from nybble_server.api.protocols.reply import GeneratedReply
 from nybble_server.api.protocols.route import RequestContext
 from nybble_server.text.conversation import Json
 from nybble_server.text.detokenizer import Choice, Delta
@@ -89,7 +89,7 @@ class _CollectedChoice:
         return {name: msgspec.Raw(items.json) for name, items in self._lists.items()}
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(GeneratedReply):
     """A reply that is a list of choices. Its stream has one chunk for each token, and ends with `[DONE]`."""
 
     id_prefix: ClassVar[str]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from nybble_server.api.protocols.chat import ChatBody
-from nybble_server.api.protocols.reply import Reply
+from nybble_server.api.protocols.reply import GeneratedReply
 from nybble_server.api.protocols.route import RequestContext
 from nybble_server.text.answer_parser import AnswerParser
 from nybble_server.text.answer_parts import PartKind
@@ -34,7 +34,7 @@ class ContentBlock:
         return "".join(self.pieces)
 
 
-class ContentBlocksReply(Reply):
+class ContentBlocksReply(GeneratedReply):
     """A reply with one choice, which is a list of content blocks. Its stream has named events."""
 
     call_id_prefix: ClassVar[str]

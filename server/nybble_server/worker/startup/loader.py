@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -36,6 +37,7 @@ from nybble_server.worker.rounding_survey import choose_text
 from nybble_server.worker.startup.adapters import InitialAdapters
 from nybble_server.worker.startup.decode_check import check_decoding
 from nybble_server.worker.startup.drafter_setup import check_draft_model, make_drafter
+from nybble_server.worker.startup.embedder_choice import choose_embedder
 from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
 from nybble_server.worker.startup.recurrent_check import check_recurrent_decoding
@@ -63,7 +65,7 @@ def start_engine(
     """
     checkpoint = Checkpoint(open_source(folder, config.hf_overrides))
     adapters = InitialAdapters(config, checkpoint.layout)
-    config = adapters.config
+    config = replace(adapters.config, embedder=choose_embedder(checkpoint, config))
     read_vocabulary = cache(get_vocabulary or (lambda: checkpoint.source.tokenizer().to_json()))
     drafter = open_drafter(checkpoint, config.speculative_config)
     if drafter is not None and not drafter.is_draft_head:
@@ -114,6 +116,7 @@ def start_engine(
         limits=workers.limits,
         vocab_size=checkpoint.spec.vocab_size,
         prefix_caching=config.enable_prefix_caching,
+        embedder=config.embedder,
         adapters=[] if engine.adapters is None else engine.adapters.adapters,
         labels=labels,
     )

@@ -170,7 +170,7 @@ def _place(
     _check_weights_fit(plan, checkpoint)
     num_stages = len(usable_bytes) // tensor_size
     limits = _limits(config, workload, plan.kv, checkpoint.spec.max_position_embeddings, num_stages)
-    return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits)
+    return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits, embedder=config.embedder)
 
 
 def _workload(checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics) -> Workload:

@@ -92,7 +92,7 @@ def post(model, path, body):
 
 def test_the_document_is_valid_and_lists_every_route(document):
     openapi_spec_validator.validate(document)
-    assert set(document["paths"]) == {*GENERATING, *COMPUTING, *JSON_GETS, "/metrics"}
+    assert set(document["paths"]) == {*GENERATING, *COMPUTING, *JSON_GETS, "/v1/embeddings", "/metrics"}
     assert "HTTPValidationError" not in document["components"]["schemas"]  # FastAPI's 422, which we never send
 
 
