@@ -112,12 +112,13 @@ def delta_rule(op: ops.DeltaRule) -> Tensor:
 
     all_v = triton.next_power_of_2(value_dim)
     block_v = min(all_v, _MAX_TILE // block_k)
+    # So that an SM holds two programs, and one loads while the other computes. Triton 3.6 would spill.
+    registers = ptx.register_limit(255 if ptx.IS_OLD_TRITON else 128)
     inputs = op.q, op.k, op.v, op.a, op.b
     _delta_tokens[num_heads, op.batch.size.num_seqs](
         *inputs, op.decay_rates, op.dt_bias, op.cache.slots, y, *table_arguments(op.batch),
         *(x.stride(0) for x in inputs), MIN_CHUNKED_ROWS if has_chunks else _NEVER,
         **shape, V=value_dim, MAX_DRAFTS=op.cache.max_drafts, BLOCK_V=block_v, ALL_V=all_v,
-        num_warps=max(1, block_k * block_v // _TILE_PER_WARP), **overlap.launch_options(),
-        **ptx.register_limit(128),  # so that an SM holds two programs, and one loads while the other computes
+        num_warps=max(1, block_k * block_v // _TILE_PER_WARP), **overlap.launch_options(), **registers,
     )  # fmt: skip
     return y

@@ -1,5 +1,6 @@
 """Whole decoder steps on the meta device, where reading a value on the host raises. Run by test_kernels.py."""
 
+from functools import cache
 from itertools import pairwise, product
 
 import pytest
@@ -51,6 +52,8 @@ def variants(monkeypatch):
     triton.runtime.driver.set_active(AbsentGPU("sm_90"))
     monkeypatch.setattr(triton.JITFunction, "run", checked_run)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip_compiling)
+    # A graph that replays runs no Python, so each is stepped through once.
+    monkeypatch.setattr("nybble_kernels.triton.backend.graph_recorder", lambda device: cache)
     return asked
 
 
