@@ -24,7 +24,7 @@ from torch import Tensor
 from nybble_kernels.backend import Activation
 from nybble_kernels.oplist import ops
 from nybble_kernels.packing import ceil_div
-from nybble_kernels.triton import overlap
+from nybble_kernels.triton import overlap, ptx
 from nybble_kernels.triton.activate import activation
 from nybble_kernels.triton.numerics import narrow
 from nybble_kernels.triton.state_table import TABLE_POINTERS, only_decodes, read_rows, read_slots, table_arguments
@@ -123,7 +123,7 @@ def causal_conv(parts: Sequence[Tensor], op: ops.CausalConv, kind: Activation | 
             )
         _convolve_entries[ceil_div(N, _ENTRY_BLOCK), op.batch.size.num_seqs](
             x, own_taps, own_slots, own_y, *table_arguments(op.batch), N, x.stride(0), slots.stride(0), max_rows,
-            BLOCK=_ENTRY_BLOCK, **constants,
+            BLOCK=_ENTRY_BLOCK, **constants, **ptx.register_limit(128),
         )  # fmt: skip
         first += N
     return y

@@ -98,7 +98,8 @@ def head_matmul(x: Tensor, heads: Experts[DenseLayer]) -> Tensor:
     M, (N, K) = len(x), heads.shape
     y = torch.empty((M, heads.num_experts * N), dtype=x.dtype, device=x.device)
     if y.numel() > 0:
-        block_m = _BLOCK_M if M <= MAX_SMALL_BATCH else _TALL_BLOCK_M
+        is_aligned = N % 16 == K % 16 == 0  # or its copies are narrow, and a tall tile's would spill registers
+        block_m = _TALL_BLOCK_M if M > MAX_SMALL_BATCH and is_aligned else _BLOCK_M
         _head_matmul[ceil_div(M, block_m), ceil_div(N, _BLOCK_N), heads.num_experts](
             x, heads.stacked.values.contiguous(), y, M, N, K, x.stride(0),
             BLOCK_M=block_m, BLOCK_N=_BLOCK_N, **overlap.launch_options(),

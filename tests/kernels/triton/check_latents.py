@@ -61,7 +61,7 @@ def test_padding_writes_no_latent(device, guarded, num_seqs):
     assert all(pages[0, 0, 1:].isnan().all() for pages in (cache.keys, cache.values))
 
 
-@pytest.mark.parametrize(("num_tokens", "num_outputs", "num_inputs"), [(1, 128, 512), (17, 70, 20), (65, 24, 70)])
+@pytest.mark.parametrize(("num_tokens", "num_outputs", "num_inputs"), [(1, 128, 512), (17, 70, 20), (65, 32, 80)])
 def test_each_head_has_its_own_matrix(backend, dtype, guarded, num_tokens, num_outputs, num_inputs):
     weight = DenseWeight(randn(3 * num_outputs, num_inputs).to(dtype))
     x, reference = randn(num_tokens, 3 * num_inputs, seed=1).to(dtype), ReferenceBackend()
