@@ -13,6 +13,7 @@ from nybble_model.errors import NybbleError, first_line
 from nybble_model.storage.gguf.header import GgufModel, read_model
 from nybble_model.storage.gguf.pre_tokenizers import PRE_TOKENIZERS
 from nybble_model.storage.gguf.vocabulary import Vocabulary
+from nybble_model.text.long_text import surrounding_ids
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +45,12 @@ def load_gguf_tokenizer(path: Path) -> GgufTokenizer:
     except Exception as error:  # the tokenizers library raises plain Exception
         raise NybbleError(f"Cannot load the tokenizer in {path}: {first_line(error)[:200]}.", _USE_ANOTHER) from None
     ids = {name: vocabulary.special_id(role) for name, role in _NAMED_TOKENS.items()}
+    templates = {name: _with_bos(source, backend) for name, source in _templates(model).items()}
     return GgufTokenizer(
         backend_tokenizer=backend,
         eos_token_id=ids["eos_token"],
         special_tokens_map={name: vocabulary.tokens[id_] for name, id_ in ids.items() if id_ is not None},
-        chat_template=_templates(model) or None,
+        chat_template=templates or None,
     )
 
 
@@ -175,3 +177,12 @@ def _templates(model: GgufModel) -> dict[str, str]:
     templates = {"default": model.metadata.get(_TEMPLATE_KEY, str, "")}
     templates |= {name: named.get(name, str, "") for name in named.fields}
     return {name: source for name, source in templates.items() if source}
+
+
+def _with_bos(template: str, backend: Any) -> str:
+    """llama.cpp begins a chat with BOS as it does any text, so some tools take it out of a file's template."""
+    before, _ = surrounding_ids(backend)
+    if not before or "bos_token" in template:
+        return template
+    bos = backend.get_added_tokens_decoder().get(before[0])
+    return template if bos is None or bos.content in template else "{{ bos_token }}" + template

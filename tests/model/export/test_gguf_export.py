@@ -139,7 +139,7 @@ def test_tokens_keep_their_types_and_the_model_its_template_and_its_ends(model, 
     tokenizer.chat_template = {"default": TEMPLATE, "tool_use": "{{ tools }}" + TEMPLATE}
     tokenizer.save_pretrained(model)
     think, stop = tokenizer.convert_tokens_to_ids(["<think>", "<|stop|>"])
-    edit_json(model / "generation_config.json", eos_token_id=[stop, 1], temperature=0.5, top_k=7)
+    edit_json(model / "generation_config.json", eos_token_id=[stop, 1], temperature=0.5, top_k=7, suppress_tokens=[9])
     file = export(model, tmp_path / "model.gguf")
 
     metadata = metadata_of(file)
@@ -150,6 +150,7 @@ def test_tokens_keep_their_types_and_the_model_its_template_and_its_ends(model, 
     assert metadata["tokenizer.chat_template"] == TEMPLATE
     assert metadata["tokenizer.chat_template.tool_use"].startswith("{{ tools }}")
     assert (metadata["general.sampling.temp"], metadata["general.sampling.top_k"]) == (0.5, 7)
+    assert metadata["tokenizer.ggml.suppress_tokens"] == [9]
     text = "<|start|>user\nIs 12345 <think> größer?<|stop|>"
     assert OurTokenizer(file).encode(text) == tokenizer.encode(text)
 

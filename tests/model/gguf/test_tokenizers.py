@@ -119,7 +119,12 @@ def test_a_tokenizer_that_cannot_be_built_names_the_way_out(settings, message, t
 
 
 @pytest.mark.parametrize(
-    ("tokens", "ends"), [(["<|end|>", "<eos>"], [0, 1, 2]), (["<|end|>", "<|call|>", "<|return|>"], [0, 2, 3])]
+    ("tokens", "ends"),
+    [
+        (["<|end|>", "<eos>"], [0, 1, 2, 3]),
+        (["<|end|>", "<|call|>", "<|return|>"], [0, 2, 3, 4]),
+        (["<|end|>", "<|calls|>", "<|flush|>"], [0, 2, 3, 4]),
+    ],
 )
 def test_generation_settings_have_every_end_of_a_turn_and_the_files_sampling(tokens, ends, tmp_path):
     settings = under_ggml(
@@ -128,6 +133,35 @@ def test_generation_settings_have_every_end_of_a_turn_and_the_files_sampling(tok
     sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     fields = read_generation_config(write_gguf(tmp_path / "vocabulary.gguf", settings | sampling))
     assert fields == {"temperature": 0.6, "top_k": 20, "eos_token_id": ends}
+
+
+def test_an_end_of_turn_that_is_typed_as_a_word_is_a_control_token(tmp_path):
+    settings = under_ggml(model="llama", tokens=["<unk>", "<s>", "</s>", "<end_of_turn>"], token_type=[2, 3, 3, 1])
+    tokenizer = Tokenizer(write_gguf(tmp_path / "vocabulary.gguf", settings))
+    assert tokenizer.encode("<end_of_turn>") == [1, 3]
+    assert 3 in tokenizer.special_ids
+
+
+def test_lists_of_tokens_are_read_without_ids_that_the_vocabulary_lacks(tmp_path):
+    settings = under_ggml(tokens=list("abcd"), eos_token_id=0, eos_token_ids=[0, 2, 9], suppress_tokens=[3, 4, -1])
+    fields = read_generation_config(write_gguf(tmp_path / "vocabulary.gguf", settings))
+    assert fields == {"eos_token_id": [0, 2], "suppress_tokens": [3]}
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_a_chat_begins_with_one_bos_if_the_file_or_its_template_asks_for_it(start, adds_bos, tmp_path):
+    settings = under_ggml(model="llama", tokens=["<unk>", "<s>", "a"], token_type=[2, 3, 1], add_bos_token=adds_bos)
+    settings["tokenizer.chat_template"] = start + "{{ messages[0].content }}"
+    prompt = Tokenizer(write_gguf(tmp_path / "vocabulary.gguf", settings)).render_chat(
+        [{"role": "user", "content": "a"}]
+    )
+    assert prompt == ("<s>a" if adds_bos or start else "a")
+
+
+def test_a_token_of_absurd_length_is_refused(tmp_path):
+    with pytest.raises(NybbleError, match="none may be longer than 4096 characters"):
+        Tokenizer(write_gguf(tmp_path / "vocabulary.gguf", under_ggml(model="llama", tokens=["a", "a" * 5000])))
 
 
 def test_all_that_the_http_process_reads_of_a_file_needs_no_torch():

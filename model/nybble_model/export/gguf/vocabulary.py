@@ -12,6 +12,7 @@ from gguf import TokenType
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError
 from nybble_model.export.gguf.hyperparameters import USE_ANOTHER_FORMAT
+from nybble_model.storage.folder import read_generation_config
 from nybble_model.storage.gguf.pre_tokenizers import GPT2_PATTERN, PRE_TOKENIZERS
 from nybble_model.storage.gguf.vocabulary import ENDS_OF_TURNS, SAMPLING_KEYS
 from nybble_model.text.tokenizer import Tokenizer
@@ -58,10 +59,9 @@ def describe_text(tokenizer: Tokenizer, folder: Path, config: Mapping[str, Any],
         own = _sentencepiece(parts, tokenizer, vocab_size)
     own["tokens"], own["token_type"] = _tokens(parts, vocab_size, has_bytes=own["model"] == "llama")
 
-    path = folder / "generation_config.json"
-    generation = Config(read_json_object(path) if path.is_file() else {}, path.name)
+    generation = Config(read_generation_config(folder), "generation_config.json")
     own |= _end_tokens(tokenizer, [generation, Config(config)], own["tokens"])
-    own |= _other_roles(tokenizer, config, own)
+    own |= _other_roles(tokenizer, config, own) | _suppressed_tokens(generation, vocab_size)
     described.entries = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     described.entries |= _templates(tokenizer) | _sampling(generation)
 
@@ -203,6 +203,12 @@ def _other_roles(tokenizer: Tokenizer, config: Mapping[str, Any], own: Json) -> 
         "add_eos_token": bool(after),
     }
     return {key: value for key, value in roles.items() if value is not None}
+
+
+def _suppressed_tokens(generation: Config, vocab_size: int) -> Json:
+    listed: list[object] = generation.get("suppress_tokens", list, [])
+    ids = [each for each in listed if type(each) is int and 0 <= each < vocab_size]
+    return {"suppress_tokens": ids} if ids else {}
 
 
 def _templates(tokenizer: Tokenizer) -> Json:

@@ -20,6 +20,8 @@ ENDS_OF_TURNS = frozenset(
         "<|end|>",
         "<|return|>",
         "<|call|>",
+        "<|flush|>",
+        "<|calls|>",
         "<eos>",
         "<end_of_turn>",
         "<turn|>",
@@ -29,6 +31,9 @@ ENDS_OF_TURNS = frozenset(
         "[EOT]",
     }
 )
+# The formats of gpt-oss and Solar have these, and their <|end|> only parts the messages of one answer.
+_ENDS_AFTER_MESSAGES = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
+_MOST_TOKEN_CHARS = 1 << 12  # far above any model's. Finding a token's merges takes the square of its length.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives none
 SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 
@@ -51,7 +56,12 @@ class Vocabulary:
         types: list[int] = settings.get("token_type", list, [TokenType.NORMAL] * len(tokens))
         if len(types) < len(tokens):
             settings.reject("token_type", f"there are {len(tokens)} tokens")
-        return Vocabulary(tokens, types[: len(tokens)], settings)
+        if max(map(len, tokens)) > _MOST_TOKEN_CHARS:
+            settings.reject("tokens", f"none may be longer than {_MOST_TOKEN_CHARS} characters")
+        # Some converters left these as ordinary words. llama.cpp corrects that too.
+        pairs = zip(tokens, types, strict=False)
+        types = [TokenType.CONTROL if token in ENDS_OF_TURNS else stated for token, stated in pairs]
+        return Vocabulary(tokens, types, settings)
 
     def special_id(self, role: str) -> int | None:
         """The token with a role such as "bos" or "eos". Some files give -1, as an unsigned number, for none."""
@@ -59,14 +69,18 @@ class Vocabulary:
         token_id = self.settings.get(f"{role}_token_id", int, default)
         return token_id if token_id is not None and 0 <= token_id < len(self.tokens) else None
 
+    def listed_ids(self, key: str) -> list[int]:
+        """The tokens under a key. As in llama.cpp, ids that the vocabulary lacks are dropped."""
+        listed: list[object] = self.settings.get(key, list, [])
+        return [each for each in listed if type(each) is int and 0 <= each < len(self.tokens)]
+
     def end_ids(self) -> list[int]:
         """The tokens that end an answer."""
         ids = {token_id for token_id in map(self.special_id, ("eos", "eot", "eom")) if token_id is not None}
-        for token_id, token in enumerate(self.tokens):
-            if token in ENDS_OF_TURNS and self.types[token_id] != TokenType.NORMAL:
-                ids.add(token_id)
-        if {"<|return|>", "<|call|>"} <= {self.tokens[token_id] for token_id in ids}:
-            # In gpt-oss's format, <|end|> only parts the messages of one answer.
+        ids.update(self.listed_ids("eos_token_ids"))  # Ollama's key
+        ids.update(token_id for token_id, token in enumerate(self.tokens) if token in ENDS_OF_TURNS)
+        spellings = {self.tokens[token_id] for token_id in ids}
+        if any(ends <= spellings for ends in _ENDS_AFTER_MESSAGES):
             ids = {token_id for token_id in ids if self.tokens[token_id] != "<|end|>"}
         return sorted(ids)
 
@@ -80,6 +94,7 @@ def generation_config(model: GgufModel) -> dict[str, Any]:
     if "tokenizer.ggml.tokens" in model.metadata.fields:
         vocabulary = Vocabulary.of(model)
         fields["eos_token_id"] = vocabulary.end_ids()
-        if vocabulary.settings.fields.get("suppress_tokens"):
-            fields["suppress_tokens"] = vocabulary.settings.fields["suppress_tokens"]
+        suppressed = vocabulary.listed_ids("suppress_tokens")
+        if suppressed:
+            fields["suppress_tokens"] = suppressed
     return fields
