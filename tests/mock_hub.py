@@ -47,6 +47,8 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}
         self.large_files = {}  # by SHA-256
         self.requests = []  # (method, path)
+        self.ranges = []  # (path, start, stop) of each part of a file that was sent. They are not among `requests`.
+        self.gives_ranges = True
         self.on_upload = lambda: None  # called for each large file; if it returns a status, the upload fails
 
     def __enter__(self):
@@ -100,7 +102,11 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        self.server.requests.append((self.command, path))
+        self.range = (
+            re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "") if self.server.gives_ranges else None
+        )
+        if not self.range:
+            self.server.requests.append((self.command, path))
         self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
         routes = {
@@ -160,7 +166,12 @@ class _Handler(BaseHTTPRequestHandler):
         repo = self.repo(repo_id, revision)
         if name not in repo.files:
             raise _Refusal(404, "EntryNotFound")
-        self.answer(repo.files[name], headers={"X-Repo-Commit": repo.commit, "ETag": _git_hash(repo.files[name])})
+        data = repo.files[name]
+        if not self.range:
+            return self.answer(data, headers={"X-Repo-Commit": repo.commit, "ETag": _git_hash(data)})
+        start, stop = int(self.range[1]), min(int(self.range[2]) + 1, len(data))
+        self.server.ranges.append((name, start, stop))
+        return self.answer(data[start:stop], 206, {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"})
 
     def preupload(self, repo_id):
         self.check_may_write()

@@ -207,6 +207,8 @@ class IntegerExport(ABC):
         num_inputs = matrix.shape[1]
         if isinstance(first_row, DenseWeight):
             return None
+        if first_row.format.has_superblocks:
+            raise self._refusal(f"{module} has the two levels of scales of GGUF's K types")
         if not isinstance(first_row, AffineWeight):
             code = "a trellis code" if first_row.format.type == "trellis" else "a codebook"
             raise self._refusal(f"{module} has {code}, and the format has only evenly spaced values")

@@ -1,18 +1,27 @@
 """Decides whether a model's name means a GGUF model, and which one of a folder or a Hub repository."""
 
+import logging
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 
+from nybble_model.architecture.overrides import Overrides
 from nybble_model.errors import NybbleError
+from nybble_model.progress import stage
 from nybble_model.storage.companions import is_tokenizer_file
 from nybble_model.storage.folder import weight_candidates
 from nybble_model.storage.gguf.file_names import choose_model, model_files, part_names
-from nybble_model.storage.snapshots import Snapshot
+from nybble_model.storage.snapshots import RangeError, Snapshot
+
+log = logging.getLogger(__name__)
 
 _TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w.-]+)")
 _OLLAMAS_DEFAULT_TAG = "latest"
+
+
+class GgufNotDownloadedError(NybbleError):
+    """Only a model's settings were asked for, and it is a GGUF model that the cache lacks."""
 
 
 class GgufChoice:
@@ -58,8 +67,11 @@ class GgufChoice:
             self._chosen = choose_model(available, self._tag, self.place)
         return self._chosen
 
-    def fetch(self, snapshot: Snapshot) -> bool:
-        """If the name means one of the snapshot's GGUF models, download that and return True."""
+    def fetch(self, snapshot: Snapshot, overrides: Overrides | None = None) -> bool:
+        """If the name means one of the snapshot's GGUF models, download that and return True.
+
+        One that is unsupported, with `overrides` applied to its config, is refused first.
+        """
         if self._tag is not None and snapshot.is_offline and not snapshot.is_listed:
             try:
                 self.choose(snapshot.files)
@@ -72,9 +84,14 @@ class GgufChoice:
         for part in parts:
             if part not in snapshot.files:
                 raise snapshot.lacking(part, "Use a repository that has all the parts of the model.")
-        if not self._may_download and not all((snapshot.path / part).is_file() for part in parts):
-            cause = f"{self._name} is a GGUF model, whose settings cannot be had without downloading its weights."
-            raise NybbleError(cause, f"Run `nybble inspect {self._name}` with no flags, which downloads them.")
+        if all((snapshot.path / part).is_file() for part in parts):
+            return True
+        if not self._may_download:
+            cause = f"{self._name} is a GGUF model, which cannot be opened without downloading its weights."
+            remedy = f"Run `nybble inspect {self._name}` with no flags, which downloads them."
+            raise GgufNotDownloadedError(cause, remedy)
+        if not snapshot.is_offline and not self._is_for_tokenizer:
+            _check_on_hub(snapshot, parts, overrides)
         snapshot.fetch_weights(parts)
         return True
 
@@ -92,3 +109,14 @@ class GgufChoice:
                 f"{self._name} is in the GGUF format, which nybble serves and measures only as it is.",
                 "For anything else, use the Hugging Face model that it was made from.",
             )
+
+
+def _check_on_hub(snapshot: Snapshot, parts: list[str], overrides: Overrides | None) -> None:
+    from nybble_model.storage.gguf.checks import check_model  # the gguf package is slow to import
+    from nybble_model.storage.gguf.remote import read_remote_model
+
+    try:
+        with stage("Checking the model's header"):
+            check_model(read_remote_model(snapshot, parts), overrides)
+    except RangeError as error:
+        log.warning("The header of %s cannot be read alone (%s), so it is checked once downloaded.", parts[0], error)

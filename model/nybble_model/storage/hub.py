@@ -99,19 +99,16 @@ def _local_path(choice: GgufChoice) -> Path | None:
 
 
 def _check_gguf(path: Path, overrides: Overrides | None) -> None:
-    """Refuse a damaged or unsupported file. A family's errors speak of a config.json, which it has none of."""
-    config = read_config(path, overrides)
-    try:
-        read_layout(config)
-    except NybbleError as error:
-        cause = error.cause.replace("config.json", f"The config that is derived from {path}")
-        raise NybbleError(cause, "Use another GGUF file, or the model that it was made from.") from None
+    from nybble_model.storage.gguf.checks import check_settings  # the gguf package is slow to import
+    from nybble_model.storage.gguf.header import read_model
+
+    check_settings(read_model(path), overrides)
 
 
 def _fetch_model(
     snapshot: Snapshot, *, choice: GgufChoice, config_only: bool, overrides: Overrides | None, beside_adapter: bool
 ) -> None:
-    if choice.fetch(snapshot):
+    if choice.fetch(snapshot, overrides):
         return
     if not beside_adapter:
         refuse_adapter(snapshot.files, snapshot.name)

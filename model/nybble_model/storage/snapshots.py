@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nybble_model.errors import NybbleError, first_line
 from nybble_model.progress import Stage, reporting, stage
@@ -31,6 +31,17 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 class _FetchError(Exception):
     """A file is not in the cache and could not be downloaded. Its argument is the reason, an exception."""
+
+
+class RangeError(Exception):
+    """A part of a file could not be had. Some mirrors of the Hub give only whole ones."""
+
+
+class FileRange(NamedTuple):
+    """Some bytes of a file."""
+
+    data: bytes
+    file_size: int
 
 
 class Snapshot:
@@ -84,6 +95,24 @@ class Snapshot:
         title = "Downloading the weights"
         with reporting(title), stage(title, self._bytes_to_download(missing), unit="bytes") as download:
             self._download(missing, download)
+
+    def read_range(self, name: str, start: int, count: int) -> FileRange:
+        """`count` bytes of a file on the Hub, or fewer at its end. They do not enter the cache."""
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hub.hf_hub_url(self.name, name, revision=self.path.name)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        session = hub.get_session()
+        try:
+            with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_S) as response:
+                found = re.fullmatch(rf"bytes {start}-[0-9]+/([0-9]+)", response.headers.get("Content-Range", ""))
+                data = response.read() if found else b""  # any other answer may be the whole file
+        except Exception as error:  # the client raises its HTTP library's errors
+            raise RangeError(first_line(error)) from None
+        if not found or len(data) != min(count, int(found[1]) - start):
+            raise RangeError(f"HTTP {response.status_code} without the bytes that were asked for")
+        return FileRange(data, int(found[1]))
 
     def _bytes_to_download(self, names: list[str]) -> int | None:
         """None if the Hub does not say. The download then reports why."""

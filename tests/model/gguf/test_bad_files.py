@@ -62,6 +62,20 @@ def test_another_kind_of_file_is_told_by_its_start(start, message, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (struct.pack("<IIQ", 9, 0, 2**25), "a list of 33554432 values"),
+        (struct.pack("<IQ", 8, 2**28), "over 128 MiB"),
+        (struct.pack("<IIQQ", 9, 8, 2, 2**28), "over 128 MiB"),
+    ],
+)
+def test_a_length_that_would_take_gigabytes_is_refused(value, message, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k" + value)
+    with pytest.raises(NybbleError, match=message):
+        nybble.inspect(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "bert"}, {}, "architecture 'bert', which is not supported"),

@@ -117,6 +117,12 @@ def test_gemma_27b_is_known_by_its_depth_and_scales_its_scores_differently(name,
     assert read_layout(read_config(path)).spec.layers[0].sublayers[0].mixer.score_scale == width**-0.5
 
 
+@pytest.mark.parametrize(("stated", "gain"), [(0.878, 1 + 0.1 * np.log(16)), (1.5, 1.5)])
+def test_vllms_attn_factor_is_not_taken_for_yarns_gain(stated, gain, tmp_path):
+    path = changed("qwen2", tmp_path, {"qwen2.rope.scaling.yarn_attn_factor": stated})
+    assert read_layout(read_config(path)).spec.layers[0].sublayers[0].mixer.rotary.gain == pytest.approx(gain)
+
+
 def test_llm_chats_with_the_files_own_template_and_stops_where_llama_cpp_does():
     with LLM(CHAT_FILE, device="cpu", progress=False) as llm:
         assert llm.tokenizer.render_chat(MESSAGES) == "<|im_start|>user\nHello<|im_end|>\n"

@@ -2,14 +2,19 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 
 import nybble
 from nybble import NybbleError
+from nybble.vllm.quantization import confirm_quantization
 from nybble_model.storage.gguf.file_names import choose_model
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.provenance import read_provenance
+from nybble_server.config import ModelConfig
 from tests.mock_hub import MockHub
+from tests.model.gguf.files import changed
 from tests.model.gguf.make_fixtures import CHAT, FIXTURES
 
 SINGLE = FIXTURES / "qwen3.gguf"
@@ -93,7 +98,42 @@ def test_nothing_is_downloaded_that_cannot_be_used(hub):
         nybble.inspect("org/m:Q4_0", config_only=True)
     with pytest.raises(NybbleError, match="GGUF format"):
         resolve_model("org/m")
+    confirm_quantization("gguf", "org/m", ModelConfig())
+    with pytest.raises(NybbleError, match="which is in the gguf format"):
+        confirm_quantization("awq", "org/m", ModelConfig())
     del hub.repos["org/m"].files[max(PARTS)]
     with pytest.raises(NybbleError, match="has no Q4_K_M/chat-Q4_K_M-00002-of-00002.gguf"):
         nybble.inspect("org/m")
     assert not downloads(hub)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "bert"}, {}, "org/bad/m.gguf has the architecture 'bert'"),
+        ({}, {"output.weight": (np.zeros((48, 40), np.uint8), GGMLQuantizationType.Q8_1)}, "has the type Q8_1"),
+        ({}, {"rope_freqs.weight": -np.ones(4, np.float32)}, r"divisors to \[-1.0, -1.0"),
+    ],
+)
+def test_an_unsupported_model_is_refused_from_its_header(metadata, tensors, message, hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("nybble_model.storage.gguf.remote._FIRST_BYTES", 100)
+    data = changed("llama", tmp_path, metadata, tensors).read_bytes()
+    hub.add_repo("org/bad", {"m.gguf": data})
+    with pytest.raises(NybbleError, match=message):
+        resolve_model("org/bad", takes_gguf=True)
+    assert not downloads(hub)
+    assert sum(stop - start for _, start, stop in hub.ranges) < len(data) / 2
+
+
+@pytest.mark.parametrize("length", [300, -100])
+def test_a_cut_upload_is_refused_from_its_header(length, hub):
+    hub.add_repo("org/cut", {"m.gguf": SINGLE.read_bytes()[:length]})
+    with pytest.raises(NybbleError, match="org/cut/m.gguf is cut short"):
+        resolve_model("org/cut", takes_gguf=True)
+    assert not downloads(hub)
+
+
+def test_a_mirror_that_gives_only_whole_files_still_serves(hub, caplog):
+    hub.gives_ranges = False
+    assert nybble.inspect("org/m:Q4_0")["model_type"] == "qwen3"
+    assert "is checked once downloaded" in caplog.text

@@ -78,6 +78,8 @@ def test_widths_and_overrides_name_block_types(wide, tmp_path):
     expected = {"attn_q": "IQ4_XS", "attn_k": "Q4_0", "attn_v": "Q5_K", "ffn_up": "F32", "ffn_down": "Q4_K"}
     assert {name: types[f"blk.0.{name}.weight"] for name in expected} == expected
     assert types["output.weight"] == nybble.inspect(tmp_path / "packed")["layers"]["lm_head"]["block_type"] == "Q6_K"
+    with pytest.raises(NybbleError, match="has the two levels of scales"):
+        nybble.export(tmp_path / "packed", tmp_path / "other", format="gptq")
 
 
 def test_a_run_to_a_file_resumes_and_records_its_evidence(narrow, tmp_path, monkeypatch):

@@ -12,10 +12,10 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
 from nybble_model.export.folding import Folding
 from nybble_model.formats.gguf import weight_format
-from nybble_model.storage.gguf.blocks import BLOCK_TYPES, Blocks, BlockType
+from nybble_model.storage.gguf.blocks import BLOCK_TYPES, DENSE_TYPES, Blocks, BlockType
 from nybble_model.storage.gguf.places import Place
 
-DENSE_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DENSE_NAMES = {dtype: name for name, dtype in DENSE_TYPES.items()}
 WRITTEN_TYPES = {name: block_type for name, block_type in BLOCK_TYPES.items() if not block_type.has_exponent}
 
 
@@ -84,7 +84,7 @@ class Matrices:
     def type_name(self, module: str) -> str:
         """GGUF's name for the type in which a matrix is written."""
         chosen = self._types[module]
-        return chosen.name if isinstance(chosen, BlockType) else DENSE_TYPES[chosen]
+        return chosen.name if isinstance(chosen, BlockType) else _DENSE_NAMES[chosen]
 
     def row_bytes(self, module: str) -> int:
         """The size of a row in the file."""

@@ -235,6 +235,7 @@ _TYPES = (
     ),
 )
 BLOCK_TYPES = {block_type.name: block_type for block_type in _TYPES}
+DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

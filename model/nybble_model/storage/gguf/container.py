@@ -24,8 +24,8 @@ _START = struct.Struct("<4sIQQ")  # the magic, the version, and the counts of te
 _LENGTH = struct.Struct("<Q")
 # Far above any model's. A damaged count would take minutes or gigabytes.
 _MOST_ENTRIES = 1 << 17
-_MOST_ELEMENTS = 1 << 26
-_MOST_STRINGS = 1 << 23
+_MOST_ELEMENTS = 1 << 23  # of a list
+_MOST_HEADER_BYTES = 1 << 27
 _MOST_AXES = 4
 # Types that the package may not know: newer ones of ggml, removed ones, and some of ik_llama.cpp's.
 _OTHER_TYPES = {
@@ -73,30 +73,46 @@ class TensorEntry:
     nbytes: int | None  # None for a type that the package does not know
 
 
-class _CutShort(Exception):
-    """The header goes on past the end of the file."""
-
-
-def read_header(path: Path) -> tuple[dict[str, Any], list[TensorEntry]]:
+@dataclass(frozen=True, slots=True)
+class Header:
     """A file's metadata as plain values, and its tensors, which are checked to lie within it."""
+
+    metadata: dict[str, Any]
+    tensors: list[TensorEntry]
+
+
+class _CutShort(Exception):
+    """The header goes on past the bytes that are there."""
+
+
+def read_header(path: Path) -> Header:
+    """The header of a file."""
     refuse_lfs_pointer(path)
+    with reading(path):
+        header = parse_header(path, path, path.stat().st_size)
+    assert header is not None
+    return header
+
+
+def parse_header(beginning: Path, path: Path, file_size: int) -> Header | None:
+    """The header of the file `path`, from a file that holds its first bytes. None if that needs more of them."""
     try:
-        with reading(path):
-            _check_start(path)
-            reader = _Reader(path)
+        with beginning.open("rb") as file:
+            _check_start(path, file.read(_START.size))
+        reader = _Reader(beginning)
         metadata = {name: _value(field) for name, field in reader.fields.items() if not name.startswith("GGUF.")}
         tensors = [_entry(path, field, int(reader.data_offset)) for field in reader.tensor_fields]
-        _check_extents(path, tensors, len(reader.data))
+        _check_extents(path, tensors, file_size)
     except _CutShort:
+        if beginning != path and beginning.stat().st_size < file_size:
+            return None
         raise NybbleError(f"{path} is cut short or damaged: it ends within its header.", DOWNLOAD_AGAIN) from None
     except (ValueError, KeyError) as error:
         raise NybbleError(f"{path} is damaged ({first_line(error)[:200]}).", DOWNLOAD_AGAIN) from None
-    return metadata, tensors
+    return Header(metadata, tensors)
 
 
-def _check_start(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(_START.size)
+def _check_start(path: Path, start: bytes) -> None:
     if not MAGIC.startswith(start[: len(MAGIC)]):
         raise NybbleError(f"{path} is not a GGUF file: it does not begin with GGUF.", DOWNLOAD_AGAIN)
     if len(start) < _START.size:
@@ -116,11 +132,8 @@ class _Reader(gguf.GGUFReader):
     tensor_fields: list[gguf.ReaderField]
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        if int(count) > _MOST_ELEMENTS:
-            raise ValueError(f"its header has a length of {count} near byte {offset}")
         end = offset + int(count) * np.dtype(dtype).itemsize
-        if end > len(self.data):
-            raise _CutShort
+        self._check_reach(end)
         return np.frombuffer(self.data.data[offset:end], dtype)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
@@ -131,6 +144,8 @@ class _Reader(gguf.GGUFReader):
         start = orig_offs + 12
         if item_type == GGUFValueType.ARRAY:
             raise ValueError("it has an array of arrays, which llama.cpp does not read either")
+        if count > _MOST_ELEMENTS:
+            raise ValueError(f"its header has a list of {count} values")
         if item_type == GGUFValueType.STRING:
             items = np.frombuffer(self.data.data[start : self._end_of_strings(start, count)], np.uint8)
         else:
@@ -141,17 +156,20 @@ class _Reader(gguf.GGUFReader):
         self.tensor_fields = fields
 
     def _end_of_strings(self, position: int, count: int) -> int:
-        if count > _MOST_STRINGS:
-            raise ValueError(f"its header has a list of {count} strings")
         data = self.data.data
         try:
             for _ in range(count):
                 position += _LENGTH.size + _LENGTH.unpack_from(data, position)[0]
         except (struct.error, OverflowError):
-            raise _CutShort from None
-        if position > len(data):
-            raise _CutShort
+            position += _LENGTH.size  # the end of the length that could not be read
+        self._check_reach(position)
         return position
+
+    def _check_reach(self, end: int) -> None:
+        if end > _MOST_HEADER_BYTES:
+            raise ValueError(f"its header claims to be over {_MOST_HEADER_BYTES >> 20} MiB long")
+        if end > len(self.data):
+            raise _CutShort
 
 
 def _value(field: gguf.ReaderField) -> Any:

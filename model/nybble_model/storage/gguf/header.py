@@ -1,13 +1,15 @@
 """A GGUF model as its headers describe it, whether it is in one file or split over several."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError
 from nybble_model.storage.digests import FileStamp
-from nybble_model.storage.gguf.container import DOWNLOAD_AGAIN, Strings, TensorEntry, read_header
+from nybble_model.storage.file_errors import reading
+from nybble_model.storage.gguf.container import DOWNLOAD_AGAIN, Header, Strings, TensorEntry, read_header
 from nybble_model.storage.gguf.file_names import part_names
 
 
@@ -18,7 +20,8 @@ class GgufModel:
     path: Path  # of the first
     metadata: Config
     tensors: dict[str, TensorEntry]
-    stamps: dict[Path, FileStamp]  # of each file, when its header was read
+    read_bytes: Callable[[Path, int, int], bytes]  # from one of the files: a start and a count
+    stamps: dict[Path, FileStamp]  # of each local file, when its header was read
 
     @cached_property
     def architecture_name(self) -> str:
@@ -54,23 +57,34 @@ def read_model(path: Path) -> GgufModel:
 
 @lru_cache(maxsize=2)
 def _read_parts(stamps: tuple[tuple[Path, FileStamp], ...]) -> GgufModel:
-    first_path = stamps[0][0]
+    model = join_parts({path: read_header(path) for path, _ in stamps}, _read_bytes)
+    return replace(model, stamps=dict(stamps))
+
+
+def _read_bytes(path: Path, start: int, count: int) -> bytes:
+    with reading(path), path.open("rb") as file:
+        file.seek(start)
+        return file.read(count)
+
+
+def join_parts(headers: dict[Path, Header], read_bytes: Callable[[Path, int, int], bytes]) -> GgufModel:
+    """The model whose files, in order, have these headers."""
     all_metadata = []
     tensors: dict[str, TensorEntry] = {}
-    for index, (path, _) in enumerate(stamps):
-        fields, entries = read_header(path)
-        all_metadata.append(Config(fields, str(path)))
-        _check_part(all_metadata[-1], index, len(stamps))
-        for entry in entries:
+    for index, (path, header) in enumerate(headers.items()):
+        all_metadata.append(Config(header.metadata, str(path)))
+        _check_part(all_metadata[-1], index, len(headers))
+        for entry in header.tensors:
             if entry.name in tensors:
                 raise NybbleError(f"{path} holds a second tensor called {entry.name[:200]!r}.", DOWNLOAD_AGAIN)
             tensors[entry.name] = entry
     for metadata in all_metadata:
         num_stated = metadata.get("split.tensors.count", int, len(tensors))
-        if len(stamps) > 1 and num_stated != len(tensors):
+        if len(headers) > 1 and num_stated != len(tensors):
             cause = f"{metadata.source} is part of a model of {num_stated} tensors, but the parts hold {len(tensors)}."
             raise NybbleError(cause, "Download all the parts again, from one place.")
-    return GgufModel(path=first_path, metadata=all_metadata[0], tensors=tensors, stamps=dict(stamps))
+    first_path = next(iter(headers))
+    return GgufModel(path=first_path, metadata=all_metadata[0], tensors=tensors, read_bytes=read_bytes, stamps={})
 
 
 def _check_part(metadata: Config, index: int, num_parts: int) -> None:

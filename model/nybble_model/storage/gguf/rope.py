@@ -8,7 +8,6 @@ import numpy as np
 from nybble_model.architecture.config import Config
 from nybble_model.architecture.rope import DIVIDED
 from nybble_model.errors import NybbleError
-from nybble_model.storage.file_errors import reading
 from nybble_model.storage.gguf.container import DOWNLOAD_AGAIN
 from nybble_model.storage.gguf.header import GgufModel
 
@@ -18,7 +17,6 @@ USUAL_THETA = 10_000.0
 
 _MOST_FACTORS = 4096
 _YARN_KEYS: dict[str, tuple[str, type]] = {
-    "rope.scaling.yarn_attn_factor": ("attention_factor", float),
     "rope.scaling.yarn_beta_fast": ("beta_fast", float),
     "rope.scaling.yarn_beta_slow": ("beta_slow", float),
     "rope.scaling.yarn_truncate": ("truncate", bool),
@@ -61,6 +59,10 @@ def _scaling(model: GgufModel, own: Config) -> dict[str, Any]:
     for key, (name, value_type) in _YARN_KEYS.items():
         if key in own.fields:
             yarn[name] = own.get(key, value_type, None)
+    # The converter writes two things under this key: transformers' attention_factor, which is the gain, and vLLM's
+    # attn_factor, which turns the usual gain down. llama.cpp ignores both, and transformers the second.
+    if own.get("rope.scaling.yarn_attn_factor", float, 1.0) > 1:
+        yarn["attention_factor"] = own.number("rope.scaling.yarn_attn_factor")
     if own.get("rope.scaling.yarn_log_multiplier", float, 0.0):
         yarn |= {"mscale": 1.0, "mscale_all_dim": own.number("rope.scaling.yarn_log_multiplier")}
     return yarn
@@ -70,6 +72,5 @@ def _read_factors(model: GgufModel, name: str) -> list[float]:
     entry = model.tensors[name]
     if entry.type != "F32" or len(entry.shape) != 1 or entry.shape[0] > _MOST_FACTORS:
         raise NybbleError(f"{entry.path} is damaged: {name} is {entry.type} {list(entry.shape)}.", DOWNLOAD_AGAIN)
-    with reading(entry.path):
-        factors = np.fromfile(entry.path, "<f4", count=entry.shape[0], offset=entry.start)
+    factors = np.frombuffer(model.read_bytes(entry.path, entry.start, 4 * entry.shape[0]), "<f4")
     return [float(str(factor)) for factor in factors]

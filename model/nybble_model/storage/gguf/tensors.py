@@ -18,7 +18,7 @@ from nybble_model.architecture.latent_attention import LatentAttentionSpec
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
 from nybble_model.storage.file_errors import reading
-from nybble_model.storage.gguf.blocks import BLOCK_TYPES, Blocks
+from nybble_model.storage.gguf.blocks import BLOCK_TYPES, DENSE_TYPES, Blocks
 from nybble_model.storage.gguf.config import architecture_in
 from nybble_model.storage.gguf.container import DOWNLOAD_AGAIN, TensorEntry
 from nybble_model.storage.gguf.expansions import JoinedExpansion, half_places
@@ -30,7 +30,6 @@ from nybble_model.storage.weight_files import check_unchanged
 
 BLOCKS_FIELD = "gguf_blocks"
 
-_DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Tensors that some files hold in place of several, whose rows they have one after the other.
 _JOINED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -80,8 +79,8 @@ class GgufTensors:
 
     def _stored(self, name: str, place: Place) -> StoredTensor:
         entry = self._checked_entry(place)
-        if entry.type in _DENSE_TYPES:
-            tensor = StoredTensor(file=self, key=name, shape=place.shape, dtype=_DENSE_TYPES[entry.type])
+        if entry.type in DENSE_TYPES:
+            tensor = StoredTensor(file=self, key=name, shape=place.shape, dtype=DENSE_TYPES[entry.type])
         else:
             num_rows, num_inputs = place.shape
             key = f"{name.removesuffix('.weight')}.{BLOCKS_FIELD}"
@@ -119,10 +118,10 @@ class GgufTensors:
             shapes = f"{list(entry.shape)}, but its metadata calls for {list(place.file_shape)}"
             raise NybbleError(f"The tensor {place.name} in {entry.path} has the shape {shapes}.", DOWNLOAD_AGAIN)
         is_matrix = len(place.shape) == 2 and entry.shape[-1] == place.shape[1]
-        if entry.type not in _DENSE_TYPES and not (is_matrix and entry.type in BLOCK_TYPES):
+        if entry.type not in DENSE_TYPES and not (is_matrix and entry.type in BLOCK_TYPES):
             raise NybbleError(
                 f"The tensor {place.name} in {entry.path} has the type {entry.type}, which nybble does not read there.",
-                f"Use a file whose matrices are in {', '.join([*BLOCK_TYPES, *_DENSE_TYPES])}, such as one in Q4_K_M.",
+                f"Use a file whose matrices are in {', '.join([*BLOCK_TYPES, *DENSE_TYPES])}, such as one in Q4_K_M.",
             )
         return entry
 
