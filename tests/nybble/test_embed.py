@@ -139,6 +139,17 @@ def test_a_generative_model_embeds_if_asked_with_any_adapter(tiny, tmp_path):
         llm.embed(ids)
 
 
+def test_an_adapter_keeps_its_bases_modules_and_cannot_bring_its_own(decoder, elaborate, tmp_path):
+    adapter = tmp_path / "adapter"
+    save_adapter(decoder, adapter, target_modules=["q_proj"])
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(elaborate[0]))
+    merged = nybble.quantize(adapter, tmp_path / "merged", method="rtn", bits=8, progress=False)
+    assert (merged / "2_Dense/model.safetensors").is_file() and (merged / "modules.json").is_file()
+    shutil.copy(elaborate[0] / "modules.json", adapter)
+    with pytest.raises(NybbleError, match="modules of its own"):
+        LLM(adapter, **EXACT)
+
+
 def test_a_checkpoint_keeps_the_files_and_needs_no_head(elaborate, tmp_path, monkeypatch):
     folder, theirs = elaborate
     with MockHub() as hub:

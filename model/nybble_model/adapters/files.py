@@ -10,8 +10,9 @@ from pathlib import Path
 
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import free_memory_bytes
+from nybble_model.storage.companions import MODULES_FILE, list_model_files
 from nybble_model.storage.file_errors import reading
-from nybble_model.storage.folder import ADAPTER_CONFIG
+from nybble_model.storage.folder import ADAPTER_CONFIG, weight_candidates
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in the order in which PEFT looks for them
 
@@ -38,6 +39,12 @@ def weight_file(available: Collection[str]) -> str | None:
     return next((name for name in WEIGHT_FILES if name in available), None)
 
 
+def holds_base(available: Collection[str]) -> bool:
+    """Whether a folder with these files holds a whole model too."""
+    weights = [name for name in weight_candidates(available) if name.startswith(("model", "pytorch_model", "nybble"))]
+    return "config.json" in available and bool(weights)
+
+
 def read_files(folder: Path, source: str, root: Path | None = None) -> AdapterFiles:
     """The adapter in a folder. With `root`, the folder is relative to that, and no file outside it is opened."""
     if root is not None:
@@ -49,6 +56,12 @@ def read_files(folder: Path, source: str, root: Path | None = None) -> AdapterFi
         missing = WEIGHT_FILES[0] if ADAPTER_CONFIG in found else ADAPTER_CONFIG
         raise NoAdapterError(
             f"There is no {missing} in {source}.", "Give the folder that PEFT's save_pretrained wrote."
+        )
+    if os.path.lexists(folder / MODULES_FILE) and not holds_base(list_model_files(folder)):
+        raise NybbleError(
+            f"The adapter {source} has sentence-transformers modules of its own ({MODULES_FILE}), "
+            "and only the base model's are followed.",
+            f"Merge it and save it with that library. To pool as the base does, remove the adapter's {MODULES_FILE}.",
         )
     config, weights = (_read(folder / name, source, root) for name in (ADAPTER_CONFIG, weights_name))
     digest = hashlib.sha256(hashlib.sha256(config).digest())

@@ -1,17 +1,22 @@
 """Finds an adapter's folder, on this machine or on the Hub, and the model that it was trained on."""
 
 import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from nybble_model.adapters.config import AdapterConfig, parse_config
-from nybble_model.adapters.files import WEIGHT_FILES, weight_file
+from nybble_model.adapters.files import WEIGHT_FILES, holds_base, weight_file
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.errors import NybbleError, check_path
-from nybble_model.storage.companions import deciding_files, has_vocabulary, is_tokenizer_file, list_model_files
+from nybble_model.storage.companions import (
+    MODULES_FILE,
+    deciding_files,
+    has_vocabulary,
+    is_tokenizer_file,
+    list_model_files,
+)
 from nybble_model.storage.file_errors import reading
-from nybble_model.storage.folder import ADAPTER_CONFIG, ModelFolder, weight_candidates
+from nybble_model.storage.folder import ADAPTER_CONFIG, ModelFolder
 from nybble_model.storage.hub import resolve_model
 from nybble_model.storage.snapshots import Snapshot, whole_snapshot
 
@@ -40,7 +45,7 @@ def find_base(
     adapter, available = _resolve(model, revision, download_dir)
     config = _read_config(adapter.path, adapter.name)
     tokenizer = adapter.path if has_vocabulary(available) else None
-    if _holds_base(available):
+    if holds_base(available):
         return AdaptedModel(
             adapter=adapter, base=adapter.name, base_revision=adapter.revision, is_beside_base=True, tokenizer=tokenizer
         )
@@ -82,7 +87,7 @@ def _fetch_adapter(snapshot: Snapshot) -> None:
     if ADAPTER_CONFIG not in snapshot.files or weights is None:
         missing = WEIGHT_FILES[0] if ADAPTER_CONFIG in snapshot.files else ADAPTER_CONFIG
         raise snapshot.lacking(missing, "Use a LoRA adapter that PEFT saved.")
-    snapshot.fetch([ADAPTER_CONFIG, *filter(is_tokenizer_file, deciding_files(snapshot.files))])
+    snapshot.fetch([ADAPTER_CONFIG, MODULES_FILE, *filter(is_tokenizer_file, deciding_files(snapshot.files))])
     _read_config(snapshot.path, snapshot.name)  # an option that is refused needs no download
     snapshot.fetch_weights([weights])
 
@@ -90,11 +95,6 @@ def _fetch_adapter(snapshot: Snapshot) -> None:
 def _read_config(folder: Path, source: str) -> AdapterConfig:
     with reading(folder / ADAPTER_CONFIG):
         return parse_config((folder / ADAPTER_CONFIG).read_bytes(), source)
-
-
-def _holds_base(available: Collection[str]) -> bool:
-    weights = [name for name in weight_candidates(available) if name.startswith(("model", "pytorch_model", "nybble"))]
-    return "config.json" in available and bool(weights)
 
 
 def _no_base(adapter: str, reason: str) -> NybbleError:

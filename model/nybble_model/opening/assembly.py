@@ -15,7 +15,13 @@ from nybble_model.adapters.finding import find_base
 from nybble_model.architecture.families import read_layout
 from nybble_model.architecture.overrides import Overrides
 from nybble_model.errors import NybbleError, check_path, first_line
-from nybble_model.storage.companions import companion_files, deciding_files, is_tokenizer_file, list_model_files
+from nybble_model.storage.companions import (
+    companion_files,
+    deciding_files,
+    embedder_files,
+    is_tokenizer_file,
+    list_model_files,
+)
 from nybble_model.storage.content import ModelContent
 from nybble_model.storage.file_errors import writing
 from nybble_model.storage.folder import IsAdapterError, ModelFolder, read_config
@@ -179,7 +185,8 @@ def _assemble_merged(
     weights = MergedWeights(base.path, read_files(adapter.path, adapter.name))
     if not has_tokenizer:
         _add_tokenizer(found.tokenizer or base.path, folder)
-    _link_files(base.path, folder, lambda name: name in ("config.json", _GENERATION_CONFIG))
+    settings_files = ("config.json", _GENERATION_CONFIG, *embedder_files(list_model_files(base.path)))
+    _link_files(base.path, folder, lambda name: name in settings_files)
     _link_licence_and_card(base.path, folder)
     name = adapter.name if adapter.revision else adapter.path.name
     if on_disk:

@@ -2,7 +2,7 @@
 
 import reprlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from nybble_model.architecture.embedder import PoolingMode
 from nybble_model.declared_types import check_declared_type
@@ -29,7 +29,7 @@ def parse_pooler_config(value: object) -> PoolerOverrides:
     """Read vLLM's JSON object, and refuse by name whatever in it cannot be honoured."""
     if isinstance(value, PoolerOverrides):
         return value
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, given in parse_object(_FLAG, value, '{"pooling_type": "MEAN"}').items():
         if given is None or (key == "enable_chunked_processing" and given is False):
             continue
