@@ -13,7 +13,7 @@ function(add_kernels isa)
   string(TOUPPER ${isa} upper)
   nanobind_add_module(_${isa} NB_STATIC NOMINSIZE
                       kernels/csrc/module.cpp kernels/csrc/hybrid_ops.cpp kernels/csrc/lora.cpp
-                      kernels/csrc/trellis_search.cpp)
+                      kernels/csrc/paging.cpp kernels/csrc/trellis_search.cpp)
   target_compile_definitions(_${isa} PRIVATE NYBBLE_${upper} NYBBLE_MODULE=_${isa})
   # No implicit fused multiply-adds: the compiler would place them differently in tiles of different
   # shapes, and a token's bits would depend on its batch.

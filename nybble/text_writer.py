@@ -59,6 +59,7 @@ def open_writer(source: ModelFolder, content: Content, plan: WriterPlan, folder:
         max_num_seqs=plan.max_num_seqs,
         num_speculative_tokens=0,
         prefix_cache_snapshots=0,
+        weight_cache="off",  # the copy is loaded only once
         generation_config="vllm",  # the model's own defaults may be greedy, or cut the distribution short
     ) as writer:
         yield writer

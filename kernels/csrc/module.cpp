@@ -202,6 +202,7 @@ void bind_program(nb::module_& m) {
 
 void bind_hybrid_ops(nb::module_& m);      // in hybrid_ops.cpp
 void bind_lora(nb::module_& m);            // in lora.cpp
+void bind_paging(nb::module_& m);          // in paging.cpp
 void bind_trellis_search(nb::module_& m);  // in trellis_search.cpp
 
 void bind(nb::module_& m) {
@@ -212,6 +213,7 @@ void bind(nb::module_& m) {
   bind_program(m);
   bind_hybrid_ops(m);
   bind_lora(m);
+  bind_paging(m);
   bind_trellis_search(m);
 
   m.attr("ROW_PADDING") = kTilePanels * kLanes;

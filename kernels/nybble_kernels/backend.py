@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
@@ -17,6 +17,9 @@ from nybble_kernels.weights import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 UNIT_LENGTH_EPS = 1e-6  # added to the sum of squares by whose root `delta_rule` divides a query or a key
+
+ReadLayers = Callable[[], Iterable[tuple[Weight, Tensor | None]]]  # reads some weights, each with its bias
+ReadExperts = Callable[[range], tuple[Weight, Tensor | None]]  # reads those experts' rows of a stack, and of its bias
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -137,6 +140,7 @@ class Backend(ABC, Generic[L]):
     supports_int8_activations: ClassVar[bool] = True
     supports_recurrent_state: ClassVar[bool] = True  # `causal_conv`, `delta_rule` and `multiply`
     supports_latent_attention: ClassVar[bool] = True  # `latent_attention` and `head_linear`
+    maps_weights: ClassVar[bool] = False  # whether it can keep its layout of them in a file, and run from there
     has_thread_pool: ClassVar[bool] = False  # of its own, with which torch's threads would compete for the cores
     # Whether steps of one token a sequence have a faster path of their own, with other sums than a prompt's.
     # Draft tokens then stay on that path if each is laid out as a sequence, on the blocks that it shares.
@@ -169,6 +173,15 @@ class Backend(ABC, Generic[L]):
         assert num_rows % num_experts == 0
         shape = (num_rows // num_experts, num_inputs)
         return Experts(stacked=self.load(weight, bias), num_experts=num_experts, shape=shape)
+
+    def load_named(self, name: str, read: ReadLayers) -> list[L]:
+        """`load` for each layer that `read` gives. A back end that has them in a file, under that name, reads none."""
+        return [self.load(weight, bias) for weight, bias in read()]
+
+    def load_named_experts(self, name: str, read: ReadExperts, num_experts: int, *, is_routed: bool) -> Experts[L]:
+        """Likewise for `load_experts`. `is_routed`: they are for `expert_linear`, and not for `head_linear`."""
+        weight, bias = read(range(num_experts))
+        return self.load_experts(weight, bias, num_experts)
 
     def new_lora(self, shape: LoraShape, *, beside_packed: bool) -> LoraSlots:
         """Empty slots for `add_lora`. Beside packed layers that round their inputs, they hold 8-bit weights."""

@@ -132,11 +132,19 @@ class Checkpoint:
             raise NybbleError(cause, CHECK_SAME_MODEL)
         return head if self._published is None else head.dequantized()
 
-    def verify_checksums(self, part: int = 0, num_parts: int = 1) -> None:
-        """Check the tensors against the manifest, if any. Processes that share files share out the work by `part`."""
-        if self.manifest is not None:
-            own_share = list(self.manifest.checksums.items())[part::num_parts]
-            self._store.verify(dict(own_share))
+    def verify_checksums(self, part: int = 0, num_parts: int = 1, *, skip_matrices: bool = False) -> None:
+        """Check the tensors against the manifest, if any. Processes that share files share out the work by `part`.
+
+        A caller that will `read` none of the matrices may skip them. Their biases and transforms are still checked.
+        """
+        if self.manifest is None:
+            return
+        checksums = self.manifest.checksums
+        names = [name for name in checksums if not (skip_matrices and self._is_of_matrix(name))]
+        self._store.verify({name: checksums[name] for name in names[part::num_parts]})
+
+    def _is_of_matrix(self, tensor_name: str) -> bool:
+        return tensor_name.rpartition(".")[0] in self.matrices and len(self._store.shape(tensor_name) or ()) == 2
 
     def _find_tensors(self) -> None:
         for layer in self.spec.layers:

@@ -1,5 +1,6 @@
 """The CPUs and memory that this process may really use. In a container, that is less than the machine has."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -40,14 +41,20 @@ def limit_spinning(environment: MutableMapping[str, str] = os.environ) -> None:
         environment.setdefault("GOMP_SPINCOUNT", "1000")
 
 
-def free_memory_bytes(cgroup_root: Path = _CGROUP_ROOT) -> int:
-    """The memory left within the cgroup limits. The page cache counts as free, since the OS gives it back."""
-    free = [psutil.virtual_memory().available]
+def free_memory_bytes(cgroup_root: Path = _CGROUP_ROOT, *, needed_file_bytes: int = 0) -> int:
+    """The memory left within the cgroup limits. The page cache counts as free, since the OS gives it back.
+
+    The exception is files that other programs map and need. Up to `needed_file_bytes` of mapped pages count as used.
+    """
+    mapped_bytes = _kilobytes_field(Path("/proc/meminfo"), "Mapped:") or 0
+    free = [psutil.virtual_memory().available - min(needed_file_bytes, mapped_bytes)]
     for group in _cgroups(cgroup_root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
-            free.append(int(limit[0]) - int(used[0]) + _page_cache_bytes(group))
+            cached_bytes = _memory_statistic(group, "active_file", "inactive_file")
+            mapped_bytes = _memory_statistic(group, "file_mapped", "mapped_file")  # each version has one of these
+            free.append(int(limit[0]) - int(used[0]) + cached_bytes - min(needed_file_bytes, mapped_bytes))
     return max(0, min(free))
 
 
@@ -56,11 +63,25 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def resident_file_bytes() -> int:
+    """The part of that which is mapped from files. 0 where the OS does not say."""
+    return int(getattr(psutil.Process().memory_info(), "shared", 0))
+
+
+def resident_bytes_at(address: int) -> int | None:
+    """The resident part of the mapping that starts there, if the OS says. That takes a walk through its pages."""
+    with contextlib.suppress(OSError):
+        mapping = Path("/proc/self/smaps").read_bytes().partition(b"\n%08x-" % address)[2]
+        if mapping:
+            return int(mapping.partition(b"\nRss:")[2].split(maxsplit=1)[0]) * 1024
+    return None
+
+
 def peak_resident_bytes() -> int:
     """The most memory that this process has had resident."""
-    status = _words(Path("/proc/self/status"))
-    if "VmHWM:" in status:  # getrusage would count the peak of the process that started this one
-        return int(status[status.index("VmHWM:") + 1]) * 1024
+    peak_bytes = _kilobytes_field(Path("/proc/self/status"), "VmHWM:")
+    if peak_bytes is not None:  # getrusage would count the peak of the process that started this one
+        return peak_bytes
     unit_bytes = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
@@ -72,11 +93,18 @@ def release_freed_memory() -> None:
         libc.malloc_trim(0)
 
 
-def _page_cache_bytes(group: Path) -> int:
+def _kilobytes_field(path: Path, name: str) -> int | None:
+    """A field of a file in /proc, in bytes."""
+    words = _words(path)
+    return int(words[words.index(name) + 1]) * 1024 if name in words else None
+
+
+def _memory_statistic(group: Path, *names: str) -> int:
+    """The sum of some entries of a group's memory.stat."""
     words = _words(group / "memory.stat")
     statistics = dict(zip(words[::2], words[1::2], strict=False))
     nbytes = 0
-    for name in ("active_file", "inactive_file"):
+    for name in names:
         own = statistics.get(name, 0)
         nbytes += int(statistics.get(f"total_{name}", own))  # in version 1, only total_ counts the groups below
     return nbytes

@@ -50,6 +50,7 @@ _LLM_SETTINGS = [
     *settings_of(ModelConfig),
     *settings_of(ComputeConfig),
     *settings_of(EngineConfig, "max_model_len", "tensor_parallel_size", "pipeline_parallel_size", "verify"),
+    *settings_of(EngineConfig, "weight_cache", "weight_cache_bytes"),
 ]
 
 

@@ -74,6 +74,7 @@ def measure_speed(folder: Path, tokenizer: Path, context: int, device: Device, t
             max_model_len=num_tokens + 1,
             max_num_seqs=1,
             num_speculative_tokens=0,
+            weight_cache="off",  # so that no row leaves a file, or times the disk
             verify=False,  # its files are verified when it is scored
         ) as llm,
         stage("Timing the decoding"),

@@ -44,3 +44,9 @@ def test_spinning_is_limited_unless_the_user_has_chosen():
     for chosen in ({"OMP_WAIT_POLICY": "active"}, {"GOMP_SPINCOUNT": "infinite"}):
         limit_spinning(environment := dict(chosen))
         assert environment == chosen
+
+
+def test_pages_that_other_servers_map_are_not_free(tmp_path):
+    files = {"memory.max": "1000", "memory.current": "700", "memory.stat": "active_file 400\nfile_mapped 300"}
+    root = cgroup(tmp_path, files)
+    assert [free_memory_bytes(root, needed_file_bytes=nbytes) for nbytes in (0, 100, 5000)] == [700, 600, 400]

@@ -58,7 +58,9 @@ hubToken:
 tls:
   secretName: ""
 
-# /cache holds downloads, quantized models and compiled kernels.
+# /cache holds downloads, quantized models, compiled kernels and, on a CPU, the weight cache. A mixture of experts that
+# exceeds the memory limit runs from that, and any other model with the args [--weight-cache=on].
+# It takes up to 50 GB, or --weight-cache-bytes.
 cache:
   # An existing PersistentVolumeClaim, ReadWriteMany if pods run on several machines.
   # Without one, each pod has an empty folder and downloads again.

@@ -1,15 +1,26 @@
 """The back end that runs ops in native code on the CPU."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import ModuleType
-from typing import Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from nybble_kernels.backend import BackendSettings, Draw, Experts, KVCache, SlotCache, page_size
+from nybble_kernels.backend import (
+    BackendSettings,
+    Draw,
+    Experts,
+    KVCache,
+    ReadExperts,
+    ReadLayers,
+    SlotCache,
+    page_size,
+)
 from nybble_kernels.batch import Batch, BatchSize
 from nybble_kernels.cpu.fusion import merge
 from nybble_kernels.cpu.lora import split_lora
@@ -25,6 +36,16 @@ from nybble_kernels.packing import round_up
 from nybble_kernels.weights import Weight
 
 
+class PanelStore(Protocol):
+    """A file that takes the place of memory for the layers that are loaded by name."""
+
+    def layers(self, name: str, read: ReadLayers) -> list[PanelLayer]:
+        """As `Backend.load_named`."""
+
+    def experts(self, name: str, read: ReadExperts, num_experts: int, *, is_routed: bool) -> Experts[PanelLayer]:
+        """As `Backend.load_named_experts`."""
+
+
 class CpuBackend(RecordingBackend[PanelLayer]):
     """The kernels of csrc/ on a thread pool of their own, with fp32 activations."""
 
@@ -32,6 +53,7 @@ class CpuBackend(RecordingBackend[PanelLayer]):
     device = torch.device("cpu")
     dtype = torch.float32
     has_thread_pool = True
+    maps_weights = True
 
     def __init__(
         self,
@@ -47,6 +69,7 @@ class CpuBackend(RecordingBackend[PanelLayer]):
         self._native = native or load_module(supported_isas()[0])
         self._pool = self._native.Pool(num_threads)
         self._arena = Arena()
+        self._store: PanelStore | None = None
 
     @classmethod
     def create(cls, settings: BackendSettings) -> Self:
@@ -57,6 +80,16 @@ class CpuBackend(RecordingBackend[PanelLayer]):
     @property
     def detail(self) -> str:
         return self._native.__name__.rpartition("_")[2]
+
+    @property
+    def native(self) -> ModuleType:
+        """The extension module."""
+        return self._native
+
+    @property
+    def pool(self) -> Any:
+        """Its native pool of threads."""
+        return self._pool
 
     @property
     def prefetch_bytes(self) -> int:
@@ -77,6 +110,31 @@ class CpuBackend(RecordingBackend[PanelLayer]):
             weight = weight.rows(rows)
             bias = None if bias is None else bias[rows]
         return Experts(stacked=self.load(weight, bias), num_experts=num_experts, shape=(num_outputs, num_inputs))
+
+    def load_named(self, name: str, read: ReadLayers) -> list[PanelLayer]:
+        return super().load_named(name, read) if self._store is None else self._store.layers(name, read)
+
+    def load_named_experts(
+        self, name: str, read: ReadExperts, num_experts: int, *, is_routed: bool
+    ) -> Experts[PanelLayer]:
+        if self._store is None:
+            return super().load_named_experts(name, read, num_experts, is_routed=is_routed)
+        return self._store.experts(name, read, num_experts, is_routed=is_routed)
+
+    @contextlib.contextmanager
+    def loading_from(self, store: PanelStore) -> Iterator[None]:
+        """Have `store` give the layers that are loaded by name inside."""
+        self._store = store
+        try:
+            yield
+        finally:
+            self._store = None
+
+    def with_own_memory(self) -> Self:
+        """This back end, with the same threads, for layers whose memory is to be freed apart from the others'."""
+        other = copy.copy(self)
+        other._arena = Arena()
+        return other
 
     def without_rounding(self, layer: PanelLayer) -> PanelLayer:
         return replace(layer, rounds_inputs=False) if layer.rounds_inputs else layer

@@ -22,10 +22,21 @@ class PanelLayer:
     storage: Tensor
     shape: tuple[int, int]
     rounds_inputs: bool  # to 8 bits
+    pages: Any = None  # csrc/paging.h's `ExpertPages`, for experts that must be fetched before they are used
 
     @property
     def nbytes(self) -> int:
         return self.storage.nbytes
+
+    @property
+    def panel_bytes(self) -> Tensor:
+        """The part of `storage` that holds the weight."""
+        return self.storage[: self.panels.nbytes]
+
+    @property
+    def bias_bytes(self) -> Tensor:
+        """The rest of it, which holds any bias."""
+        return self.storage[self.panels.nbytes :]
 
     def trellis_symbols(self, rows: slice) -> Tensor:
         """Some consecutive rows of a trellis weight's symbols, as [rows, K] uint8."""
@@ -40,9 +51,7 @@ def repack(
 ) -> PanelLayer:
     """Copy a weight and its bias into memory from `arena`, on the threads of `pool`."""
     num_outputs = weight.shape[0]
-    panels = _describe(native, weight)
-    if isinstance(weight, TrellisWeight):
-        _set_trellis(panels, weight)
+    panels = describe(native, weight, num_outputs)
     bias_bytes = 0 if bias is None else 4 * padded_width(native, num_outputs)
     storage = arena.take(panels.nbytes + bias_bytes)
     if bias is not None:
@@ -50,8 +59,6 @@ def repack(
     panels.place(storage.data_ptr(), address(bias, torch.float32))
 
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weight.tensors().items()}
-    if "table" in tensors:
-        _set_table(panels, tensors["table"])
     values = tensors["values" if isinstance(weight, DenseWeight) else "codes"].data_ptr()
     scales = address(tensors.get("scales"), torch.float16)
     if isinstance(weight, SuperblockWeight):
@@ -66,13 +73,21 @@ def repack(
     return PanelLayer(panels=panels, storage=storage, shape=weight.shape, rounds_inputs=rounds_inputs)
 
 
-def _describe(native: ModuleType, weight: Weight) -> Any:
+def describe(native: ModuleType, weight: Weight, num_outputs: int) -> Any:
+    """The native description of so many rows of that weight's kind, which has yet to be given its memory."""
     stored = weight.format
     if isinstance(weight, DenseWeight):
         kind = element_format(native, weight.values.dtype)
     else:
         kind = native.Format[stored.type]
-    return native.Panels(kind, *weight.shape, stored.bits, stored.group_size, stored.has_zeros, stored.weights_per_code)
+    shape = num_outputs, weight.shape[1]
+    panels = native.Panels(kind, *shape, stored.bits, stored.group_size, stored.has_zeros, stored.weights_per_code)
+    if isinstance(weight, TrellisWeight):
+        _set_trellis(panels, weight)
+    table = weight.tensors().get("table")
+    if table is not None:
+        _set_table(panels, table.cpu().contiguous())
+    return panels
 
 
 def _set_trellis(panels: Any, weight: TrellisWeight) -> None:

@@ -84,6 +84,8 @@ class Program:
             layer, num_experts = op.experts.stacked, op.experts.num_experts
             assert layer.shape[0] == num_experts * padded_width(self._native, op.experts.shape[0])
             x, routes, out = self._rows(op.x), self._rows(op.routes), self._rows(op.out)
+            if layer.pages is not None:
+                self._native.fetch_experts(self._program, layer.pages, routes)
             described.append(self._native.ExpertLinear(x, layer.panels, num_experts, layer.rounds_inputs, routes, out))
         self._program.expert_linears(described)
 

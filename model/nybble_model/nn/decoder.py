@@ -25,7 +25,7 @@ from nybble_model.nn.layer import DecoderLayer
 from nybble_model.nn.layer_embedding import LayerEmbedding
 from nybble_model.nn.parallel import AllReduce, TensorGroup
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
-from nybble_model.nn.weights import ModelWeights
+from nybble_model.nn.weights import ModelWeights, load_matrix
 from nybble_model.planning.sharding import Shard
 from nybble_model.progress import stage, tracked
 
@@ -155,4 +155,4 @@ def _load_tables(ops: Backend[Any], weights: ModelWeights, shard: Shard) -> dict
     if shard.has_head:
         modules.append(weights.layout.head)
     rows = slice(shard.vocab.start, shard.vocab.stop)
-    return {module: ops.load(weights.matrices[module].read(rows)) for module in dict.fromkeys(modules)}
+    return {module: load_matrix(ops, weights, module, rows) for module in dict.fromkeys(modules)}

@@ -10,7 +10,7 @@ from nybble_model.architecture.layout import DraftHeadLayout
 from nybble_model.nn.context import StepContext
 from nybble_model.nn.decoder import Decoder
 from nybble_model.nn.norm import Norm
-from nybble_model.nn.weights import ModelWeights
+from nybble_model.nn.weights import ModelWeights, load_matrix
 from nybble_model.planning.sharding import Shard
 
 
@@ -28,7 +28,7 @@ class DraftHead(Decoder):
         self._embedding_norm = Norm(ops, weights, layout.own.embedding_norm)
         self._hidden_norm = Norm(ops, weights, layout.own.hidden_norm)
         projection = weights.matrices[layout.own.projection]
-        self._projection = ops.load(projection.read())
+        self._projection = load_matrix(ops, weights, layout.own.projection)
         self._transform = None if projection.transform is None else projection.transform.to(ops.device)
         self.nbytes += self._embedding_norm.nbytes + self._hidden_norm.nbytes + self._projection.nbytes
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from nybble_kernels.backend import Backend, Loaded
 from nybble_model.formats.lazy import LazyWeight, folding_steps
 from nybble_model.nn.parallel import ALONE, TensorGroup
-from nybble_model.nn.weights import ModelWeights
+from nybble_model.nn.weights import ModelWeights, load_matrix
 
 
 class Lookup:
@@ -48,7 +48,7 @@ class Embedding:
         self._lookup = Lookup(ops, weights.matrices[names.embedding], table, first_id, group, scale=scale)
         self._positions: Loaded | None = None
         if names.position_embedding:
-            self._positions = ops.load(weights.matrices[names.position_embedding].read())
+            self._positions = load_matrix(ops, weights, names.position_embedding)
         self.nbytes = 0 if self._positions is None else self._positions.nbytes
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ into the latent's space instead. The head attends over the latents, and W_v is a
 Prompts take this form too, so that a token gets the same bits however it is computed.
 """
 
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -36,13 +37,18 @@ class LatentAttention:
 
         head_rows = spec.nope_dim + spec.value_dim
         own_rows = spec.heads(head_rows).cut(group.rank.size, group.rank.index)
-        expansion = _read_dense(weights.matrices[spec.expansion.module], own_rows, ops.dtype)
-        by_head = expansion.view(-1, head_rows, spec.latent_dim)
-        to_keys, to_values = by_head[:, : spec.nope_dim], by_head[:, spec.nope_dim :]
-        self._to_latent, self._from_latent = (
-            ops.load_experts(DenseWeight(matrices.flatten(0, 1).contiguous()), None, len(by_head))
-            for matrices in (to_keys.mT, to_values)
-        )
+        module = spec.expansion.module
+        read_expansion = cache(partial(_read_dense, weights.matrices[module], own_rows, ops.dtype))
+
+        def read_heads(heads: range, *, of_keys: bool) -> tuple[DenseWeight, None]:
+            by_head = read_expansion().view(-1, head_rows, spec.latent_dim)[heads.start : heads.stop]
+            matrices = by_head[:, : spec.nope_dim].mT if of_keys else by_head[:, spec.nope_dim :]
+            return DenseWeight(matrices.flatten(0, 1).contiguous()), None
+
+        load = partial(ops.load_named_experts, num_experts=len(own_rows) // head_rows, is_routed=False)
+        self._to_latent = load(f"{module} (keys)", partial(read_heads, of_keys=True))
+        self._from_latent = load(f"{module} (values)", partial(read_heads, of_keys=False))
+        read_expansion.cache_clear()
         self.nbytes = self._query_norm.nbytes + self._latent_norm.nbytes
         self.nbytes += self._to_latent.nbytes + self._from_latent.nbytes
 

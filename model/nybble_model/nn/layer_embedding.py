@@ -11,7 +11,7 @@ from nybble_model.nn.embedding import Lookup
 from nybble_model.nn.mixer import Project
 from nybble_model.nn.norm import Norm
 from nybble_model.nn.parallel import ALONE, TensorGroup
-from nybble_model.nn.weights import ModelWeights
+from nybble_model.nn.weights import ModelWeights, load_matrix
 
 
 class LayerEmbedding:
@@ -29,7 +29,7 @@ class LayerEmbedding:
         self._lookup = Lookup(ops, weights.matrices[spec.table], table, first_id, group, scale=spec.table_scale)
         projection = weights.matrices[spec.projection]
         self._transform = None if projection.transform is None else projection.transform.to(ops.device)
-        self._projection = ops.without_rounding(ops.load(projection.read()))
+        self._projection = ops.without_rounding(load_matrix(ops, weights, spec.projection))
         self._norm = Norm(ops, weights, spec.norm)
         self.nbytes = self._projection.nbytes + self._norm.nbytes
 

@@ -1,6 +1,8 @@
 """The linear layers of a site, as one tensor rank holds them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -18,18 +20,31 @@ from nybble_model.nn.weights import ModelWeights
 from nybble_model.planning.cuts import SublayerCut
 
 
-@dataclass(frozen=True, slots=True)
-class _HostProjection:
-    """A rank's part of one projection, before it is fused with its neighbours."""
+class _LazyProjection:
+    """A rank's part of one projection, before it is read and fused with its neighbours."""
 
-    module: str
-    weight: Weight
-    bias: Tensor | None
-    transform: InputTransform | None
+    def __init__(self, weights: ModelWeights, site: Site, projection: Projection, cut: SublayerCut) -> None:
+        self.module = projection.linear.module
+        self.name = f"{self.module} ({projection.name})"  # a module may hold several
+        self.width = projection.width if projection.split is None else len(cut.channels(projection.split))
+        self._columns, self.transform = cut.columns(site, self.module)
+        self.transform_kind = None if self.transform is None else self.transform.kind
+        self._matrix = weights.matrices[self.module]
+        self._num_experts = site.num_experts
+        self._find_rows = partial(cut.rows, site, projection)
+        # Where the ranks' outputs are summed, only one of them may add the bias.
+        adds_bias = projection.linear.bias and (cut.rank.index == 0 or not site.writes_residual)
+        self._bias = weights.vectors[f"{self.module}.bias"] if adds_bias else None
 
-    @property
-    def transform_kind(self) -> object:
-        return None if self.transform is None else self.transform.kind
+    def read(self, experts: range = range(1)) -> tuple[Weight, Tensor | None]:
+        """The weight and the bias of some experts. A site without experts has one."""
+        by_expert = self._find_rows().view(self._num_experts, -1)[experts.start : experts.stop]
+        rows = by_expert.flatten()
+        if _is_run(rows):
+            weight = _read_rows(self._matrix, rows, self._columns)
+        else:  # an expert at a time, so that the rows of other ranks are never all in memory
+            weight = stack_rows([_read_rows(self._matrix, own, self._columns) for own in by_expert])
+        return weight, None if self._bias is None else self._bias.read()[rows]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +95,7 @@ class SiteLinear:
         self._ops = ops
         self._site = site
         self._stages: list[tuple[InputTransform | None, list[_AnyMatmul]]] = []
-        projections = [_read_projection(weights, site, projection, cut) for projection in site.projections]
+        projections = [_LazyProjection(weights, site, projection, cut) for projection in site.projections]
         for _, group in groupby(projections, key=lambda projection: projection.transform_kind):
             same_transform = list(group)
             transform = same_transform[0].transform
@@ -101,23 +116,34 @@ class SiteLinear:
             outputs += products
         return outputs
 
-    def _load(self, site: Site, projections: list[_HostProjection]) -> list[_AnyMatmul]:
+    def _load(self, site: Site, projections: list[_LazyProjection]) -> list[_AnyMatmul]:
         ops = self._ops
         if site.is_routed:
-            return [
-                _ExpertMatmul(each.module, ops.load_experts(each.weight, each.bias, site.num_experts))
-                for each in projections
-            ]
-        runs = groupby(projections, key=lambda projection: projection.weight.kind)
-        return [self._fuse(list(run), _ExactMatmul if site.stays_dense else _Matmul) for _, run in runs]
+            load = partial(ops.load_named_experts, num_experts=site.num_experts, is_routed=True)
+            return [_ExpertMatmul(each.module, load(each.name, each.read)) for each in projections]
 
-    def _fuse(self, run: list[_HostProjection], kind: type[_Matmul]) -> _Matmul:
-        weight = stack_rows([projection.weight for projection in run])
-        widths = [projection.weight.shape[0] for projection in run]
-        if all(projection.bias is None for projection in run):
-            return kind(run[0].module, self._ops.load(weight), widths)
-        biases = [torch.zeros(width) if own.bias is None else own.bias for own, width in zip(run, widths, strict=True)]
-        return kind(run[0].module, self._ops.load(weight, torch.cat(biases)), widths)
+        kind = _ExactMatmul if site.stays_dense else _Matmul
+        matmuls: list[_AnyMatmul] = []
+        remaining = iter(projections)
+        for layer in ops.load_named(projections[0].name, partial(_read_fused, projections)):
+            first = next(remaining)
+            widths = [first.width]
+            while sum(widths) < layer.shape[0]:
+                widths.append(next(remaining).width)
+            matmuls.append(kind(first.module, layer, widths))
+        return matmuls
+
+
+def _read_fused(projections: list[_LazyProjection]) -> Iterator[tuple[Weight, Tensor | None]]:
+    """A weight and a bias for each run of projections whose weights are of one kind."""
+    parts = [projection.read() for projection in projections]
+    for _, group in groupby(parts, key=lambda part: part[0].kind):
+        run = list(group)
+        stacked = stack_rows([weight for weight, _ in run])
+        if all(bias is None for _, bias in run):
+            yield stacked, None
+        else:
+            yield stacked, torch.cat([torch.zeros(weight.shape[0]) if bias is None else bias for weight, bias in run])
 
 
 def _repeated(transform: InputTransform, count: int, num_inputs: int) -> InputTransform:
@@ -129,23 +155,6 @@ def _repeated(transform: InputTransform, count: int, num_inputs: int) -> InputTr
     if scale is not None:
         scale = scale.repeat(count)
     return replace(transform, gather=gather, scale=scale)
-
-
-def _read_projection(weights: ModelWeights, site: Site, projection: Projection, cut: SublayerCut) -> _HostProjection:
-    module = projection.linear.module
-    rows = cut.rows(site, projection)
-    columns, transform = cut.columns(site, module)
-
-    matrix = weights.matrices[module]
-    if _is_run(rows):
-        weight = _read_rows(matrix, rows, columns)
-    else:  # an expert at a time, so that the rows of other ranks are never all in memory
-        weight = stack_rows([_read_rows(matrix, own, columns) for own in rows.view(site.num_experts, -1)])
-
-    # Where the ranks' outputs are summed, only one of them may add the bias.
-    adds_bias = projection.linear.bias and (cut.rank.index == 0 or not site.writes_residual)
-    bias = weights.vectors[f"{module}.bias"].read()[rows] if adds_bias else None
-    return _HostProjection(module, weight, bias, transform)
 
 
 def _read_rows(matrix: LazyWeight, rows: Tensor, columns: slice) -> Weight:

@@ -3,10 +3,12 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from nybble_kernels.backend import Backend, Loaded
+from nybble_kernels.weights import ALL
 from nybble_model.architecture.layout import Layout
 from nybble_model.formats.lazy import LazyWeight
 
@@ -50,3 +52,9 @@ class Overlay:
     @property
     def vectors(self) -> Mapping[str, LazyVector]:
         return self.base.vectors
+
+
+def load_matrix(ops: Backend[Any], weights: ModelWeights, module: str, rows: slice = ALL) -> Loaded:
+    """Some rows of a matrix that has no bias, in the back end's layout."""
+    layers: list[Loaded] = ops.load_named(module, lambda: [(weights.matrices[module].read(rows), None)])
+    return layers[0]

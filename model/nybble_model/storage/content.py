@@ -33,6 +33,11 @@ class ModelContent:
         self._stamps = {name: FileStamp.of(self._folder / name) for name in names}
         self._digests: dict[str, str] = {}
 
+    @property
+    def weight_stamps(self) -> dict[str, FileStamp]:
+        """The stamp of each file of weights."""
+        return {name: self._stamps[name] for name in self._weight_files}
+
     @cached_property
     def digest(self) -> str:
         """The digest of the weights and config.json, which decide what the model computes."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from nybble_model.architecture.embedder import Embedder
 from nybble_model.architecture.overrides import Overrides
@@ -81,6 +82,16 @@ class EngineConfig:
         convert=partial(parse_count, "--kv-cache-memory-bytes"),
         metavar="BYTES",
     )
+    weight_cache: Literal["auto", "on", "off"] = setting(
+        "auto", "On a CPU, keep the repacked weights in a file and map it. auto: if its experts do not all fit."
+    )
+    weight_cache_bytes: int | None = setting(
+        None,
+        "The most that the files of all models take on disk. Default: 50g.",
+        check=check_positive,
+        convert=partial(parse_count, "--weight-cache-bytes"),
+        metavar="BYTES",
+    )
     enable_prefix_caching: bool = setting(True, "Reuse the KV cache of what earlier requests began with.")
     prefix_cache_tokens: int | None = setting(
         None,
@@ -137,6 +148,8 @@ class EngineConfig:
             raise NybbleError("--prefix-cache-snapshots needs prefix caching.", "Leave out --no-enable-prefix-caching.")
         if self.speculative_config and self.speculative_config.method != "ngram" and not self.max_draft_tokens:
             raise NybbleError("--speculative-config has no use with 0 speculative tokens.", "Use 1 or more.")
+        if self.weight_cache_bytes and self.weight_cache == "off":
+            raise NybbleError("--weight-cache-bytes has no use with --weight-cache off.", "Leave out one of the two.")
         if self.max_model_len == 1:
             raise NybbleError("--max-model-len 1 leaves no room for an answer.", "Use 2 or more.")
         if self.max_num_batched_tokens is not None and self.max_num_batched_tokens < self.max_num_seqs:

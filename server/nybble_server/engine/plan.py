@@ -53,6 +53,14 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
         return self.pools[0].num_blocks
 
 
+class WeightMapping(msgspec.Struct, frozen=True, kw_only=True):
+    """Has the ranks map their weights from the weight cache."""
+
+    pages_experts: bool  # whether memory lacks the room for some experts
+    most_bytes: int  # that the cache may hold
+    planned_bytes: list[int]  # of each rank's weights
+
+
 class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     """How a model is split over the ranks, and what they then have room for."""
 
@@ -60,6 +68,7 @@ class Placement(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     boundaries: list[int]  # of the stages' layers
     limits: Limits
     embedder: Embedder | None = None  # if they are to pool
+    mapping: WeightMapping | None = None
 
 
 class StateMove(msgspec.Struct, frozen=True, array_like=True):
@@ -145,7 +154,9 @@ class Numerics(msgspec.Struct, frozen=True, kw_only=True):
     kv_dtype: str
     kv_bytes: int
     has_decode_graphs: bool = False  # whether decode steps take another path than prompts
+    maps_weights: bool = False  # whether it can use the weight cache
     token_errors: list[float] | None = None  # as in `RoundingReport`, once there is one
+    is_checked: bool = False  # whether the model has passed the start-up checks before, in just this way
 
 
 class RoundingReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -155,6 +166,15 @@ class RoundingReport(msgspec.Struct, frozen=True, kw_only=True):
     cache_kl: float = 0.0  # the KL divergence that the KV cache's planned type causes, if it had to be looked into
     widens_cache: bool = False  # to float32
     token_errors: list[float]  # that remain in the log-probabilities of the text, which is the probe if there is one
+    is_recalled: bool = False  # from an earlier start, at which all the other checks passed too
+
+
+class MappedMemory(msgspec.Struct, frozen=True, kw_only=True):
+    """The weights that a rank maps from the weight cache."""
+
+    nbytes: int
+    resident_bytes: int
+    read_bytes: int | None  # of experts since the start, if they do not all fit
 
 
 class Memory(msgspec.Struct, frozen=True, kw_only=True):
@@ -162,13 +182,19 @@ class Memory(msgspec.Struct, frozen=True, kw_only=True):
 
     rank: int
     device: str
-    weights_bytes: int
+    weights_bytes: int  # that are resident
+    mapped: MappedMemory | None = None
     adapter_bytes: int = 0
     kv_bytes: int
     state_bytes: int = 0  # recurrent state, snapshots included
     draft_bytes: int = 0  # a draft model or head, with its caches
     other_bytes: int
     peak_bytes: int
+
+    @property
+    def all_weights_bytes(self) -> int:
+        """With those that are only on disk."""
+        return self.weights_bytes + (0 if self.mapped is None else self.mapped.nbytes - self.mapped.resident_bytes)
 
 
 class Pending(Protocol):
@@ -192,6 +218,9 @@ class Workers(Protocol):
 
     def memory(self) -> list[Memory]:
         """Each rank's memory. Like a plan's result, it raises NybbleError once a worker has failed."""
+
+    def record_checks(self) -> None:
+        """Have ranks that map their weights note that all start-up checks have passed."""
 
     def add_adapter(self, files: AdapterFiles) -> None:
         """Let later plans name a LoRA adapter, which has been checked against the model, by its key."""

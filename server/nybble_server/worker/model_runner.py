@@ -15,10 +15,9 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.host import release_freed_memory
-from nybble_model.nn.decoder import Decoder, HiddenSink
+from nybble_model.nn.decoder import HiddenSink
 from nybble_model.nn.rounding import NONE_SPARED, Rounding
 from nybble_model.out_of_memory import explained, explaining
-from nybble_model.planning.sharding import make_shard
 from nybble_model.storage.folder import read_config
 from nybble_server.engine.plan import (
     Limits,
@@ -39,6 +38,7 @@ from nybble_server.worker.input_buffers import InputBuffers
 from nybble_server.worker.kernel_check import check_kernels
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.pooler import Pooler
+from nybble_server.worker.rank_weights import RankWeights
 from nybble_server.worker.rounding_survey import RoundingSurvey
 from nybble_server.worker.sampler import pick_tokens, reads_only_best
 from nybble_server.worker.trial_steps import largest_plans
@@ -63,6 +63,7 @@ def describe(ops: Backend[Any], checkpoint: Checkpoint) -> Numerics:
         kv_dtype=_dtype_name(ops.kv_dtype),
         kv_bytes=ops.kv_dtype.itemsize,
         has_decode_graphs=ops.has_decode_graphs,
+        maps_weights=ops.maps_weights,
     )
 
 
@@ -92,6 +93,7 @@ class ModelRunner:
         ops: Backend[Any],
         checkpoint: Checkpoint,
         placement: Placement,
+        weights: RankWeights,
         rank: int = 0,
         peers: Collectives | None = None,
         *,
@@ -104,7 +106,8 @@ class ModelRunner:
         self._peers = peers
         self._spec = checkpoint.spec
         self._planned_limits = placement.limits
-        self._shard = make_shard(checkpoint.spec, placement.tensor_size, placement.boundaries, rank)
+        self._shard = weights.shard
+        self._weights = weights
         self._meter = MemoryMeter(ops.device)
         with self._explaining("while loading", SMALLER_MODEL):
             if verify and ops.has_decode_graphs:
@@ -113,13 +116,14 @@ class ModelRunner:
                     ops, checkpoint, self._shard, limits.max_model_len, limits.max_tokens_per_step, limits.states
                 )
                 self._meter.release_dropped()
-            self._decoder = Decoder(ops, checkpoint, self._shard, peers.all_reduce if peers else None)
+            self._decoder = weights.load(checkpoint)
+            checks_experts = verify and weights.recalled is None
             self.adapters: WorkerAdapters | None = None
             if placement.limits.max_loras:
                 if verify and ops.has_decode_graphs:
                     check_lora_kernels(ops)
                 self.adapters = WorkerAdapters(ops, checkpoint, self._shard, placement.limits)
-            if verify and checkpoint.manifest is not None and not is_changed_by_overrides(checkpoint):
+            if checks_experts and checkpoint.manifest is not None and not is_changed_by_overrides(checkpoint):
                 check_experts(ops, self._decoder, checkpoint.manifest.probe)
             self._drafter = None
             if drafter is not None and self._shard.has_head and self._shard.rank.index == 0:
@@ -129,7 +133,7 @@ class ModelRunner:
                 shape = (placement.limits.max_tokens_per_step, self._spec.hidden_size)
                 outputs = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
                 self._pooler = Pooler(placement.embedder, checkpoint.folder, outputs)
-        self._weights_bytes = self._decoder.nbytes
+        self._report: RoundingReport | None = None
         self._rounding = NONE_SPARED
         self._kv_dtype = ops.kv_dtype
 
@@ -137,9 +141,12 @@ class ModelRunner:
         """Measure what rounding costs the model, and avoid what costs too much. None unless it computes in float32."""
         if self._ops.dtype != torch.float32:
             return None
-        survey = RoundingSurvey(self._ops, checkpoint, self._decoder, self._shard, self._peers)
-        with self._explaining("while loading", SMALLER_MODEL):
-            report = survey.run(may_widen_cache=compute.dtype == "auto" and compute.kv_cache_dtype == "auto")
+        report = self._weights.recalled
+        if report is None:
+            survey = RoundingSurvey(self._ops, checkpoint, self._decoder, self._shard, self._peers)
+            with self._explaining("while loading", SMALLER_MODEL):
+                report = survey.run(may_widen_cache=compute.dtype == "auto" and compute.kv_cache_dtype == "auto")
+        self._report = report
         self._rounding = Rounding(frozenset(report.spared))
         if report.widens_cache:
             self._kv_dtype = torch.float32
@@ -189,6 +196,11 @@ class ModelRunner:
             self._capture(limits)
         release_freed_memory()
 
+    def record_checks(self) -> None:
+        """Note that all start-up checks have passed, if the weights are mapped."""
+        if self._report is not None:
+            self._weights.record_checks(self._report)
+
     def run(self, plan: Plan) -> list[Result] | None:
         """Compute one step. Only the first rank of the last stage has results."""
         try:
@@ -209,6 +221,8 @@ class ModelRunner:
 
     def memory(self) -> Memory:
         """What the rank's device holds now."""
+        mapped = self._weights.cache.memory()
+        weights_bytes = self._decoder.nbytes - (0 if mapped is None else mapped.nbytes - mapped.resident_bytes)
         used_bytes, peak_bytes = self._meter.used_and_peak_bytes()
         adapter_bytes = 0 if self.adapters is None else self.adapters.nbytes
         kv_bytes = sum(count * size for count, size in zip(self._num_resident_blocks, self._block_bytes, strict=True))
@@ -217,16 +231,18 @@ class ModelRunner:
         return Memory(
             rank=self._rank,
             device=str(self._ops.device),
-            weights_bytes=self._weights_bytes,
+            weights_bytes=weights_bytes,
+            mapped=mapped,
             adapter_bytes=adapter_bytes,
             kv_bytes=kv_bytes,
             state_bytes=state_bytes,
             draft_bytes=draft_bytes,
-            other_bytes=max(0, used_bytes - draft_bytes - adapter_bytes - self._weights_bytes - kv_bytes - state_bytes),
+            other_bytes=max(0, used_bytes - draft_bytes - adapter_bytes - weights_bytes - kv_bytes - state_bytes),
             peak_bytes=peak_bytes,
         )
 
     def _run(self, plan: Plan) -> list[Result] | None:
+        self._weights.cache.recheck_if_written()
         size = self._inputs.write(plan)
         if self.adapters is not None:
             self.adapters.prepare(plan)
@@ -323,6 +339,9 @@ class LocalWorker:
 
     def memory(self) -> list[Memory]:
         return [self._runner.memory()]
+
+    def record_checks(self) -> None:
+        self._runner.record_checks()
 
     def add_adapter(self, files: AdapterFiles) -> None:
         assert self._runner.adapters is not None

@@ -8,6 +8,7 @@ Where a router nearly ties, any rounding may change a token's experts. That cost
 does, and sparing layers is no cure for it. So roundings are judged with the experts that float32 chose.
 """
 
+import copy
 import math
 import random
 from collections.abc import Collection
@@ -41,6 +42,9 @@ _OUTLIER_ERROR = 0.05
 # random run of them as on prose.
 _NUM_TOKENS = 24
 _NUM_COMMON_TOKENS = 2000
+
+_NUM_SAMPLED_TOKENS = 2  # the fewest for which attention and recurrent state matter
+_NUM_SAMPLED_SCORES = 16
 
 
 class RoundingSurvey:
@@ -88,6 +92,16 @@ class RoundingSurvey:
         return RoundingReport(
             spared=spared, cache_kl=cache_kl, widens_cache=widens_cache, token_errors=self._token_errors(exact, served)
         )
+
+    def sample(self) -> list[float]:
+        """A few log-probabilities as served, after so few tokens that most experts are left alone."""
+        short = copy.copy(self)
+        short._token_ids = self._token_ids[:_NUM_SAMPLED_TOKENS]
+        logprobs = short._logprobs((), self._kv_dtype, as_served=True)
+        picked = torch.zeros(min(_NUM_SAMPLED_SCORES, self._decoder.spec.vocab_size))
+        if logprobs is not None:
+            picked += logprobs[-1, : len(picked)]
+        return self._sum_over_ranks(picked).tolist()
 
     def _choose_spared(self, exact: Tensor | None, errors: dict[str, float]) -> list[str]:
         """The matmuls with outliers, and then as many of the next worst as it takes."""

@@ -139,7 +139,7 @@ def test_fit_gives_a_checkpoint_with_which_a_server_holds_the_load(source, tmp_p
     settings = {"fit": f"{500 + device_bytes / 1e6}MB", "samples": 0, "search_paths": 0, "progress": False}
     folder = nybble.quantize(source, tmp_path, **settings, **load)
     assert 3 < nybble.inspect(folder)["layers"][f"{EXPERTS}.down_proj"]["bits_per_weight"] < 7
-    monkeypatch.setattr("nybble_server.worker.memory_meter.free_memory_bytes", lambda: device_bytes)
+    monkeypatch.setattr("nybble_server.worker.memory_meter.free_memory_bytes", lambda **_: device_bytes)
     limits = LLM(folder, device="cpu", **load)._engine.workers.limits
     assert limits.num_blocks * limits.block_size >= 4 * 256
 

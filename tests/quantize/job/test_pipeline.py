@@ -133,7 +133,7 @@ def test_fit_gives_the_largest_checkpoint_with_which_a_server_holds_the_load(tin
     for megabytes in (5.55, 5.6):
         folder = nybble.quantize(tiny, tmp_path / f"{megabytes}", fit=f"{500 + megabytes}MB", samples=0, **load)
         sizes.append(nybble.inspect(folder)["bits_per_weight"])
-        monkeypatch.setattr("nybble_server.worker.memory_meter.free_memory_bytes", lambda n=megabytes: n * 1e6)
+        monkeypatch.setattr("nybble_server.worker.memory_meter.free_memory_bytes", lambda n=megabytes, **_: n * 1e6)
         limits = LLM(folder, device="cpu", **load)._engine.workers.limits
         assert limits.num_blocks * limits.block_size >= 4 * 256
     assert sizes[1] - sizes[0] == pytest.approx(8 * 0.9 * 50_000 / nybble.inspect(tiny)["num_parameters"], rel=0.15)

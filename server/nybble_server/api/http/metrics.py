@@ -258,6 +258,8 @@ class Metrics(Collector):
     def _collect_memory(self) -> Iterator[Metric]:
         uses = []
         peaks = []
+        mapped = []
+        read = []
         for memory in self._memory:
             place = {"rank": str(memory.rank), "device": memory.device}
             by_use = {"weights": memory.weights_bytes, "kv": memory.kv_bytes, "other": memory.other_bytes}
@@ -269,8 +271,16 @@ class Metrics(Collector):
                 by_use["adapters"] = memory.adapter_bytes
             uses += [(place | {"use": use}, nbytes) for use, nbytes in by_use.items()]
             peaks.append((place, memory.peak_bytes))
+            if memory.mapped is not None:
+                mapped.append((place, memory.mapped.nbytes))
+                if memory.mapped.read_bytes is not None:
+                    read.append((place, memory.mapped.read_bytes))
         yield _family("nybble_memory_bytes", "Memory by use; the sum is the OS's or driver's.", uses)
         yield _family("nybble_memory_peak_bytes", "The most memory in use so far.", peaks)
+        if mapped:
+            yield _family("nybble_weights_mapped_bytes", "Weights in a mapped file, resident or not.", mapped)
+        if read:
+            yield _family("nybble_expert_read_bytes_total", "Experts that steps have read from the disk.", read)
 
     def _labels(self, name: str) -> dict[str, str]:
         return self._vllm_labels if name.startswith("vllm:") else {}

@@ -34,6 +34,7 @@ from nybble_server.worker.distributed.link import (
     Hello,
     Link,
     Loaded,
+    RecordChecks,
     Starting,
     Step,
     Stop,
@@ -134,6 +135,10 @@ class RankCoordinator:
         with self._changed:
             self._raise_if_failed()
             return [self._memory[rank] for rank in range(self._world_size)]
+
+    def record_checks(self) -> None:
+        """Tell every rank that the start-up checks have passed."""
+        self._broadcast(RecordChecks())
 
     def add_adapter(self, files: AdapterFiles) -> None:
         """Send a LoRA adapter to every rank."""

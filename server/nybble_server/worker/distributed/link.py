@@ -3,8 +3,8 @@
     rank    Hello            Connected  Loaded           Heartbeat ...         Done ...
     engine        Placement                    Allocate                Step ...          Stop
 
-From the moment that it connects until its first Heartbeat, a rank also sends Starting. AddAdapter and DropAdapter
-come among the steps.
+From the moment that it connects until its first Heartbeat, a rank also sends Starting. RecordChecks, AddAdapter
+and DropAdapter come among the steps.
 
 Tensors do not pass here; collectives.py carries those. A rank whose link closes without Stop exits at once.
 """
@@ -89,6 +89,10 @@ class Step(msgspec.Struct, tag=True):
     is_drafters: bool = False  # then only the rank that samples runs it, on its draft model or head
 
 
+class RecordChecks(msgspec.Struct, tag=True):
+    """Tells the ranks that all start-up checks have passed."""
+
+
 class AddAdapter(msgspec.Struct, tag=True):
     """A LoRA adapter for every rank to keep its part of. Only the engine's machine needs its files."""
 
@@ -106,7 +110,7 @@ class Stop(msgspec.Struct, tag=True):
 
 
 FromRank = Starting | Hello | Connected | Loaded | Heartbeat | Done | Failed
-ToRank = Placement | Allocate | Step | AddAdapter | DropAdapter | Stop
+ToRank = Placement | Allocate | Step | RecordChecks | AddAdapter | DropAdapter | Stop
 
 
 class Link(Generic[T]):

@@ -40,6 +40,7 @@ from nybble_server.worker.distributed.link import (
     Hello,
     Link,
     Loaded,
+    RecordChecks,
     Starting,
     Step,
     Stop,
@@ -49,13 +50,16 @@ from nybble_server.worker.distributed.process_group import connect_ranks
 from nybble_server.worker.draft_weights import open_drafter
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, ModelRunner, describe
+from nybble_server.worker.rank_weights import RankWeights
+from nybble_server.worker.weight_names import model_prefix
 
 log = logging.getLogger("nybble_server.worker.distributed.rank_process")  # __name__ is __main__ here
 
 _HEARTBEAT_S = 0.5
 _LONGEST_DOWNLOAD = timedelta(days=1)  # of rank 0, which publishes the engine's address only afterwards
 
-Inbox = queue.SimpleQueue[Placement | Allocate | Step | AddAdapter | DropAdapter]  # what the engine has sent, in order
+# What the engine has sent, in order.
+Inbox = queue.SimpleQueue[Placement | Allocate | Step | RecordChecks | AddAdapter | DropAdapter]
 
 
 class RankSetup(msgspec.Struct, frozen=True, kw_only=True):
@@ -158,7 +162,7 @@ def _run(
             runner = _load(setup, folder, store, link, inbox)
         gc.freeze()
         heartbeats.turn_ready(runner)
-        while isinstance(step := _after_adapters(inbox, runner), Step):
+        while isinstance(step := _next_step(inbox, runner), Step):
             results = runner.draft(step.plan) if step.is_drafters else runner.run(step.plan)
             if results is not None:
                 link.send(Done(results))
@@ -172,9 +176,12 @@ def _run(
     os._exit(1)  # an orderly exit would wait for peers that may be gone
 
 
-def _after_adapters(inbox: Inbox, runner: ModelRunner) -> Placement | Allocate | Step:
-    """Make the changes to LoRA adapters that come next, and return the message after them."""
-    while isinstance(message := inbox.get(), AddAdapter | DropAdapter):
+def _next_step(inbox: Inbox, runner: ModelRunner) -> Placement | Allocate | Step:
+    """Act on the messages that need no answer, and return the one after them."""
+    while isinstance(message := inbox.get(), RecordChecks | AddAdapter | DropAdapter):
+        if isinstance(message, RecordChecks):
+            runner.record_checks()
+            continue
         assert runner.adapters is not None
         if isinstance(message, AddAdapter):
             runner.adapters.add(message.files)
@@ -205,7 +212,7 @@ def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank],
     ops = make_backend(setup.compute, checkpoint, setup.gpu, num_local_ranks=setup.local_world_size)
     on_gpu = setup.gpu is not None
     ranks_on_device = 1 if on_gpu else setup.local_world_size
-    usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / ranks_on_device)
+    usable_bytes = MemoryMeter(ops.device).usable_bytes(setup.memory_share / ranks_on_device, model_prefix(checkpoint))
     numerics = describe(ops, checkpoint)
     drafter = open_drafter(checkpoint, setup.speculation)
     fingerprint = checkpoint.fingerprint + ("" if drafter is None else drafter.fingerprint)
@@ -219,9 +226,14 @@ def _load(setup: RankSetup, folder: Path, store: dist.Store, link: Link[ToRank],
         time.sleep(1)  # if it was a peer that died, the engine names that one first
         raise
     link.send(Connected(setup.rank))
+    weights = RankWeights(ops, checkpoint, placement, setup.compute, setup.rank, collectives, verify=setup.verify)
     if setup.verify:
-        checkpoint.verify_checksums(setup.local_rank, setup.local_world_size)
-    runner = ModelRunner(ops, checkpoint, placement, setup.rank, collectives, drafter=drafter, verify=setup.verify)
+        checkpoint.verify_checksums(
+            setup.local_rank, setup.local_world_size, skip_matrices=weights.are_matrices_checked
+        )
+    runner = ModelRunner(
+        ops, checkpoint, placement, weights, setup.rank, collectives, drafter=drafter, verify=setup.verify
+    )
     rounding = runner.survey_rounding(checkpoint, setup.compute)
     link.send(Loaded(rank=setup.rank, kv_room_bytes=runner.measure_kv_room(setup.memory_share), rounding=rounding))
 

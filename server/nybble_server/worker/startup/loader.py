@@ -33,6 +33,7 @@ from nybble_server.worker.distributed.rank_process import RankSetup, run_torchru
 from nybble_server.worker.draft_weights import open_drafter
 from nybble_server.worker.memory_meter import MemoryMeter
 from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe, is_changed_by_overrides
+from nybble_server.worker.rank_weights import RankWeights
 from nybble_server.worker.rounding_survey import choose_text
 from nybble_server.worker.startup.adapters import InitialAdapters
 from nybble_server.worker.startup.decode_check import check_decoding
@@ -42,6 +43,7 @@ from nybble_server.worker.startup.gpu_choice import check_gpus, choose_devices
 from nybble_server.worker.startup.placement import choose_policy, fit_to_room, place, planned_room
 from nybble_server.worker.startup.recurrent_check import check_recurrent_decoding
 from nybble_server.worker.startup.rounding_report import accept_report
+from nybble_server.worker.weight_names import model_prefix
 
 log = logging.getLogger(__name__)
 
@@ -84,22 +86,27 @@ def start_engine(
         policy = choose_policy(config, workers.limits, numerics)
         with stage("Loading the tokenizer"):
             grammars = GrammarCompiler(read_vocabulary(), checkpoint.spec.vocab_size)
-        if checkpoint.spec.is_recurrent and config.verify:
+        must_check = config.verify and not numerics.is_checked
+        if config.verify and numerics.is_checked:
+            log.info("These weights have passed the start-up checks before, and a short pass gives the same bits.")
+        if checkpoint.spec.is_recurrent and must_check:
             with stage("Checking recurrent decoding"):
                 check_recurrent_decoding(workers, choose_text(checkpoint), numerics)
-        if numerics.has_decode_graphs and config.verify:
+        if numerics.has_decode_graphs and must_check:
             # An engine of its own, so that the check leaves nothing in the prefix cache or the metrics.
             trial_engine = Engine(workers, Scheduler(workers.limits, policy, PromptLookup()), grammars)
             with stage("Checking the decode steps"):
                 check_decoding(trial_engine, checkpoint.spec.vocab_size)
         own_drafter = make_drafter(workers, policy, config, checkpoint, drafter)
         engine = Engine(workers, Scheduler(workers.limits, policy, own_drafter), grammars)
-        if checkpoint.manifest and config.verify:
+        if checkpoint.manifest and must_check:
             if config.hf_overrides and is_changed_by_overrides(checkpoint):
                 log.info("Checksums match. --hf-overrides changes the model, so its probe is not replayed.")
             else:
                 with stage("Replaying the probe"):
                     replay_probe(engine, checkpoint.manifest.probe, numerics)
+        if not numerics.is_checked:
+            workers.record_checks()
         engine.adapters = adapters.load(workers)  # only now, since the probe is the base's
         on_failure.pop_all()
 
@@ -148,7 +155,7 @@ def _log_sizes(workers: Workers, checkpoint: Checkpoint, config: EngineConfig) -
         reason = "the longest that fits"
     log.info(
         "Weights take %s. The context is %d tokens (%s), and the KV cache has room for %d.",
-        " + ".join(format_bytes(memory.weights_bytes) for memory in workers.memory()),
+        " + ".join(format_bytes(memory.all_weights_bytes) for memory in workers.memory()),
         limits.max_model_len,
         reason,
         limits.num_blocks * limits.block_size,
@@ -169,11 +176,12 @@ def _start_local(
 ) -> tuple[Workers, Numerics]:
     ops = make_backend(config.compute, checkpoint, gpu)
     numerics = describe(ops, checkpoint)
-    usable_bytes = MemoryMeter(ops.device).usable_bytes(config.gpu_memory_utilization)
+    usable_bytes = MemoryMeter(ops.device).usable_bytes(config.gpu_memory_utilization, model_prefix(checkpoint))
     placement = place(checkpoint, config, numerics, 1, [usable_bytes])
+    weights = RankWeights(ops, checkpoint, placement, config.compute, verify=config.verify)
     if config.verify:
-        checkpoint.verify_checksums()
-    runner = ModelRunner(ops, checkpoint, placement, drafter=drafter, verify=config.verify)
+        checkpoint.verify_checksums(skip_matrices=weights.are_matrices_checked)
+    runner = ModelRunner(ops, checkpoint, placement, weights, drafter=drafter, verify=config.verify)
     with stage("Warming up"):
         rounding = runner.survey_rounding(checkpoint, config.compute)
         kv_room_bytes = runner.measure_kv_room(config.gpu_memory_utilization)
@@ -219,9 +227,9 @@ def _settle(
     room_bytes: Sequence[int | None] = [rank.kv_room_bytes for rank in loaded]
     report = loaded[0].rounding
     if report is not None:
-        if report.widens_cache:
-            room_bytes = planned_room(checkpoint, config, numerics, placement.tensor_size, usable_bytes)
         numerics = accept_report(report, numerics)
+        if report.widens_cache:
+            room_bytes = planned_room(checkpoint, config, numerics, placement, usable_bytes)
     return numerics, fit_to_room(checkpoint, config, numerics, placement, room_bytes)
 
 

@@ -12,11 +12,13 @@ from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.planning.adapters import AdapterRoom
 from nybble_model.planning.kv_cache import PREFIX_CACHE_BLOCKS, KVBudget, blocks_needed
 from nybble_model.planning.memory import MemoryPlan, Workload, kv_budget, plan_memory
+from nybble_model.planning.paging import leaving_room_for_experts, with_one_tokens_experts
 from nybble_model.planning.slots import count_slots
 from nybble_server.config import EngineConfig
 from nybble_server.engine.plan import Limits, Numerics, Placement, PoolSize, StateSlots
 from nybble_server.engine.scheduler import Policy
 from nybble_server.worker.draft_weights import open_drafter
+from nybble_server.worker.startup.mapping import choose_mapping, could_page, log_paging
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,11 @@ def place(
     try:
         return _place(checkpoint, config, numerics, tensor_size, usable_bytes)
     except NoRoomError as error:
+        if could_page(checkpoint, numerics):
+            if config.weight_cache != "off":
+                return _place(checkpoint, config, numerics, tensor_size, usable_bytes, pages_experts=True)
+            remedy = f"{error.remedy} Without --weight-cache off, some experts could stay on disk."
+            raise NoRoomError(error.cause, remedy) from None
         if not numerics.on_gpu:  # more ranks on one CPU would only share the same memory
             raise
         for count in range(len(usable_bytes) + 1, _MOST_GPUS_SUGGESTED + 1):
@@ -81,12 +88,12 @@ def fit_to_room(
 
 
 def planned_room(
-    checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
+    checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, placement: Placement, usable_bytes: Sequence[int]
 ) -> list[int]:
-    """The bytes that `place` leaves each rank for its KV cache."""
-    return list(
-        plan_memory(checkpoint, _workload(checkpoint, config, numerics), tensor_size, usable_bytes).kv.room_bytes
-    )
+    """The bytes that a placement leaves each rank for a KV cache in that precision."""
+    plan = plan_memory(checkpoint, _workload(checkpoint, config, numerics), placement.tensor_size, usable_bytes)
+    pages_experts = placement.mapping is not None and placement.mapping.pages_experts
+    return list((_paged_kv(plan, checkpoint, config) if pages_experts else plan.kv).room_bytes)
 
 
 def choose_policy(config: EngineConfig, limits: Limits, numerics: Numerics) -> Policy:
@@ -163,14 +170,38 @@ def _fitting(
 
 
 def _place(
-    checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    numerics: Numerics,
+    tensor_size: int,
+    usable_bytes: Sequence[int],
+    *,
+    pages_experts: bool = False,
 ) -> Placement:
     workload = _workload(checkpoint, config, numerics)
     plan = plan_memory(checkpoint, workload, tensor_size, usable_bytes)
-    _check_weights_fit(plan, checkpoint)
+    mapping = choose_mapping(config, numerics, plan, pages_experts=pages_experts)
+    if pages_experts:
+        kv = _paged_kv(plan, checkpoint, config)
+    else:
+        _check_weights_fit(plan, checkpoint, "its weights")
+        kv = plan.kv
     num_stages = len(usable_bytes) // tensor_size
-    limits = _limits(config, workload, plan.kv, checkpoint.spec.max_position_embeddings, num_stages)
-    return Placement(tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits, embedder=config.embedder)
+    limits = _limits(config, workload, kv, checkpoint.spec.max_position_embeddings, num_stages)
+    if pages_experts:
+        log_paging(checkpoint, plan, limits)
+    return Placement(
+        tensor_size=tensor_size, boundaries=plan.boundaries, limits=limits, embedder=config.embedder, mapping=mapping
+    )
+
+
+def _paged_kv(plan: MemoryPlan, checkpoint: Checkpoint, config: EngineConfig) -> KVBudget:
+    """The KV cache's budget where experts may stay on disk."""
+    least = with_one_tokens_experts(plan, checkpoint)
+    _check_weights_fit(least, checkpoint, "even with experts left on disk, the weights that one token reads")
+    if config.kv_cache_memory_bytes is not None:
+        return least.kv
+    return leaving_room_for_experts(least.kv, config.max_model_len or 1)
 
 
 def _workload(checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics) -> Workload:
@@ -231,7 +262,7 @@ def _state_slots(config: EngineConfig, workload: Workload, kv: KVBudget, longest
     )
 
 
-def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint) -> None:
+def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint, weights: str) -> None:
     for index, rank in enumerate(plan.ranks):
         least_kv_bytes = plan.kv.nbytes(index, plan.kv.blocks_for(1))
         if rank.spare_bytes >= least_kv_bytes:
@@ -246,7 +277,7 @@ def _check_weights_fit(plan: MemoryPlan, checkpoint: Checkpoint) -> None:
         fewer_bits = "--bits 4" if checkpoint.source.quantization.can_be_source else "nybble quantize --bits"
         drafter = f", the drafter {format_bytes(rank.draft_bytes)}," if rank.draft_bytes else ""
         raise NoRoomError(
-            f"The model does not fit{where}: its weights take {format_bytes(rank.weights_bytes)}{drafter} "
+            f"The model does not fit{where}: {weights} take {format_bytes(rank.weights_bytes)}{drafter} "
             f"and a step needs {format_bytes(rank.working_bytes + least_kv_bytes)} more, but only "
             f"{format_bytes(rank.usable_bytes)} may be used.",
             f"Use fewer bits ({fewer_bits}), "

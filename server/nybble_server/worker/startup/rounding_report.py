@@ -35,4 +35,4 @@ def accept_report(report: RoundingReport, numerics: Numerics) -> Numerics:
         log.info(
             "Sparing %d of the matmuls the 8-bit activations, which would spoil them: %s.", len(report.spared), named
         )
-    return msgspec.structs.replace(numerics, token_errors=report.token_errors)
+    return msgspec.structs.replace(numerics, token_errors=report.token_errors, is_checked=report.is_recalled)
