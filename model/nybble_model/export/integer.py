@@ -68,6 +68,7 @@ class IntegerExport(ABC):
         self.checkpoint = checkpoint
         self.stacks = per_expert_stacks(checkpoint.layout)  # by module
         self._folding = Folding(checkpoint)
+        self.folds_scales = bool(self._folding.folded)
         self._draft_head = head_to_keep(checkpoint)
         self.dense_prefixes: list[str] = []  # under which every module is dense
         if self._draft_head is not None and checkpoint.layout.draft_head is not None:

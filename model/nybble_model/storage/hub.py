@@ -19,7 +19,7 @@ from nybble_model.storage.folder import (
 )
 from nybble_model.storage.gguf.file_names import is_gguf
 from nybble_model.storage.gguf_choice import GgufChoice
-from nybble_model.storage.origin import ORIGIN
+from nybble_model.storage.origin import COMPRESSOR_RECIPE, ORIGIN
 from nybble_model.storage.quantization_config import HQQ_PICKLE, SIDE_FILES, read_settings
 from nybble_model.storage.snapshots import Snapshot, whole_snapshot
 from nybble_model.storage.staging import refuse_unfinished
@@ -126,8 +126,8 @@ def _fetch_model(
     if snapshot.is_offline:  # a cache that another program filled seldom has the licence, and the model runs without it
         snapshot.fetch(deciding_files(snapshot.files))
     else:
-        # The card names the licence, and an export's origin names the model that it was made from.
-        snapshot.fetch([*companion_files(snapshot.files), "README.md", ORIGIN])
+        # The card names the licence, and the two records say how the model was made.
+        snapshot.fetch([*companion_files(snapshot.files), "README.md", ORIGIN, COMPRESSOR_RECIPE])
     snapshot.fetch_weights([entry])
     snapshot.fetch_weights(weight_files(snapshot.path, entry))
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from nybble_model.errors import NybbleError
-from nybble_model.storage.file_errors import writing
+from nybble_model.storage.file_errors import reading, writing
 from nybble_model.storage.gguf.header import read_model
 from nybble_model.storage.manifest import (
     QUANT_METHOD,
@@ -18,10 +18,14 @@ from nybble_model.storage.manifest import (
     SensitivityKind,
     SourceRecord,
 )
+from nybble_model.storage.quantization_config import GGUF
 from nybble_model.textfiles import read_json_object
 
 ORIGIN = "nybble_origin.json"
 GGUF_ORIGIN_KEY = "nybble.origin"  # holds the same JSON in a GGUF file's metadata
+COMPRESSOR_RECIPE = "recipe.yaml"  # llm-compressor's record of the steps that it took
+
+_FOLDING_STEPS = (b"AWQModifier", b"SmoothQuantModifier")
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +42,7 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     sensitivity_kind: SensitivityKind | None = None
     copied_files: list[str] | None = None  # as in a manifest
     checksums: dict[str, str] = {}  # by tensor, as in a manifest
+    has_folded_scales: bool | None = None  # of an export: whether input scales have moved into the weights before them
 
 
 def origin_of(manifest: Manifest, *, nbytes: int, num_parameters: int) -> Origin:
@@ -82,6 +87,29 @@ def read_gguf_origin(path: Path) -> Origin | None:
         raise NybbleError(f"{path} has a damaged {GGUF_ORIGIN_KEY}: {error}.", "Export the model again.") from None
     nbytes = sum(entry.nbytes or 0 for entry in model.tensors.values())
     return origin if origin is not None and origin.nbytes == nbytes else None
+
+
+def read_export_origin(path: Path, format_name: str) -> Origin | None:
+    """An export's record. One of another format is not this model's: tools copy such files from what they quantize."""
+    if format_name == GGUF:
+        return read_gguf_origin(path)
+    if not (path / ORIGIN).is_file():
+        return None
+    origin = read_origin(path)
+    return origin if origin.format == format_name else None
+
+
+def has_folded_scales(path: Path, format_name: str) -> bool:
+    """Whether a model's files show that its layers' inputs are scaled otherwise than the original's, as by AWQ."""
+    origin = read_export_origin(path, format_name)
+    if origin is not None and origin.has_folded_scales is not None:
+        return origin.has_folded_scales
+    recipe = path / COMPRESSOR_RECIPE
+    if format_name == "compressed-tensors" and recipe.is_file():
+        with reading(recipe):
+            steps = recipe.read_bytes()
+        return any(step in steps for step in _FOLDING_STEPS)
+    return format_name == "awq"
 
 
 def encode_origin(origin: Origin) -> bytes:

@@ -20,7 +20,7 @@ from nybble_model.storage.file_errors import writing
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.local_paths import read_for_publishing
 from nybble_model.storage.model_card import ModelCard, read_source_card, write_card
-from nybble_model.storage.origin import GGUF_ORIGIN_KEY, Origin, write_origin
+from nybble_model.storage.origin import GGUF_ORIGIN_KEY, Origin, has_folded_scales, write_origin
 from nybble_model.storage.staging import staged_file, staged_folder
 from nybble_model.textfiles import read_json_object
 from nybble_quantize.job.provenance import verified_origin
@@ -41,16 +41,19 @@ def export_model(source: ModelFolder, output: Path, format_name: str, dtype_name
     """Write a model to `output` in that format. The folder appears whole or not at all."""
     content = ModelContent(source.path)
     checkpoint = Checkpoint(source.path)
+    is_folded = has_folded_scales(checkpoint.folder, checkpoint.format)
     if format_name == "dense":
         write_weights = partial(export_dense, checkpoint, dtype_name=dtype_name or "float32")
     else:
-        write_weights = partial(_PACKED_EXPORTS[format_name](checkpoint).write, dtype_name=dtype_name)
+        export = _PACKED_EXPORTS[format_name](checkpoint)
+        is_folded |= export.folds_scales
+        write_weights = partial(export.write, dtype_name=dtype_name)
 
     with staged_folder(output) as folder:
         origin = verified_origin(checkpoint, source)
         checksums = write_weights(folder)
         nbytes = read_json_object(folder / "model.safetensors.index.json")["metadata"]["total_size"]
-        origin = replace(origin, format=format_name, nbytes=nbytes, checksums=checksums)
+        origin = replace(origin, format=format_name, nbytes=nbytes, checksums=checksums, has_folded_scales=is_folded)
         write_origin(folder, origin)
         write_card(folder, make_card(origin, _inherited_metadata(checkpoint)))
         content.check_unchanged()
@@ -73,8 +76,15 @@ def export_gguf(source: ModelFolder, output: Path, dtype_name: str | None, *, as
 
 def write_gguf(export: GgufExport, source: ModelFolder, folder: Path) -> Origin:
     """Write the export of `source` as the file GGUF_NAME in `folder`, and return the origin that it records."""
-    origin = verified_origin(export.checkpoint, source)
-    origin = replace(origin, format="gguf", nbytes=export.nbytes, checksums={}, copied_files=None)
+    checkpoint = export.checkpoint
+    origin = replace(
+        verified_origin(checkpoint, source),
+        format="gguf",
+        nbytes=export.nbytes,
+        checksums={},
+        copied_files=None,
+        has_folded_scales=export.folds_scales or has_folded_scales(checkpoint.folder, checkpoint.format),
+    )
     metadata = {GGUF_ORIGIN_KEY: msgspec.json.encode(origin).decode()}
     card = read_source_card(source.path)
     for card_key, key in _GGUF_LICENCE_KEYS.items():

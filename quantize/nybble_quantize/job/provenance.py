@@ -6,7 +6,7 @@ from nybble_model.checkpoint import Checkpoint
 from nybble_model.storage.file_checks import check_files
 from nybble_model.storage.folder import ModelFolder
 from nybble_model.storage.manifest import SourceRecord
-from nybble_model.storage.origin import ORIGIN, Origin, origin_of, read_gguf_origin, read_origin
+from nybble_model.storage.origin import Origin, origin_of, read_export_origin
 
 
 def recorded_origin(checkpoint: Checkpoint) -> Origin | None:
@@ -15,7 +15,7 @@ def recorded_origin(checkpoint: Checkpoint) -> Origin | None:
     if manifest is not None:
         origin = origin_of(manifest, nbytes=checkpoint.nbytes, num_parameters=checkpoint.num_parameters)
         return replace(origin, source=manifest.source)  # with the whole path, if format 1 recorded one
-    exported = export_record(checkpoint)
+    exported = read_export_origin(checkpoint.folder, checkpoint.format)
     if exported is None or exported.recipe is None:
         return None
     return exported
@@ -30,7 +30,7 @@ def verified_origin(checkpoint: Checkpoint, folder: ModelFolder) -> Origin:
         check_files(checkpoint.folder, checkpoint.manifest)
         checkpoint.verify_checksums()
         return origin_of(checkpoint.manifest, nbytes=checkpoint.nbytes, num_parameters=checkpoint.num_parameters)
-    exported = export_record(checkpoint)
+    exported = read_export_origin(checkpoint.folder, checkpoint.format)
     if exported is not None:
         checkpoint.source.open_tensors(checkpoint.layout.names.prefix).verify(exported.checksums)
         return exported
@@ -42,13 +42,3 @@ def verified_origin(checkpoint: Checkpoint, folder: ModelFolder) -> Origin:
         source=SourceRecord(model=name, revision=folder.revision, digest=None),
         is_quantized=checkpoint.format != "dense",
     )
-
-
-def export_record(checkpoint: Checkpoint) -> Origin | None:
-    """An export's record. One of another format is not this model's: tools copy such files from what they quantize."""
-    if checkpoint.format == "gguf":
-        return read_gguf_origin(checkpoint.folder)
-    if not (checkpoint.folder / ORIGIN).is_file():
-        return None
-    origin = read_origin(checkpoint.folder)
-    return origin if origin.format == checkpoint.format else None

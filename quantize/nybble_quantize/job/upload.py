@@ -16,11 +16,11 @@ from nybble_model.storage.folder import MANIFEST, ModelFolder, list_files, weigh
 from nybble_model.storage.hub_repository import FileContent
 from nybble_model.storage.manifest import QUANT_METHOD
 from nybble_model.storage.model_card import CARD, ModelCard, read_card
-from nybble_model.storage.origin import ORIGIN, Origin, encode_origin
+from nybble_model.storage.origin import ORIGIN, Origin, encode_origin, read_export_origin
 from nybble_model.storage.quantization_config import SIDE_FILES
 from nybble_model.textfiles import read_json_object
 from nybble_quantize.job.kinship import has_tokenizer
-from nybble_quantize.job.provenance import export_record, verified_origin
+from nybble_quantize.job.provenance import verified_origin
 from nybble_quantize.quality.report import REPORT
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def prepare_upload(folder: Path, token: str) -> Upload:
 
 def _check_is_ours(checkpoint: Checkpoint) -> None:
     is_packed_by_us = checkpoint.format.startswith(QUANT_METHOD)  # transformers saves such a model with no manifest
-    if not is_packed_by_us and export_record(checkpoint) is None:
+    if not is_packed_by_us and read_export_origin(checkpoint.folder, checkpoint.format) is None:
         raise NybbleError(
             f"{checkpoint.folder} is neither a nybble checkpoint nor an export with a {ORIGIN} of its format.",
             "Push the output of `nybble quantize` or `nybble export`. `hf upload` uploads any other folder.",

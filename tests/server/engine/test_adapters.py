@@ -3,6 +3,7 @@
 import random
 import shutil
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 import nybble
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError
+from nybble_model.storage.origin import has_folded_scales
 from nybble_server.config import EngineConfig, LoraConfig
 from nybble_server.engine.core import Engine
 from nybble_server.engine.drafts import PromptLookup
@@ -21,6 +23,7 @@ from nybble_server.worker.startup.loader import start_engine
 from tests.adapters import chosen, peft_logprobs, save_adapter, scored
 from tests.company import Oracle, drive, policy, random_requests
 from tests.mock_hub import MockHub
+from tests.model.export.gguf_models import save_family
 from tests.models import edit_json, random_ids, save_model, save_tokenizer, transformers_logprobs
 from tests.server.engine.test_scheduler import Rig
 
@@ -182,6 +185,50 @@ def test_bits_applies_to_the_base_of_an_adapter(tiny, adapters):
         as_model = scored(llm, IDS)
     with nybble.LLM(tiny, bits=4, enable_lora=True, lora_modules={"a": adapters["a"]}, progress=False) as llm:
         assert torch.equal(scored(llm, IDS, model="a"), as_model) and not torch.equal(scored(llm, IDS), as_model)
+
+
+@pytest.fixture
+def narrow(tmp_path, monkeypatch):
+    """A model that every format can hold, and that is quantized quickly."""
+    monkeypatch.setattr("nybble_quantize.quality.evidence.MAX_TOKENS", 512)
+    return save_family(tmp_path / "base", "qwen3", num_hidden_layers=1)
+
+
+@pytest.mark.parametrize(("target", "name"), [("gguf", "out.gguf"), ("gptq", "out")])
+def test_an_export_with_folded_scales_takes_only_the_adapters_that_name_it(narrow, target, name, tmp_path):
+    adapter = save_adapter(narrow, tmp_path / "adapter")
+    recipe = {"method": "awq", "samples": 2, "seq_len": 32, "target": target}
+    packed = nybble.quantize(narrow, tmp_path / "packed", **recipe, progress=False)
+    exported = nybble.export(packed, tmp_path / name, format=target, progress=False)
+    assert not has_folded_scales(nybble.export(packed, tmp_path / "dense", format="dense", progress=False), "dense")
+    with nybble.LLM(exported, enable_lora=True, **EXACT) as llm:
+        with pytest.raises(NybbleError, match=f"trained on {narrow}, .* scales are folded .* to {exported}"):
+            llm.load_lora_adapter("a", adapter)
+        edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(exported))
+        llm.load_lora_adapter("a", adapter)
+
+
+def test_so_does_another_tools_copy_that_was_made_with_awq(narrow, tmp_path, monkeypatch):
+    packed = nybble.quantize(narrow, tmp_path / "packed", method="rtn", target="awq", progress=False)
+    awq, compressed = (
+        nybble.export(packed, tmp_path / name, format=name, progress=False) for name in ("awq", "compressed-tensors")
+    )
+    assert not has_folded_scales(awq, "awq")  # by its own record
+    for folder in (awq, compressed):
+        (folder / "nybble_origin.json").unlink()
+    assert has_folded_scales(awq, "awq") and not has_folded_scales(compressed, "compressed-tensors")
+    assert has_folded_scales(nybble.export(awq, tmp_path / "dense", format="dense", progress=False), "dense")
+
+    (compressed / "recipe.yaml").write_text("default_stage:\n  default_modifiers:\n    AWQModifier: {}\n")
+    adapter = save_adapter(narrow, tmp_path / "adapter")
+    with MockHub() as hub:
+        hub.use_in_this_process(monkeypatch, tmp_path / "home")
+        hub.add_repo("org/small-AWQ", compressed)
+        load = partial(nybble.LLM, "org/small-AWQ", enable_lora=True, lora_modules={"a": adapter}, **EXACT)
+        with pytest.raises(NybbleError, match="scales are folded .* to org/small-AWQ"):
+            load()
+        edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/small-AWQ")
+        load().close()
 
 
 @pytest.mark.parametrize(

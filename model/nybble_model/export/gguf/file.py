@@ -56,6 +56,7 @@ class GgufExport:
             self._model.metadata.update(pooling)
             self._model.notes.append(LOST_SETTINGS_NOTE)
         self._folding = Folding(checkpoint)
+        self.folds_scales = bool(self._folding.folded)
         self._matrices = Matrices(checkpoint, self._folding, getattr(torch, dtype_name) if dtype_name else None)
         tokenizer = checkpoint.source.tokenizer()
         self._text = describe_text(tokenizer, checkpoint.folder, checkpoint.config, checkpoint.spec.vocab_size)

@@ -66,7 +66,7 @@ def start_engine(
     once the weights are loaded, so that another process can read the tokenizer meanwhile. A draft model needs it first.
     """
     checkpoint = Checkpoint(open_source(folder, config.hf_overrides))
-    adapters = InitialAdapters(config, checkpoint.layout)
+    adapters = InitialAdapters(config, checkpoint)
     config = replace(adapters.config, embedder=choose_embedder(checkpoint, config))
     read_vocabulary = cache(get_vocabulary or (lambda: checkpoint.source.tokenizer().to_json()))
     drafter = open_drafter(checkpoint, config.speculative_config)
