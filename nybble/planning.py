@@ -39,6 +39,7 @@ def describe_plan(
         max_model_len=serving.max_model_len,
         max_num_seqs=serving.max_num_seqs,
     )
+    serving.check_suits(spec)
     plan = plan_memory(model, workload, tensor_size, [usable] * (tensor_size * num_stages))
     wanted = serving.max_model_len or spec.max_position_embeddings
     kv = plan.kv
@@ -48,8 +49,6 @@ def describe_plan(
             kv, serving.max_model_len, wanted, serving.max_num_seqs, serving.num_snapshots, on_gpu=on_gpu
         )
         kv = kv.with_slots(slots.num_running + slots.num_snapshots)
-    elif serving.prefix_cache_snapshots:
-        raise NybbleError("--prefix-cache-snapshots is for models with recurrent state.", "Leave it out.")
     longest = kv.longest_context(wanted)
     context = serving.max_model_len or longest or wanted
     fits = longest >= context

@@ -11,7 +11,7 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_model.architecture.experts import experts_of
 from nybble_model.architecture.spec import ModelSpec
 from nybble_model.checkpoint import Checkpoint
-from nybble_model.errors import NybbleError
+from nybble_model.errors import NybbleError, format_bytes
 from nybble_model.export.gguf.matrices import WRITTEN_TYPES
 from nybble_model.formats.gguf import LazyBlocks, weight_format
 from nybble_model.formats.grouping import Grouping
@@ -78,7 +78,7 @@ def summarize(model: Checkpoint | Outline, name: str) -> dict[str, Any]:
         "memory": {"weights_bytes": model.nbytes, **_kv_sizes(spec)},
         **dict.fromkeys(("format_version", "source", "recipe", "cost", "evidence", "quantizer")),
         **recorded,
-        "warnings": model.notes,
+        "warnings": [*model.notes, *_draft_head_notes(model)],
         "layers": layers,
     }
 
@@ -112,8 +112,23 @@ def summarize_forecast(model: Checkpoint | Outline, name: str, forecast: Forecas
             "gpu_bytes": forecast.gpu_bytes,
             "gpu_host_bytes": forecast.gpu_host_bytes,
         },
-        "warnings": [*notes, *model.notes],
+        "warnings": [*notes, *summary["warnings"]],
     }
+
+
+def _draft_head_notes(model: Checkpoint | Outline) -> list[str]:
+    """The size of a multi-token-prediction head, if the files hold one."""
+    try:
+        head = model.open_draft_head() if isinstance(model, Checkpoint) else None
+    except NybbleError as error:
+        return [f"The multi-token-prediction head cannot be used. {error.cause}"]
+    if head is None:
+        return []
+    nbytes = sum(head.matrices[module].nbytes for module in (*head.layout.unquantized, *head.layout.matrices(0)))
+    return [
+        f"The files also hold a multi-token-prediction head of {format_bytes(nbytes)}, which these figures leave out. "
+        "Only --speculative-config with the method mtp loads it."
+    ]
 
 
 def _name_block_types(layers: dict[str, dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """Multi-token-prediction heads. An answer is right whatever a head drafts, so its logits are checked directly."""
 
 import json
+import random
 import shutil
 from functools import cache, partial
 from unittest.mock import Mock
@@ -8,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
@@ -16,11 +18,13 @@ from nybble import LLM, NybbleError
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.planning.drafting import drafter_bytes, drafter_bytes_per_token
 from nybble_model.text.tokenizer import Tokenizer
+from nybble_server.config import LoraConfig
 from nybble_server.engine.grammar_compiler import GrammarCompiler
 from nybble_server.engine.messages import Request
 from nybble_server.engine.sampling_params import SamplingParams
 from nybble_server.worker.draft_runner import DraftRunner
-from tests.company import drive
+from tests.adapters import save_adapter
+from tests.company import drive, random_requests
 from tests.drafting import drafting_engine, start
 from tests.families.table import tiny_config
 from tests.models import VOCAB, edit_json, random_ids, save_model, save_random
@@ -151,6 +155,37 @@ def test_answers_keep_their_bits(with_head, family, sizes):
     assert 0 < engine.scheduler.load.num_accepted_tokens < engine.scheduler.load.num_draft_tokens
 
 
+def test_so_they_do_with_adapters_snapshots_and_preemptions(with_head, tmp_path):
+    folder, _ = with_head("qwen3_5_text")
+    modules = tuple(f"{name}={save_adapter(folder, tmp_path / name, seed=ord(name))}" for name in "ab")
+    own = start(folder, MTP, lora=LoraConfig(enable_lora=True, lora_modules=modules), prefix_cache_snapshots=5)
+
+    def make_engine(**options):
+        engine = drafting_engine(own.workers, own.grammars, is_head=True, looks_up=False, **options)
+        engine.adapters = own.adapters
+        return engine
+
+    rng = random.Random(0)
+    requests = [
+        replace(
+            request,
+            adapter=rng.choice([None, "a", "b"]),
+            params=replace(request.params, logit_bias={20: 40, 21: 40}),
+            message_starts=[20],
+        )
+        for request in random_requests(rng, 16)
+    ]
+    alone = {request.id: drive(make_engine(max_draft_tokens=0), [request])[request.id] for request in requests}
+    pools = [replace(pool, num_blocks=8) for pool in own.workers.limits.pools]
+    engine = make_engine(limits=replace(own.workers.limits, max_model_len=112, pools=pools, max_tokens_per_step=23))
+    for _ in range(2):
+        together = drive(engine, requests, rng)
+        assert len(together) > 8 and together == {id_: alone[id_] for id_ in together}
+    load = engine.scheduler.load
+    assert load.num_preemptions and load.num_hit_tokens and 0 < load.num_accepted_tokens < load.num_draft_tokens
+    assert engine.scheduler.caches.states.pool.num_used == 0
+
+
 def test_a_head_changes_no_bit_and_takes_the_planned_memory(with_head):
     folder, _ = with_head("glm4_moe")
     request = Request(id=0, prompt=random_ids(20), params=SamplingParams(max_tokens=8, seed=1, logprobs=3))
@@ -169,6 +204,7 @@ def test_quantizing_keeps_the_head_and_so_does_a_dense_export(with_head, family,
     errors = {name: float((rounded[name] - tensor).norm() / tensor.norm()) for name, tensor in original.items()}
     assert all((0 < error < 0.04) == (name in Checkpoint(packed).manifest.layers) for name, error in errors.items())
     assert max(errors.values()) > 0
+    assert "also hold a multi-token-prediction head of" in nybble.inspect(packed)["warnings"][-1]
 
     dense = nybble.export(packed, tmp_path / "dense", format="dense", progress=False)
     ours, exported = (drafted_logits(each, [random_ids(20)], monkeypatch)[0][2] for each in (packed, dense))
@@ -213,6 +249,6 @@ def test_a_dense_head_in_a_compressed_tensors_checkpoint_loads_whole(with_head, 
 def test_a_head_that_is_not_whole_is_refused_only_as_a_drafter(with_head, tmp_path, change, words):
     folder = shutil.copytree(with_head("qwen3_5_text")[0], tmp_path / "model")
     edit_tensors(folder, change)
-    Checkpoint(folder)
+    nybble.inspect(folder)
     with pytest.raises(NybbleError, match=words):
         LLM(folder, speculative_config=MTP)

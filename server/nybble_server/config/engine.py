@@ -8,6 +8,7 @@ from typing import Literal
 
 from nybble_model.architecture.embedder import Embedder
 from nybble_model.architecture.overrides import Overrides
+from nybble_model.architecture.spec import ModelSpec
 from nybble_model.compute import ComputeConfig
 from nybble_model.errors import NybbleError, check_positive
 from nybble_model.settings import check_settings, number, setting
@@ -16,6 +17,8 @@ from nybble_server.config.log_settings import LogFormat, LogLevel
 from nybble_server.config.lora import LoraConfig
 from nybble_server.config.pooling import PoolingConfig
 from nybble_server.config.speculation import SpeculativeConfig, parse_speculative_config
+
+_USUAL_DRAFT_TOKENS = 7
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,7 +110,7 @@ class EngineConfig:
         metavar="COUNT",
     )
     num_speculative_tokens: int = setting(
-        7,
+        _USUAL_DRAFT_TOKENS,
         "The most draft tokens for a sequence in a step. 0: none.",
         check=number(lambda count: count >= 0, "Use 1 or more, or 0 for no speculation."),
     )
@@ -135,17 +138,18 @@ class EngineConfig:
     log_level: LogLevel = "info"  # likewise
     torchrun: Torchrun | None = None
 
-    @property
-    def num_snapshots(self) -> int | None:
-        """The snapshots of recurrent state to keep, or None to choose by the memory."""
-        return self.prefix_cache_snapshots if self.enable_prefix_caching else 0
-
     def __post_init__(self) -> None:
         check_settings(self)
         if self.prefix_cache_tokens and not self.enable_prefix_caching:
             raise NybbleError("--prefix-cache-tokens needs prefix caching.", "Leave out --no-enable-prefix-caching.")
         if self.prefix_cache_snapshots and not self.enable_prefix_caching:
             raise NybbleError("--prefix-cache-snapshots needs prefix caching.", "Leave out --no-enable-prefix-caching.")
+        if self.num_speculative_tokens not in (_USUAL_DRAFT_TOKENS, self.max_draft_tokens):
+            raise NybbleError(
+                f"--num-speculative-tokens is {self.num_speculative_tokens}, "
+                f"but --speculative-config asks for {self.max_draft_tokens}.",
+                "Leave out one of the two.",
+            )
         if self.speculative_config and self.speculative_config.method != "ngram" and not self.max_draft_tokens:
             raise NybbleError("--speculative-config has no use with 0 speculative tokens.", "Use 1 or more.")
         if self.weight_cache_bytes and self.weight_cache == "off":
@@ -158,9 +162,19 @@ class EngineConfig:
                 f"Raise it to {self.max_num_seqs}, or lower --max-num-seqs.",
             )
 
+    def check_suits(self, spec: ModelSpec) -> None:
+        """Refuse a setting for which that model has no use."""
+        if self.prefix_cache_snapshots and not spec.is_recurrent:
+            raise NybbleError("--prefix-cache-snapshots is for models with recurrent state.", "Leave it out.")
+
+    @property
+    def num_snapshots(self) -> int | None:
+        """The snapshots of recurrent state to keep, or None to choose by the memory."""
+        return self.prefix_cache_snapshots if self.enable_prefix_caching else 0
+
     @property
     def max_draft_tokens(self) -> int:
-        """For a sequence in a step. A count in --speculative-config wins over --num-speculative-tokens."""
+        """For a sequence in a step: the count in --speculative-config, or else --num-speculative-tokens."""
         if self.speculative_config is None or self.speculative_config.max_draft_tokens is None:
             return self.num_speculative_tokens
         return self.speculative_config.max_draft_tokens

@@ -126,6 +126,11 @@ def test_llm_quantizes_a_dense_draft_model_with_the_model(tiny):
         assert llm.generate("Once", max_tokens=20, seed=1).text == plain.generate("Once", max_tokens=20, seed=1).text
 
 
+def test_two_counts_of_draft_tokens_are_refused(tiny):
+    with pytest.raises(NybbleError, match="--num-speculative-tokens is 0, but --speculative-config asks for 3"):
+        LLM(tiny, num_speculative_tokens=0, speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+
+
 def test_another_vocabulary_is_refused(tiny, tmp_path):
     other = shutil.copytree(tiny, tmp_path / "other")
     tokenizer = json.loads((other / "tokenizer.json").read_text())

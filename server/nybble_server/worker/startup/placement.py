@@ -40,8 +40,7 @@ def place(
     checkpoint: Checkpoint, config: EngineConfig, numerics: Numerics, tensor_size: int, usable_bytes: Sequence[int]
 ) -> Placement:
     """Split the model over ranks with `usable_bytes` each, and size the KV cache. A refusal says what would fit."""
-    if config.prefix_cache_snapshots and not checkpoint.spec.is_recurrent:
-        raise NybbleError("--prefix-cache-snapshots is for models with recurrent state.", "Leave it out.")
+    config.check_suits(checkpoint.spec)
     try:
         return _place(checkpoint, config, numerics, tensor_size, usable_bytes)
     except NoRoomError as error:
