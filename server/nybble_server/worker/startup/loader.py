@@ -31,8 +31,9 @@ from nybble_server.worker.distributed.coordinator import RankCoordinator
 from nybble_server.worker.distributed.link import Address, Hello, Loaded
 from nybble_server.worker.distributed.rank_process import RankSetup, run_torchrun_rank
 from nybble_server.worker.draft_weights import open_drafter
+from nybble_server.worker.local_worker import LocalWorker
 from nybble_server.worker.memory_meter import MemoryMeter
-from nybble_server.worker.model_runner import SMALLER_MODEL, LocalWorker, ModelRunner, describe, is_changed_by_overrides
+from nybble_server.worker.model_runner import SMALLER_MODEL, ModelRunner, describe, is_changed_by_overrides
 from nybble_server.worker.rank_weights import RankWeights
 from nybble_server.worker.rounding_survey import choose_text
 from nybble_server.worker.startup.adapters import InitialAdapters
