@@ -35,7 +35,7 @@ class Acceptance:
         self._num_drafted = [0.0] * len(_FIRST_SHARES)
         self._num_accepted = [0.0] * len(_FIRST_SHARES)
         self.shares = list(_FIRST_SHARES)  # by band, as of the last `step`
-        self.chances = list(prior.chances if isinstance(prior, Acceptance) else prior)
+        self.chances: list[float] = list(prior.chances if isinstance(prior, Acceptance) else prior)
 
     def record(self, band: int, *, is_accepted: bool) -> None:
         """Count a draft token, here and in the prior."""
