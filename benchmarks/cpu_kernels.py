@@ -26,7 +26,8 @@ from nybble_kernels.packing import ceil_div
 from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import SUPERBLOCK, SUPERBLOCK_FORMATS, Weight
+from nybble_kernels.weight_format import SUPERBLOCK, SUPERBLOCK_FORMATS
+from nybble_kernels.weights import Weight
 
 SHAPES = {"7b": MODELS["7b"], "135m": ModelShape(576, 1536, 9, 3, 30, 49152)}  # the second is SmolLM2-135M
 NUM_DISTINCT_ROWS = 64  # of a weight; speed does not depend on the values

@@ -20,7 +20,8 @@ from nybble_kernels.reference.backend import ReferenceBackend
 from nybble_kernels.routing import Routing, split_routes
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.fusion import fuse_for_gpu
-from nybble_kernels.weights import DenseWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import DenseWeight
 
 _TABLE = (
     "A layer's experts in the {} model, by tokens: us, and the share of the roofline, which is the longer of reading "

@@ -15,7 +15,8 @@ from nybble_kernels.doctor.checks import tolerance
 from nybble_kernels.doctor.inputs import random_weight
 from nybble_kernels.doctor.shapes import PLAIN
 from nybble_kernels.doctor.timing import time_calls
-from nybble_kernels.weights import AffineWeight, Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import AffineWeight, Weight
 
 Shape = tuple[int, int]
 Matmul = Callable[[Tensor], Tensor]

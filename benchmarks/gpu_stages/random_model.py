@@ -11,7 +11,8 @@ from torch import Tensor
 from nybble_kernels.doctor.inputs import random_transform, random_weight
 from nybble_kernels.doctor.shapes import Mix, ModelShape
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import DenseWeight, Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import DenseWeight, Weight
 from nybble_model.architecture.families import read_layout
 from nybble_model.formats.in_memory import InMemoryWeight
 

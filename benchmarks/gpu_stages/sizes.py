@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gpu_stages.random_model import qwen3_moe_config
 from nybble_kernels.doctor.hybrid_cases import ConvShape, DeltaShape
 from nybble_kernels.doctor.shapes import MODELS, PAIRS, PLAIN, ModelShape, affine, trellis
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 
 
 class AttentionShape(NamedTuple):

@@ -4,7 +4,7 @@ import copy
 import math
 from pathlib import Path
 
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.config import stated_dtype
 from nybble_model.architecture.families import read_layout
 from nybble_model.errors import NybbleError

@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from nybble.hf import layers
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_quantize.methods.solver import oversize_note

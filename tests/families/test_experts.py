@@ -12,7 +12,7 @@ from nybble import NybbleError
 from nybble.cli.summary import print_summary
 from nybble_kernels.doctor.inputs import random_weight
 from nybble_kernels.triton.layout import repack
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.families import read_layout
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.planning.memory import Workload, plan_memory

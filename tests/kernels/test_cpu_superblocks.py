@@ -9,7 +9,7 @@ from nybble_kernels.cpu.backend import CpuBackend
 from nybble_kernels.doctor.inputs import random_superblocks
 from nybble_kernels.packing import pack_codes
 from nybble_kernels.reference.backend import ReferenceBackend, round_to_int8
-from nybble_kernels.weights import SUPERBLOCK_FORMATS
+from nybble_kernels.weight_format import SUPERBLOCK_FORMATS
 from tests.builders import randn, random_affine, relative_error
 
 ROUNDING = 5e-5  # fp32 sums in another order

@@ -17,7 +17,8 @@ from nybble_kernels.slots import conv_slot_size, delta_slot_size
 from nybble_kernels.tables import round_table
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import SUPERBLOCK_FORMATS, AffineWeight, DenseWeight, SuperblockWeight, TrellisWeight
+from nybble_kernels.weight_format import SUPERBLOCK_FORMATS
+from nybble_kernels.weights import AffineWeight, DenseWeight, SuperblockWeight, TrellisWeight
 from tests.builders import make_batch, randn, random_affine, random_codebook, relative_error
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"

@@ -8,7 +8,7 @@ import torch
 from nybble_kernels.cpu.quantizing import QuantizingKernels
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_quantize.calibration.rotation import transform_weights
 from nybble_quantize.methods import grid
 

@@ -5,7 +5,9 @@ import torch
 
 from nybble_kernels.doctor.inputs import random_trellis, random_weight
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import WeightFormat, stack_rows
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weight_parts import read_part
+from nybble_kernels.weights import stack_rows
 
 
 @pytest.mark.parametrize("bits", CODES)
@@ -26,8 +28,8 @@ def test_any_cut_of_the_columns_decodes_as_in_the_whole(bits, group_size):
         return weight.tensors()[name][rows, columns]
 
     for columns in (slice(0, 128), slice(128, 384), slice(256, 896), slice(384, None)):
-        top = weight.format.load(read, weight.shape, slice(0, 2), columns)
-        bottom = weight.format.load(read, weight.shape, slice(2, 6), columns)
+        top = read_part(weight.format, read, weight.shape, slice(0, 2), columns)
+        bottom = read_part(weight.format, read, weight.shape, slice(2, 6), columns)
         part = stack_rows([top, bottom]).to(torch.device("cpu"))
         assert torch.equal(part.dequantize(), whole[:, columns])
         assert torch.equal(part.rows(torch.tensor([5, 1])).dequantize(), whole[[5, 1], columns])

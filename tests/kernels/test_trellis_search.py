@@ -8,7 +8,8 @@ import torch
 from nybble_kernels.cpu.quantizing import QuantizingKernels
 from nybble_kernels.doctor.inputs import randn
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import WeightFormat, stack_rows
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import stack_rows
 from nybble_quantize.calibration.statistics import InputStatistics, StatisticsAccumulator
 from nybble_quantize.methods import trellis as method
 from nybble_quantize.methods.gptq import gptq

@@ -5,7 +5,9 @@ import torch
 
 from nybble_kernels.doctor.inputs import random_superblocks
 from nybble_kernels.packing import WIDTHS
-from nybble_kernels.weights import SUPERBLOCK_FORMATS, DenseWeight, WeightFormat, stack_rows
+from nybble_kernels.weight_format import SUPERBLOCK_FORMATS, WeightFormat
+from nybble_kernels.weight_parts import read_part
+from nybble_kernels.weights import DenseWeight, stack_rows
 from tests.builders import randn, random_affine, random_codebook
 
 SHAPE = 7, 200
@@ -23,7 +25,7 @@ def test_a_format_gives_the_size_of_its_tensors_and_loads_any_part_of_them(weigh
     tensors = weight.tensors()
     assert weight.format.nbytes(SHAPE) == sum(tensor.nbytes for tensor in tensors.values())
     for rows, columns in [(slice(2, 5), slice(64, 128)), (slice(None), slice(128, None)), (slice(1), slice(None))]:
-        part = weight.format.load(lambda name, *index: tensors[name][index], SHAPE, rows, columns)
+        part = read_part(weight.format, lambda name, *index: tensors[name][index], SHAPE, rows, columns)
         assert torch.equal(part.dequantize(), weight.dequantize()[rows, columns])
 
 
@@ -34,7 +36,7 @@ def test_groups_that_split_blocks_are_cut_where_a_block_ends_too(bits, group_siz
     tensors = weight.tensors()
     assert weight.format.column_step == step
     for columns in (slice(step), slice(step, 2 * step), slice(step, None), slice(step, step + 48)):
-        part = weight.format.load(lambda name, *index: tensors[name][index], SHAPE, columns=columns)
+        part = read_part(weight.format, lambda name, *index: tensors[name][index], SHAPE, columns=columns)
         assert torch.equal(part.dequantize(), weight.dequantize()[:, columns])
 
 
@@ -46,12 +48,12 @@ def test_superblocks_are_cut_where_one_ends(name):
     assert weight.format.nbytes(weight.shape) == sum(tensor.nbytes for tensor in tensors.values())
     for columns in (slice(256), slice(256, 512), slice(256, None)):
         halves = [
-            weight.format.load(lambda name, *index: tensors[name][index], weight.shape, rows, columns)
+            read_part(weight.format, lambda name, *index: tensors[name][index], weight.shape, rows, columns)
             for rows in (slice(3), slice(3, None))
         ]
         assert torch.equal(stack_rows(halves).dequantize(), weight.dequantize()[:, columns])
     with pytest.raises(ValueError, match="128, not a multiple of 256"):
-        weight.format.load(lambda name, *index: tensors[name][index], weight.shape, columns=slice(128))
+        read_part(weight.format, lambda name, *index: tensors[name][index], weight.shape, columns=slice(128))
 
 
 @pytest.mark.parametrize(

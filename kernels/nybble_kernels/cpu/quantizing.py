@@ -12,7 +12,7 @@ from torch import Tensor
 from nybble_kernels.cpu.native import address
 from nybble_kernels.packing import ceil_div, packed_bytes
 from nybble_kernels.trellis import TrellisCode
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 
 _WEIGHTS_PER_THREAD = 1 << 18  # fewer are done before a thread has started
 _SEARCH_COST = 32  # a trellis search takes at least this many times as long for a weight as the other kernels

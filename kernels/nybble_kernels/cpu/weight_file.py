@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.cpu.backend import CpuBackend
-from nybble_kernels.weights import Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import Weight, build_weight
 
 _LENGTH_BYTES = 8
 _FOOTER_BYTES = _LENGTH_BYTES + hashlib.sha256().digest_size
@@ -60,7 +61,7 @@ class EmptyWeight(msgspec.Struct, frozen=True, kw_only=True):
             name: torch.tensor(values, dtype=getattr(torch, dtype)).view(shape)
             for name, (dtype, shape, values) in self.tensors.items()
         }
-        return self.format.build(tensors, self.num_inputs)
+        return build_weight(self.format, tensors, self.num_inputs)
 
 
 class StoredLayer(msgspec.Struct, frozen=True, kw_only=True):

@@ -17,7 +17,8 @@ from nybble_kernels.doctor.lora_cases import lora_cases
 from nybble_kernels.doctor.row_cases import row_cases
 from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import WIDTHS, round_up
-from nybble_kernels.weights import SUPERBLOCK, SUPERBLOCK_FORMATS, DenseWeight, Weight
+from nybble_kernels.weight_format import SUPERBLOCK, SUPERBLOCK_FORMATS
+from nybble_kernels.weights import DenseWeight, Weight
 
 
 def cases(width: int) -> Iterator[Case]:

@@ -13,7 +13,8 @@ from nybble_kernels.doctor.shapes import GROUP_SIZE
 from nybble_kernels.packing import round_up
 from nybble_kernels.reference.experts import route
 from nybble_kernels.routing import Routing, split_routes
-from nybble_kernels.weights import SUPERBLOCK, DenseWeight, Weight
+from nybble_kernels.weight_format import SUPERBLOCK
+from nybble_kernels.weights import DenseWeight, Weight
 
 _ROUTED_EXPERTS = 120  # which is no power of two
 

@@ -10,7 +10,8 @@ from nybble_kernels.batch import KV_BLOCK
 from nybble_kernels.packing import BLOCK, ceil_div, pack_codes
 from nybble_kernels.transform import InputTransform
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import SUPERBLOCK_FORMATS, AffineWeight, CodebookWeight, TrellisWeight, Weight, WeightFormat
+from nybble_kernels.weight_format import SUPERBLOCK_FORMATS, WeightFormat
+from nybble_kernels.weights import AffineWeight, CodebookWeight, TrellisWeight, Weight, build_weight
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
@@ -100,7 +101,7 @@ def random_weight(weight_format: WeightFormat, shape: tuple[int, int], device: t
     if "min_scales" in specs:  # minimums that roughly centre each group, as real ones do
         tensors["min_scales"] = (tensors["scales"] * uniform("min_scales", 0.45, 0.55) * num_levels).half()
         tensors["min_multipliers"] = (tensors["multipliers"] * uniform("min_multipliers", 0.8, 1)).to(torch.int8)
-    return weight_format.build(tensors, shape[1])
+    return build_weight(weight_format, tensors, shape[1])
 
 
 def random_superblocks(num_outputs: int, num_inputs: int, name: str, *, seed: int = 0) -> Weight:

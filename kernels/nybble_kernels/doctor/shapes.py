@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from nybble_kernels.doctor.inputs import random_weight
-from nybble_kernels.weights import Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import Weight
 
 GROUP_SIZE = 128
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nybble_kernels.packing import pack_codes, row_chunks
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import ALL, SUPERBLOCK_FORMATS, Weight, WeightFormat
+from nybble_kernels.weight_format import SUPERBLOCK_FORMATS, WeightFormat
+from nybble_kernels.weights import ALL, Weight, build_weight
 from nybble_model.errors import damaged
 from nybble_model.formats.dense import LazyDense
 from nybble_model.formats.reader import FormatReader, Shape
@@ -45,7 +46,7 @@ def to_weight(blocks: Blocks) -> Weight:
     if blocks.type.table is not None:
         tensors["table"] = torch.tensor(blocks.type.table, dtype=torch.float32, device=codes.device)[:, None]
     tensors["codes"] = pack_codes(codes, blocks.type.bits)
-    return weight_format(blocks.type).build(tensors, codes.shape[1])
+    return build_weight(weight_format(blocks.type), tensors, codes.shape[1])
 
 
 def _with_zero_points(codes: Tensor, scales: Tensor, mins: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,7 +104,7 @@ class LazyBlocks:
                 tensors[name][chunk if specs[name].is_per_row else ALL] = values
         if not all(values.isfinite().all() for values in tensors.values() if values.is_floating_point()):
             raise damaged(self.module, "its scales hold NaN or a value out of range")
-        return own_format.build(tensors, shape[1])
+        return build_weight(own_format, tensors, shape[1])
 
 
 class GgufReader(FormatReader):

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from nybble_kernels.packing import BLOCK, WIDTHS, round_up
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import WeightFormat, smallest_group_size
+from nybble_kernels.weight_format import WeightFormat, smallest_group_size
 from nybble_model.errors import damaged
 from nybble_model.planning.sizes import matrix_size
 

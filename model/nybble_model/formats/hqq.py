@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div
-from nybble_kernels.weights import ALL, DenseWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import ALL, DenseWeight
 from nybble_model.architecture.config import Config
 from nybble_model.errors import NybbleError, damaged
 from nybble_model.formats.grouping import Grouping

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import ALL, Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weight_parts import read_part
+from nybble_kernels.weights import ALL, Weight, build_weight
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import some_order
 from nybble_model.formats.in_memory import InMemoryWeight
@@ -44,7 +46,7 @@ class LazyPacked:
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """Read some output channels and stored columns."""
-        return self._format.load(self._read_tensor, self._stored_shape, rows, columns)
+        return read_part(self._format, self._read_tensor, self._stored_shape, rows, columns)
 
     def _read_tensor(self, name: str, rows: slice, columns: slice) -> Tensor:
         return self._tensors[name].read(rows, columns)
@@ -82,7 +84,7 @@ def restore_packed(module: str, record: MatrixRecord, tensors: Mapping[str, Tens
     weight_format = _recorded_format(record)
     width = _stored_width(record.transform, num_inputs)
     own_tensors = {name: tensors[f"{module}.{name}"] for name in weight_format.tensor_specs((1, width))}
-    weight = weight_format.build(own_tensors, width)
+    weight = build_weight(weight_format, own_tensors, width)
     return InMemoryWeight(weight, _load_transform(record.transform, num_inputs, read_vector))
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from nybble_kernels.packing import ceil_div, pack_codes, packed_bytes, unpack_codes
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import ALL, Weight
+from nybble_kernels.weights import ALL, Weight, build_weight
 from nybble_model.errors import damaged
 from nybble_model.formats.grouping import Grouping
 from nybble_model.planning.sizes import matrix_size
@@ -96,7 +96,7 @@ class Repacked:
 
         if grouping.has_one_group:  # a part of such a row is one smaller group
             weight_format = replace(weight_format, group_size=grouping.whole_blocks(stop - start))
-        return weight_format.build(tensors, stop - start)
+        return build_weight(weight_format, tensors, stop - start)
 
     def _read_codes(self, rows: slice, start: int, stop: int) -> Tensor:
         """The packed codes of the kernel's columns from `start` to `stop`."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.splits import Split
 from nybble_model.errors import NybbleError

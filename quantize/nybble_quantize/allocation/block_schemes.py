@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nybble_kernels.weights import SUPERBLOCK, WeightFormat
+from nybble_kernels.weight_format import SUPERBLOCK, WeightFormat
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError, check_choice
 from nybble_model.export.gguf.matrices import WRITTEN_TYPES, run_lengths

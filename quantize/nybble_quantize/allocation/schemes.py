@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from nybble_kernels.trellis import CODES
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.layout import Layout
 from nybble_model.errors import NybbleError
 from nybble_model.planning.sizes import SizedMatrix

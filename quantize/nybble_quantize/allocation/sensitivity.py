@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.layout import Layout
 from nybble_model.formats.lazy import read_rows
 from nybble_model.nn.weights import ModelWeights

@@ -5,7 +5,7 @@ A step reads each weight once. It waits for memory, unless the format's codes ta
 
 import math
 
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.layout import Layout
 
 LEAST_SPEED = 0.85  # the share of the speed without trellis codes that `auto` keeps

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.storage.file_errors import reading, writing
 from nybble_model.storage.manifest import MatrixRecord
 from nybble_model.storage.staging import JOURNAL, UnfinishedWorkError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 from torch import Tensor
 
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.architecture.sites import Site
 from nybble_model.architecture.spec import LayerSpec
 from nybble_model.formats.in_memory import InMemoryWeight

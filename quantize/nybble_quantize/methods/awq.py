@@ -6,7 +6,7 @@ scales are an input transform, so they need no earlier layer to fold into. Round
 
 from torch import Tensor
 
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_quantize.calibration.rotation import floored
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.rounding import round_weights

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import pack_codes
-from nybble_kernels.weights import SUPERBLOCK, Weight, WeightFormat
+from nybble_kernels.weight_format import SUPERBLOCK, WeightFormat
+from nybble_kernels.weights import Weight, build_weight
 from nybble_model.storage.gguf.blocks import BLOCK_TYPES
 from nybble_quantize.methods.grid import SMALLEST_SCALE
 
@@ -119,7 +120,7 @@ class BlockGrid:
             if chosen.minimums is not None and self._units.minimums is not None:
                 tensors["min_scales"] = self._units.minimums.T.half()
                 tensors["min_multipliers"] = _multipliers(chosen.minimums, self._units.minimums)
-        return self._format.build({name: tensor.contiguous() for name, tensor in tensors.items()}, len(levels))
+        return build_weight(self._format, {name: tensor.contiguous() for name, tensor in tensors.items()}, len(levels))
 
     def _candidate_clips(self, device: torch.device) -> Tensor:
         """[ends, num_clips, 1]. With a minimum, each end of the range is clipped apart."""

@@ -8,7 +8,8 @@ another. Each is rounded on every candidate grid, with feedback, and each row ke
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import Weight
 from nybble_quantize.calibration.statistics import HessianFactor, InputStatistics
 from nybble_quantize.methods.block_grid import BlockGrid, GroupScales
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nybble_kernels.packing import pack_codes
-from nybble_kernels.weights import AffineWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import AffineWeight
 from nybble_quantize.calibration.backends import kernels_for
 
 SMALLEST_SCALE = 2.0**-24  # fp16's least positive value, so that all-zero groups divide safely

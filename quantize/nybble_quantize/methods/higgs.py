@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nybble_kernels.packing import ceil_div, pack_codes
-from nybble_kernels.weights import CodebookWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import CodebookWeight
 from nybble_quantize.methods.grid import SMALLEST_SCALE, grouped
 
 # The nearest entry to a pair is looked up in a map of the plane, which is cut into square cells.

@@ -6,7 +6,8 @@ Badri and Shaji, "Half-Quadratic Quantization of Large Machine Learning Models" 
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import AffineWeight
 from nybble_quantize.methods.grid import full_range, grid_by_chunks, round_to
 
 _NORM = 0.7  # the paper's p

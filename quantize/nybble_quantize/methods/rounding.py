@@ -6,7 +6,8 @@ Rows are independent, so a caller may pass them in any chunks.
 
 from torch import Tensor
 
-from nybble_kernels.weights import Weight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import Weight
 from nybble_quantize.calibration.statistics import HessianFactor, InputStatistics
 from nybble_quantize.methods.blocks import group_order, round_blocks
 from nybble_quantize.methods.gptq import gptq

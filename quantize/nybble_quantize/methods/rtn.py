@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from nybble_kernels.weights import AffineWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import AffineWeight
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.grid import fit_grid
 

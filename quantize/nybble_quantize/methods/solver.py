@@ -8,7 +8,8 @@ from torch import Tensor
 
 from nybble_kernels.packing import CHUNK_WEIGHTS, HOST_CHUNK_WEIGHTS, row_chunks
 from nybble_kernels.transform import InputTransform
-from nybble_kernels.weights import Weight, WeightFormat, stack_rows
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import Weight, stack_rows
 from nybble_model.errors import NybbleError
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import LazyWeight

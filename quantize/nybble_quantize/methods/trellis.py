@@ -11,7 +11,8 @@ from torch import Tensor
 
 from nybble_kernels.packing import pack_codes
 from nybble_kernels.trellis import CODES, LANES, TrellisCode
-from nybble_kernels.weights import TrellisWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import TrellisWeight
 from nybble_quantize.calibration.backends import kernels_for
 from nybble_quantize.calibration.statistics import InputStatistics
 from nybble_quantize.methods.beam import lane_values, search_lane

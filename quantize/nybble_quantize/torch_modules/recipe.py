@@ -9,7 +9,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from nybble_kernels.weights import DenseWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import DenseWeight
 from nybble_model.compute import Activations
 from nybble_model.declared_types import check_declared_type, plain_scalar
 from nybble_model.errors import NybbleError, check_choice

@@ -12,7 +12,9 @@ from nybble_kernels.trellis import CODES
 from nybble_kernels.triton import layout
 from nybble_kernels.triton.backend import TritonBackend
 from nybble_kernels.triton.tiles import MAX_SMALL_BATCH, STEP_SIZES, TILES, Plan, Tiling
-from nybble_kernels.weights import SUPERBLOCK_FORMATS, AffineWeight, DenseWeight
+from nybble_kernels.weight_format import SUPERBLOCK_FORMATS
+from nybble_kernels.weight_parts import read_part
+from nybble_kernels.weights import AffineWeight, DenseWeight
 from tests.builders import randn, random_affine, random_codebook, relative_error
 
 REFERENCE = ReferenceBackend()
@@ -258,7 +260,7 @@ def test_trellis_lanes_run_on_through_splits_and_ranks(device, guarded):
     tiling = Tiling((Plan("16x64", 2),) * len(STEP_SIZES))
     total = torch.zeros(3, 9)
     for columns in (slice(0, 128), slice(128, 384)):
-        part = whole.format.load(lambda name, *index: whole.tensors()[name][index], whole.shape, columns=columns)
+        part = read_part(whole.format, lambda name, *index: whole.tensors()[name][index], whole.shape, columns=columns)
         layer = replace(backend.load(part), tiling=tiling)
         total += backend.linear(guarded(x[:, columns]), layer, float32=True).cpu()
     assert torch.equal(total, REFERENCE.linear(x, REFERENCE.load(whole)))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import nybble
 from nybble import NybbleError
-from nybble_kernels.weights import WeightFormat
+from nybble_kernels.weight_format import WeightFormat
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.export.dense import dense_matrix
 from nybble_quantize.methods.grid import fit_grid

@@ -6,7 +6,8 @@ import torch
 
 from nybble_kernels.packing import WIDTHS
 from nybble_kernels.reference.backend import ReferenceBackend
-from nybble_kernels.weights import DenseWeight, WeightFormat
+from nybble_kernels.weight_format import WeightFormat
+from nybble_kernels.weights import DenseWeight
 from nybble_model.formats.in_memory import InMemoryWeight
 from nybble_model.formats.lazy import fold
 from nybble_quantize.allocation.knapsack import allocate
