@@ -138,8 +138,6 @@ class Backend(ABC, Generic[L]):
     # Capabilities.
     supports_float32: ClassVar[bool] = True  # as `dtype`
     supports_int8_activations: ClassVar[bool] = True
-    supports_recurrent_state: ClassVar[bool] = True  # `causal_conv`, `delta_rule` and `multiply`
-    supports_latent_attention: ClassVar[bool] = True  # `latent_attention` and `head_linear`
     maps_weights: ClassVar[bool] = False  # whether it can keep its layout of them in a file, and run from there
     has_thread_pool: ClassVar[bool] = False  # of its own, with which torch's threads would compete for the cores
     # Whether steps of one token a sequence have a faster path of their own, with other sums than a prompt's.

@@ -115,16 +115,6 @@ def test_what_is_not_implemented_is_refused_by_name(family, changes, message):
         read_layout(tiny_config(family).to_dict() | changes)
 
 
-@pytest.mark.parametrize(
-    ("family", "capability", "part"),
-    [("lfm2", "supports_recurrent_state", "recurrent layers"), ("deepseek_v3", "supports_latent_attention", "latent")],
-)
-def test_a_back_end_without_the_kernels_refuses_the_model(sources, family, capability, part, monkeypatch):
-    monkeypatch.setattr(ReferenceBackend, capability, False)
-    with pytest.raises(NybbleError, match=f"reference back end has no kernels for this model's {part}"):
-        logprobs(sources[family])
-
-
 def test_latent_attention_caches_only_the_latent_and_the_rotary_key(sources):
     checkpoint = Checkpoint(sources["deepseek_v3"])
     decoder = Decoder(ReferenceBackend(kv_dtype=torch.float16), checkpoint, Shard.whole(checkpoint.spec))

@@ -135,11 +135,6 @@ class ModelSpec:
         return any(layer.recurrent_states for layer in self.layers)
 
     @property
-    def has_latent_attention(self) -> bool:
-        """Whether any layer caches latents."""
-        return any(state.rope_dim is not None for layer in self.layers for state in layer.states)
-
-    @property
     def widest_input(self) -> int:
         """The most inputs that any matrix has."""
         return max(site.num_inputs for site in self.sites())

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from nybble_kernels.backend import Backend, Cache, Loaded
 from nybble_kernels.batch import Batch
-from nybble_model.architecture.spec import ModelSpec
-from nybble_model.errors import NybbleError
 from nybble_model.nn.caches import new_caches, new_slot_caches
 from nybble_model.nn.context import AddAdapters, SiteObserver, StepContext
 from nybble_model.nn.embedding import Embedding
@@ -51,7 +49,6 @@ class Decoder:
         self._shard = shard
         layout = weights.layout
         self.spec = layout.spec
-        _check_kernels_exist(ops, self.spec)
         group = TensorGroup(shard.rank, all_reduce)
         self._received = Handoff(self.spec, shard.layers.start, shard.rank)
         self._handed_on = Handoff(self.spec, shard.layers.stop, shard.rank)
@@ -134,17 +131,6 @@ class Decoder:
             return self._received.unpack(batch.hidden, context)
         x = self._embedding(batch.token_ids, batch.positions)
         return x, None if self._layer_embedding is None else self._layer_embedding(batch.token_ids, x)
-
-
-def _check_kernels_exist(ops: Backend[Any], spec: ModelSpec) -> None:
-    if spec.is_recurrent and not ops.supports_recurrent_state:
-        part = "recurrent layers"
-    elif spec.has_latent_attention and not ops.supports_latent_attention:
-        part = "latent attention"
-    else:
-        return
-    cause = f"The {ops.name} back end has no kernels for this model's {part}."
-    raise NybbleError(cause, "Use --device cpu with the default --backend.")
 
 
 def _load_tables(ops: Backend[Any], weights: ModelWeights, shard: Shard) -> dict[str, Loaded]:
