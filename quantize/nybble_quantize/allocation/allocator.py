@@ -136,7 +136,7 @@ class Allocator:
             for team, own in zip(teams, taken, strict=True)
         ]
         if self._settings.steps.trellis == "if_fast":
-            indices = self._fast_enough(teams, schemes, choices, budget_bytes)
+            indices = self._fast_enough(teams, taken, choices, budget_bytes)
         else:
             indices = allocate(choices, budget_bytes)
         chosen = dict(self._fixed)
@@ -145,14 +145,19 @@ class Allocator:
         return {name: chosen[name] for name in self._kinds}
 
     def _fast_enough(
-        self, teams: list[list[str]], schemes: list[WeightFormat], choices: list[list[Option]], budget_bytes: float
+        self,
+        teams: list[list[str]],
+        schemes: list[list[WeightFormat]],
+        choices: list[list[Option]],
+        budget_bytes: float,
     ) -> list[int]:
         """Each team's choice, such that trellis codes slow decoding no more than the recipe allows."""
         counts = weights_read(self._model.layout)
-        unit_times = [time_per_weight(scheme) for scheme in schemes]
-        times = [[sum(counts.get(name, 0) for name in team) * each for each in unit_times] for team in teams]
-        num_affine = sum(scheme.type != "trellis" for scheme in schemes)  # which come first
-        affine = allocate([options[:num_affine] for options in choices], budget_bytes)
+        times = []
+        for team, own in zip(teams, schemes, strict=True):
+            num_read = sum(counts.get(name, 0) for name in team)
+            times.append([num_read * time_per_weight(scheme) for scheme in own])
+        affine = _allocate_without_trellis(schemes, choices, budget_bytes)
         time_limit = total_of(times, affine) / LEAST_SPEED
         return allocate_in_time(choices, times, budget_bytes, time_limit, known=affine)
 
@@ -193,3 +198,13 @@ class Allocator:
             return matrix_size(shape, scheme)
         hadamard = block_size(shape[1], steps.hadamard_size) if steps.rotate else 1
         return matrix_size(shape, scheme, InputTransform(scale=torch.empty(shape[1]), hadamard=hadamard))
+
+
+def _allocate_without_trellis(
+    schemes: list[list[WeightFormat]], choices: list[list[Option]], budget_bytes: float
+) -> list[int]:
+    """Each team's choice among its schemes, if none may be a trellis code."""
+    allowed = [[index for index, scheme in enumerate(own) if scheme.type != "trellis"] for own in schemes]
+    fewer_choices = [[options[index] for index in own] for options, own in zip(choices, allowed, strict=True)]
+    chosen = allocate(fewer_choices, budget_bytes)
+    return [own[index] for own, index in zip(allowed, chosen, strict=True)]

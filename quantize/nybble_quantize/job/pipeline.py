@@ -3,13 +3,10 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
-
-from nybble_kernels.weights import DenseWeight
 from nybble_model.backends import pick_device
 from nybble_model.checkpoint import Checkpoint
 from nybble_model.errors import NybbleError
@@ -17,9 +14,6 @@ from nybble_model.export.draft_head import head_to_keep
 from nybble_model.export.gguf.file import GgufExport
 from nybble_model.export.gguf.pooling import describe_pooling
 from nybble_model.export.gguf.vocabulary import describe_text
-from nybble_model.formats.dense import dense_tensors
-from nybble_model.formats.in_memory import InMemoryWeight
-from nybble_model.formats.nybble import restore_packed, store_packed
 from nybble_model.host import peak_resident_bytes, release_freed_memory
 from nybble_model.opening import AssembledModel, Content, content_of, source_of
 from nybble_model.planning.sizes import SizedModel
@@ -57,14 +51,15 @@ from nybble_quantize.job import preflight
 from nybble_quantize.job.draft_head import head_schemes, quantize_draft_head
 from nybble_quantize.job.export import write_gguf
 from nybble_quantize.job.identity import run_identity
-from nybble_quantize.job.journal import Journal, JournalEntry, open_journal, read_shard
-from nybble_quantize.job.layer_quantizer import LayerQuantizer, StepResult
+from nybble_quantize.job.journal import Journal, JournalEntry, open_journal
+from nybble_quantize.job.layer_quantizer import LayerQuantizer
 from nybble_quantize.job.memory import check_memory
 from nybble_quantize.job.originals import remember_place
 from nybble_quantize.job.own_text import OpenWriter, write_own_text
 from nybble_quantize.job.progress import Progress, show_progress
 from nybble_quantize.job.recipe import Recipe
 from nybble_quantize.job.resources import computing
+from nybble_quantize.job.shards import DRAFT_HEAD, EMBEDDING, HEAD, Part, recall_shard, write_shard
 from nybble_quantize.job.source import as_unquantized, rounding_notes
 from nybble_quantize.job.target import check_target
 from nybble_quantize.job.writer_plan import WriterPlan, check_writer_fits, plan_writer
@@ -108,19 +103,6 @@ def quantize_model(
             if as_gguf_file:
                 write_gguf(GgufExport(Checkpoint(folder)), ModelFolder(path=folder, name=source.name), folder)
             return manifest
-
-
-@dataclass(frozen=True, slots=True)
-class _Step:
-    """A part of the model that is quantized together and written as one shard."""
-
-    name: str
-    layer: int | None = None
-
-
-_EMBEDDING = _Step("embedding")
-_HEAD = _Step("head")
-_DRAFT_HEAD = _Step("draft head")
 
 
 class _Job:
@@ -184,31 +166,31 @@ class _Job:
             table_inputs = self._allocate(journal, folder, progress)
 
         quantizer = LayerQuantizer(checkpoint, journal.schemes, self._recipe.steps, self._texts, self._ops)
-        layers = [_Step(f"layer {index}", index) for index in range(checkpoint.spec.num_layers)]
-        steps = [_EMBEDDING, *layers, _HEAD]
+        layers = [Part(f"layer {index}", index) for index in range(checkpoint.spec.num_layers)]
+        parts = [EMBEDDING, *layers, HEAD]
         if draft_head is not None:
-            steps.append(_DRAFT_HEAD)
-        writer = ShardWriter(folder, len(steps))
-        progress.begin("Quantizing", len(steps))
-        for index, step in enumerate(steps):
+            parts.append(DRAFT_HEAD)
+        writer = ShardWriter(folder, len(parts))
+        progress.begin("Quantizing", len(parts))
+        for index, part in enumerate(parts):
             is_done = index < len(journal.entries)
-            model = draft_head if draft_head is not None and step is _DRAFT_HEAD else checkpoint
-            earlier = _recall(model, folder, journal.entries[index]) if is_done else None
-            if step.layer is not None:
-                result = quantizer.layer(checkpoint.spec.layers[step.layer], earlier)
-            elif step is _EMBEDDING:
+            model = draft_head if draft_head is not None and part is DRAFT_HEAD else checkpoint
+            earlier = recall_shard(model, folder, journal.entries[index]) if is_done else None
+            if part.layer is not None:
+                result = quantizer.layer(checkpoint.spec.layers[part.layer], earlier)
+            elif part is EMBEDDING:
                 result = quantizer.embedding(table_inputs, earlier)
-            elif step is _DRAFT_HEAD:
+            elif part is DRAFT_HEAD:
                 result = earlier or quantize_draft_head(model, draft_schemes, self._recipe, self._ops)
             else:
                 result = quantizer.head(earlier)
-            entry = _write(writer, model, step, result)
-            del result, earlier  # the next step needs the room
+            entry = write_shard(writer, model, part, result)
+            del result, earlier  # the next part needs the room
             release_freed_memory()
-            self._content.check_unchanged()  # before the journal vouches for the step
+            self._content.check_unchanged()  # before the journal vouches for the part
             if not is_done:
                 self._record(journal, entry, folder)
-            progress.report(step.name, entry.errors, is_typical=step.layer is not None and not is_done)
+            progress.report(part.name, entry.errors, is_typical=part.layer is not None and not is_done)
 
         self._note_unreached_experts(journal)
         settings = {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION}
@@ -378,40 +360,3 @@ def _source_record(source: ModelFolder, content: Content) -> SourceRecord:
     if snapshot is not None:
         return SourceRecord(model=snapshot.name, revision=snapshot.revision, digest=content.digest)
     return SourceRecord(model=name, revision=source.revision, digest=content.digest)
-
-
-def _write(writer: ShardWriter, checkpoint: Checkpoint, step: _Step, result: StepResult) -> JournalEntry:
-    """Write a step's matrices, with the tensors of the same part that are not quantized."""
-    layout = checkpoint.layout
-    matrices = dict(result.matrices)
-    tensors: dict[str, Tensor] = {}
-    if step is _DRAFT_HEAD:
-        tensors = {name: vector.read() for name, vector in checkpoint.vectors.items()}
-    elif step is not _EMBEDDING:
-        tensors = {name: checkpoint.vectors[name].read() for name in layout.vectors(step.layer)}
-    else:
-        matrices |= {module: InMemoryWeight(checkpoint.matrices[module].read()) for module in layout.unquantized}
-
-    entry = JournalEntry(errors=result.errors, notes=result.notes, num_unreached_experts=result.num_unreached_experts)
-    for module, matrix in matrices.items():
-        if isinstance(matrix.weight, DenseWeight):
-            tensors |= dense_tensors(layout, module, matrix.weight.values)
-        else:
-            entry.layers[module], packed = store_packed(module, matrix.weight, matrix.transform)
-            tensors |= packed
-    entry.shard = writer.write(tensors)
-    entry.checksums = {name: writer.checksums[name] for name in tensors}
-    return entry
-
-
-def _recall(checkpoint: Checkpoint, folder: Path, entry: JournalEntry) -> StepResult:
-    """The result of a step that an earlier run wrote."""
-    tensors = read_shard(folder, entry)
-    result = StepResult(errors=entry.errors)
-    for module in entry.errors:
-        original = checkpoint.matrices[module]
-        if module in entry.layers:
-            result.matrices[module] = restore_packed(module, entry.layers[module], tensors, original.shape[1])
-        else:
-            result.matrices[module] = InMemoryWeight(original.read())
-    return result

@@ -14,7 +14,12 @@ from nybble_quantize.calibration.statistics import HessianFactor, InputStatistic
 from nybble_quantize.methods.block_grid import BlockGrid, GroupScales
 
 
-def group_order(energy: Tensor, group_size: int) -> Tensor:
+def group_factor(inputs: InputStatistics, group_size: int) -> HessianFactor:
+    """The factor of the Hessian that `round_blocks` uses."""
+    return inputs.factor_in(_group_order(inputs.energy, group_size))
+
+
+def _group_order(energy: Tensor, group_size: int) -> Tensor:
     """[K] inputs in act-order as far as that keeps groups together: the groups by energy, and so within each."""
     by_group = energy.view(-1, group_size)
     groups = by_group.sum(1).argsort(descending=True, stable=True)
@@ -25,8 +30,8 @@ def group_order(energy: Tensor, group_size: int) -> Tensor:
 def round_blocks(weight: Tensor, weight_format: WeightFormat, inputs: InputStatistics) -> Weight:
     """Quantize [N, K] fp32 weights. There is error feedback if `inputs` have a Hessian."""
     group_size = weight_format.group_size
-    order = group_order(inputs.energy, group_size)
-    factor = None if inputs.hessian is None else inputs.factor_in(order)
+    order = _group_order(inputs.energy, group_size)
+    factor = None if inputs.hessian is None else group_factor(inputs, group_size)
     importance = inputs.energy[order] + 1e-8 * inputs.energy.max() if factor is None else factor.variances
 
     errors = weight.T.contiguous()

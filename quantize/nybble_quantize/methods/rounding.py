@@ -9,13 +9,13 @@ from torch import Tensor
 from nybble_kernels.weight_format import WeightFormat
 from nybble_kernels.weights import Weight
 from nybble_quantize.calibration.statistics import HessianFactor, InputStatistics
-from nybble_quantize.methods.blocks import group_order, round_blocks
+from nybble_quantize.methods.blocks import group_factor, round_blocks
 from nybble_quantize.methods.gptq import gptq
 from nybble_quantize.methods.higgs import higgs
 from nybble_quantize.methods.hqq import hqq
 from nybble_quantize.methods.rtn import rtn
 from nybble_quantize.methods.steps import Steps
-from nybble_quantize.methods.trellis import lane_order, trellis
+from nybble_quantize.methods.trellis import lane_factor, trellis
 
 
 def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
@@ -24,11 +24,14 @@ def uses_hessian(inputs: InputStatistics, steps: Steps) -> bool:
 
 
 def feedback_factor(weight_format: WeightFormat, inputs: InputStatistics, steps: Steps) -> HessianFactor:
-    """The factor of the Hessian that rounding to this format uses."""
+    """The factor of the Hessian that rounding to this format uses.
+
+    Each method takes the inputs in an order of its own, so a site that mixes methods needs a factor for each.
+    """
     if steps.gguf_blocks:
-        return inputs.factor_in(group_order(inputs.energy, weight_format.group_size))
+        return group_factor(inputs, weight_format.group_size)
     if weight_format.type == "trellis":
-        return inputs.factor_in(lane_order(len(inputs.energy), inputs.energy.device))
+        return lane_factor(inputs)
     return inputs.factor
 
 

@@ -14,7 +14,7 @@ from nybble_kernels.trellis import CODES, LANES, TrellisCode
 from nybble_kernels.weight_format import WeightFormat
 from nybble_kernels.weights import TrellisWeight
 from nybble_quantize.calibration.backends import kernels_for
-from nybble_quantize.calibration.statistics import InputStatistics
+from nybble_quantize.calibration.statistics import HessianFactor, InputStatistics
 from nybble_quantize.methods.beam import lane_values, search_lane
 from nybble_quantize.methods.grid import grouped
 from nybble_quantize.methods.steps import DEFAULT_NUM_PATHS, PATH_COUNTS
@@ -47,12 +47,12 @@ def trellis(
     """Quantize [N, K] fp32 weights, with error feedback if `inputs` has a Hessian. Time grows with `num_paths`."""
     assert weight_format.type == "trellis" and num_paths in PATH_COUNTS
     code, group_size = CODES[weight_format.bits], weight_format.group_size
-    order = lane_order(weight.shape[1], weight.device)
+    order = _lane_order(weight.shape[1], weight.device)
     if inputs.hessian is None:
         lower = None
         variances = inputs.energy[order] / inputs.energy.mean().clamp_min(1e-30) + _LEAST_ENERGY
     else:
-        factor = inputs.factor_in(order)
+        factor = lane_factor(inputs)
         lower, variances = factor.lower, factor.variances
 
     spread = _SPREADS[code.bits][PATH_COUNTS.index(num_paths)]
@@ -72,7 +72,12 @@ def trellis(
     )
 
 
-def lane_order(num_inputs: int, device: torch.device) -> Tensor:
+def lane_factor(inputs: InputStatistics) -> HessianFactor:
+    """The factor of the Hessian that `trellis` uses."""
+    return inputs.factor_in(_lane_order(len(inputs.energy), inputs.energy.device))
+
+
+def _lane_order(num_inputs: int, device: torch.device) -> Tensor:
     """The inputs as they are searched: all of lane 0, then lane 1, and so on. It is the same for every format."""
     return (torch.arange(num_inputs, device=device) % LANES).argsort(stable=True)
 
