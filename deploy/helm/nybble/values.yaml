@@ -9,7 +9,7 @@ fullnameOverride: ""
 commonLabels: {}
 commonAnnotations: {}
 
-# A Hub id, or a folder in a mounted volume.
+# A Hub id, or a folder or GGUF file in a mounted volume. The quantize Job takes no GGUF.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # A branch, tag or commit. Pin a commit, so that every pod loads the same weights.
 revision: ""
