@@ -29,6 +29,7 @@ _SMALLEST_BODIES: dict[str, Json] = {
     RESPONSES: {"input": "Hello", "max_output_tokens": 4},
     MESSAGES: {"messages": HELLO, "max_tokens": 4},
     COUNT_TOKENS: {"messages": HELLO},
+    "/v1/embeddings": {"input": "a"},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
 }
