@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from nybble import LLM, NybbleError
+from nybble_model.nn.decoder import Decoder
 from nybble_server.text.request_builder import GenerationOptions
 from nybble_server.worker import model_runner
 from nybble_server.worker.startup import loader
@@ -52,13 +53,13 @@ def thread_counts():
 def decoders(monkeypatch):
     """Weak references to each decoder that is loaded, with the garbage collector off so that only LLM frees them."""
     references = []
+    load = Decoder.__init__
 
-    class Decoder(model_runner.Decoder):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            references.append(weakref.ref(self))
+    def load_and_note(self, *arguments, **keywords):
+        load(self, *arguments, **keywords)
+        references.append(weakref.ref(self))
 
-    monkeypatch.setattr(model_runner, "Decoder", Decoder)
+    monkeypatch.setattr(Decoder, "__init__", load_and_note)
     gc.disable()
     yield references
     gc.enable()

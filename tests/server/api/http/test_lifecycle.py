@@ -120,7 +120,7 @@ def test_the_terminal_chat_takes_any_text_in_an_ascii_locale(tiny):
 
 
 def test_an_unknown_parser_is_refused_before_the_model_is_loaded():
-    assert "Use one of: auto, gemma4" in run_cli("serve", "absent", "--tool-call-parser", "xml").stderr
+    assert "Use one of: auto, deepseek_v3" in run_cli("serve", "absent", "--tool-call-parser", "xml").stderr
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
