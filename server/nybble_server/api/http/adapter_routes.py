@@ -1,16 +1,14 @@
 """vLLM's routes that load and unload LoRA adapters while the server runs."""
 
-import asyncio
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
-from starlette.requests import ClientDisconnect
 
-from nybble_server.api.errors import ApiError, hung_up
-from nybble_server.api.http.connections import BODY_TIMEOUT_S
+from nybble_server.api.errors import ApiError
 from nybble_server.api.http.lifecycle import ServerState
+from nybble_server.api.http.small_body import read_small_body
 from nybble_server.api.protocols.body import Body, read_json
 from nybble_server.api.protocols.route import error_responses
 from nybble_server.config import HttpConfig
@@ -86,15 +84,5 @@ def _root(state: ServerState) -> str:
 
 async def _read_body(request: Request, schema: type[B]) -> B:
     """As JSON whatever its content type, like the other routes' bodies."""
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > _MAX_BODY_BYTES:
-                    raise ApiError(413, f"The request body is larger than {_MAX_BODY_BYTES >> 10} KiB.")
-    except TimeoutError:
-        raise ApiError(408, f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds.") from None
-    except ClientDisconnect:
-        raise hung_up() from None
+    data = await read_small_body(request, _MAX_BODY_BYTES)
     return schema.model_validate(read_json(data))

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 import nh3
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
 from typing_extensions import TypedDict
 
 from nybble_server.api.errors import ApiError, hung_up
-from nybble_server.api.http.connections import BODY_TIMEOUT_S
 from nybble_server.api.http.forked_job import ForkedJob
+from nybble_server.api.http.small_body import read_small_body
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -101,15 +100,5 @@ class MarkdownEndpoint:
 
 
 async def _read_text(request: Request) -> str:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for data in request.stream():
-                body += data
-                if len(body) > MAX_BYTES:
-                    raise ApiError(413, f"The text is larger than {MAX_BYTES >> 10} KiB. Send it in parts.")
-    except TimeoutError:
-        raise ApiError(408, f"The text did not arrive within {BODY_TIMEOUT_S:g} seconds.") from None
-    except ClientDisconnect:
-        raise hung_up() from None
+    body = await read_small_body(request, MAX_BYTES, name="text", remedy="Send it in parts.")
     return body.decode(errors="replace")
